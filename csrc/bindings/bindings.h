@@ -1,0 +1,13 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace fastloader::bindings {
+
+namespace nb = nanobind;
+
+void bind_pool(nb::module_& module);
+void bind_read(nb::module_& module);
+void bind_records(nb::module_& module);
+
+}  // namespace fastloader::bindings

@@ -1,0 +1,27 @@
+#include <system_error>
+
+#include "bindings/bindings.h"
+#include "pool/batch_source.h"
+
+namespace {
+
+void translate_system_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  using namespace fastloader::bindings;
+  // A batch or a daemon thread may rightly hold one of our objects when the interpreter ends.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_system_error);
+  nb::class_<fastloader::BatchSource>(module, "BatchSource");
+  bind_pool(module);
+  bind_read(module);
+  bind_records(module);
+}

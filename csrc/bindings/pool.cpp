@@ -1,0 +1,7 @@
+#include "bindings/bindings.h"
+
+namespace fastloader::bindings {
+
+void bind_pool(nb::module_&) {}
+
+}  // namespace fastloader::bindings

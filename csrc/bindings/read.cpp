@@ -1,0 +1,7 @@
+#include "bindings/bindings.h"
+
+namespace fastloader::bindings {
+
+void bind_read(nb::module_&) {}
+
+}  // namespace fastloader::bindings

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace fastloader {
+
+struct BatchRequest {
+  std::vector<std::int64_t> indices;
+  std::uint64_t pass_seed = 0;
+  // A buffer for each field, of indices.size() samples end to end, holding stale bytes.
+  std::vector<std::byte*> outputs;
+  // When this turns true, nobody wants the batch and fill() may return with it unfinished.
+  const std::atomic<bool>* cancelled = nullptr;
+};
+
+// What the native lane needs of a dataset: samples made of fields of fixed size.
+class BatchSource {
+ public:
+  virtual ~BatchSource() = default;
+
+  // The size of each field of one sample.
+  virtual std::vector<std::size_t> field_bytes() const = 0;
+
+  // Called by several threads at once, without the GIL. If it throws, the loader fetches the
+  // batch again through Python, which raises the error that the user sees.
+  virtual void fill(const BatchRequest& request) = 0;
+};
+
+}  // namespace fastloader
