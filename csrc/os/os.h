@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -39,6 +40,37 @@ class Descriptor {
 };
 
 bool is_own_descriptor(int number);
+
+// Files
+
+struct FileStatus {
+  std::uint64_t size_bytes;
+  // Device, inode, and the times of the last write and the last change, in nanoseconds.
+  std::uint64_t identity[4];
+};
+
+// Empty if there is no such file.
+std::optional<FileStatus> status_of(const std::string& path);
+FileStatus status_of(int descriptor);
+
+// An empty descriptor if there is no such file.
+Descriptor open_to_read(const std::string& path);
+Descriptor duplicate(int descriptor);
+
+// Reads less than `size_bytes` only at the end of the file.
+std::size_t read_at(int descriptor, std::uint64_t offset, std::byte* into, std::size_t size_bytes);
+
+// Reads what the system has in memory, which may be nothing, and never waits for a disk.
+std::size_t read_cached_at(int descriptor, std::uint64_t offset, std::byte* into,
+                           std::size_t size_bytes);
+
+// Starts to bring a range into the page cache, without waiting for it.
+void will_read(int descriptor, std::uint64_t offset, std::size_t size_bytes);
+
+std::size_t descriptor_limit();
+
+// A function of a shared library or of one that it links, or null. The library stays loaded.
+void* library_symbol(const std::string& library, const char* name);
 
 // Shared memory
 

@@ -1,0 +1,114 @@
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "os/os.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+namespace fastloader::os {
+namespace {
+
+std::uint64_t nanoseconds(const timespec& time) {
+  return static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
+         static_cast<std::uint64_t>(time.tv_nsec);
+}
+
+FileStatus to_status(const struct stat& status) {
+  return {static_cast<std::uint64_t>(status.st_size),
+          {static_cast<std::uint64_t>(status.st_dev), static_cast<std::uint64_t>(status.st_ino),
+           nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)}};
+}
+
+bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
+
+}  // namespace
+
+std::optional<FileStatus> status_of(const std::string& path) {
+  struct stat status;
+  if (::stat(path.c_str(), &status) == 0) return to_status(status);
+  if (means_absent(errno)) return std::nullopt;
+  throw_errno("cannot examine the file");
+}
+
+FileStatus status_of(int descriptor) {
+  struct stat status;
+  if (::fstat(descriptor, &status) != 0) throw_errno("cannot examine the file");
+  return to_status(status);
+}
+
+Descriptor open_to_read(const std::string& path) {
+  for (;;) {
+    // O_NONBLOCK does nothing to a regular file, and keeps a named pipe from hanging us.
+    const int number = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (number >= 0) return Descriptor(number);
+    if (means_absent(errno)) return {};
+    if (errno != EINTR) throw_errno("cannot open the file");
+  }
+}
+
+Descriptor duplicate(int descriptor) {
+  const int number = ::fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  if (number < 0) throw_errno("cannot duplicate a descriptor");
+  return Descriptor(number);
+}
+
+std::size_t read_at(int descriptor, std::uint64_t offset, std::byte* into, std::size_t size_bytes) {
+  constexpr std::size_t kLargestCall = 1 << 30;  // macOS refuses 2 GiB.
+  std::size_t done = 0;
+  while (done < size_bytes) {
+    const auto got = ::pread(descriptor, into + done, std::min(size_bytes - done, kLargestCall),
+                             static_cast<off_t>(offset + done));
+    if (got == 0) break;
+    if (got > 0) {
+      done += static_cast<std::size_t>(got);
+    } else if (errno != EINTR) {
+      throw_errno("cannot read the file");
+    }
+  }
+  return done;
+}
+
+#if defined(FASTLOADER_LINUX) && defined(RWF_NOWAIT)
+
+std::size_t read_cached_at(int descriptor, std::uint64_t offset, std::byte* into,
+                           std::size_t size_bytes) {
+  const iovec range{into, size_bytes};
+  const auto got = ::preadv2(descriptor, &range, 1, static_cast<off_t>(offset), RWF_NOWAIT);
+  return got > 0 ? static_cast<std::size_t>(got) : 0;
+}
+
+void will_read(int descriptor, std::uint64_t offset, std::size_t size_bytes) {
+  ::posix_fadvise(descriptor, static_cast<off_t>(offset), static_cast<off_t>(size_bytes),
+                  POSIX_FADV_WILLNEED);
+}
+
+#else
+
+std::size_t read_cached_at(int, std::uint64_t, std::byte*, std::size_t) { return 0; }
+
+void will_read(int, std::uint64_t, std::size_t) {}
+
+#endif
+
+std::size_t descriptor_limit() {
+  rlimit limit;
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) throw_errno("cannot read the descriptor limit");
+  return static_cast<std::size_t>(std::min<rlim_t>(limit.rlim_cur, 1 << 20));
+}
+
+void* library_symbol(const std::string& library, const char* name) {
+  void* handle = ::dlopen(library.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  return handle ? ::dlsym(handle, name) : nullptr;
+}
+
+}  // namespace fastloader::os

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "os/os.h"
+
+namespace fastloader::read {
+
+// Running totals of one dataset over all its workers. Lives in shared memory. Nothing is ordered
+// by them.
+struct alignas(64) Counters {
+  std::atomic<std::uint64_t> bytes_read{0};
+  std::atomic<std::uint64_t> bytes_decoded{0};
+  std::atomic<std::uint64_t> bytes_delivered{0};
+  std::atomic<std::uint64_t> cache_hits{0};
+  std::atomic<std::uint64_t> cache_misses{0};
+};
+
+// Zeroed memory that other processes can map from its descriptor.
+class SharedBlock {
+ public:
+  explicit SharedBlock(std::size_t size_bytes) : file_(os::anonymous_file("fastloader-data")) {
+    os::resize(file_, size_bytes);
+    mapping_ = os::Mapping(file_, 0, size_bytes);
+  }
+  explicit SharedBlock(os::Descriptor file)
+      : file_(std::move(file)), mapping_(file_, 0, os::status_of(file_.number()).size_bytes) {}
+
+  const os::Descriptor& file() const { return file_; }
+  const os::Mapping& mapping() const { return mapping_; }
+  std::byte* data() const { return mapping_.data(); }
+  std::size_t size() const { return mapping_.size(); }
+
+ private:
+  os::Descriptor file_;
+  os::Mapping mapping_;
+};
+
+}  // namespace fastloader::read

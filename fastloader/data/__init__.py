@@ -1,0 +1,1 @@
+"""Arrays, datasets, samplers and the cache."""
