@@ -74,6 +74,12 @@ void* library_symbol(const std::string& library, const char* name);
 
 // Shared memory
 
+#ifdef FASTLOADER_LINUX
+constexpr bool kCanDiscard = true;  // Whether Mapping::discard frees anything.
+#else
+constexpr bool kCanDiscard = false;
+#endif
+
 std::size_t page_bytes();
 
 // An empty file with no name, which vanishes with its last descriptor and mapping.
@@ -135,6 +141,9 @@ void wait_for_exit(int pid);
 
 // Keeps asynchronous signals off the calling thread, so that they interrupt Python's.
 void block_signals();
+
+// Marks the calling thread as background work: waking it does not preempt the waker.
+void yield_to_waker();
 
 // Runs the hooks around every fork. Any of them may be null.
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());

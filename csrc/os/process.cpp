@@ -1,5 +1,6 @@
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -59,6 +60,13 @@ void block_signals() {
   sigfillset(&signals);
   for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+void yield_to_waker() {
+#ifdef FASTLOADER_LINUX
+  const sched_param no_priority{};
+  if (::sched_getscheduler(0) == SCHED_OTHER) ::sched_setscheduler(0, SCHED_BATCH, &no_priority);
+#endif
 }
 
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
