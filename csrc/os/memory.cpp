@@ -75,6 +75,11 @@ void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_by
   }
 }
 
+void discard(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes) {
+  ::fallocate(file.number(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+              static_cast<off_t>(size_bytes));
+}
+
 void Mapping::prefault(std::size_t offset, std::size_t size_bytes) const {
   // MADV_POPULATE_READ, Linux 5.14; older kernels refuse it. Shared memory needs no second fault
   // for a write, and reading maps many pages at a time.
@@ -106,6 +111,7 @@ void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_by
 void Mapping::prefault(std::size_t, std::size_t) const {}
 
 // POSIX cannot punch holes: the space returns when the file is closed.
+void discard(const Descriptor&, std::uint64_t, std::uint64_t) {}
 void Mapping::discard(std::size_t, std::size_t) const {}
 
 #endif

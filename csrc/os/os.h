@@ -41,6 +41,9 @@ class Descriptor {
 
 bool is_own_descriptor(int number);
 
+// Another descriptor for the same open file. It closes on exec.
+Descriptor duplicate(int number);
+
 // Files
 
 struct FileStatus {
@@ -90,6 +93,9 @@ void resize(const Descriptor& file, std::uint64_t size_bytes);
 
 // Backs a range with memory, so that a shortage is an error here and not a SIGBUS later.
 void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes);
+
+// Like Mapping::discard, for a range that this process has not mapped.
+void discard(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes);
 
 // A readable and writable view of a file, shared with every process that maps it.
 class Mapping {
