@@ -1,7 +1,171 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings/bindings.h"
+#include "pool/exchange.h"
+#include "pool/native_worker.h"
 
 namespace fastloader::bindings {
+namespace {
 
-void bind_pool(nb::module_&) {}
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// How long a death can go unnoticed, and a signal that another thread took.
+constexpr double kWatchIntervalS = 0.02;
+
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// Appends what has arrived to `inbox`, waiting for something up to the timeout. Returns the workers
+// found dead. The list is the caller's so that a KeyboardInterrupt cannot lose a message.
+std::vector<int> collect(Dispatcher& self, nb::list inbox, double timeout_s) {
+  const double start_s = os::monotonic_s();
+  for (;;) {
+    // Deaths first: whatever a dead worker sent is then in the inbox when the caller hears of it.
+    const auto dead = self.dead_workers_if_due(kWatchIntervalS / 2);
+    auto messages = self.receive();
+    for (Message& message : messages) inbox.append(nb::cast(std::move(message)));
+    const double left_s = start_s + timeout_s - os::monotonic_s();
+    if (!messages.empty() || !dead.empty() || left_s <= 0 || self.exchange()->shared().closed) {
+      return dead;
+    }
+    {
+      nb::gil_scoped_release unlocked;
+      self.wait(std::min(left_s, kWatchIntervalS));
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
+
+// `[dataset[index] for index in indices]`, timing each sample. None if the port was cancelled.
+std::optional<nb::list> fetch_samples(nb::handle dataset, nb::handle indices, Timing& timing,
+                                      Port* port) {
+  nb::list samples;
+  std::int64_t at = 0;
+  double before_s = os::monotonic_s();
+  for (nb::handle index : indices) {
+    if (port && port->cancelled()) return std::nullopt;
+    if (port) port->report_sample(at);
+    const auto sample = nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr()));
+    if (!sample.is_valid()) throw nb::python_error();
+    samples.append(sample);
+    const double after_s = os::monotonic_s();
+    if (after_s - before_s > timing.slowest_s) {
+      timing.slowest_s = after_s - before_s;
+      timing.slowest_at = at;
+    }
+    before_s = after_s;
+    ++at;
+  }
+  if (port) port->report_sample(-1);
+  return samples;
+}
+
+void bind_messages(nb::module_& module) {
+  nb::enum_<Kind>(module, "Kind")
+      .value("BEGIN", Kind::kBegin)
+      .value("REWIND", Kind::kRewind)
+      .value("TASK", Kind::kTask)
+      .value("END", Kind::kEnd)
+      .value("EXIT", Kind::kExit)
+      .value("BATCH", Kind::kBatch)
+      .value("ERROR", Kind::kError)
+      .value("EXHAUSTED", Kind::kExhausted)
+      .value("DONE", Kind::kDone);
+
+  nb::class_<Timing>(module, "Timing")
+      .def(nb::init<>())
+      .def_rw("fetch_s", &Timing::fetch_s)
+      .def_rw("collate_s", &Timing::collate_s)
+      .def_rw("pack_s", &Timing::pack_s)
+      .def_ro("slowest_s", &Timing::slowest_s)
+      .def_ro("slowest_at", &Timing::slowest_at);
+
+  nb::class_<Message>(module, "Message")
+      .def_prop_ro("kind", [](const Message& self) { return self.header.kind; })
+      .def_prop_ro("position", [](const Message& self) { return self.header.position; })
+      .def_prop_ro("timing", [](const Message& self) { return self.header.timing; })
+      .def_ro("worker", &Message::worker)
+      .def_prop_ro(
+          "body", [](const Message& self) { return nb::bytes(self.body.data(), self.body.size()); })
+      .def("take_slots", [](Message& self) { return std::exchange(self.slots, {}); });
+}
+
+void bind_ends(nb::module_& module) {
+  nb::class_<Port>(module, "Port")
+      .def(
+          "__init__",
+          [](Port* self, int exchange, int capacity, int ring, int worker, Owner owner) {
+            new (self) Port(std::make_shared<Exchange>(os::duplicate(exchange), capacity),
+                            Ring::attach(os::duplicate(ring)), worker, owner);
+          },
+          "exchange"_a, "capacity"_a, "ring"_a, "worker"_a, "owner"_a)
+      .def("receive", &Port::receive, "timeout_s"_a, WithoutGil())
+      .def("acquire", &Port::acquire, "size_bytes"_a, WithoutGil())
+      .def(
+          "send",
+          [](Port& self, Kind kind, std::int64_t position, const nb::bytes& body,
+             const std::vector<Lease*>& slots, const Timing& timing) {
+            const auto bytes = view_of(body);
+            nb::gil_scoped_release unlocked;
+            self.send({kind, position, 0, timing}, bytes, slots);
+          },
+          "kind"_a, "position"_a, "body"_a, "slots"_a, "timing"_a)
+      .def_prop_ro("cancelled", [](const Port& self) { return self.cancelled().load(); });
+
+  nb::class_<Dispatcher>(module, "Dispatcher")
+      .def(nb::init<int>(), "capacity"_a)
+      .def_prop_ro("ring", [](const Dispatcher& self) { return self.ring(); })
+      .def_prop_ro("descriptor",
+                   [](const Dispatcher& self) { return self.exchange()->descriptor(); })
+      .def("open", &Dispatcher::open, "worker"_a)
+      .def("watch", &Dispatcher::watch, "worker"_a, "pid"_a)
+      .def("vacate", &Dispatcher::vacate, "worker"_a)
+      .def("local_port",
+           [](Dispatcher& self, int worker) {
+             return Port(self.exchange(), self.ring(), worker, self.open(worker));
+           })
+      .def("send", [](Dispatcher& self, int worker, Kind kind, std::int64_t position,
+                      const nb::bytes& body) { self.send(worker, kind, position, view_of(body)); })
+      .def("collect", &collect, "inbox"_a, "timeout_s"_a)
+      .def("dead_workers", &Dispatcher::dead_workers)
+      .def("began", [](const Dispatcher& self,
+                       int worker) { return self.exchange()->channel(worker).began.load(); })
+      .def("sample_at",
+           [](const Dispatcher& self, int worker) {
+             return self.exchange()->channel(worker).sample_at.load();
+           })
+      .def("set_cancelled",
+           [](Dispatcher& self, bool value) { self.exchange()->shared().cancelled = value; })
+      .def("set_pinned", [](Dispatcher& self) { self.exchange()->shared().pinned = true; })
+      .def("close", &Dispatcher::close);
+
+  nb::class_<NativeWorker>(module, "NativeWorker")
+      .def("__init__",
+           [](NativeWorker* self, Dispatcher& pool, int worker) {
+             new (self) NativeWorker(Port(pool.exchange(), pool.ring(), worker, pool.open(worker)));
+           })
+      .def("set_source", &NativeWorker::set_source, "source"_a.none())
+      .def("join", &NativeWorker::join, WithoutGil());
+}
+
+}  // namespace
+
+void bind_pool(nb::module_& module) {
+  bind_ring(module);
+  bind_messages(module);
+  bind_ends(module);
+  module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "timing"_a,
+             "port"_a.none());
+  module.def("exit_with", &exit_with, "pid"_a);
+  module.def("process_alive", &os::process_alive, "pid"_a);
+  module.def("yield_to_waker", &os::yield_to_waker);
+  module.def("is_own_descriptor", &os::is_own_descriptor, "number"_a);
+
+  nb::class_<os::Descriptor>(module, "Descriptor").def("fileno", &os::Descriptor::number);
+  module.def("anonymous_file", &os::anonymous_file, "label"_a);
+}
 
 }  // namespace fastloader::bindings

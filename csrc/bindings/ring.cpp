@@ -1,0 +1,75 @@
+#include "ring/ring.h"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+
+#include "bindings/bindings.h"
+#include "ring/copy.h"
+
+namespace fastloader::bindings {
+namespace {
+
+using namespace nb::literals;
+
+int export_lease(PyObject* self, Py_buffer* view, int flags) {
+  const Lease& lease = *nb::inst_ptr<Lease>(self);
+  return PyBuffer_FillInfo(view, self, lease.data(), static_cast<Py_ssize_t>(lease.size_bytes()),
+                           /*readonly=*/0, flags);
+}
+
+PyType_Slot lease_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_lease)},
+                             {0, nullptr}};
+
+std::uintptr_t address_of(const std::byte* data) { return reinterpret_cast<std::uintptr_t>(data); }
+
+void gather(std::uintptr_t target, const std::vector<std::uintptr_t>& sources,
+            std::size_t each_bytes) {
+  const std::size_t total_bytes = each_bytes * sources.size();
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (total_bytes >= 1 << 20) unlocked.emplace();
+  auto* next = reinterpret_cast<std::byte*>(target);
+  for (const std::uintptr_t source : sources) {
+    copy_into_batch(next, reinterpret_cast<const std::byte*>(source), each_bytes, total_bytes);
+    next += each_bytes;
+  }
+}
+
+}  // namespace
+
+void bind_ring(nb::module_& module) {
+  module.attr("SMALL_LEAF_BYTES") = kSmallLeafBytes;
+
+  nb::class_<Segment>(module, "Segment")
+      .def_prop_ro("address", [](const Segment& self) { return address_of(self.mapping.data()); })
+      .def_prop_ro("size_bytes", [](const Segment& self) { return self.mapping.size(); });
+
+  nb::class_<Lease>(module, "Lease", nb::type_slots(lease_slots), nb::is_weak_referenceable())
+      .def_prop_ro("address", [](const Lease& self) { return address_of(self.data()); })
+      .def_prop_ro("size_bytes", &Lease::size_bytes)
+      .def_prop_ro("segment", [](const Lease& self) { return self.segment(); });
+
+  nb::class_<Ring>(module, "Ring")
+      .def_prop_ro("descriptor", &Ring::descriptor)
+      .def_prop_ro("size_bytes", &Ring::size_bytes)
+      .def_prop_ro("evictions", &Ring::evictions)
+      .def("holds", &Ring::holds)
+      .def("trim", &Ring::trim, nb::call_guard<nb::gil_scoped_release>())
+      .def("close", &Ring::close, nb::call_guard<nb::gil_scoped_release>());
+
+  module.def("held_leases", &Ring::held_leases);
+  module.def("gather", &gather, "target"_a, "sources"_a, "each_bytes"_a,
+             "Copies blocks of one size to consecutive places. The caller vouches for them.");
+  module.def(
+      "view_at",
+      [](std::uintptr_t address, Py_ssize_t size_bytes) {
+        static char nothing;
+        char* start = size_bytes ? reinterpret_cast<char*>(address) : &nothing;
+        return nb::steal(PyMemoryView_FromMemory(start, size_bytes, PyBUF_WRITE));
+      },
+      nb::sig("def view_at(address: int, size_bytes: int, /) -> memoryview"),
+      "The bytes at an address. The caller keeps them alive.");
+}
+
+}  // namespace fastloader::bindings

@@ -1,0 +1,73 @@
+#include "pool/native_worker.h"
+
+namespace fastloader {
+
+NativeWorker::NativeWorker(Port port)
+    : port_(std::move(port)), thread_(std::make_unique<std::thread>([this] { run(); })) {}
+
+void NativeWorker::join() {
+  // A fork copies this object, but not its thread.
+  if (pid_ != os::process_id()) static_cast<void>(thread_.release());
+  if (thread_ && thread_->joinable()) thread_->join();
+}
+
+void NativeWorker::run() {
+  os::block_signals();
+  os::yield_to_waker();
+  std::uint64_t pass_seed = 0;
+  for (;;) {
+    Header header{Kind::kError, -1, 0, {}};
+    try {
+      const Message message = *port_.receive(-1);
+      header = message.header;
+      if (header.kind == Kind::kExit) return;
+      if (header.kind == Kind::kTask) {
+        if (!port_.cancelled()) fill(message, pass_seed);
+        continue;
+      }
+      pass_seed = static_cast<std::uint64_t>(header.position);
+      if (header.kind != Kind::kBegin) port_.send({Kind::kDone, header.position, 0, {}}, {}, {});
+    } catch (const std::exception& error) {
+      const std::string_view cause = error.what();
+      port_.send({Kind::kError, header.position, 0, {}}, cause.substr(0, 4096), {});
+    }
+  }
+}
+
+void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
+  const double start_s = os::monotonic_s();
+  BatchSource& source = *source_;
+  BatchRequest request;
+  request.indices.resize(task.body.size() / sizeof(std::int64_t));
+  if (request.indices.empty()) throw std::invalid_argument("an empty batch");
+  std::memcpy(request.indices.data(), task.body.data(),
+              request.indices.size() * sizeof(std::int64_t));
+  request.pass_seed = pass_seed;
+  request.cancelled = &port_.cancelled();
+
+  std::vector<Lease> large;
+  std::vector<std::vector<std::byte>> small;
+  for (const std::size_t sample_bytes : source.field_bytes()) {
+    std::size_t size_bytes = 0;
+    if (__builtin_mul_overflow(sample_bytes, request.indices.size(), &size_bytes)) {
+      throw std::length_error("a batch larger than memory");
+    }
+    request.outputs.push_back(size_bytes < kSmallLeafBytes
+                                  ? small.emplace_back(size_bytes).data()
+                                  : large.emplace_back(port_.acquire(size_bytes)).data());
+  }
+  source.fill(request);
+  if (port_.cancelled()) return;
+
+  std::string body;
+  for (const auto& field : small) {
+    body.append(reinterpret_cast<const char*>(field.data()), field.size());
+  }
+  std::vector<Lease*> slots;
+  for (Lease& lease : large) slots.push_back(&lease);
+  Header header{Kind::kBatch, task.header.position, 0, {}};
+  header.timing.fetch_s = os::monotonic_s() - start_s;
+  port_.send(header, body, slots);
+}
+
+}  // namespace fastloader
