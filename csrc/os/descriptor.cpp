@@ -37,12 +37,6 @@ bool is_own_descriptor(int number) {
   return number >= 0 && number < kTrackedDescriptors && owned[number].load();
 }
 
-Descriptor duplicate(int number) {
-  const int copy = ::fcntl(number, F_DUPFD_CLOEXEC, 3);
-  if (copy < 0) throw_errno("cannot duplicate a descriptor");
-  return Descriptor(copy);
-}
-
 std::pair<Descriptor, Descriptor> make_pipe() {
   int ends[2];
   if (::pipe(ends) != 0) throw_errno("cannot create a pipe");

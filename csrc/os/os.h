@@ -41,9 +41,6 @@ class Descriptor {
 
 bool is_own_descriptor(int number);
 
-// Another descriptor for the same open file. It closes on exec.
-Descriptor duplicate(int number);
-
 // Files
 
 struct FileStatus {
