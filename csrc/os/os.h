@@ -67,6 +67,13 @@ std::size_t read_cached_at(int descriptor, std::uint64_t offset, std::byte* into
 // Starts to bring a range into the page cache, without waiting for it.
 void will_read(int descriptor, std::uint64_t offset, std::size_t size_bytes);
 
+void write_at(int descriptor, std::uint64_t offset, const std::byte* from, std::size_t size_bytes);
+
+// An advisory lock that ends with its holder. It keeps out other openings of the file, also those
+// of this process. Never waits.
+bool try_lock(const Descriptor& file);
+void unlock(const Descriptor& file);
+
 std::size_t descriptor_limit();
 
 // A function of a shared library or of one that it links, or null. The library stays loaded.

@@ -34,6 +34,9 @@ class Storage {
   // version for a file that it has not seen yet, and set Read::absent later.
   virtual Version version(const std::string& name) = 0;
 
+  // Says whose versions will be asked next, so that a slow storage can find them out at once.
+  virtual void look_up(const std::string* const* /*names*/, std::size_t /*count*/) {}
+
   // Does all the reads, in any order or at once. A file that ends too soon is a ReadError.
   virtual void read(Read* reads, std::size_t count) = 0;
 
