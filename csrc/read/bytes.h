@@ -26,6 +26,9 @@ class FileChanged : public ReadError {
 // The most that one chunk may decode to. HDF5 before 2.0 has the same limit.
 constexpr std::size_t kMaxChunkBytes = std::size_t{4} << 30;
 
+// The most that a thread keeps in one buffer between reads.
+constexpr std::size_t kKeptBufferBytes = std::size_t{64} << 20;
+
 struct ByteView {
   const std::byte* data = nullptr;
   std::size_t size = 0;
@@ -47,10 +50,11 @@ class Buffer {
   }
   // For buffers that are kept between reads: one outsize chunk must not stay in memory for good.
   void release_if_large() {
-    if (capacity_ > (std::size_t{64} << 20)) *this = {};
+    if (capacity_ > kKeptBufferBytes) *this = {};
   }
   std::byte* data() const { return data_.get(); }
   std::size_t size() const { return size_; }
+  std::size_t capacity() const { return capacity_; }
   ByteView view() const { return {data_.get(), size_}; }
 
  private:
@@ -68,9 +72,9 @@ Integer load_little(const std::byte* bytes) {
 }
 
 template <class Integer>
-Integer load_big(const std::byte* bytes) {
+Integer load_big(const std::byte* bytes, std::size_t size_bytes = sizeof(Integer)) {
   Integer value = 0;
-  for (std::size_t i = 0; i < sizeof(Integer); ++i) value = value << 8 | Integer(bytes[i]);
+  for (std::size_t i = 0; i < size_bytes; ++i) value = value << 8 | Integer(bytes[i]);
   return value;
 }
 

@@ -97,6 +97,8 @@ class ChunkCache {
  private:
   class Lock;
   Lease lease(std::uint32_t pin);
+  Lease lease_to_fill(std::uint32_t pin, std::size_t size_bytes, Lock& lock);
+  static Lease private_lease(std::size_t size_bytes);
 
   std::shared_ptr<SharedBlock> block_;
   std::unique_ptr<CacheTable> table_;

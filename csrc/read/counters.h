@@ -16,6 +16,8 @@ struct alignas(64) Counters {
   std::atomic<std::uint64_t> bytes_delivered{0};
   std::atomic<std::uint64_t> cache_hits{0};
   std::atomic<std::uint64_t> cache_misses{0};
+  // Part of the cache keys of data whose changes cannot be seen. Raised to leave them behind.
+  std::atomic<std::uint64_t> generation{0};
 };
 
 // Zeroed memory that other processes can map from its descriptor.

@@ -25,7 +25,9 @@ struct Upcoming {
 // finds the queue empty, and starts its own.
 class ReadAhead {
  public:
-  ReadAhead();
+  ReadAhead() = default;
+  ReadAhead(const ReadAhead&) = delete;
+  ReadAhead& operator=(const ReadAhead&) = delete;
   ~ReadAhead();
 
   // Call it before the samples go to their readers. Returns a ticket for retire().
@@ -37,8 +39,9 @@ class ReadAhead {
 
  private:
   struct State;
-  State& state();
-  std::shared_ptr<State>* state_;
+  std::shared_ptr<State> state();
+
+  std::shared_ptr<State> state_;
 };
 
 // Waits for the chunks that are being decoded, and starts no more. For the end of the program.

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "os/os.h"
 #include "read/bytes.h"
 
 namespace fastloader::read {
@@ -21,6 +23,8 @@ struct Read {
   std::byte* into = nullptr;
   // If set, takes the whole file in place of `into`. A file over `size_bytes` is a ReadError.
   Buffer* whole = nullptr;
+  // If not zero, a storage that knows the file's size refuses any other.
+  std::uint64_t file_bytes = 0;
   // Set by a storage that learns only now that there is no such file.
   bool absent = false;
 };
@@ -40,9 +44,14 @@ class Storage {
   // Does all the reads, in any order or at once. A file that ends too soon is a ReadError.
   virtual void read(Read* reads, std::size_t count) = 0;
 
+  // The file's size, if the storage can tell it cheaply.
+  virtual std::optional<std::uint64_t> file_bytes(const std::string&, Version) { return {}; }
+
   // Whether a request costs far more than its bytes. Readers then ask for more at a time.
   virtual bool is_slow() const { return false; }
 };
+
+Version version_of(const os::FileStatus& status);
 
 // Names are paths. All of these in a process share one bounded set of open descriptors.
 std::shared_ptr<Storage> local_storage();
