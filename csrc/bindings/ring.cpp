@@ -51,6 +51,7 @@ void bind_ring(nb::module_& module) {
       .def_prop_ro("segment", [](const Lease& self) { return self.segment(); });
 
   nb::class_<Ring>(module, "Ring")
+      .def_static("create", &Ring::create)
       .def_prop_ro("descriptor", &Ring::descriptor)
       .def_prop_ro("size_bytes", &Ring::size_bytes)
       .def_prop_ro("evictions", &Ring::evictions)

@@ -10,6 +10,8 @@ constexpr std::size_t kSharedBytes = 4096;
 // Long enough to span a validation run between two epochs.
 constexpr double kTrimAfterIdleS = 10;
 
+std::atomic<Owner> next_owner{kFirstWorker};
+
 std::size_t exchange_bytes(int capacity) {
   return kSharedBytes + static_cast<std::size_t>(capacity) * sizeof(Channel);
 }
@@ -79,13 +81,13 @@ void Port::send(Header header, std::string_view body, const std::vector<Lease*>&
   shared.consumer_bell.ring();
 }
 
-Dispatcher::Dispatcher(int capacity)
-    : exchange_(Exchange::create(capacity)), ring_(Ring::create()), seats_(capacity) {}
+Dispatcher::Dispatcher(int capacity, std::shared_ptr<Ring> ring)
+    : exchange_(Exchange::create(capacity)), ring_(std::move(ring)), seats_(capacity) {}
 
 Owner Dispatcher::open(int worker) {
   vacate(worker);
   used_seats_ = std::max(used_seats_.load(), worker + 1);
-  return seats_[worker].owner = next_owner_++;
+  return seats_[worker].owner = next_owner++;
 }
 
 void Dispatcher::vacate(int worker) {

@@ -74,7 +74,8 @@ class Port {
 // The consumer's end. For one thread at a time, but for close().
 class Dispatcher {
  public:
-  explicit Dispatcher(int capacity);
+  // The ring may be one that an earlier set of workers used.
+  Dispatcher(int capacity, std::shared_ptr<Ring> ring);
 
   const std::shared_ptr<Exchange>& exchange() const { return exchange_; }
   const std::shared_ptr<Ring>& ring() const { return ring_; }
@@ -112,7 +113,6 @@ class Dispatcher {
   std::vector<Seat> seats_;
   std::atomic<int> used_seats_{0};
   double last_watch_s_ = 0;
-  Owner next_owner_ = kFirstWorker;
   std::string record_;
 };
 

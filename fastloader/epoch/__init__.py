@@ -1,0 +1,1 @@
+"""One pass over the data: its order, its prefetch, and how far it has got."""

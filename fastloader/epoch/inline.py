@@ -1,0 +1,64 @@
+"""The iterator for num_workers=0."""
+
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from fastloader import _core, pass_seed
+from fastloader.epoch.base import Iterator
+from fastloader.epoch.chance import Dice
+from fastloader.epoch.checkpoint import dice_before_iter
+from fastloader.epoch.lanes import plain_job
+from fastloader.epoch.progress import Order
+from fastloader.pool.fetch import StreamFetcher, make_fetcher
+
+if TYPE_CHECKING:
+    from fastloader.epoch.session import Session
+    from fastloader.loader import DataLoader
+
+
+class InlineIterator(Iterator):
+    def __init__(self, loader: "DataLoader", session: "Session") -> None:
+        started = perf_counter()
+        resume, dice = session.take_resume(loader), Dice(loader)
+        before = dice_before_iter(loader, dice)
+        super().__init__(loader, session, resume)
+        if loader.timeout != 0:
+            raise AssertionError("timeout must be 0 when num_workers is 0")
+        self._open_pass(loader, resume, self.base_seed)
+        if resume is None:
+            self._progress.before_iter = before and dice.in_play(before)
+            self._order = Order(loader, self._progress, dice, self.first_sampler_iterator)
+        else:
+            self._order = resume.order(loader)
+        self.first_sampler_iterator = None
+        self._fetcher = make_fetcher(plain_job(loader), None, self._progress.streams.get(0))
+        if isinstance(self._fetcher, StreamFetcher):
+            self._progress.live_stream = self._fetcher
+        session.recorder.describe_pool("inline", "", 0)
+        session.recorder.startup_s += perf_counter() - started
+
+    def _next_batch(self) -> Any:
+        task = self._order.take()
+        if task is None:
+            self._progress.finished = True
+            raise StopIteration
+        timing, current = _core.Timing(), pass_seed.current
+        outer_seed, current.value = current.value, self._progress.pass_seed
+        try:
+            batch = self._fetcher.fetch(task[1], timing)
+        except StopIteration:
+            self._progress.finished = True
+            raise
+        except Exception:
+            self._order.confirm(task[0])
+            raise
+        finally:
+            current.value = outer_seed
+        self._order.confirm(task[0])
+        self._recorder.add_work(timing, task[1])
+        if self._delivery.is_plain:
+            return batch
+        started = perf_counter()
+        batch = self._delivery.deliver_now(batch)
+        self._recorder.transfer_s += perf_counter() - started
+        return batch

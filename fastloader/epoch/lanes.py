@@ -1,0 +1,93 @@
+"""Turns a loader's arguments, as they stand at iter(), into a job and a kind of pool."""
+
+import multiprocessing
+import multiprocessing.context
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
+
+from fastloader import torch_internals
+from fastloader.epoch.autotune import MAX_WORKERS, AutoWorkers
+from fastloader.pool.crew import Spec
+from fastloader.pool.job import Job
+from fastloader.pool.native import NativeJob
+from fastloader.reuse.origin import only_seeds
+from fastloader.transport.structure import numpy_collate, to_numpy
+
+if TYPE_CHECKING:
+    from fastloader.loader import DataLoader
+
+WORKER_MODES = ("auto", "process", "thread")
+
+
+def plain_job(loader: "DataLoader") -> Job:
+    return Job(
+        loader.dataset,
+        loader.collate_fn,
+        loader.worker_init_fn,
+        batched=loader.batch_sampler is not None,
+        drop_last=loader.drop_last,
+        iterable=isinstance(loader.dataset, IterableDataset),
+    )
+
+
+def left_to_torch(loader: "DataLoader") -> str | None:
+    """Why torch's own iterator must do this pass, if it must."""
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return "the dataset is a DataPipe"
+    context = loader.multiprocessing_context
+    if loader.num_workers and context and type(context).__module__ != "multiprocessing.context":
+        return "multiprocessing_context is not one of Python's own"
+    return None
+
+
+def is_tuned(loader: "DataLoader") -> bool:
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return isinstance(loader.num_workers, AutoWorkers) and not is_stream
+
+
+@dataclass
+class Lane:
+    job: Job
+    spec: Spec
+    description: str
+
+
+def choose_lane(loader: "DataLoader") -> Lane:
+    job = plain_job(loader)
+    name, remark = loader.worker_mode, ""
+    if name == "auto":
+        native = _native_job(loader, job)
+        if isinstance(native, NativeJob):
+            name, job = "native", native
+        else:
+            name, remark = "process", native
+    if name == "process":
+        name = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        remark = f"{name}; not native: {remark}" if remark else name
+    capacity = MAX_WORKERS if is_tuned(loader) else int(loader.num_workers)
+    return Lane(job, Spec(name, capacity, loader.reuse_workers), remark)
+
+
+def _native_job(loader: "DataLoader", job: Job) -> NativeJob | str:
+    """The job for the native lane, or what stands in the way: nothing, for a foreign dataset."""
+    planner = sys.modules.get("fastloader.data.native")  # Not imported: no dataset is ours.
+    if planner is None:
+        return ""
+    plan = planner.plan_native(job.dataset)
+    if isinstance(plan, str):
+        return plan
+    if not job.batched:
+        return "batch_size is None"
+    if job.collate_fn not in (default_collate, numpy_collate):
+        return "collate_fn is Python code"
+    if not torch_internals.collates_arrays_as_stock():
+        return "default_collate_fn_map has been changed"
+    if job.worker_init_fn is not None and not only_seeds(job.worker_init_fn):
+        return "worker_init_fn is Python code"
+    native = NativeJob(**vars(job), native=plan)
+    if job.collate_fn is numpy_collate:
+        native.finish = to_numpy
+    return native

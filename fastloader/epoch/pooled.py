@@ -1,0 +1,366 @@
+"""The iterator for num_workers > 0. It leases a pool from its first task to its last result."""
+
+import threading
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from fastloader import _core
+from fastloader._core import Kind
+from fastloader.epoch import autotune, trouble
+from fastloader.epoch.base import Iterator
+from fastloader.epoch.checkpoint import Resume, new_order, next_pass_seed
+from fastloader.epoch.persistence import ChangeWatch
+from fastloader.epoch.schedule import Schedule, Task
+from fastloader.pool.base import Pool
+from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
+from fastloader.transport.delivery import Parcel
+
+if TYPE_CHECKING:
+    from fastloader.epoch.session import Session
+    from fastloader.loader import DataLoader
+
+# Without a timeout, a wait this long gets one warning with the worker's stack.
+LONG_WAIT_S = 60.0
+
+
+class PooledIterator(Iterator):
+    _pool: Pool | None = None
+
+    def __init__(self, loader: "DataLoader", session: "Session") -> None:
+        started = perf_counter()
+        resume = session.take_resume(loader)
+        super().__init__(loader, session, resume)
+        self.first_sampler_iterator = None  # As in torch, it is made and not used.
+        if not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
+        self._timeout_s, self._max_restarts = loader.timeout, loader.max_restarts
+        self._is_persistent = loader.persistent_workers
+        self._tuner = session.tuner(loader)
+        self._lock = threading.RLock()
+        self._change_watch: ChangeWatch | None = None
+        self._begin(loader, resume, self.base_seed)
+        self._recorder.startup_s += perf_counter() - started
+
+    def rewind(self, loader: "DataLoader") -> None:
+        started = perf_counter()
+        with self._lock:
+            resume = self._session.take_resume(loader)
+            if self._pool and (self._pool.closed or not self._pool.is_ours()):
+                self._pool = None
+            if resume or self._failure or not self._keeps_state():
+                self._release()
+            self._begin(loader, resume, next_pass_seed(self._progress.pass_seed))
+        self._recorder.startup_s += perf_counter() - started
+
+    def __del__(self) -> None:
+        if self._pool is not None:
+            self._release()
+
+    # Starting and ending a pass
+
+    def _begin(self, loader: "DataLoader", resume: Resume | None, seed: int) -> None:
+        self._open_pass(loader, resume, seed)
+        progress, session = self._progress, self._session
+        self._failure: str | None = None
+        self._restarts_left, self._is_hung = self._max_restarts, False
+        self._unproven: set[int] = set()
+        self._deferred = False
+        if self._pool is None:
+            self._lane = session.lane(loader)
+        workers = session.worker_count(loader) if self._tuner or not self._pool else self._pool.size
+        self._is_stream = self._lane.job.iterable
+        base_seed = progress.base_seed
+        if progress.received and not self._is_stream:
+            base_seed = derive_seed(
+                base_seed, -3 - progress.received
+            )  # Not the pass's first numbers.
+        self._plan = PassPlan(
+            workers,
+            base_seed,
+            progress.pass_seed,
+            self._is_stream,
+            bool(self._tuner),
+            dict(progress.streams),
+        )
+        self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
+        try:
+            if self._pool is not None:
+                self._rewind_workers(self._pool, loader)
+            elif session.crew.is_fully_booked(self._lane.spec) and self._lane.spec.pickles_job:
+                self._defer()
+            else:
+                self._lease()
+            self._order = resume.order(loader) if resume else new_order(loader, progress)
+            session.announce(loader, self._lane)
+            self._top_up()
+        except BaseException:
+            self._failure = "The DataLoader failed to start this pass. Call iter() again."
+            self._release()
+            raise
+
+    def _defer(self) -> None:
+        """Frameworks make the next iterator just before dropping the last, so its pool may yet
+        come free. Pickling now keeps the dataset as it is at iter()."""
+        from fastloader.pool.shipment import Shipment
+
+        self._lane.job.shipment, self._deferred = Shipment(self._lane.job), True
+
+    def _lease(self) -> Pool:
+        self._pool = pool = self._session.crew.lease(self._lane.spec, self)
+        self._unproven = set(range(pool.size))
+        pool.begin(self._lane.job, self._plan, self._schedule.workers)
+        self._deferred = False
+        for task in self._schedule.tasks.values():
+            pool.send(task.worker, task.position, task.indices)
+        self._delivery.connect(pool.outlet)
+        if pool.outlet.pinned:
+            pool.keep_ring_when_idle()
+        if self._keeps_state() and pool.lane == "process":
+            self._change_watch = ChangeWatch(self._lane.job.dataset)
+        self._recorder.describe_pool(pool.lane, self._lane.description, self._schedule.workers)
+        return pool
+
+    def _rewind_workers(self, pool: Pool, loader: "DataLoader") -> None:
+        if self._change_watch and (warning := self._change_watch.warning()):
+            self._session.warn_once("persistent", warning)
+        pool.grow(self._schedule.workers)
+        if problem := pool.rewind(self._plan, self._timeout_s):
+            self._fail(
+                f"{problem}. persistent_workers=True promised its state, which is lost; "
+                "the next iter() starts new workers."
+            )
+
+    def _keeps_state(self) -> bool:
+        return self._is_persistent and self._pool is not None and self._pool.has_state
+
+    def release_if_complete(self) -> None:
+        """Give up the pool if all results have come, though the user has yet to ask for them."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._pool and not (self._failure or self._pool.closed):
+                    self._pool.collect(0)
+                    self._absorb(self._pool)
+                    self._release_if_idle()
+            finally:
+                self._lock.release()
+
+    def _release_if_idle(self) -> None:
+        schedule = self._schedule
+        if not schedule.awaited and (self._order.is_exhausted() or schedule.is_dry()):
+            if self._tuner:
+                self._tuner.pause()
+            if not self._keeps_state():
+                self._release()
+
+    def _release(self) -> None:
+        keeps_state = self._keeps_state()
+        pool, self._pool = self._pool, None
+        if pool is None or not pool.is_ours():
+            return
+        self._delivery.disconnect()
+        self._lane.job.shipment = None
+        if self._is_hung:
+            pool.abort("a worker hung")
+        self._session.crew.give_back(pool, reusable=not keeps_state)
+
+    def _fail(self, text: str) -> NoReturn:
+        self._failure = text
+        if self._pool is not None:
+            self._pool.dismiss("a worker had died")
+        self._release()
+        raise RuntimeError(text)
+
+    # One batch
+
+    def _next_batch(self) -> Any:
+        with self._lock:
+            if self._failure:
+                raise RuntimeError(self._failure)
+            schedule, delivery, entered = self._schedule, self._delivery, perf_counter()
+            if not delivery.is_plain:
+                delivery.recycle()
+            task = schedule.next_ready()
+            if task is None or not delivery.is_plain:
+                task = self._wait()
+            waited_s = perf_counter() - entered
+            schedule.pop()
+            self._order.confirm(task.position)
+            if task.stream:
+                self._progress.streams[task.worker] = task.stream
+                self._progress.next_worker = task.worker + 1
+            if self._pool is not None and not self._pool.closed:
+                if self._tuner:
+                    self._tune(self._tuner, self._pool, task, waited_s)
+                self._top_up()
+                self._release_if_idle()
+        return self._hand_over(task)
+
+    def _hand_over(self, task: Task) -> Any:
+        parcel, task.parcel = task.parcel, None
+        assert parcel is not None
+        if parcel.error is not None:
+            try:
+                raise parcel.error
+            finally:
+                parcel.error = None  # Or the traceback and this frame would hold each other.
+        if self._delivery.is_plain:
+            return parcel.batch
+        started = perf_counter()
+        batch = self._delivery.open(parcel)
+        if (following := self._schedule.next_ready()) and following.parcel:
+            self._delivery.send_ahead(following.parcel)
+        self._recorder.transfer_s += perf_counter() - started
+        return batch
+
+    def _top_up(self) -> None:
+        schedule, order = self._schedule, self._order
+        if self._tuner:
+            order.draw_ahead(autotune.LOOKAHEAD)
+        while schedule.has_room() and (drawn := order.take()):
+            try:
+                task = schedule.assign(*drawn)
+                if self._pool is not None:
+                    self._pool.send(task.worker, task.position, task.indices)
+            except BaseException as error:
+                self._failure = f"The indices of a batch could not be sent to a worker: {error!r}"
+                raise
+
+    def _wait(self) -> Task:
+        """Returns the next task once it is complete. Raises StopIteration if there is none."""
+        schedule, quiet_since = self._schedule, perf_counter()
+        limit_s = self._timeout_s or LONG_WAIT_S
+        while schedule.awaited:
+            pool = self._lease_late() if self._deferred else self._pool
+            if pool is None or pool.closed or not pool.is_ours():
+                self._fail_without_pool()
+            is_ready = schedule.next_ready() is not None
+            left_s = 0 if is_ready or pool.inbox else quiet_since + limit_s - perf_counter()
+            try:
+                dead = pool.collect(left_s)
+            except (OSError, RuntimeError) as error:
+                self._fail(f"A batch could not be received from a worker: {error}")
+            if pool.inbox or dead:
+                quiet_since = perf_counter() if pool.inbox else quiet_since
+                self._absorb(pool)
+                for worker in dead:
+                    self._bury(pool, worker)
+            if task := schedule.next_ready():
+                self._is_hung = False
+                return task
+            if perf_counter() - quiet_since >= limit_s and not pool.closed:
+                self._report_silence(pool)
+                quiet_since = perf_counter()
+        if task := schedule.next_ready():
+            return task
+        self._progress.finished = True
+        self._deferred = False
+        if not self._keeps_state():
+            self._release()
+        raise StopIteration
+
+    def _lease_late(self) -> Pool:
+        try:
+            return self._lease()
+        except BaseException:
+            self._failure = "The DataLoader failed to start this pass. Call iter() again."
+            self._release()
+            raise
+
+    def _fail_without_pool(self) -> NoReturn:
+        is_copy = self._pool is not None and not self._pool.is_ours()
+        self._pool = None
+        self._fail(
+            "This iterator belongs to the process that made it. Call iter() again in this one."
+            if is_copy
+            else "The DataLoader was closed during this pass. Call iter() again to start another."
+        )
+
+    def _absorb(self, pool: Pool) -> None:
+        """Turn arrived messages into parcels. Each leaves the inbox last, in case of Ctrl-C."""
+        schedule, inbox = self._schedule, pool.inbox
+        while inbox:
+            message = inbox[0]
+            task = schedule.tasks.get(message.position)
+            if task is not None and task.parcel is None:
+                if message.kind is Kind.EXHAUSTED:
+                    schedule.end_stream(task)
+                    self._order.confirm(task.position)
+                    self._top_up()
+                else:
+                    schedule.complete(task, self._parcel(pool, message, task))
+            del inbox[0]
+
+    def _parcel(self, pool: Pool, message: _core.Message, task: Task) -> Parcel:
+        started = perf_counter()
+        task.timing = message.timing
+        try:
+            if message.kind is Kind.BATCH:
+                batch = pool.unpack(
+                    message, self._delivery.buffers(message.take_slots()), task.indices
+                )
+            else:
+                batch = pool.recover(message, task.indices)
+            if self._is_stream:
+                batch, task.stream = batch[0], StreamPosition(*batch[1])
+            parcel = self._delivery.accept(batch)
+        except Exception as error:
+            # Without its traceback, whose frames would keep this iterator and its pool leased.
+            return Parcel(error=_detached(error))
+        self._recorder.add_work(task.timing, task.indices)
+        self._recorder.transfer_s += perf_counter() - started
+        return parcel
+
+    # When things go wrong, or change
+
+    def _bury(self, pool: Pool, worker: int) -> None:
+        tasks = self._schedule.awaited_from(worker)
+        if not tasks and self._order.is_exhausted() and not self._is_persistent:
+            return
+        if worker in self._unproven and not pool.has_begun(worker):
+            self._unproven.discard(worker)  # It died while idle, just too late to be noticed.
+        elif self._restarts_left and not self._is_stream:
+            self._restarts_left -= 1
+            self._recorder.note_start("a worker died and was replaced")
+        else:
+            text = trouble.describe_death(pool, worker, next(iter(tasks), None), self._is_stream)
+            if self._max_restarts:
+                text += (
+                    "\nA stream cannot be redone."
+                    if self._is_stream
+                    else "\nmax_restarts is used up."
+                )
+            self._fail(text)
+        pool.replace(worker)
+        for task in tasks:
+            pool.send(worker, task.position, task.indices)
+
+    def _report_silence(self, pool: Pool) -> None:
+        task = self._schedule.blocking_task()
+        if task is None or not (self._timeout_s or self._session.may_warn("silence")):
+            return
+        details = trouble.describe_wait(pool, task, self._is_stream, self._lane.spec.lane == "fork")
+        if self._timeout_s:
+            self._is_hung = True
+            raise RuntimeError(f"DataLoader timed out after {self._timeout_s} seconds. {details}")
+        text = f"The DataLoader has had no batch for {LONG_WAIT_S:g} seconds. {details}"
+        self._session.warn_once("silence", text)
+
+    def _tune(self, tuner: autotune.Tuner, pool: Pool, task: Task, waited_s: float) -> None:
+        timing, schedule = task.timing, self._schedule
+        work_s = timing.fetch_s + timing.collate_s + timing.pack_s
+        tuner.observe(pool, schedule.workers, waited_s, work_s)
+        if tuner.workers != schedule.workers:
+            pool.grow(tuner.workers)
+            # A task given to a worker that is still starting would hold up all after it.
+            if all(map(pool.has_begun, range(tuner.workers))):
+                schedule.resize(tuner.workers)
+                self._recorder.workers = tuner.workers
+
+
+def _detached(error: BaseException) -> BaseException:
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__ = None
+        link = link.__cause__ or link.__context__
+    return error

@@ -1,0 +1,102 @@
+"""All that a loader remembers from one pass to the next."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fastloader.epoch import checkpoint
+from fastloader.epoch.autotune import Tuner
+from fastloader.epoch.lanes import Lane, choose_lane, is_tuned
+from fastloader.epoch.progress import Progress
+from fastloader.handles import hdf5
+from fastloader.pool.crew import Crew
+from fastloader.pool.native import NativeJob
+from fastloader.stats.recorder import Recorder
+
+if TYPE_CHECKING:
+    from fastloader.loader import DataLoader
+
+
+class Session:
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.crew = Crew(self.recorder.note_start)
+        self.progress: Progress | None = None
+        self.resume: checkpoint.Resume | None = None
+        self._tuner: Tuner | None = None
+        self._shortcut: Any = None
+        self._reads_before: dict[str, int] | None = None
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, ()  # A pickled or deep-copied loader starts workers of its own.
+
+    def take_resume(self, loader: "DataLoader") -> checkpoint.Resume | None:
+        resume, self.resume = self.resume, None
+        try:
+            if resume:
+                resume.check(loader)  # Again: num_workers may have been assigned since.
+        except checkpoint.Misfit as misfit:
+            checkpoint.warn_misfit(misfit)
+            return None
+        return resume
+
+    def tuner(self, loader: "DataLoader") -> Tuner | None:
+        if not is_tuned(loader):
+            return None
+        self._tuner = self._tuner or Tuner(loader.num_workers)
+        return self._tuner
+
+    def worker_count(self, loader: "DataLoader") -> int:
+        tuner = self.tuner(loader)
+        return tuner.workers if tuner else int(loader.num_workers)
+
+    def lane(self, loader: "DataLoader") -> Lane:
+        lane = choose_lane(loader)
+        if lane.spec.lane not in ("native", "thread") and "h5py" in sys.modules:
+            lane.job.context = self._prepare_shortcut(hdf5.find_handles(loader.dataset))
+        return lane
+
+    def _prepare_shortcut(self, handles: list[Any]) -> Any:
+        return None
+
+    def announce(self, loader: "DataLoader", lane: Lane) -> None:
+        """Let a dataset of ours know what order is coming."""
+        if isinstance(lane.job, NativeJob) and lane.job.native is not None:
+            lane.job.native.begin(loader.sampler)
+
+    def note_reads(self, loader: "DataLoader") -> None:
+        """At each iter(). Without the data package imported, no dataset can be one of ours."""
+        if native := sys.modules.get("fastloader.data.native"):
+            native.check_amplification(loader.dataset, loader.sampler)
+            self._reads_before = self._reads_before or native.read_counters(loader.dataset)
+
+    def reads_so_far(self, loader: "DataLoader") -> dict[str, int] | None:
+        if not self._reads_before:
+            return None
+        now = sys.modules["fastloader.data.native"].read_counters(loader.dataset)
+        return {name: now[name] - before for name, before in self._reads_before.items()}
+
+    def stock_pass(self, loader: "DataLoader", reason: str, make: Callable[[], Any]) -> Any:
+        if loader.device is not None:
+            raise ValueError(f"device= cannot be used here: {reason}, so torch runs the pass")
+        if self.resume is not None:
+            self.resume = None
+            checkpoint.warn_misfit(checkpoint.Misfit(f"{reason}, so torch runs the pass"))
+        self.recorder.describe_pool("torch", reason, loader.num_workers)
+        return make()
+
+    def may_warn(self, topic: str) -> bool:
+        return topic not in self._warned
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if self.may_warn(topic):
+            self._warned.add(topic)
+            warnings.warn(text, stacklevel=4)
+
+    def close(self) -> None:
+        self.crew.close()
+        if self._shortcut is not None:
+            self._shortcut.close()
+            self._shortcut = None

@@ -1,0 +1,1 @@
+"""Open files that belong to one worker each."""

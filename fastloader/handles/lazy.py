@@ -1,0 +1,107 @@
+"""LazyHandle: an open file or connection for each worker."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class _Opened(threading.local):
+    """What the calling thread has opened."""
+
+    def __init__(self) -> None:
+        self.handles: weakref.WeakKeyDictionary[LazyHandle[Any], Any] = weakref.WeakKeyDictionary()
+
+
+_opened = _Opened()
+_inherited: list[Any] = []
+
+
+def _forget_after_fork() -> None:
+    # Kept and not dropped: closing a parent's handle could flush its buffers or free its locks.
+    _inherited.extend(_opened.handles.values())
+    _opened.handles.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+class LazyHandle(Generic[T]):
+    """`opener(*args, **kwargs)`, called on first use in each process and thread.
+
+    It forwards attributes, `[]`, `len()`, `in` and iteration to what the opener returned, and
+    pickles as its arguments. A worker closes what it opened when its pass ends.
+    """
+
+    __slots__ = ("__weakref__", "_args", "_kwargs", "_opener")
+
+    def __init__(self, opener: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
+        if not callable(opener):
+            raise TypeError(
+                f"LazyHandle needs a function that opens the file, not {opener!r}. "
+                "Write LazyHandle(h5py.File, path), not LazyHandle(h5py.File(path))."
+            )
+        self._opener, self._args, self._kwargs = opener, args, kwargs
+
+    def get(self) -> T:
+        """The calling worker's own open object."""
+        try:
+            return _opened.handles[self]
+        except KeyError:
+            pass
+        handle = _opened.handles[self] = self._opener(*self._args, **self._kwargs)
+        return handle
+
+    def close(self) -> None:
+        """Close the calling worker's object, if it opened one. The next use opens it again."""
+        close = getattr(_opened.handles.pop(self, None), "close", None)
+        if callable(close):
+            close()
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying, pickling and notebooks probe for private names; that must not open anything.
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.get(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.get()[key]  # type: ignore[index]
+
+    def __len__(self) -> int:
+        return len(self.get())  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.get())  # type: ignore[call-overload]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.get()  # type: ignore[operator]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self._opener, self._args, self._kwargs)
+
+    def __repr__(self) -> str:
+        arguments = [getattr(self._opener, "__qualname__", repr(self._opener))]
+        arguments += map(repr, self._args)
+        arguments += [f"{name}={value!r}" for name, value in self._kwargs.items()]
+        return f"LazyHandle({', '.join(arguments)})"
+
+    def _reuse_state(self) -> tuple[object, list[object]]:
+        return None, [self._opener, self._args, self._kwargs]
+
+
+def _rebuild(kind: Any, opener: Any, args: Any, kwargs: Any) -> Any:
+    handle = object.__new__(kind)
+    LazyHandle.__init__(handle, opener, *args, **kwargs)
+    return handle
+
+
+def close_all() -> None:
+    """Close what the calling thread opened, newest first."""
+    for handle in reversed(list(_opened.handles)):
+        handle.close()

@@ -1,0 +1,1 @@
+"""Starting, keeping and stopping workers, and the loop that each runs."""

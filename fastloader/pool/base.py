@@ -1,0 +1,236 @@
+"""What the pools of all lanes share: a ring, queues, and the protocol of a pass.
+
+begin -> (send, collect)* -> [rewind -> (send, collect)*]* -> end -> begin ... -> close
+"""
+
+import itertools
+import os
+import pickle
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from fastloader import _core
+from fastloader._core import Kind
+from fastloader.pool.job import Job, PassPlan
+from fastloader.transport.delivery import Outlet
+from fastloader.transport.unpack import unpack
+
+# Ending a pass waits for the sample in hand. A worker that takes longer is replaced.
+END_WAIT_S = 3.0
+_PLAIN_INDICES = frozenset({int, type(None)})
+
+open_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class Pool(ABC):
+    lane: str
+    has_state = True  # Whether workers can differ from new ones, so that persistence matters.
+
+    def __init__(self, capacity: int, note_start: Callable[[str], None]) -> None:
+        self.capacity = capacity
+        self.outlet = Outlet()
+        self.inbox: list[_core.Message] = []
+        self.size = 0  # Workers 0 to size - 1 exist.
+        self.closed = False
+        self.known_definitions: Sequence[Any] = ()
+        self._pid = os.getpid()
+        self._note_start = note_start
+        self._start_reason = "first use"
+        self._dispatcher = _core.Dispatcher(capacity, self.outlet.ring)
+        self._tokens = itertools.count(1)
+        self._job: Job | None = None
+        self._plan: PassPlan | None = None
+        open_pools.add(self)
+
+    # What a lane provides
+
+    @abstractmethod
+    def _launch(self, worker: int) -> None: ...
+
+    @abstractmethod
+    def _begin_worker(self, worker: int, plan: PassPlan) -> None: ...
+
+    @abstractmethod
+    def _stop_workers(self, wait_s: float) -> None:
+        """The dispatcher is closed by now, which tells them to exit."""
+
+    def _take_job(self, job: Job) -> None:
+        """Called before the workers begin. May dismiss those that do not fit the job."""
+        self._job = job
+
+    def _drop_job(self) -> None:
+        self._job = self._plan = None
+
+    def describe_death(self, worker: int) -> str:
+        raise NotImplementedError(f"a worker of the {self.lane} lane cannot die alone")
+
+    def stack(self, worker: int) -> str:
+        """Where the worker is now, if that can be told."""
+        return ""
+
+    def cpu_s(self) -> float:
+        """A clock of the CPU time that this process and the workers use."""
+        return time.process_time()
+
+    def worker_bytes(self) -> int:
+        """About what one more worker would cost in memory."""
+        return 0
+
+    # A pass
+
+    def start(self, job: Job, size: int, wait: bool) -> None:
+        """Have workers ready for a pass that is yet to come."""
+        self._launch_up_to(size)
+        if wait and (problem := self._handshake(Kind.END, b"", None)):
+            self.dismiss(problem)
+            raise RuntimeError(problem)
+
+    def begin(self, job: Job, plan: PassPlan, size: int) -> None:
+        self._take_job(job)
+        self._plan = plan
+        self._dispatcher.set_cancelled(False)
+        self._launch_up_to(size)
+        for worker in range(self.size):
+            self._begin_worker(worker, plan)
+
+    def grow(self, size: int) -> None:
+        for worker in range(self.size, size):
+            self.replace(worker)
+            self.size = worker + 1
+
+    def replace(self, worker: int) -> None:
+        """Put a new worker in the place of a dead one, in the middle of a pass."""
+        assert self._plan is not None
+        self._launch(worker)
+        self._begin_worker(worker, self._plan)
+
+    def rewind(self, plan: PassPlan, timeout_s: float | None) -> str | None:
+        """Let persistent workers finish their tasks and start over. Returns what went wrong."""
+        self._plan = plan
+        return self._handshake(Kind.REWIND, pickle.dumps(plan), timeout_s)
+
+    def send(self, worker: int, position: int, indices: Any) -> None:
+        if type(indices) is list and _PLAIN_INDICES.issuperset(map(type, indices)):
+            body = pickle.dumps(indices)
+        else:
+            body = dumps_indices(indices)
+        self._dispatcher.send(worker, Kind.TASK, position, body)
+
+    def collect(self, timeout_s: float) -> list[int]:
+        """Wait for something to arrive in `inbox`. Returns the workers found dead."""
+        return self._dispatcher.collect(self.inbox, timeout_s)
+
+    def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
+        return unpack(message.body, buffers, self.known_definitions)
+
+    def recover(self, message: _core.Message, indices: Any) -> Any:
+        """Raise the error that a worker reported, or return the batch after all."""
+        unpack(message.body, (), self.known_definitions).reraise()
+
+    def has_begun(self, worker: int) -> bool:
+        return self._dispatcher.began(worker)
+
+    def sample_at(self, worker: int) -> int:
+        return self._dispatcher.sample_at(worker)
+
+    def keep_ring_when_idle(self) -> None:
+        self._dispatcher.set_pinned()
+
+    def end(self) -> None:
+        """Returns when the workers have dropped their tasks and closed their files."""
+        problem: str | None = "ending a pass was interrupted"
+        try:
+            self._dispatcher.set_cancelled(True)
+            problem = self._handshake(Kind.END, b"", END_WAIT_S)
+        finally:
+            if problem:
+                self.dismiss(problem)
+            self._drop_job()
+
+    # Lifetime
+
+    def dismiss(self, reason: str) -> None:
+        """Let all workers go. The next pass starts others, on the same ring."""
+        if self.size and not self.closed:
+            self._dismiss(wait_s=0)
+            self._start_reason = reason
+            self._dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
+
+    def abort(self, reason: str) -> None:
+        """Dismiss workers that will not go by themselves."""
+        if not self.closed:
+            self._give_up_on(set(range(self.size)))
+            self.dismiss(reason)
+
+    def close(self, wait_s: float = 0.07) -> None:
+        if self.closed or not self.is_ours():
+            return
+        self.closed = True
+        self._dismiss(wait_s)
+        self._drop_job()
+        self.outlet.close()
+
+    def is_ours(self) -> bool:
+        """False in a forked child, which must leave its parent's workers alone."""
+        return self._pid == os.getpid()
+
+    def _dismiss(self, wait_s: float) -> None:
+        self._dispatcher.close()
+        self._stop_workers(wait_s)
+        self.inbox.clear()
+        self.size = 0
+
+    def _launch_up_to(self, size: int) -> None:
+        if self.size == 0:
+            self._note_start(self._start_reason)
+        while self.size < size:
+            self._launch(self.size)
+            self.size += 1
+
+    def _handshake(self, kind: Kind, body: bytes, timeout_s: float | None) -> str | None:
+        """Send every worker a message, and discard all that comes before their answers."""
+        token, waiting, problem = next(self._tokens), set(range(self.size)), None
+        for worker in waiting:
+            self._dispatcher.send(worker, kind, token, body)
+        deadline = time.monotonic() + (timeout_s or float("inf"))
+        while waiting and not self.closed:
+            left_s = deadline - time.monotonic()
+            if left_s <= 0:
+                self._give_up_on(waiting)
+                return f"worker {min(waiting)} did not finish its work in {timeout_s:g} seconds"
+            dead = self.collect(min(left_s, 60))
+            for message in self.inbox:
+                if message.kind is Kind.DONE and message.position == token:
+                    waiting.discard(message.worker)
+                    problem = problem or message.body.decode()
+            self.inbox.clear()
+            for worker in waiting.intersection(dead):
+                waiting.remove(worker)
+                problem = self.describe_death(worker)
+        return problem or None
+
+    def _give_up_on(self, workers: set[int]) -> None:  # noqa: B027
+        """Stop workers that are stuck, where the lane can."""
+
+
+def dumps_indices(indices: Any) -> bytes:
+    """Tensors go by value: sharing one, as torch's queue would, costs a descriptor each."""
+    try:
+        return pickle.dumps(_compact(indices))
+    except Exception:
+        return bytes(ForkingPickler.dumps(indices))
+
+
+def _compact(indices: Any) -> Any:
+    # A view pickles with its whole storage, which for a sampler is the epoch's permutation.
+    if type(indices) is torch.Tensor:
+        return indices.clone()
+    if type(indices) is list and any(type(index) is torch.Tensor for index in indices):
+        return [_compact(index) for index in indices]
+    return indices

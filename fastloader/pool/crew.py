@@ -1,0 +1,147 @@
+"""A loader's pools: one for each live iterator, kept for the next."""
+
+import atexit
+import multiprocessing.context
+import multiprocessing.util  # Its exit hook must be registered first, so that ours runs before it.
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastloader.pool.base import END_WAIT_S, Pool, open_pools
+from fastloader.pool.job import Job
+
+_MAX_IDLE_POOLS = 3
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What makes one pool fit for another's pass."""
+
+    lane: str  # "native", "thread", or the start method of worker processes.
+    capacity: int
+    keeps: bool
+
+    @property
+    def pickles_job(self) -> bool:
+        return self.lane in ("spawn", "forkserver")
+
+
+def _create(spec: Spec, note_start: Callable[[str], None]) -> Pool:
+    # Imported here because together they take a while, and a program needs one.
+    if spec.lane == "native":
+        from fastloader.pool.native import NativePool
+
+        return NativePool(spec.capacity, note_start)
+    if spec.lane == "thread":
+        from fastloader.pool.threads import ThreadPool
+
+        return ThreadPool(spec.capacity, note_start)
+    context = multiprocessing.get_context(spec.lane)
+    if spec.lane == "fork":
+        from fastloader.pool.forked import ForkedPool
+
+        return ForkedPool(spec.capacity, note_start, context, spec.keeps)
+    from fastloader.pool.spawned import SpawnedPool
+
+    return SpawnedPool(spec.capacity, note_start, context)
+
+
+class Crew:
+    """Takes no lock, since the collector may return a pool in the middle of any method here."""
+
+    def __init__(self, note_start: Callable[[str], None]) -> None:
+        self._note_start = note_start
+        self._pid = os.getpid()
+        self._spec: Spec | None = None
+        self._idle: list[Pool] = []
+        self._leased: dict[Pool, weakref.ref[Any]] = {}  # With the iterator that holds each.
+        self._to_keep: set[Pool] = set()
+        weakref.finalize(self, _close_all, self._idle).atexit = False
+
+    def lease(self, spec: Spec, holder: Any) -> Pool:
+        self._adopt(spec)
+        try:
+            pool = self._idle.pop()
+        except IndexError:
+            pool = _create(spec, self._note_start)
+        self._leased[pool] = weakref.ref(holder)
+        if spec.keeps:
+            self._to_keep.add(pool)
+        return pool
+
+    def is_fully_booked(self, spec: Spec) -> bool:
+        """Whether a lease now would start a second pool, beside one that is in use."""
+        self._adopt(spec)
+        for holder in [] if self._idle else list(self._leased.values()):
+            if (iterator := holder()) not in (None, self):
+                iterator.release_if_complete()
+        return not self._idle and bool(self._to_keep)
+
+    def start(self, spec: Spec, job: Job, size: int, wait: bool) -> None:
+        pool = self.lease(spec, self)
+        self._to_keep.add(pool)
+        try:
+            pool.start(job, size, wait)
+        finally:
+            self._put_away(pool)
+
+    def give_back(self, pool: Pool, reusable: bool) -> None:
+        """End the pool's pass. Either way its workers have let go of their files on return."""
+        if not reusable:
+            self._to_keep.discard(pool)
+        try:
+            if pool in self._to_keep:
+                pool.end()
+        finally:
+            self._put_away(pool)
+
+    def _put_away(self, pool: Pool) -> None:
+        self._leased.pop(pool, None)
+        if pool in self._to_keep and not pool.closed and len(self._idle) < _MAX_IDLE_POOLS:
+            self._idle.append(pool)
+        else:
+            pool.close(wait_s=END_WAIT_S)
+        self._to_keep.discard(pool)
+
+    def is_in_use(self) -> bool:
+        return bool(self._leased) and self._pid == os.getpid()
+
+    def release(self) -> None:
+        """Stop the idle workers now, and the others when their iterators are done."""
+        self._to_keep.clear()
+        _close_all(self._idle)
+
+    def close(self) -> None:
+        self._idle += list(self._leased)
+        self._leased.clear()
+        self.release()
+
+    def ring_bytes(self) -> int:
+        return sum(pool.outlet.ring.size_bytes for pool in [*self._idle, *self._leased])
+
+    def _adopt(self, spec: Spec) -> None:
+        if self._pid != os.getpid():
+            _inherited.extend([*self._idle, *self._leased])
+            self._pid = os.getpid()
+            self._leased.clear()
+            self._spec = None
+        if spec != self._spec:
+            self._spec = spec
+            self.release()
+
+
+# Pools that a fork copied. Dropping them would close descriptors whose numbers may be reused.
+_inherited: list[Pool] = []
+
+
+def _close_all(pools: list[Pool]) -> None:
+    while pools:
+        pools.pop().close()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    for pool in list(open_pools):
+        pool.close(wait_s=0.04)

@@ -1,0 +1,116 @@
+"""The native lane: C++ threads that fill whole batches, with no Python and no other process."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from fastloader import _core, pass_seed, torch_internals
+from fastloader._core import Kind
+from fastloader.pool.base import Pool
+from fastloader.pool.fetch import Fetcher
+from fastloader.pool.job import Job, PassPlan
+from fastloader.transport.stacking import TORCH_DTYPES
+from fastloader.transport.unpack import copied_tensor, tensor_on
+
+
+class Source(Protocol):
+    """A dataset as this lane sees it."""
+
+    @property
+    def source(self) -> _core.BatchSource: ...
+    @property
+    def fields(self) -> Sequence[tuple[np.dtype, tuple[int, ...]]]: ...
+    def begin(self, sampler: Any) -> None: ...
+    def locate(self, indices: Any) -> np.ndarray: ...
+    def assemble(self, tensors: list[torch.Tensor]) -> Any: ...
+
+
+@dataclasses.dataclass
+class NativeJob(Job):
+    native: Source | None = None
+    finish: Callable[[Any], Any] = lambda batch: batch  # What collate_fn adds to default_collate.
+
+
+class NativePool(Pool):
+    lane = "native"
+    has_state = False
+
+    def __init__(self, capacity: int, note_start: Callable[[str], None]) -> None:
+        super().__init__(capacity, note_start)
+        self._workers: list[_core.NativeWorker] = []
+        self._current: tuple[NativeJob, Source] | None = None
+
+    def _take_job(self, job: Job) -> None:
+        assert isinstance(job, NativeJob) and job.native is not None
+        self._current = job, job.native
+
+    def _drop_job(self) -> None:
+        super()._drop_job()
+        self._current = None
+
+    def _launch(self, worker: int) -> None:
+        self._workers.append(_core.NativeWorker(self._dispatcher, worker))
+
+    def _begin_worker(self, worker: int, plan: PassPlan) -> None:
+        assert self._current is not None
+        self._workers[worker].set_source(self._current[1].source)
+        self._dispatcher.send(worker, Kind.BEGIN, plan.pass_seed, b"")
+
+    def send(self, worker: int, position: int, indices: Any) -> None:
+        assert self._current is not None
+        try:
+            body = self._current[1].locate(indices).tobytes()
+        except Exception:
+            body = b""  # The worker refuses an empty task, and recover() takes it from there.
+        self._dispatcher.send(worker, Kind.TASK, position, body)
+
+    def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
+        assert self._current is not None
+        job, native = self._current
+        small, large, tensors = memoryview(message.body), iter(buffers), []
+        for dtype, sample_shape in native.fields:
+            shape = (len(indices), *sample_shape)
+            size_bytes = math.prod(shape) * dtype.itemsize
+            if size_bytes < _core.SMALL_LEAF_BYTES:
+                tensors.append(copied_tensor(small[:size_bytes], TORCH_DTYPES[dtype], shape))
+                small = small[size_bytes:]
+            else:
+                tensors.append(tensor_on(next(large), 0, TORCH_DTYPES[dtype], shape))
+        return job.finish(native.assemble(tensors))
+
+    def recover(self, message: _core.Message, indices: Any) -> Any:
+        """Fetch the batch through Python, which has the same values and the exact errors."""
+        assert self._current is not None and self._plan is not None
+        previous, pass_seed.current.value = pass_seed.current.value, self._plan.pass_seed
+        try:
+            return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
+        except Exception:
+            where = f"in DataLoader worker thread {message.worker}"
+            failure = torch_internals.ExceptionWrapper(where=where)
+        finally:
+            pass_seed.current.value = previous
+        failure.reraise()
+
+    def _stop_workers(self, wait_s: float) -> None:
+        workers, self._workers = self._workers, []
+
+        def join(in_use: object) -> None:
+            for worker in workers:
+                worker.join()
+
+        if self._current is None:
+            join(None)
+            return
+        # One may be stuck reading a network drive. The thread keeps its source alive meanwhile.
+        waiter = threading.Thread(target=join, args=(self._current,), daemon=True)
+        try:
+            waiter.start()
+        except RuntimeError:  # The interpreter is exiting.
+            join(None)
+        else:
+            waiter.join(wait_s)

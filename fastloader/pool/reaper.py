@@ -1,0 +1,45 @@
+"""Sees dismissed worker processes out, without making the training loop wait for them."""
+
+import contextlib
+import multiprocessing.process
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+
+# For exit hooks and the sample in hand. After this a worker is killed.
+_GRACE_S = 1.0
+
+
+def reap(processes: list[BaseProcess], wait_s: float, then: Callable[[], None]) -> None:
+    """Wait up to `wait_s` for the processes to end, and leave the rest to a thread."""
+    for process in processes:
+        # Otherwise interpreter exit would wait while the kernel unmaps each worker's memory.
+        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+    if _wait(processes, wait_s):
+        then()
+        return
+
+    def finish() -> None:
+        if not _wait(processes, _GRACE_S):
+            for process in processes:
+                process.kill()
+            _wait(processes, 60)
+        then()
+
+    # Refused while the interpreter exits. Workers then follow their parent out on their own.
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=finish, name="fastloader-reaper", daemon=True).start()
+
+
+def _wait(processes: list[BaseProcess], timeout_s: float) -> bool:
+    """Polls: a worker's sentinel closes before it can be reaped, or never if it has forked."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        for process in list(processes):
+            if process.exitcode is not None:
+                processes.remove(process)
+                process.close()
+        if not processes or time.monotonic() >= deadline:
+            return not processes
+        time.sleep(0.002)

@@ -1,0 +1,199 @@
+"""A job pickled for workers that share no memory with the parent.
+
+It is pickled once into an unnamed file that all workers map, so large arrays are not copied again.
+What torch's workers would import is named; what they could not (a lambda, a closure, a class from
+a notebook) travels by value, through cloudpickle.
+"""
+
+import ast
+import functools
+import io
+import mmap
+import multiprocessing.context
+import multiprocessing.heap
+import os
+import pickle
+import sys
+import threading
+from collections import ChainMap
+from collections.abc import Sequence
+from multiprocessing.reduction import DupFd, ForkingPickler
+from types import FunctionType
+from typing import Any, ClassVar
+
+import cloudpickle
+import numpy as np
+
+from fastloader import _core
+from fastloader.handles.reopen import Reopener
+from fastloader.pool.job import Job
+
+_ALIGNMENT = 64
+_Extent = tuple[int, int]
+_arrived = threading.local()
+
+
+class Shipment:
+    def __init__(self, job: Job) -> None:
+        self.descriptors: list[int] = []
+        buffers: list[pickle.PickleBuffer] = []
+        stream = io.BytesIO()
+        # Its memo keeps alive the objects that own the descriptors.
+        self._pickler = _Pickler(stream, buffers)
+        # Locks, queues and shared values agree to be pickled only while a process is starting.
+        context: Any = multiprocessing.context
+        previous = context.get_spawning_popen()
+        context.set_spawning_popen(_Starting(self.descriptors))
+        try:
+            self._pickler.dump(job)
+            self.by_value = list(self._pickler.by_value)
+            self._pickler.dump(self.by_value)
+        finally:
+            context.set_spawning_popen(previous)
+        self._file = _core.anonymous_file("fastloader-dataset")
+        self.descriptors.append(self._file.fileno())
+        self.extents = _write(
+            self._file.fileno(), [stream.getbuffer(), *(b.raw() for b in buffers)]
+        )
+        stream.truncate(0)
+
+
+def _write(descriptor: int, parts: Sequence[memoryview]) -> list[_Extent]:
+    extents, offset = [], 0
+    for part in parts:
+        with part:
+            extents.append((offset, part.nbytes))
+            done = 0
+            while done < part.nbytes:
+                done += os.pwrite(descriptor, part[done:], offset + done)
+            offset += part.nbytes + -part.nbytes % _ALIGNMENT
+    return extents
+
+
+def unship(extents: Sequence[_Extent], descriptors: list[int]) -> tuple[Job, list[Any], list[Any]]:
+    """In a worker. Returns the job, its definitions by value, and all that it imported."""
+    file = descriptors.pop()
+    try:
+        # Private: the worker may write to its arrays, and nobody else sees it.
+        content = memoryview(mmap.mmap(file, 0, flags=mmap.MAP_PRIVATE))
+    finally:
+        os.close(file)
+    stream, *buffers = (content[start : start + size] for start, size in extents)
+    unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
+    _arrived.descriptors = descriptors
+    job = unpickler.load()
+    return job, unpickler.load(), unpickler.imported
+
+
+class _Descriptor:
+    def __init__(self, place: int) -> None:
+        self._place = place
+
+    def detach(self) -> int:
+        number: int = _arrived.descriptors[self._place]
+        os.set_inheritable(number, False)
+        return number
+
+
+class _Starting:
+    """Stands in for the Popen of a starting process, which collects the descriptors to pass."""
+
+    DupFd = _Descriptor
+
+    def __init__(self, descriptors: list[int]) -> None:
+        self._descriptors = descriptors
+
+    def duplicate_for_child(self, number: int) -> int:
+        self._descriptors.append(number)
+        return len(self._descriptors) - 1
+
+
+class _Pickler(cloudpickle.Pickler):
+    dispatch_table: ClassVar[Any] = ChainMap(  # type: ignore[assignment]
+        ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+        # Not its reducer for open text files, which sends their whole content as a StringIO.
+        {
+            kind: reducer
+            for kind, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
+            if kind is not io.TextIOWrapper
+        },
+        cloudpickle.Pickler.dispatch_table.maps[1],
+    )
+
+    def __init__(self, stream: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(stream, 5, buffer_callback=buffers.append)
+        self.by_value: list[Any] = []
+        self._reopener = Reopener()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is FunctionType or issubclass(kind, type):
+            if _main_defines(obj):
+                return NotImplemented
+            reduced = super().reducer_override(obj)
+            if reduced is not NotImplemented:
+                self.by_value.append(obj)
+            return reduced
+        if kind is np.ndarray and not obj.flags.writeable:
+            return obj.__reduce__()  # Under torch it arrives as a writable copy.
+        if kind is multiprocessing.heap.Arena:
+            return _map_arena, (obj.size, DupFd(obj.fd))
+        return self._reopener.reduce(obj)
+
+
+def _map_arena(size_bytes: int, duplicate: Any) -> Any:
+    """multiprocessing's own reducer never closes the descriptor, and we send one each pass."""
+    number = duplicate.detach()
+    arena = multiprocessing.heap.Arena(size_bytes, number)
+    os.close(number)
+    arena.fd = -1
+    return arena
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, buffers: list[memoryview]) -> None:
+        super().__init__(stream, buffers=buffers)
+        self.imported: list[Any] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.imported.append(super().find_class(module, name))
+        return self.imported[-1]
+
+
+def main_script() -> str | None:
+    """The file that a spawned worker runs as its own `__main__`, if it runs one."""
+    main = sys.modules["__main__"]
+    path, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+    if spec is not None and spec.name.rpartition(".")[2] == "__main__":
+        return None
+    return path if path and os.path.isfile(path) else None
+
+
+def _main_defines(definition: Any) -> bool:
+    """Whether a worker that runs the main script has this class or function by its name."""
+    if definition.__module__ not in ("__main__", "__mp_main__") or not (path := main_script()):
+        return False
+    outermost, *inner = definition.__qualname__.split(".")
+    found = getattr(sys.modules["__main__"], outermost, None)
+    for name in inner:
+        found = getattr(found, name, None)
+    return found is definition and outermost not in _names_behind_guard(path)
+
+
+@functools.cache
+def _names_behind_guard(path: str) -> frozenset[str]:
+    """What the script defines under `if __name__ == "__main__":`, which workers do not run."""
+    try:
+        with open(path, "rb") as source:
+            statements = ast.parse(source.read()).body
+    except (OSError, SyntaxError, ValueError):
+        return frozenset()
+    names = set()
+    for guard in statements:
+        if isinstance(guard, ast.If) and "__name__ == '__main__'" in ast.unparse(guard.test):
+            for node in ast.walk(guard):
+                if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                    names.add(node.name)
+                elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                    names.add(node.id)
+    return frozenset(names)

@@ -1,0 +1,70 @@
+"""The thread lane: Python threads that share the parent's dataset."""
+
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastloader._core import Kind
+from fastloader.pool.base import Pool
+from fastloader.pool.job import Job, PassPlan
+from fastloader.pool.worker import serve
+
+
+class _ThreadHost:
+    is_thread = True
+    idle_limit_s = -1.0
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+
+    def enter(self, parcel: None) -> tuple[Job, Sequence[Any]]:
+        if self.job is None:
+            raise RuntimeError("The pass ended before this worker began it.")
+        return self.job, ()
+
+    def leave(self) -> None:
+        return None
+
+    def wind_up(self) -> None:
+        return None
+
+
+class ThreadPool(Pool):
+    lane = "thread"
+
+    def __init__(self, capacity: int, note_start: Callable[[str], None]) -> None:
+        super().__init__(capacity, note_start)
+        self._host = _ThreadHost()
+        self._threads: list[threading.Thread] = []
+
+    def _take_job(self, job: Job) -> None:
+        self._host.job = job
+
+    def _drop_job(self) -> None:
+        super()._drop_job()
+        self._host.job = None
+
+    def _launch(self, worker: int) -> None:
+        arguments = self._dispatcher.local_port(worker), worker, self._host
+        name = f"fastloader-worker-{worker}"
+        self._threads.append(threading.Thread(target=serve, args=arguments, name=name, daemon=True))
+        self._threads[-1].start()
+
+    def _begin_worker(self, worker: int, plan: PassPlan) -> None:
+        self._dispatcher.send(worker, Kind.BEGIN, 0, pickle.dumps((plan, None)))
+
+    def _stop_workers(self, wait_s: float) -> None:
+        """A thread cannot be killed. One that is stuck exits when its sample returns."""
+        threads, self._threads = self._threads, []
+        deadline = time.monotonic() + wait_s
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def stack(self, worker: int) -> str:
+        frame = sys._current_frames().get(self._threads[worker].ident or 0)
+        return "".join(traceback.format_stack(frame)).rstrip() if frame else ""

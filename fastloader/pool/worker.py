@@ -1,0 +1,213 @@
+"""The loop of a Python worker, in a process or a thread."""
+
+import dataclasses
+import pickle
+import random
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from time import perf_counter
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from fastloader import _core, pass_seed, torch_internals
+from fastloader._core import Kind
+from fastloader.handles import lazy
+from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
+from fastloader.pool.job import Job, PassPlan, derive_seed
+from fastloader.transport.pack import Packer
+
+
+class Host(Protocol):
+    """Where a worker lives, and how it comes by its job there."""
+
+    is_thread: bool
+    idle_limit_s: float  # Negative for none.
+
+    def enter(self, parcel: Any) -> tuple[Job, Sequence[Any]]:
+        """Returns the job, and the classes and functions that came with it by value."""
+
+    def leave(self) -> str | None:
+        """Undo the pass. Returns why the worker must exit instead, if so."""
+
+    def wind_up(self) -> None:
+        """Do all that the worker's exit does, short of exiting."""
+
+
+def serve(port: _core.Port, worker: int, host: Host) -> None:
+    shift: _Shift | None = None
+    while True:
+        message = port.receive(-1 if shift else host.idle_limit_s)
+        if message is None or message.kind is Kind.EXIT:
+            break
+        kind, position = message.kind, message.position
+        if kind is Kind.BEGIN:
+            shift = _Shift(port, worker, host, message.body)
+        elif shift and kind is Kind.TASK:
+            shift.work(position, message.body)
+        elif shift and kind is Kind.REWIND:
+            port.send(Kind.DONE, position, b"", [], _core.Timing())
+            shift.rewind(pickle.loads(message.body))
+        elif kind is Kind.END:
+            reason = None
+            if shift:
+                reason, shift = shift.close(), None
+                reason = host.leave() or reason
+            if reason:
+                host.wind_up()
+            port.send(
+                Kind.DONE, position, (reason or "").encode(errors="replace"), [], _core.Timing()
+            )
+            if reason:
+                return
+    if shift:
+        shift.close()
+    host.wind_up()
+
+
+def _seed_worker(base_seed: int, worker: int) -> None:
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+
+
+def _seed_batch(seed: int) -> None:
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed((seed >> 31) ^ (seed & 0x7FFFFFFF))  # Not torch's 32 bits, nor its numbers.
+
+
+class _Shift:
+    """One worker from a BEGIN to its END: one pass, or all passes of persistent workers."""
+
+    def __init__(self, port: _core.Port, worker: int, host: Host, body: bytes) -> None:
+        self._port = port
+        self._worker = worker
+        self._is_thread = host.is_thread
+        self._cleanup = ExitStack()
+        self._packer = Packer(port)
+        self._job: Job | None = None
+        self._fetcher: Fetcher | None = None
+        self._start_error: bytes | None = None
+        self._reported = False
+        self._plan: PassPlan
+        self._plan, parcel = pickle.loads(body)
+        try:
+            job, known_definitions = host.enter(parcel)
+            self._packer = Packer(port, known_definitions)
+            self._job = self._prepare(job)
+        except Exception:
+            self._start_error = self._describe_error()
+        self.rewind(self._plan)
+
+    def _prepare(self, job: Job) -> Job:
+        plan, stacker = self._plan, self._packer.stacker
+        identity = self._worker, plan.num_workers, plan.base_seed + self._worker, job.dataset
+        self._cleanup.callback(torch_internals.clear_worker_info, self._is_thread)
+        self._cleanup.callback(lazy.close_all)
+        if self._is_thread:
+            torch_internals.set_thread_worker_info(*identity)
+            if job.collate_fn is default_collate:
+                rules = dict(torch_internals.collate_registry)
+                stacker.adopt_rules(rules)
+                collate = partial(torch_internals.collate, collate_fn_map=rules)
+                job = dataclasses.replace(job, collate_fn=collate)
+        else:
+            torch.set_num_threads(1)
+            _seed_worker(plan.base_seed, self._worker)
+            torch_internals.set_process_worker_info(*identity)
+            # In the registry itself, so that a collate_fn that calls default_collate gains too.
+            stacker.adopt_rules(torch_internals.collate_registry)
+            self._cleanup.callback(stacker.withdraw_rules, torch_internals.collate_registry)
+            if job.context is not None:
+                self._cleanup.enter_context(job.context)
+        pass_seed.current.value = plan.pass_seed
+        if job.worker_init_fn is not None:
+            job.worker_init_fn(self._worker)
+        return job
+
+    def rewind(self, plan: PassPlan) -> None:
+        self._plan, self._reported, self._fetcher = plan, False, None
+        pass_seed.current.value = plan.pass_seed
+        if self._job is not None:
+            try:
+                self._fetcher = make_fetcher(self._job, self._port, plan.streams.get(self._worker))
+            except Exception:
+                self._start_error = self._describe_error()
+
+    def work(self, position: int, body: bytes) -> None:
+        port, timing = self._port, _core.Timing()
+        if port.cancelled:
+            return
+        if self._fetcher is None or self._reported:
+            # A stream has endless tasks, so after its end or a failed start it takes no more.
+            kind = Kind.EXHAUSTED if self._reported else Kind.ERROR
+            self._reported = self._plan.is_stream
+            port.send(kind, position, self._start_error or b"", [], timing)
+            return
+        try:
+            if self._plan.seeds_by_batch and not self._is_thread:
+                _seed_batch(derive_seed(self._plan.pass_seed, position))
+            reply = self._load(self._fetcher, pickle.loads(body), timing)
+            port.send(Kind.BATCH, position, *reply, timing)
+        except Cancelled:
+            pass
+        except BaseException as error:
+            if not (self._is_thread or isinstance(error, Exception)):
+                raise
+            if self._plan.is_stream and isinstance(error, StopIteration):
+                self._reported = True
+                port.send(Kind.EXHAUSTED, position, b"", [], timing)
+            else:
+                port.send(Kind.ERROR, position, self._describe_error(), [], timing)
+        finally:
+            self._packer.discard()
+
+    def _load(
+        self, fetcher: Fetcher, indices: Any, timing: _core.Timing
+    ) -> tuple[bytes, list[_core.Lease]]:
+        batch = fetcher.fetch(indices, timing)
+        started = perf_counter()
+        if isinstance(fetcher, StreamFetcher):
+            at = fetcher.position()
+            batch = batch, (at.batches, at.ended, at.state)
+        try:
+            self._packer.take(batch)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise pickle.PicklingError(
+                f"The batch cannot be pickled, so it cannot leave the worker: {error}"
+            ) from error
+        del batch  # finish() asks whether anything else still holds its tensors.
+        reply = self._packer.finish()
+        timing.pack_s = perf_counter() - started
+        return reply
+
+    def _describe_error(self) -> bytes:
+        lane = "thread" if self._is_thread else "process"
+        wrapper = torch_internals.ExceptionWrapper(
+            sys.exc_info(), where=f"in DataLoader worker {lane} {self._worker}"
+        )
+        # A class that the consumer cannot look up arrives as its nearest base that it can.
+        bases = [kind for kind in wrapper.exc_type.__mro__ if issubclass(kind, Exception)]
+        for kind in bases or [RuntimeError]:
+            wrapper.exc_type = kind
+            with suppress(pickle.PicklingError, AttributeError):
+                self._packer.take(wrapper)
+                break
+        return self._packer.finish()[0]
+
+    def close(self) -> str | None:
+        """Returns why the worker is not fit for another pass, if so."""
+        self._fetcher = self._job = None
+        self._packer.close()
+        pass_seed.current.value = None
+        try:
+            self._cleanup.close()
+        except Exception as error:
+            return None if self._is_thread else f"closing a handle failed: {error!r}"
+        return None

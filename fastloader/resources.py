@@ -1,0 +1,85 @@
+"""The CPUs and memory that this process may count on."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _read(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, all of which limit it, in both cgroup versions."""
+    for line in _read(root / "proc/self/cgroup"):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if controllers == "" or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controllers
+            relative = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def usable_cpus(root: Path = Path("/")) -> float:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cpus = float(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1)
+    for folder in _cgroup_folders(root, "cpu"):
+        quota = _read(folder / "cpu.max")
+        quota = quota or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            cpus = min(cpus, int(quota[0]) / int(quota[1]))
+    return cpus
+
+
+def _memory_groups(root: Path) -> Iterator[tuple[Path, int]]:
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            yield folder, int(limit[0])
+
+
+def memory_limit_bytes(root: Path = Path("/")) -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for _, limit in _memory_groups(root))])
+
+
+def _field(path: Path, *names: str) -> int | None:
+    words = _read(path)
+    return next((int(words[words.index(name) + 1]) for name in names if name in words), None)
+
+
+def free_memory_bytes(root: Path = Path("/")) -> int:
+    """What could still be allocated. Cached files do not count as used."""
+    available_kib = _field(root / "proc/meminfo", "MemAvailable:")
+    free = memory_limit_bytes(root) // 2 if available_kib is None else available_kib * 1024
+    for folder, limit in _memory_groups(root):
+        used = _field(folder / "memory.stat", "anon", "total_rss") or 0
+        used += _field(folder / "memory.stat", "shmem", "total_shmem") or 0
+        free = min(free, limit - used)
+    return max(free, 0)
+
+
+def private_bytes(pid: int) -> int:
+    """The memory that a process shares with no other, or 0 where the system does not say."""
+    return (_field(Path(f"/proc/{pid}/smaps_rollup"), "Private_Dirty:") or 0) * 1024
+
+
+def local_ranks() -> int:
+    """The training processes on this machine, as their launcher tells."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if os.environ.get(name, "").isdigit():
+            return max(1, int(os.environ[name]))
+    # Lightning's own launcher gives only the world's size, and a node rank that is 0 on one node.
+    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdigit():
+        import torch
+
+        world = max(1, int(os.environ["WORLD_SIZE"]))
+        return min(world, torch.cuda.device_count() or world)
+    return 1
+
+
+def cpus_per_rank() -> int:
+    return max(1, math.ceil(usable_cpus() / local_ranks()))

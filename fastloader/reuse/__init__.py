@@ -1,0 +1,1 @@
+"""Decides whether kept workers would give what fresh ones give. docs/reuse.md has the rule."""

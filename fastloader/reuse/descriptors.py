@@ -1,0 +1,147 @@
+"""A kept fork must not hold its parent's files, locks and pipes open between passes.
+
+So an idle worker points every inherited descriptor at the null device, and at the next pass the
+parent sends back those that it still has.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from fastloader import _core
+
+# Few at a time, since each needs a free descriptor of its own in the receiver.
+_PER_MESSAGE = 16
+
+
+class OpenFile(NamedTuple):
+    inode: tuple[int, int]
+    is_regular: bool
+    is_named: bool
+    version: tuple[int, int, int] | None  # Only of a regular file that is open for reading alone.
+
+
+Table = dict[int, OpenFile]
+
+
+def open_numbers() -> list[int]:
+    """Without the standard streams and the extension's own. One of them may be closed again."""
+    folder = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+    numbers = map(int, os.listdir(folder))
+    return [number for number in numbers if number > 2 and not _core.is_own_descriptor(number)]
+
+
+def describe(numbers: Iterable[int]) -> Table:
+    table = {}
+    for number in numbers:
+        try:
+            status = os.fstat(number)
+            is_regular, version = stat.S_ISREG(status.st_mode), None
+            if is_regular and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:
+            continue
+        inode = status.st_dev, status.st_ino
+        table[number] = OpenFile(inode, is_regular, is_regular and status.st_nlink > 0, version)
+    return table
+
+
+def name_of(number: int) -> str:
+    try:
+        return repr(os.readlink(f"/proc/self/fd/{number}"))
+    except OSError:
+        return f"descriptor {number}"
+
+
+def still_shared(inherited: Table) -> list[int] | str:
+    """In the parent: what to send back, or why the workers' view of some file is stale."""
+    now = describe(number for number in inherited if not _core.is_own_descriptor(number))
+    for number, before in inherited.items():
+        after = now.get(number)
+        if after == before or not before.is_regular:
+            continue
+        # A library may have cached what it read, and HDF5 finds its caches again by inode.
+        if after and after.inode == before.inode:
+            return f"{name_of(number)} changed"
+        if before.version or (after and after.is_named):
+            return "a file that was open when the workers started has been closed"
+    return [number for number, after in now.items() if after == inherited[number]]
+
+
+def send(channel: socket.socket, numbers: Sequence[int]) -> None:
+    for start in range(0, len(numbers), _PER_MESSAGE):
+        socket.send_fds(channel, [b"."], numbers[start : start + _PER_MESSAGE])
+
+
+def receive(channel: socket.socket, count: int) -> Iterator[int]:
+    for start in range(0, count, _PER_MESSAGE):
+        expected = min(_PER_MESSAGE, count - start)
+        _, numbers, _, _ = socket.recv_fds(channel, 1, expected)
+        if len(numbers) != expected:
+            raise OSError("A worker ran out of file descriptors; raise `ulimit -n`.")
+        yield from numbers
+
+
+class Inherited:
+    """In a forked worker: the descriptors that came from the parent."""
+
+    def __init__(self, table: Table) -> None:
+        now = describe(table)
+        self._table = {
+            n: file for n, file in table.items() if n in now and now[n].inode == file.inode
+        }
+        self._inheritable = {number: os.get_inheritable(number) for number in self._table}
+        self._offsets: dict[int, int] = {}
+        self._note_offsets()
+        for number in self._offsets:
+            self._install(number, number)
+
+    def park(self) -> str | None:
+        """Returns why the descriptors cannot be given back later, if so."""
+        now = describe(self._table)
+        intact = [n for n, file in self._table.items() if n in now and now[n].inode == file.inode]
+        if len(intact) == len(self._table):
+            self._note_offsets()
+        point_at_null(intact)
+        return None if len(intact) == len(self._table) else "a worker closed a file of the parent's"
+
+    def take_back(self, channel: socket.socket, numbers: Sequence[int]) -> None:
+        for number, received in zip(numbers, receive(channel, len(numbers)), strict=True):
+            if number in self._table:
+                self._install(number, received)
+            os.close(received)
+
+    def _note_offsets(self) -> None:
+        for number, file in self._table.items():
+            if file.version:
+                with contextlib.suppress(OSError):
+                    self._offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
+
+    def _install(self, number: int, source: int) -> None:
+        """Open a read-only file anew, which gives it an offset of its own and none of the locks.
+
+        The number stays, so the libraries that hold it notice nothing and keep their caches.
+        """
+        inheritable = self._inheritable[number]
+        if number in self._offsets:
+            with contextlib.suppress(OSError):
+                private = os.open(f"/proc/self/fd/{source}", os.O_RDONLY)
+                os.lseek(private, self._offsets[number], os.SEEK_SET)
+                os.dup2(private, number, inheritable)
+                os.close(private)
+                return
+        if source != number:
+            os.dup2(source, number, inheritable)
+
+
+def point_at_null(numbers: Iterable[int]) -> None:
+    """Not close(): the numbers must stay taken, since objects that hold them live on."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in numbers:
+        if number != null:
+            os.dup2(null, number, inheritable=False)
+    os.close(null)

@@ -1,0 +1,61 @@
+"""What a pass can leave in a worker process, beyond changed objects."""
+
+import atexit
+import gc
+import multiprocessing.resource_sharer
+import multiprocessing.util
+import sys
+import threading
+
+from fastloader.reuse import descriptors, origin, settings
+from fastloader.reuse.origin import Origin
+
+
+def _exit_hooks() -> tuple[int, int]:
+    finalizers = multiprocessing.util._finalizer_registry  # type: ignore[attr-defined]
+    return atexit._ncallbacks(), sum(priority is not None for priority, _ in list(finalizers))
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None) or type(thread)
+    return origin.of_module(getattr(target, "__module__", None)) is Origin.USER
+
+
+class Baseline:
+    """The process as a pass found it.
+
+    A library's own threads and sockets (dask's pool, Zarr's event loop) are tolerated in a spawned
+    worker, which costs seconds to replace.
+    """
+
+    def __init__(self, open_numbers: set[int], tolerates_libraries: bool) -> None:
+        self._open_numbers = open_numbers
+        self._tolerates_libraries = tolerates_libraries
+        self._settings = settings.inherited_by_fork()
+        self._threads = set(threading.enumerate())
+        self._exit_hooks = _exit_hooks()
+        self._module_count = len(sys.modules)
+
+    def restore(self) -> str | None:
+        """Returns why the worker cannot be made as new, if so."""
+        # It serves the descriptors of tensors that torch's own reducers sent, which have arrived.
+        multiprocessing.resource_sharer.stop()
+        gc.collect()  # Cheap: everything older than the pass is frozen.
+        if changed := settings.restore(self._settings):
+            return f"a worker changed {changed}"
+        imported = list(sys.modules)[self._module_count :]
+        for name in imported:
+            if origin.of_module(name) is Origin.USER and hasattr(sys.modules[name], "__file__"):
+                return f"a worker imported {name}"
+        for thread in set(threading.enumerate()) - self._threads:
+            if not self._tolerates_libraries or _runs_users_code(thread):
+                return f"a worker left the thread {thread.name!r} running"
+        at_exit, finalizers = _exit_hooks()
+        from_import = self._tolerates_libraries and imported
+        if finalizers > self._exit_hooks[1] or (at_exit > self._exit_hooks[0] and not from_import):
+            return "a worker registered an exit hook"
+        opened = descriptors.describe(set(descriptors.open_numbers()) - self._open_numbers)
+        for number, file in opened.items():
+            if file.is_named or not self._tolerates_libraries:
+                return f"a worker left {descriptors.name_of(number)} open"
+        return None

@@ -1,0 +1,211 @@
+"""A batch becomes a message: its structure pickled, its tensors and arrays as blocks of bytes.
+
+The body is the pickle of `(blocks, leaves, structure)`:
+
+- a block is `bytes` if small, otherwise `(slot, offset, size_bytes)`;
+- a leaf is `(block, dtype, shape, view)`. For a tensor, dtype is torch's name for it, and view is
+  None when the tensor is the whole block in order, otherwise `(offset, strides)`. For an array,
+  dtype is NumPy's and view is its order, "C" or "F";
+- structure is a pickle in which each leaf stands as its number.
+"""
+
+import copyreg
+import io
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastloader import _core
+from fastloader.transport import unpack
+from fastloader.transport.stacking import Stacker, is_plain
+
+_ALIGNMENT = 64
+_REGISTERED: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+
+class _Pickler(pickle.Pickler):
+    """Names the classes that the consumer sent by value, and so cannot look up, by number."""
+
+    known: dict[int, int]
+
+    def reducer_override(self, obj: Any) -> Any:
+        number = self.known.get(id(obj))
+        return NotImplemented if number is None else (unpack.known_definition, (number,))
+
+
+class Packer:
+    """Packs one worker's batches: `take(batch)`, drop the batch, then `finish()`."""
+
+    def __init__(self, port: _core.Port, known_definitions: Sequence[Any] = ()) -> None:
+        self.stacker = Stacker(port)
+        self._port = port
+        self._known = {id(known): number for number, known in enumerate(known_definitions)}
+        self._reducers: dict[type, Callable[[Any], Any]] = {}
+        self._registered_count = -1
+        self._clear()
+
+    def _clear(self) -> None:
+        self._objects: list[Any] = []
+        self._leaves: list[Any] = []
+        self._blocks: list[Any] = []
+        self._slots: list[_core.Lease] = []
+        self._stacked: dict[int, int] = {}  # The block of each stacker's slot that the batch uses.
+        self._to_copy: list[tuple[int, int, int, Any]] = []
+        self._structure = b""
+
+    def take(self, batch: Any) -> None:
+        self._clear()
+        stream = io.BytesIO()
+        pickler = self._pickler(stream)
+        pickler.dump(batch)
+        self._structure = stream.getvalue()
+        objects, self._objects = self._objects, []
+        self._leaves = [None] * len(objects)
+        by_storage: dict[int, list[int]] = {}
+        for number, leaf in enumerate(objects):
+            if type(leaf) is np.ndarray:
+                self._place_array(number, leaf)
+            elif leaf.numel() == 0:
+                self._place_tensors({number: leaf}, leaf.data_ptr(), 0)
+            else:
+                by_storage.setdefault(leaf.untyped_storage().data_ptr(), []).append(number)
+        for address, numbers in by_storage.items():
+            self._place_storage(address, {number: objects[number] for number in numbers})
+        self._copy_large_blocks()
+
+    def finish(self) -> tuple[bytes, list[_core.Lease]]:
+        for address, block in self._stacked.items():
+            lease, buffer = self.stacker.slots[address]
+            if buffer() is not None:
+                # The worker's code kept this tensor, so the consumer must not free its slot.
+                lease = self._port.acquire(lease.size_bytes)
+                _core.gather(lease.address, [address], lease.size_bytes)
+            self._blocks[block] = (len(self._slots), 0, lease.size_bytes)
+            self._slots.append(lease)
+        message = pickle.dumps((self._blocks, self._leaves, self._structure), 5), self._slots
+        self.discard()
+        return message
+
+    def discard(self) -> None:
+        self.stacker.slots.clear()
+        self._clear()
+
+    def close(self) -> None:
+        self.discard()
+        self._reducers = {}  # They refer back to this object.
+        self._registered_count = -1
+
+    def _pickler(self, stream: io.BytesIO) -> pickle.Pickler:
+        registered_count = len(_REGISTERED) + len(copyreg.dispatch_table)
+        if registered_count != self._registered_count:  # MONAI registers while it collates.
+            self._registered_count = registered_count
+            ours = {np.ndarray: self._reduce_array, torch.Tensor: self._reduce_tensor}
+            self._reducers = {**copyreg.dispatch_table, **_REGISTERED, **ours}
+        # Protocol 4, as in torch: with 5, a read-only array would arrive read-only.
+        pickler = pickle.Pickler(stream, 4)
+        if self._known:
+            pickler = _Pickler(stream, 4)
+            pickler.known = self._known
+        pickler.dispatch_table = self._reducers
+        return pickler
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        return self._as_leaf(tensor) if is_plain(tensor) else _REGISTERED[torch.Tensor](tensor)
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        if np.ndarray in _REGISTERED:
+            return _REGISTERED[np.ndarray](array)
+        return self._as_leaf(array) if array.dtype.kind in "biufc" else array.__reduce__()
+
+    def _as_leaf(self, leaf: Any) -> Any:
+        self._objects.append(leaf)
+        return unpack.leaf, (len(self._objects) - 1,)
+
+    def _place_array(self, number: int, array: np.ndarray) -> None:
+        if not array.flags.forc:
+            array = np.ascontiguousarray(array)
+        block = self._block(array.ctypes.data, array.nbytes, array)
+        order = "C" if array.flags.c_contiguous else "F"
+        self._leaves[number] = (block, array.dtype, array.shape, order)
+
+    def _place_storage(self, address: int, tensors: dict[int, torch.Tensor]) -> None:
+        """Send a storage whole, or only the parts in use where those are few."""
+        size_bytes = used_bytes = 0
+        for tensor in tensors.values():
+            size_bytes = max(size_bytes, tensor.untyped_storage().nbytes())
+            used_bytes += tensor.nbytes
+        if size_bytes <= 2 * used_bytes or address in self.stacker.slots:
+            self._place_tensors(tensors, address, size_bytes)
+            return
+        for start, end, group in _overlapping(tensors):
+            (number, tensor), *others = group.items()
+            if others or end - start <= tensor.nbytes:
+                self._place_tensors(group, start, end - start)
+            else:
+                compact = tensor.contiguous()
+                self._place_tensors({number: compact}, compact.data_ptr(), compact.nbytes)
+
+    def _place_tensors(self, tensors: dict[int, torch.Tensor], start: int, size_bytes: int) -> None:
+        block = self._block(start, size_bytes, tensors)
+        for number, tensor in tensors.items():
+            view = None
+            if len(tensors) > 1 or tensor.nbytes != size_bytes or not tensor.is_contiguous():
+                view = (tensor.data_ptr() - start) // tensor.element_size(), tensor.stride()
+            self._leaves[number] = (block, str(tensor.dtype), tuple(tensor.shape), view)
+
+    def _block(self, address: int, size_bytes: int, owner: Any) -> int:
+        block = len(self._blocks)
+        if size_bytes < _core.SMALL_LEAF_BYTES:
+            self._blocks.append(bytes(_core.view_at(address, size_bytes)))
+            return block
+        self._blocks.append(None)
+        slot = self.stacker.slots.get(address)
+        if slot and slot[0].size_bytes == size_bytes and address not in self._stacked:
+            self._stacked[address] = block
+        else:
+            self._to_copy.append((block, address, size_bytes, owner))
+        return block
+
+    def _copy_large_blocks(self) -> None:
+        to_copy, self._to_copy = self._to_copy, []
+        if not to_copy:
+            return
+        padded = [-(-size_bytes // _ALIGNMENT) * _ALIGNMENT for _, _, size_bytes, _ in to_copy]
+        lease = self._port.acquire(sum(padded))
+        offset = 0
+        for (block, address, size_bytes, _), step in zip(to_copy, padded, strict=True):
+            _core.gather(lease.address + offset, [address], size_bytes)
+            self._blocks[block] = (len(self._slots), offset, size_bytes)
+            offset += step
+        self._slots.append(lease)
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From a tensor's first byte to its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
+def _overlapping(
+    tensors: dict[int, torch.Tensor],
+) -> Iterator[tuple[int, int, dict[int, torch.Tensor]]]:
+    """Group views of one storage whose spans overlap: these must stay aliased."""
+    groups: list[tuple[int, dict[int, torch.Tensor]]] = []
+    for number, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        end, group = tensor.data_ptr() + span_bytes(tensor), {}
+        if groups and tensor.data_ptr() < groups[-1][0]:
+            earlier_end, group = groups.pop()
+            end = max(end, earlier_end)
+        group[number] = tensor
+        groups.append((end, group))
+    for end, group in groups:
+        first = next(iter(group.values()))
+        widest = max(tensor.element_size() for tensor in group.values())
+        offset = first.data_ptr() - first.untyped_storage().data_ptr()
+        yield first.data_ptr() - offset % widest, end, group

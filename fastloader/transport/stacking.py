@@ -1,0 +1,105 @@
+"""default_collate's two stacking rules, writing straight into the ring."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastloader import _core, torch_internals
+
+# A batch with more large leaves than this has the rest copied into one slot together.
+_MAX_SLOTS = 32
+# From here on a sample is worth a check and a copy of its own, which writes past the cache.
+_GATHER_SAMPLE_BYTES = 16 << 10
+
+TORCH_DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether bytes, dtype and layout are all there is to this tensor."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+class Stacker:
+    """Allocates one worker's stacked tensors, and remembers which of them are slots."""
+
+    def __init__(self, port: _core.Port) -> None:
+        self._port = port
+        # By address: the slot, and the buffer that lives as long as any tensor on it.
+        self.slots: dict[int, tuple[_core.Lease, weakref.ref[memoryview]]] = {}
+
+    def adopt_rules(self, registry: dict[Any, Any]) -> None:
+        """Put our rules in place of torch's, leaving any that the user registered."""
+        if registry.get(torch.Tensor) is torch_internals.stock_stack_tensors:
+            registry[torch.Tensor] = self.stack_tensors
+            if registry.get(np.ndarray) is torch_internals.stock_stack_arrays:
+                registry[np.ndarray] = self.stack_arrays
+
+    def withdraw_rules(self, registry: dict[Any, Any]) -> None:
+        if registry.get(torch.Tensor) == self.stack_tensors:
+            registry[torch.Tensor] = torch_internals.stock_stack_tensors
+        if registry.get(np.ndarray) == self.stack_arrays:
+            registry[np.ndarray] = torch_internals.stock_stack_arrays
+
+    def stack_tensors(self, samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+        first = samples[0]
+        if not is_plain(first):
+            return torch_internals.stock_stack_tensors(samples, collate_fn_map=collate_fn_map)
+        shape, dtype, each_bytes = first.shape, first.dtype, first.nbytes
+        out = self._empty((len(samples), *shape), dtype, each_bytes * len(samples))
+        if each_bytes >= _GATHER_SAMPLE_BYTES and all(
+            is_plain(sample)
+            and sample.dtype is dtype
+            and sample.shape == shape
+            and sample.is_contiguous()
+            for sample in samples
+        ):
+            _core.gather(out.data_ptr(), [sample.data_ptr() for sample in samples], each_bytes)
+            return out
+        return torch.stack(samples, 0, out=out)  # type: ignore[arg-type]
+
+    def stack_arrays(self, samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+        first = samples[0]
+        shape, dtype = first.shape, first.dtype
+        if not (
+            shape
+            and dtype in TORCH_DTYPES
+            and collate_fn_map.get(torch.Tensor) == self.stack_tensors
+            and all(
+                type(sample) is np.ndarray
+                and sample.dtype == dtype
+                and sample.shape == shape
+                and sample.flags.c_contiguous
+                for sample in samples
+            )
+        ):
+            return torch_internals.stock_stack_arrays(samples, collate_fn_map=collate_fn_map)
+        out = self._empty((len(samples), *shape), TORCH_DTYPES[dtype], first.nbytes * len(samples))
+        if first.nbytes >= _GATHER_SAMPLE_BYTES:
+            _core.gather(out.data_ptr(), [sample.ctypes.data for sample in samples], first.nbytes)
+        else:
+            rows = np.frombuffer(_core.view_at(out.data_ptr(), out.nbytes), dtype)
+            np.concatenate(samples, out=rows.reshape(len(samples) * shape[0], *shape[1:]))
+        return out
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype, size_bytes: int) -> torch.Tensor:
+        if size_bytes < _core.SMALL_LEAF_BYTES or len(self.slots) >= _MAX_SLOTS:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        lease = self._port.acquire(size_bytes)
+        buffer = memoryview(lease)  # type: ignore[arg-type]
+        self.slots[lease.address] = lease, weakref.ref(buffer)
+        return torch.frombuffer(buffer, dtype=dtype).resize_(shape)

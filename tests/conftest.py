@@ -1,0 +1,13 @@
+import multiprocessing
+
+import pytest
+import torch
+
+# Workers from a fork server then start in a moment, and take the same path as spawned ones.
+multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

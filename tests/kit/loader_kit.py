@@ -1,0 +1,114 @@
+"""What the loader's tests share. Spawned workers can import it."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import Dataset
+
+import fastloader
+
+StockLoader = torch.utils.data.DataLoader
+LOADERS = (StockLoader, fastloader.DataLoader)
+
+
+def describe(value):
+    """Plain data that is equal only for batches of equal structure, types and bytes."""
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense().resolve_conj().contiguous().reshape(-1)
+        data = bytes(dense.clone().view(torch.uint8).numpy()) if dense.numel() else b""
+        return type(value).__name__, str(value.dtype), tuple(value.shape), data
+    if isinstance(value, np.ndarray):
+        data = value.tolist() if value.dtype.hasobject else value.tobytes()
+        return type(value).__name__, value.dtype.str, value.shape, data, value.flags.writeable
+    if isinstance(value, Mapping):
+        return type(value).__name__, [(key, describe(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value).__name__, [describe(item) for item in value]
+    if hasattr(value, "__dict__"):
+        return type(value).__name__, describe(vars(value))
+    return type(value).__name__, repr(value)
+
+
+def seed_all(seed):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def same_as_torch(program, **ours):
+    """Run `program(make_loader)` under both loaders, compare, and return the loaders of ours."""
+    results, made = [], []
+
+    def make_ours(*args, **kwargs):
+        made.append(fastloader.DataLoader(*args, **{**kwargs, **ours}))
+        return made[-1]
+
+    for make in (StockLoader, make_ours):
+        seed_all(0)
+        results.append((describe(program(make)), describe(torch.get_rng_state())))
+    assert results[1] == results[0]
+    return made[-1]
+
+
+class Calls(Dataset):
+    """Sample i is `function(i)`."""
+
+    def __init__(self, function, length=8):
+        self.function, self.length = function, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+def own_pid(index):
+    return os.getpid()
+
+
+def pids_of(loader):
+    return {int(pid) for batch in loader for pid in batch}
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def start_script(folder, source, *, name="script.py", **options):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(source))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, path], cwd=folder, **pipes, **options)
+
+
+def run_script(folder, source, **options):
+    """Returns what the script printed, having checked that it succeeded."""
+    with start_script(folder, source, **options) as process:
+        try:
+            out, errors = process.communicate(timeout=170)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors
+    return out

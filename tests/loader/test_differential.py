@@ -1,0 +1,36 @@
+"""Random arguments, samples and user programs give the same under torch's loader and ours."""
+
+import os
+import random
+
+import pytest
+import scenarios
+from loader_kit import StockLoader
+
+import fastloader
+
+ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
+CASES = [("fork", seed) for seed in range(60 * ROUNDS)]
+CASES += [("forkserver", seed) for seed in range(1000, 1000 + 24 * ROUNDS)]
+CASES += [("spawn", 2000), ("spawn", 2004)]
+
+
+@pytest.mark.filterwarnings("ignore:.*persistent_workers=True the workers keep")
+@pytest.mark.parametrize(("method", "seed"), CASES)
+def test_same_as_torch(method, seed):
+    rng = random.Random(seed)
+    dataset, options = scenarios.random_arguments(rng)
+    script = scenarios.random_script(rng, options, isinstance(dataset, scenarios.Stream))
+    # These datasets behave alike under every start method, so the quickest is the oracle.
+    expected = scenarios.play(StockLoader(dataset, **options), script)
+
+    dataset, options = scenarios.random_arguments(random.Random(seed))
+    context = method if options["num_workers"] else None
+    with fastloader.DataLoader(dataset, multiprocessing_context=context, **options) as loader:
+        assert scenarios.play(loader, script) == expected, (options, script)
+        stats = loader.stats()
+
+    if options["num_workers"] and "open" not in script:
+        persistent = options["persistent_workers"]
+        starts = scenarios.expected_starts(script, method == "fork", persistent)
+        assert stats.worker_starts == starts, stats.refreshes
