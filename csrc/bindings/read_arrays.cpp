@@ -83,14 +83,20 @@ void bind_maps(nb::module_& module) {
                          to_library_reader(read, layout));
       },
       "layout"_a, "storage"_a, "file"_a, "version"_a, "table"_a, "read"_a.none());
-  module.def("zarr_map", [](Layout layout, std::shared_ptr<Storage> storage,
-                            const nb::bytes& metadata_file, Version version,
-                            const nb::bytes& prefix, std::string separator, bool is_scalar,
-                            Integers chunks_per_shard, bool index_at_end, bool index_has_checksum) {
-    return zarr_map(std::move(layout), std::move(storage),
-                    {to_string(metadata_file), version, to_string(prefix), std::move(separator),
-                     is_scalar, std::move(chunks_per_shard), index_at_end, index_has_checksum});
-  });
+  module.def(
+      "zarr_map",
+      [](Layout layout, std::shared_ptr<Storage> storage, const nb::bytes& metadata_file,
+         Version version, const nb::bytes& prefix, std::string separator, bool is_scalar,
+         Integers chunks_per_shard, bool index_at_end, bool index_has_checksum, nb::handle read) {
+        auto library = to_library_reader(read, layout);
+        return zarr_map(std::move(layout), std::move(storage),
+                        {to_string(metadata_file), version, to_string(prefix), std::move(separator),
+                         is_scalar, std::move(chunks_per_shard), index_at_end, index_has_checksum},
+                        std::move(library));
+      },
+      "layout"_a, "storage"_a, "metadata_file"_a, "version"_a, "prefix"_a, "separator"_a,
+      "is_scalar"_a, "chunks_per_shard"_a, "index_at_end"_a, "index_has_checksum"_a,
+      "read"_a.none());
   module.def("library_map",
              [](const Layout& layout, nb::callable read, std::shared_ptr<Counters> generation) {
                return library_map(layout, to_library_reader(read, layout), std::move(generation));
@@ -99,12 +105,15 @@ void bind_maps(nb::module_& module) {
     return memory_map(std::move(layout), reinterpret_cast<const std::byte*>(address), share(owner));
   });
 
-  module.def("list_hdf5_chunks", [](const nb::bytes& library, std::int64_t dataset_id,
-                                    Integers shape, Integers chunk_shape, std::size_t filters,
-                                    nb::handle table) {
-    return list_hdf5_chunks(to_string(library), dataset_id,
-                            {std::move(shape), std::move(chunk_shape), filters}, to_table(table));
-  });
+  module.def("list_hdf5_chunks",
+             [](const nb::bytes& library, std::int64_t dataset_id, Integers shape,
+                Integers chunk_shape, std::size_t filters, nb::handle table) {
+               const auto path = to_string(library);
+               const auto entries = to_table(table);
+               const nb::gil_scoped_release release;
+               return list_hdf5_chunks(
+                   path, dataset_id, {std::move(shape), std::move(chunk_shape), filters}, entries);
+             });
   module.def("set_table_state",
              [](nb::handle table, std::uint64_t state) { to_table(table).set_state(state); });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "read/fetch.h"
 
@@ -62,6 +63,24 @@ std::vector<Piece> cut_into_pieces(const JoinedArray& array, const Boxes& boxes)
     }
   }
   return pieces;
+}
+
+void look_up_files(const JoinedArray& array, const std::vector<Piece>& pieces) {
+  std::set<std::pair<std::uint32_t, std::uint64_t>> chunks;
+  for (const Piece& piece : pieces) {
+    if (array.parts[piece.part]->is_slow()) chunks.emplace(piece.part, piece.chunk);
+  }
+  std::map<Storage*, std::set<std::string>> files;
+  for (const auto& [part, chunk] : chunks) {
+    const ChunkMap& map = *array.parts[part];
+    files[map.storage()].insert({map.main_file(), map.chunk_file(chunk)});
+  }
+  for (auto& [storage, names] : files) {
+    names.erase("");
+    std::vector<const std::string*> list;
+    for (const auto& name : names) list.push_back(&name);
+    storage->look_up(list.data(), list.size());
+  }
 }
 
 Placement::Placement(const JoinedArray& array, const Boxes& boxes, Piece piece) {
@@ -154,7 +173,9 @@ std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
   std::vector<std::pair<std::size_t, Upcoming>> chunks;
   std::map<std::pair<std::uint32_t, std::uint64_t>, std::size_t> positions;
   std::map<std::uint32_t, Lookup> lookups;
-  for (const Piece piece : cut_into_pieces(*array_, wanted)) {
+  const auto pieces = cut_into_pieces(*array_, wanted);
+  look_up_files(*array_, pieces);
+  for (const Piece piece : pieces) {
     const auto& map = array_->parts[piece.part];
     if (map->is_read_in_place()) continue;
     const Placement placement(*array_, wanted, piece);

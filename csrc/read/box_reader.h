@@ -51,6 +51,9 @@ struct Piece {
 // In the order of the boxes.
 std::vector<Piece> cut_into_pieces(const JoinedArray& array, const Boxes& boxes);
 
+// Lets each slow storage ask about all the files of these pieces at once.
+void look_up_files(const JoinedArray& array, const std::vector<Piece>& pieces);
+
 // Where a piece is, in its decoded chunk and in the output.
 struct Placement {
   Placement(const JoinedArray& array, const Boxes& boxes, Piece piece);

@@ -29,6 +29,7 @@ class TableMap final : public ChunkMap {
     in_place_ = this->layout().stages.empty() && (!is_slow() || chunk_count() == 1);
   }
 
+  std::string main_file() const override { return file_; }
   Lookup begin() const override { return expect_version(file_, version_); }
 
   Stored identify(std::uint64_t chunk, Lookup&) const override {
@@ -57,9 +58,10 @@ class TableMap final : public ChunkMap {
 
 class ZarrMap final : public ChunkMap {
  public:
-  ZarrMap(Layout layout, std::shared_ptr<Storage> storage, ZarrFiles files)
-      : ChunkMap(std::move(layout), std::move(storage)), files_(std::move(files)) {
-    in_place_ = this->layout().stages.empty() && !is_slow();
+  ZarrMap(Layout layout, std::shared_ptr<Storage> storage, ZarrFiles files, LibraryReader library)
+      : ChunkMap(std::move(layout), std::move(storage), std::move(library)),
+        files_(std::move(files)) {
+    in_place_ = this->layout().stages.empty() && !is_slow() && !has_library();
     if (!is_sharded()) return;
     for (const auto count : files_.chunks_per_shard) {
       if (count < 1) throw std::invalid_argument("a shard has no chunks");
@@ -74,22 +76,30 @@ class ZarrMap final : public ChunkMap {
     return expect_version(files_.metadata_file, files_.metadata_version);
   }
 
-  Stored identify(std::uint64_t chunk, Lookup& lookup) const override {
+  std::string main_file() const override { return files_.metadata_file; }
+
+  std::string chunk_file(std::uint64_t chunk) const override {
     Extents position;
     coordinates(chunk, position.data());
-    Stored stored;
-    stored.own_name = files_.prefix;
+    std::string name = files_.prefix;
     for (std::size_t axis = 0; axis < grid().size() && !files_.is_scalar; ++axis) {
-      if (axis > 0) stored.own_name += files_.separator;
-      const auto per_file = is_sharded() ? files_.chunks_per_shard[axis] : 1;
-      stored.own_name += std::to_string(position[axis] / per_file);
+      if (axis > 0) name += files_.separator;
+      name += std::to_string(position[axis] / (is_sharded() ? files_.chunks_per_shard[axis] : 1));
     }
+    return name;
+  }
+
+  Stored identify(std::uint64_t chunk, Lookup& lookup) const override {
+    Stored stored;
+    stored.own_name = chunk_file(chunk);
     if (stored.own_name != lookup.last_name) {
       lookup.last_version = storage()->version(stored.own_name);
       lookup.last_name = stored.own_name;
     }
     stored.version = lookup.last_version;
-    if (stored.version != kAbsent) {
+    if (has_library()) {
+      stored.kind = Stored::Kind::kFromLibrary;
+    } else if (stored.version != kAbsent) {
       stored.kind = is_sharded() ? Stored::Kind::kInShard : Stored::Kind::kWholeFile;
     }
     return stored;
@@ -267,9 +277,10 @@ std::shared_ptr<ChunkMap> table_map(Layout layout, std::shared_ptr<Storage> stor
                                     std::move(table), std::move(library));
 }
 
-std::shared_ptr<ChunkMap> zarr_map(Layout layout, std::shared_ptr<Storage> storage,
-                                   ZarrFiles files) {
-  return std::make_shared<ZarrMap>(std::move(layout), std::move(storage), std::move(files));
+std::shared_ptr<ChunkMap> zarr_map(Layout layout, std::shared_ptr<Storage> storage, ZarrFiles files,
+                                   LibraryReader library) {
+  return std::make_shared<ZarrMap>(std::move(layout), std::move(storage), std::move(files),
+                                   std::move(library));
 }
 
 std::shared_ptr<ChunkMap> library_map(Layout layout, LibraryReader library,

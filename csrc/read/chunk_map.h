@@ -71,6 +71,10 @@ class ChunkMap {
   // Not null for an array that is in memory, as one chunk.
   virtual const std::byte* memory() const { return nullptr; }
 
+  // The file that begin() asks about, and the one that identify() does. Either may be empty.
+  virtual std::string main_file() const { return {}; }
+  virtual std::string chunk_file(std::uint64_t) const { return {}; }
+
   // Once a batch. Throws FileChanged if this map no longer describes its file.
   virtual Lookup begin() const = 0;
   // Reads nothing, so it may leave kInShard for locate().
@@ -90,6 +94,7 @@ class ChunkMap {
   // Wraps `version` in a Lookup if `name` still has it.
   Lookup expect_version(const std::string& name, Version version) const;
   void check_stored_size(const Stored& stored) const;
+  bool has_library() const { return static_cast<bool>(library_); }
 
   bool in_place_ = false;
 
@@ -134,8 +139,9 @@ struct ZarrFiles {
   bool index_has_checksum = true;
 };
 
-std::shared_ptr<ChunkMap> zarr_map(Layout layout, std::shared_ptr<Storage> storage,
-                                   ZarrFiles files);
+// With a `library`, the files only tell when a cached chunk is out of date.
+std::shared_ptr<ChunkMap> zarr_map(Layout layout, std::shared_ptr<Storage> storage, ZarrFiles files,
+                                   LibraryReader library);
 
 // `generation` is a Counters whose generation stands for the contents.
 std::shared_ptr<ChunkMap> library_map(Layout layout, LibraryReader library,

@@ -52,6 +52,7 @@ class Gather {
       Need all{{array_.parts[0].get(), 0, {}}, pieces.data(), pieces.data() + pieces.size()};
       return copy_pieces(all, all.chunk.map->memory());
     }
+    look_up_files(array_, pieces);
     std::sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
       return std::tie(a.part, a.chunk, a.box) < std::tie(b.part, b.chunk, b.box);
     });

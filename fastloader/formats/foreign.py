@@ -1,0 +1,111 @@
+"""Arrays that only their own library can read: xarray's, dask's, and zarr's in unusual stores."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from typing import Any
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.formats.counters import SharedCounters
+from fastloader.formats.part import MAX_CHUNK_BYTES, Box, MemoryPart, Part, Shape, choose_key
+
+
+class ForeignPart(Part):
+    """Rows of an object with `shape`, `dtype` and slicing.
+
+    Nothing tells when its source changes, so its cached chunks last for one pass of a loader.
+    """
+
+    def __init__(
+        self,
+        array: Any,
+        *,
+        label: str,
+        chunks: Shape | None,
+        obstacle: str,
+        is_cached: bool = True,
+        rows: range | None = None,
+    ) -> None:
+        self.array, self.label, self.obstacle = array, label, obstacle
+        self.format = type(array).__module__.partition(".")[0]
+        self.shape, self.dtype = tuple(array.shape), np.dtype(array.dtype)
+        self._first_row = 0
+        if rows is not None:
+            self._first_row, self.shape = rows.start, (len(rows), *self.shape[1:])
+        self.chunks = chunks and tuple(map(int, chunks))
+        has_fixed_size = not self.dtype.hasobject and self.dtype.itemsize > 0
+        self.is_decoded = bool(is_cached and chunks and has_fixed_size) and (
+            self.chunk_bytes <= MAX_CHUNK_BYTES
+        )
+        self.is_direct = not self.is_decoded
+        self._generation = SharedCounters()
+        self._identity = uuid.uuid4().hex
+
+    def chunk_map(self) -> _core.ChunkMap:
+        layout = self.layout(identity=self._identity)
+        return _core.library_map(layout, self.read_chunk, self._generation.core)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        if self._first_row:
+            box = (slice(box[0].start + self._first_row, box[0].stop + self._first_row), *box[1:])
+        values = self.array[box]
+        if getattr(values, "__dask_graph__", lambda: None)() is not None:
+            # dask's pool of threads does not survive a fork, and the loader has its own workers.
+            values = values.compute(scheduler="synchronous")
+        return np.asarray(values)
+
+    def begin_pass(self) -> None:
+        self._generation.core.next_generation()
+
+    def held(self) -> list[object]:
+        return [self.array]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self._generation.is_received:  # A copy counts its generations from zero again.
+            self._identity = uuid.uuid4().hex
+
+
+def _parts_by_blocks(array: Any, blocks: tuple[Shape, ...], label: str, obstacle: str) -> list[Part]:
+    """A part for each run of equal blocks on axis 0, so that our chunks are dask's."""
+    inner = tuple(max(lengths) for lengths in blocks[1:])
+    runs = [(length, len(list(run))) for length, run in itertools.groupby(blocks[0]) if length]
+    parts: list[Part] = []
+    start = 0
+    for length, count in runs or [(1, 0)]:
+        rows = range(start, start + length * count)
+        chunks = (length, *inner)
+        parts.append(ForeignPart(array, label=label, chunks=chunks, obstacle=obstacle, rows=rows))
+        start = rows.stop
+    return parts
+
+
+def from_xarray(source: Any, key: str | None) -> list[Part]:
+    if hasattr(source, "data_vars"):
+        if key is None or key.strip("/") not in source.variables:
+            key = choose_key(list(map(str, source.data_vars)), key, "the xarray Dataset")
+        source = source[key.strip("/")]
+    variable = getattr(source, "variable", source)
+    label = f"the xarray variable {getattr(source, 'name', None)!r}"
+    obstacle = "xarray decodes and selects its values"
+    if variable.chunks:
+        return _parts_by_blocks(variable, variable.chunks, label, obstacle)
+    if getattr(variable, "_in_memory", False):
+        return [MemoryPart(np.asarray(variable.values), label)]
+    stored = variable.encoding.get("preferred_chunks")
+    chunks = None
+    if stored and variable.ndim:
+        chunks = tuple(max(1, min(n, stored.get(dim, n))) for dim, n in variable.sizes.items())
+    return [ForeignPart(variable, label=label, chunks=chunks, obstacle=obstacle)]
+
+
+def from_sliceable(source: Any) -> list[Part]:
+    label = f"the {type(source).__name__} object"
+    obstacle = f"it is read by {type(source).__module__.partition('.')[0]}"
+    blocks = getattr(source, "chunks", None)
+    if blocks and all(isinstance(lengths, tuple) for lengths in blocks):
+        return _parts_by_blocks(source, blocks, label, obstacle)
+    return [ForeignPart(source, label=label, chunks=None, obstacle=obstacle)]

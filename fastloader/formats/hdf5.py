@@ -1,0 +1,317 @@
+"""HDF5, and so NetCDF-4 and MATLAB 7.3. h5py reads the metadata, and whatever is not native."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from fastloader import _core
+from fastloader.formats import codecs
+from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
+from fastloader.formats.hdf5_layout import storage_of
+from fastloader.formats.part import Box, Part, choose_key, import_extra, one_chunk_table
+from fastloader.formats.storage import Store
+
+MAX_LISTED_KEYS = 100_000
+_LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+
+@contextmanager
+def _explained(label: str) -> Iterator[None]:
+    """h5py's errors for a damaged file have many types, and none names the file."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except _LIBRARY_ERRORS as error:
+        if label in str(error):
+            raise
+        raise OSError(f"Cannot read {label}: {error}") from error
+
+
+def _open_by_path(path: str) -> Any:
+    # HDF5 refuses flags that differ from those of a handle that this process already has.
+    errors = []
+    for options in ({"locking": False}, {}, {"swmr": True, "locking": False}, {"swmr": True}):
+        try:
+            return h5py.File(path, "r", **options)
+        except OSError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+@contextmanager
+def _opened(store: Store, name: str, by_path: bool) -> Iterator[tuple[Any, IO[bytes] | None]]:
+    """The file in h5py, and its bytes unless it had to be opened by its path.
+
+    Through a file object, HDF5 takes no lock, and shares no cached metadata with other handles
+    on the file. But it then cannot follow links to other files, or join a live writer.
+    """
+    with ExitStack() as stack:
+        if not by_path:
+            file = stack.enter_context(store.open(name))
+            try:
+                opened = stack.enter_context(h5py.File(file, "r"))
+            except OSError:
+                if not store.is_local:
+                    raise
+            else:
+                yield opened, file
+                return
+        yield stack.enter_context(_open_by_path(name)), None
+
+
+def _is_placeholder(dataset: Any) -> bool:
+    """NetCDF stores a dimension without coordinates as a dataset that holds nothing."""
+    name = dataset.attrs.get("NAME") if "NAME" in dataset.attrs else None
+    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
+
+
+def _keys(group: Any) -> list[str]:
+    keys: list[str] = []
+
+    def note(name: bytes, info: Any) -> bool | None:
+        if info.type == h5py.h5o.TYPE_DATASET and not name.startswith(b"#"):  # MATLAB's own.
+            keys.append(name.decode(errors="surrogateescape"))
+        return len(keys) >= MAX_LISTED_KEYS or None
+
+    h5py.h5o.visit(group.id, note, info=True)
+    return keys if len(keys) > 1000 else [key for key in keys if not _is_placeholder(group[key])]
+
+
+def keys(store: Store, name: str) -> list[str]:
+    with _explained(repr(name)), _opened(store, name, by_path=False) as (opened, _):
+        return _keys(opened)
+
+
+def _find(opened: Any, key: str | None, name: str) -> Any:
+    with _explained(repr(name)):
+        found = opened[key or "/"] if (key or "/") in opened else None
+        if isinstance(found, h5py.Dataset):
+            return found
+        is_group = isinstance(found, h5py.Group)
+        prefix = f"{key}/" if key and is_group else ""
+        listed = [prefix + inner for inner in _keys(found if is_group else opened)]
+    chosen = choose_key(listed, None if is_group else key, name)
+    with _explained(repr(name)):
+        return opened[chosen]
+
+
+def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
+    try:
+        values = dataset[box[: dataset.ndim]]
+    except _LIBRARY_ERRORS as error:
+        where = ""
+        if dataset.id.valid and dataset.chunks:
+            first = tuple(part.start // step for part, step in zip(box, dataset.chunks, strict=False))
+            where = f"chunk {first} of "
+        raise OSError(f"Cannot read {where}{label}: {error}") from error
+    if isinstance(values, np.ndarray | np.generic):
+        return np.asarray(values)[(*[slice(None)] * dataset.ndim, *box[dataset.ndim :], ...)]
+    return np.array(values, dataset.dtype)
+
+
+class _Described(Part):
+    format = "HDF5"
+
+    def _describe(self, dataset: Any) -> None:
+        if dataset.shape is None:
+            raise ValueError(f"{self.label} has a null dataspace: it holds no array.")
+        self.shape, self.dtype = dataset.shape + dataset.dtype.shape, dataset.dtype.base
+        self.chunks = dataset.chunks and dataset.chunks + dataset.dtype.shape
+        self.storage = storage_of(dataset)
+        self.codecs = tuple(self.storage.filter_names)
+        self.obstacle = self.storage.obstacle
+
+    def _load_plugins(self) -> None:
+        for number, name in zip(self.storage.filter_ids, self.codecs, strict=True):
+            if h5py.h5z.filter_avail(number):
+                continue
+            import_extra("hdf5plugin", f"Reading {self.label}, with the filter {name},")
+            if not h5py.h5z.filter_avail(number):
+                raise OSError(f"Cannot read {self.label}: HDF5 has no plugin for the filter {name}.")
+
+
+class Hdf5Part(_Described):
+    """A dataset of a file that is opened by its name."""
+
+    store: Store
+
+    def __init__(self, dataset: Any, store: Store, name: str, version: int, by_path: bool) -> None:
+        self.store, self.file, self.version = store, name, version
+        self.key: str = dataset.name
+        self.label = f"{self.key!r} in {name!r}"
+        self._handle: tuple[int, Any, weakref.finalize] | None = None
+        self.index: ChunkIndex | None = None
+        self.values: np.ndarray | None = None
+        self._describe(dataset)
+        self.is_decoded = bool(self.codecs)
+        if by_path and not self.obstacle:
+            self.obstacle = "its file is open for writing"
+        self._by_path = store.is_local and (by_path or self.storage.uses_other_files)
+        if self.obstacle:
+            has_fixed_size = not self.dtype.hasobject and self.dtype.itemsize > 0
+            self.is_direct = by_path or not (self.is_decoded and has_fixed_size)
+        elif self.storage.is_compact:
+            self.values = np.asarray(dataset[()], self.dtype)
+        elif not self.chunks:
+            size_bytes = dataset.id.get_storage_size()
+            # Without storage, the offset is not always None.
+            self._table = one_chunk_table(dataset.id.get_offset() if size_bytes else 0, size_bytes)
+
+    def build_index(self, dataset: Any, file: IO[bytes]) -> None:
+        if self.chunks and not self.obstacle:
+            self.index = chunk_index(dataset, file, self.version, math.prod(self.grid))
+            if self.index.has_failed:
+                self.obstacle = "HDF5 could not list its chunks"
+
+    def prepare(self) -> None:
+        if self.obstacle:
+            self._load_plugins()
+        elif self.chunks and (self.index is None or self.index.is_abandoned):
+            with _explained(self.label), _opened(self.store, self.file, False) as (opened, file):
+                if file is not None and self.is_current():
+                    self.build_index(opened[self.key], file)
+
+    @property
+    def is_indexed(self) -> bool:
+        return not self.chunks or (self.index is not None and self.index.is_ready)
+
+    def chunk_map(self, storage: _core.Storage | None = None) -> _core.ChunkMap:
+        if self.values is not None:
+            layout = self.layout(strides=self.values.strides or (0,))
+            return _core.memory_map(layout, self.values.ctypes.data, self.values)
+        self.prepare()
+        if self.obstacle or (self.chunks and self.index is None):
+            return _core.library_map(self.layout(), self.read_chunk, _core.Counters.private())
+        codecs.first_missing(self.storage.stages)
+        layout = self.layout(self.storage.stages, fill=self.storage.fill)
+        table = self.index.table if self.index else self._table[: 4 if all(self.shape) else 2]
+        file = os.fsencode(self.file)
+        return _core.table_map(
+            layout, storage or self.store.core, file, self.version, table, self.read_chunk
+        )
+
+    def read_box(self, box: Box) -> np.ndarray:
+        handle = self._handle
+        if handle is None or handle[0] != os.getpid():
+            self._load_plugins()
+            stack = ExitStack()
+            with _explained(self.label), stack:
+                opened, _ = stack.enter_context(_opened(self.store, self.file, self._by_path))
+                dataset = opened[self.key]
+                closer = weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
+            handle = self._handle = (os.getpid(), dataset, closer)
+        return _read(handle[1], box, self.label)
+
+    def close(self) -> None:
+        self._handle = None  # The file closes when the last reader has let go of the dataset.
+
+    def reopen(self) -> Part:
+        return open_part(self.store, self.file, self.key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_handle": None}
+
+
+def _close_here(stack: ExitStack, pid: int) -> None:
+    if pid == os.getpid():
+        stack.close()
+
+
+def open_part(store: Store, name: str, key: str | None, by_path: bool = False) -> Part:
+    key = key and key.strip("/")
+    version = store.version(name)
+    with ExitStack() as stack:
+        with _explained(repr(name)):
+            opened, file = stack.enter_context(_opened(store, name, by_path))
+        may_retry = file is not None and store.is_local
+        try:
+            dataset = _find(opened, key, name)
+        except (KeyError, OSError):
+            if not (may_retry and key and _may_lead_outside(opened, key)):
+                raise
+            return open_part(store, name, key, by_path=True)
+        if dataset.id.fileno != opened.id.fileno:  # Behind an external link.
+            if may_retry:
+                return open_part(store, name, key, by_path=True)
+            if file is not None:
+                raise OSError(f"Cannot read {key!r} in {name!r}: it is a link to another file.")
+            return open_part(store, os.path.abspath(dataset.file.filename), dataset.name)
+        with _explained(repr(name)):
+            return Hdf5Part(dataset, store, name, version, by_path=file is None)
+
+
+def _may_lead_outside(opened: Any, key: str) -> bool:
+    steps = key.split("/")
+    for count in range(1, len(steps) + 1):
+        try:
+            link = opened.get("/".join(steps[:count]), getlink=True)
+        except _LIBRARY_ERRORS:
+            return False
+        if isinstance(link, h5py.ExternalLink | h5py.SoftLink):
+            return True
+    return False
+
+
+class OpenDatasetPart(_Described):
+    """A dataset that only its open handle can read: in memory, or in a file being written."""
+
+    is_direct = True
+
+    def __init__(self, dataset: Any, obstacle: str) -> None:
+        self.dataset = dataset
+        self.label = f"{dataset.name!r} in {dataset.file.filename!r}"
+        self._describe(dataset)
+        self.obstacle = obstacle
+        self._load_plugins()
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return _read(self.dataset, box, self.label)
+
+    def is_current(self) -> bool:
+        dataset = self.dataset
+        return not dataset.id.valid or dataset.shape + dataset.dtype.shape == self.shape
+
+    def reopen(self) -> Part:
+        return OpenDatasetPart(self.dataset, self.obstacle or "")
+
+    def held(self) -> list[object]:
+        return [self.dataset]
+
+
+def descriptor_of(file: Any) -> int | None:
+    """The descriptor behind an h5py file that is plain and read-only."""
+    if file.mode != "r" or file.driver != "sec2":
+        return None
+    return int(file.id.get_vfd_handle())
+
+
+def from_object(source: Any, key: str | None, locate: Any) -> Part:
+    """An open h5py File, Group or Dataset. `locate(path)` gives the path's store and name."""
+    if not source.id.valid:
+        raise ValueError("This h5py object is closed. Pass the file's path and a key instead.")
+    dataset = source
+    if not isinstance(source, h5py.Dataset):
+        dataset = _find(source, key and key.rstrip("/"), source.file.filename) if key else None
+        if dataset is None:
+            dataset = source[choose_key(_keys(source), None, source.file.filename)]
+    file = dataset.file
+    descriptor = descriptor_of(file)
+    if descriptor is None:
+        why = "is open for writing" if file.mode != "r" else f"uses the {file.driver} driver"
+        return OpenDatasetPart(dataset, f"its file {why}")
+    try:
+        is_there = os.path.samestat(os.stat(file.filename), os.fstat(descriptor))
+    except OSError:
+        is_there = False
+    if not is_there or dataset.name is None:
+        return OpenDatasetPart(dataset, "its file is no longer at its path")
+    return open_part(*locate(file.filename), dataset.name)

@@ -1,0 +1,106 @@
+"""The chunk index of an HDF5 dataset: built once, and shared with workers."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from typing import IO, Any
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.formats import hdf5_listing
+from fastloader.formats.hdf5_listing import FAILED, PENDING, READY
+from fastloader.formats.shared import SharedBlock, is_pickling_for_worker
+
+MAX_CHUNKS = 1 << 27  # 2 GiB of table. Beyond that, h5py does the reading.
+# Up to here, listing is about as quick as starting two workers. Beyond, a helper process does it.
+QUICK_CHUNKS = 1 << 17
+_SHARED_CHUNKS = 1 << 15  # A smaller table is cheaper to copy than to keep a descriptor for.
+
+# runpy, because running the file by its path would put its folder first on sys.path.
+_RUN_HELPER = (
+    "import runpy, sys; sys.path[:] = sys.argv.pop().split('\\n'); "
+    "runpy.run_path(sys.argv.pop(), run_name='__main__')"
+)
+
+
+class ChunkIndex:
+    def __init__(self, chunk_count: int) -> None:
+        self._block = SharedBlock(16 * (chunk_count + 1)) if chunk_count > _SHARED_CHUNKS else None
+        self.table: np.ndarray = (
+            self._block.core.words() if self._block else np.zeros(2 * (chunk_count + 1), np.uint64)
+        )
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.table[0] == READY)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.table[0] == FAILED)
+
+    def start_helper(self, descriptor: int, key: str) -> bool:
+        if self._block is None or not sys.executable or getattr(sys, "frozen", False):
+            return False
+        descriptors = (descriptor, self._block.core.descriptor)
+        arguments = [_core.__file__, key, str(os.getpid()), *map(str, descriptors)]
+        search_path = "\n".join(entry for entry in sys.path if isinstance(entry, str))
+        try:
+            helper = subprocess.Popen(
+                [sys.executable, "-c", _RUN_HELPER, *arguments, hdf5_listing.__file__, search_path],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            )
+        except (OSError, ValueError):
+            return False
+        threading.Thread(target=self._reap, args=(helper,), daemon=True).start()
+        return True
+
+    def _reap(self, helper: subprocess.Popen[bytes]) -> None:
+        helper.wait()
+        if self.table[0] == PENDING:
+            _core.set_table_state(self.table, FAILED)
+
+    def __getstate__(self) -> SharedBlock | np.ndarray:
+        if self._block is not None and is_pickling_for_worker():
+            return self._block
+        # A copy of a table that is being filled would never be finished.
+        return self.table if self.is_ready else np.zeros(len(self.table), np.uint64)
+
+    def __setstate__(self, state: SharedBlock | np.ndarray) -> None:
+        self._block = state if isinstance(state, SharedBlock) else None
+        self.table = state.core.words() if isinstance(state, SharedBlock) else np.array(state)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether this is a copy of an index that was not ready."""
+        return self._block is None and bool(self.table[0] == PENDING)
+
+
+_indexes: weakref.WeakValueDictionary[tuple[int, str], ChunkIndex] = weakref.WeakValueDictionary()
+
+
+def chunk_index(dataset: Any, file: IO[bytes], version: int, chunk_count: int) -> ChunkIndex:
+    """The index of `dataset`, whose file has these bytes and this version. It may not be ready."""
+    index = _indexes.get((version, dataset.name))
+    if index is not None:
+        return index
+    index = ChunkIndex(chunk_count)
+    try:
+        descriptor = file.fileno()
+    except (OSError, AttributeError):
+        descriptor = None
+    # A worker may keep no thread between passes, and has nothing else to do meanwhile.
+    wants_helper = chunk_count > QUICK_CHUNKS and not multiprocessing.current_process().daemon
+    if descriptor is None or not wants_helper or not index.start_helper(descriptor, dataset.name):
+        hdf5_listing.list_chunks(_core, dataset, file, index.table)
+    _indexes[version, dataset.name] = index
+    return index

@@ -1,0 +1,122 @@
+"""Asks h5py how a dataset is stored, and decides whether the engine can read that."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+from fastloader._core import Codec
+from fastloader.formats import codecs
+from fastloader.formats.hdf5_index import MAX_CHUNKS
+
+_BLOSC, _BLOSC2, _SHUFFLE = 32001, 32026, 2
+_BLOSC_SNAPPY = 3
+_MAX_FILTERS = 16
+# By the numbers of The HDF Group's registry of filters.
+_FILTERS = {
+    1: ("gzip", Codec.ZLIB),
+    _SHUFFLE: ("shuffle", Codec.SHUFFLE),
+    3: ("fletcher32", Codec.FLETCHER32),
+    32000: ("lzf", Codec.LZF),
+    _BLOSC: ("blosc", Codec.BLOSC),
+    32004: ("lz4", Codec.LZ4_HDF5),
+    32015: ("zstd", Codec.ZSTD),
+    _BLOSC2: ("blosc2", Codec.BLOSC2_FRAME),
+}
+_OTHER_FILTERS = {4: "szip", 5: "nbit", 6: "scaleoffset", 307: "bzip2", 32008: "bitshuffle"}
+
+
+@dataclass
+class Storage:
+    filter_ids: list[int] = field(default_factory=list)
+    filter_names: list[str] = field(default_factory=list)
+    stages: list[codecs.Stage] = field(default_factory=list)  # In the order of reading.
+    fill: bytes = b""
+    is_compact: bool = False
+    uses_other_files: bool = False
+    obstacle: str | None = None
+
+
+def _ask_library(function: str, object_id: int) -> int | None:
+    """Call a getter of HDF5 that h5py does not wrap."""
+    answer = ctypes.c_uint()
+    try:
+        call = getattr(ctypes.PyDLL(h5py.h5d.__file__), function)
+    except (OSError, AttributeError):
+        return None
+    with h5py._objects.phil:
+        status = call(ctypes.c_int64(object_id), ctypes.byref(answer))
+    return answer.value if status >= 0 else None
+
+
+def _has_plain_elements(dataset: Any) -> bool:
+    """Whether the stored bytes are those of the dtype. HDF5 also has odd widths and paddings."""
+    dtype = dataset.dtype
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        return False
+    stored = dataset.id.get_type()
+    if stored.get_class() == h5py.h5t.ENUM:
+        stored = stored.get_super()
+    if stored.get_class() == h5py.h5t.INTEGER:
+        return bool(stored.get_size() == dtype.itemsize == stored.get_precision() / 8)
+    return bool(stored.equal(h5py.h5t.py_create(dtype)))
+
+
+def _chunking_obstacle(dataset: Any, properties: Any) -> str | None:
+    extensible_array = 4
+    pairs = list(zip(dataset.shape, dataset.chunks, strict=True))
+    if math.prod(-(-length // step) for length, step in pairs) > MAX_CHUNKS:
+        return f"it has more than {MAX_CHUNKS:,} chunks"
+    is_unlimited = [length is None for length in dataset.maxshape]
+    if sum(is_unlimited) == 1 and not is_unlimited[0]:
+        if _ask_library("H5Dget_chunk_index_type", dataset.id.id) in (extensible_array, None):
+            return "HDF5 lists chunks wrongly when only a later axis is unlimited"
+    if properties.get_nfilters() and any(length % step for length, step in pairs):
+        if _ask_library("H5Pget_chunk_opts", properties.id) != 0:
+            return "the chunks at its edges are stored without its filters"
+    return None
+
+
+def _fill_bytes(dataset: Any, properties: Any) -> bytes:
+    fill = np.zeros(1, dataset.dtype)
+    is_set = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    if is_set and properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
+        properties.get_fill_value(fill)
+    return fill.tobytes()
+
+
+def storage_of(dataset: Any) -> Storage:
+    properties = dataset.id.get_create_plist()
+    storage = Storage(is_compact=properties.get_layout() == h5py.h5d.COMPACT)
+    obstacles = []
+    for position in range(properties.get_nfilters()):
+        number, _, options, stored_name = properties.get_filter(position)
+        other_name = _OTHER_FILTERS.get(number) or stored_name.decode(errors="replace")
+        name, codec = _FILTERS.get(number, (other_name.split(";")[0] or f"number {number}", None))
+        if number == _BLOSC and options[6:7] == (_BLOSC_SNAPPY,):
+            name, codec = "blosc with snappy", None
+        storage.filter_ids.append(number)
+        storage.filter_names.append(name)
+        if codec is None or position >= _MAX_FILTERS or (number == _SHUFFLE and not options):
+            obstacles.append(f"the filter {name} has no native decoder")
+        else:
+            storage.stages.insert(0, (codec, options[0] if number == _SHUFFLE else 0))
+
+    if dataset.is_virtual or properties.get_external_count():
+        storage.uses_other_files = True
+        storage.obstacle = f"it is {'a virtual dataset' if dataset.is_virtual else 'stored externally'}"
+    elif not _has_plain_elements(dataset):
+        storage.obstacle = f"its elements ({dataset.dtype}) are not plain numbers"
+    elif obstacles:
+        storage.obstacle = obstacles[0]
+    else:
+        storage.fill = _fill_bytes(dataset, properties)
+        storage.obstacle = codecs.first_missing(storage.stages)
+        if dataset.chunks and not storage.obstacle:
+            storage.obstacle = _chunking_obstacle(dataset, properties)
+    return storage

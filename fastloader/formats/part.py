@@ -1,0 +1,230 @@
+"""What every format provides: one stored array, described well enough to read it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.formats.codecs import Stage
+from fastloader.formats.storage import Store
+
+MAX_AXES = 32
+MAX_CHUNK_BYTES = 4 << 30
+MAX_ARRAY_BYTES = 1 << 60
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+
+def native_order(dtype: np.dtype) -> np.dtype:
+    """The dtype that reads deliver. Records stay as they are stored."""
+    if dtype.kind in "OVST":
+        return dtype
+    return np.dtype(dtype.newbyteorder("=").str)
+
+
+def is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufcmM"
+
+
+def element_of(dtype: np.dtype) -> _core.Element:
+    scalar = _core.Scalar.__members__.get(dtype.name.upper(), _core.Scalar.OPAQUE)
+    swap_bytes = 0
+    if dtype.kind in "iufcmMU" and not dtype.isnative:
+        swap_bytes = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
+    return _core.Element(scalar, dtype.itemsize, swap_bytes)
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}, which is not installed. "
+            f"Run `pip install {module}`, or `pip install 'fastloader[{module}]'`.",
+            name=module,
+        ) from error
+
+
+def choose_key(keys: list[str], key: str | None, name: str) -> str:
+    """The only array of a file. Raises an error that lists them if `key` is set or is needed."""
+    if key is None and len(keys) == 1:
+        return keys[0]
+    shown = ", ".join(map(repr, keys[:50])) + (", ..." if len(keys) > 50 else "")
+    if key is not None:
+        raise KeyError(f"{name!r} has no array {key!r}. It has: {shown or 'none'}.")
+    if not keys:
+        raise ValueError(f"{name!r} holds no array.")
+    raise ValueError(f"{name!r} holds several arrays, so pass one as the key: {shown}.")
+
+
+class Part:
+    """One array of one file, or one that is already open.
+
+    A part pickles, and holds nothing of the engine. It describes one version of its file.
+    """
+
+    label: str  # For messages.
+    format: str
+    shape: Shape
+    dtype: np.dtype  # As stored.
+    chunks: Shape | None = None
+    codecs: tuple[str, ...] = ()  # In the order of writing.
+    obstacle: str | None = None  # In words, why it is not native.
+    # Whether reads go to read_box() and not through chunk_map() and the cache.
+    is_direct = False
+    # Whether reading a part of a chunk costs the whole of it.
+    is_decoded = False
+
+    store: Store | None = None
+    file = ""  # The one whose version stands for this description.
+    version = 0
+
+    def chunk_map(self) -> _core.ChunkMap:
+        raise NotImplementedError
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """Through the format's library."""
+        raise NotImplementedError
+
+    def reopen(self) -> Part:
+        """The same array in the file as it is now."""
+        return self
+
+    def prepare(self) -> None:
+        """Do the slow part of opening, which a mere description does not need."""
+
+    def begin_pass(self) -> None:
+        """Stop trusting cached chunks whose source may have changed unseen."""
+
+    def close(self) -> None:
+        """Give up the library's handles. A later read opens them again."""
+
+    def held(self) -> list[object]:
+        """The user's objects that reads depend on."""
+        return []
+
+    def is_current(self) -> bool:
+        return self.store is None or self.store.version(self.file) == self.version
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether its chunks are fetched whole, and kept in the cache."""
+        is_far = self.store is not None and self.store.core.is_slow
+        return not self.is_direct and (self.is_decoded or (is_far and self.chunks is not None))
+
+    @property
+    def chunk_shape(self) -> Shape:
+        """As the engine sees it: at least one axis, none of them empty."""
+        return tuple(max(1, length) for length in self.chunks or self.shape) or (1,)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk_shape) * self.dtype.itemsize
+
+    @property
+    def grid(self) -> Shape:
+        return tuple(-(-n // c) for n, c in zip(self.shape or (1,), self.chunk_shape, strict=True))
+
+    def check_limits(self) -> None:
+        problem = None
+        if len(self.shape) > MAX_AXES:
+            problem = f"it has {len(self.shape)} axes, over the limit of {MAX_AXES}"
+        elif math.prod(max(1, n) for n in self.shape) * self.dtype.itemsize > MAX_ARRAY_BYTES or (
+            self.chunk_bytes > MAX_ARRAY_BYTES
+        ):
+            problem = f"its shape {self.shape} is over the limit of 2**60 bytes"
+        elif self.is_decoded and self.chunk_bytes > MAX_CHUNK_BYTES:
+            problem = (
+                f"one chunk decodes to {self.chunk_bytes:,} bytes, over the limit of 4 GiB. "
+                "Store it in smaller chunks, or uncompressed"
+            )
+        if problem:
+            raise OSError(f"Cannot read {self.label}: {problem}.")
+
+    def layout(
+        self,
+        stages: list[Stage] | None = None,
+        *,
+        fill: bytes | None = None,
+        axis_order: Shape | None = None,
+        strides: Shape | None = None,
+        header_bytes: int = 0,
+        identity: str = "",
+    ) -> _core.Layout:
+        """`axis_order` lists a chunk's axes from outermost to innermost, if not in C order."""
+        chunk_shape = self.chunk_shape
+        if strides is None:
+            by_axis, stride = {}, self.dtype.itemsize
+            for axis in reversed(axis_order or range(len(chunk_shape))):
+                by_axis[axis] = stride
+                stride *= chunk_shape[axis]
+            strides = tuple(by_axis[axis] for axis in range(len(chunk_shape)))
+        described = (self.label, self.version, identity, self.shape, chunk_shape, self.dtype.str)
+        return _core.Layout(
+            name=os.fsencode(self.label),
+            identity=ascii(described).encode(),
+            shape=self.shape or (1,),
+            chunk_shape=chunk_shape,
+            strides=strides,
+            header_bytes=header_bytes,
+            element=element_of(self.dtype),
+            fill=fill or bytes(self.dtype.itemsize),
+            stages=stages or [],
+        )
+
+    def read_chunk(self, number: int) -> np.ndarray:
+        """A whole chunk through the library, padded at the array's edges."""
+        chunk_shape = self.chunk_shape
+        box: list[slice] = []
+        for count, step, length in zip(self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False):
+            number, position = divmod(number, count)
+            box.insert(0, slice(position * step, min(length, (position + 1) * step)))
+        values = np.ascontiguousarray(self.read_box(tuple(box)), self.dtype)
+        if values.shape == chunk_shape:
+            return values
+        padded = np.zeros(chunk_shape, self.dtype)
+        padded[tuple(slice(length) for length in values.shape)] = values
+        return padded
+
+
+def one_chunk_table(offset: int, size_bytes: int) -> np.ndarray:
+    """A ready chunk table (see chunk_map.h) for an array that is stored in one piece."""
+    return np.array([1, 0, offset, size_bytes], np.uint64)
+
+
+class MemoryPart(Part):
+    """A NumPy array, read where it lies. Changes to it show at once."""
+
+    format = "memory"
+
+    def __init__(self, values: np.ndarray, label: str = "an array in memory") -> None:
+        self.values = values
+        self.label = label
+        self.shape, self.dtype = values.shape, values.dtype
+        self.is_direct = values.dtype.hasobject or values.dtype.itemsize == 0
+        if not is_number(values.dtype):
+            self.obstacle = f"its elements ({values.dtype}) are not numbers"
+
+    def chunk_map(self) -> _core.ChunkMap:
+        view = self.values.view()  # Keeps its shape, whatever is done to the user's array.
+        return _core.memory_map(self.layout(strides=view.strides or (0,)), view.ctypes.data, view)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return np.array(self.values[(*box, ...)])
+
+    def is_current(self) -> bool:
+        same_form = (self.values.shape, self.values.dtype) == (self.shape, self.dtype)
+        return same_form and super().is_current()
+
+    def reopen(self) -> Part:
+        return MemoryPart(self.values, self.label)
+
+    def held(self) -> list[object]:
+        return [self.values]

@@ -1,0 +1,209 @@
+"""Zarr stores. The zarr library is needed only for what is not native."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.formats import codecs, zarr_metadata
+from fastloader.formats.foreign import ForeignPart
+from fastloader.formats.part import Box, Part, choose_key, import_extra
+from fastloader.formats.storage import Store, is_litter, natural_key
+
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+MAX_METADATA_BYTES = 64 << 20
+MAX_GROUP_DEPTH = 32
+MAX_CHUNKS_PER_SHARD = 1 << 24
+
+Document = dict[str, Any]
+
+
+@contextmanager
+def _parsing(file: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, OverflowError, RecursionError) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise OSError(f"Cannot read {file!r}: this Zarr metadata is damaged ({cause}).") from error
+
+
+def _read_json(store: Store, file: str) -> Document | None:
+    if store.is_local and store.kind(file) != "file":
+        return None
+    try:
+        with store.open(file) as opened:
+            text = opened.read(1 << 16)
+            if len(text) == 1 << 16:
+                text += opened.read(MAX_METADATA_BYTES)
+    except FileNotFoundError:
+        return None
+    if len(text) > MAX_METADATA_BYTES:
+        raise OSError(f"Cannot read {file!r}: it is over the limit of 64 MiB for Zarr metadata.")
+    if text.startswith(b"version https://git-lfs"):
+        raise OSError(f"Cannot read {file!r}: it is a Git LFS pointer. Run `git lfs pull`.")
+    with _parsing(file):
+        document = json.loads(text)  # Given bytes, it skips a byte-order mark.
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+    return document
+
+
+class Node:
+    """An array or a group, with the version of its metadata from before that was read."""
+
+    def __init__(self, store: Store, folder: str, file: str, version: int, document: Document) -> None:
+        self.store, self.folder, self.file = store, folder, file
+        self.version, self.document = version, document
+        self.is_array = file.endswith(".zarray") or document.get("node_type") == "array"
+
+
+def find_node(store: Store, folder: str) -> Node | None:
+    for base in METADATA_FILES:
+        file = f"{folder}/{base}"
+        version = store.version(file)
+        if version and (document := _read_json(store, file)) is not None:
+            return Node(store, folder, file, version, document)
+    return None
+
+
+def _consolidated_keys(group: Node) -> list[str]:
+    with _parsing(group.file):
+        entries = (group.document.get("consolidated_metadata") or {}).get("metadata", {})
+        found = [key for key, entry in entries.items() if entry.get("node_type") == "array"]
+        entries = (_read_json(group.store, f"{group.folder}/.zmetadata") or {}).get("metadata", {})
+        return found + [key.removesuffix("/.zarray") for key in entries if key.endswith("/.zarray")]
+
+
+def keys(group: Node, depth: int = 0) -> list[str]:
+    if depth > MAX_GROUP_DEPTH:
+        raise OSError(f"Cannot list {group.folder!r}: groups nest over the limit of 32 deep.")
+    # A web server may not list folders.
+    if not group.store.is_local and (found := _consolidated_keys(group)):
+        return sorted(found, key=natural_key)
+    found = []
+    for child in sorted(group.store.children(group.folder), key=natural_key):
+        is_candidate = not is_litter(child) and child not in METADATA_FILES
+        node = find_node(group.store, f"{group.folder}/{child}") if is_candidate else None
+        if node is not None:
+            found += [child] if node.is_array else [f"{child}/{k}" for k in keys(node, depth + 1)]
+    return found
+
+
+def open_part(store: Store, folder: str, key: str | None, root: Node | None = None) -> Part:
+    key = key and key.strip("/")
+    node = find_node(store, f"{folder}/{key}") if key else root or find_node(store, folder)
+    if node is None:
+        root = root or find_node(store, folder)
+        if root is None:
+            raise FileNotFoundError(f"There is no Zarr array at {folder!r}.")
+        if root.is_array:
+            raise KeyError(f"{folder!r} is itself an array, so it takes no key, but got {key!r}.")
+        choose_key(keys(root), key, folder)
+    assert node is not None
+    if node.is_array:
+        return ZarrPart(node)
+    return open_part(store, node.folder, choose_key(keys(node), None, node.folder))
+
+
+class ZarrPart(Part):
+    format = "Zarr"
+    store: Store
+
+    def __init__(self, node: Node) -> None:
+        self.store, self.file, self.version = node.store, node.file, node.version
+        self.folder, self.label = node.folder, repr(node.folder)
+        self._array: tuple[int, Any] | None = None
+        with _parsing(node.file):
+            self.format = f"Zarr v{node.document['zarr_format']}"
+            self.naming = zarr_metadata.naming(node.document)
+            self.codecs = zarr_metadata.codec_names(node.document)
+            try:
+                self.metadata = zarr_metadata.parse(node.document)
+                self.obstacle = codecs.first_missing(self.metadata.stages)
+            except zarr_metadata.NotNative as reason:
+                self.obstacle = str(reason)
+        if self.obstacle:
+            array = self._library_array()
+            shards = getattr(array, "shards", None) or ()
+            self.metadata = zarr_metadata.Metadata(array.shape, array.chunks, np.dtype(array.dtype))
+            pairs = zip(shards, array.chunks, strict=False)
+            self.metadata.chunks_per_shard = tuple(shard // chunk for shard, chunk in pairs)
+        self.shape, self.dtype = self.metadata.shape, self.metadata.dtype
+        self.chunks = self.metadata.chunks
+        self.is_direct = self.dtype.hasobject or self.dtype.itemsize == 0
+        self.is_decoded = bool(self.metadata.stages or self.obstacle)
+        if math.prod(self.metadata.chunks_per_shard) > MAX_CHUNKS_PER_SHARD:
+            raise OSError(f"Cannot read {self.label}: a shard has over 2**24 chunks, the limit.")
+
+    def _library_array(self) -> Any:
+        opened = self._array
+        if opened is None or opened[0] != os.getpid():
+            zarr = import_extra("zarr", f"Reading {self.label} ({self.obstacle})")
+            try:
+                opened = self._array = os.getpid(), zarr.open_array(self.folder, mode="r")
+            except Exception as error:
+                raise OSError(f"Cannot read {self.label}: zarr says: {error!r}") from error
+        return opened[1]
+
+    def chunk_map(self) -> _core.ChunkMap:
+        metadata = self.metadata
+        codecs.first_missing(metadata.stages)
+        prefix = self.naming.prefix if self.shape else self.naming.scalar_key
+        return _core.zarr_map(
+            layout=self.layout(metadata.stages, fill=metadata.fill, axis_order=metadata.axis_order),
+            storage=self.store.core,
+            metadata_file=os.fsencode(self.file),
+            version=self.version,
+            prefix=os.fsencode(f"{self.folder}/{prefix}"),
+            separator=self.naming.separator,
+            is_scalar=not self.shape,
+            chunks_per_shard=metadata.chunks_per_shard,
+            index_at_end=metadata.index_at_end,
+            index_has_checksum=metadata.index_has_checksum,
+            read=self.read_chunk if self.obstacle else None,
+        )
+
+    def read_box(self, box: Box) -> np.ndarray:
+        array = self._library_array()
+        try:
+            return np.asarray(array[box], self.dtype)
+        except Exception as error:  # Each codec has errors of its own.
+            first = tuple(part.start // n for part, n in zip(box, self.chunk_shape, strict=False))
+            raise OSError(f"Cannot read chunk {first} of {self.label}: {error!r}") from error
+
+    def reopen(self) -> Part:
+        return open_part(self.store, self.folder, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_array": None}
+
+
+def from_object(source: Any, key: str | None, locate: Any) -> Part:
+    """An open zarr Array or Group. `locate(path)` gives the path's store and name."""
+    if not hasattr(source, "dtype"):
+        if key is None:
+            key = choose_key(sorted(source.array_keys()), None, str(source.store))
+        return from_object(source[key.strip("/")], None, locate)
+    kind = type(source.store).__name__
+    root = None
+    if kind == "LocalStore":
+        root = source.store.root
+    elif kind in ("DirectoryStore", "NestedDirectoryStore") and source.chunk_store is source.store:
+        root = source.store.path  # zarr 2.
+    if root is not None:
+        return open_part(*locate(os.path.join(root, source.path)), None)
+    is_in_memory = kind in ("MemoryStore", "KVStore")
+    return ForeignPart(
+        source,
+        label=f"the zarr array {source.path!r} of a {kind}",
+        chunks=source.chunks,
+        obstacle=f"it is in a {kind}, not a folder",
+        is_cached=not is_in_memory,
+    )

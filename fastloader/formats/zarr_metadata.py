@@ -1,0 +1,193 @@
+"""Zarr's JSON documents, versions 2 and 3, as far as the engine can read what they describe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fastloader._core import Codec
+from fastloader.formats.codecs import Stage
+from fastloader.formats.part import Shape, is_number
+
+_PLAIN_CODECS = {
+    "zlib": Codec.ZLIB,
+    "gzip": Codec.GZIP,
+    "zstd": Codec.ZSTD,
+    "lz4": Codec.LZ4_SIZED,
+    "fletcher32": Codec.FLETCHER32,
+}
+_V3_TYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_V3_FIELDS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"} | {
+    "fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
+
+
+class NotNative(Exception):
+    """The metadata is sound, but asks for something that only the zarr library has."""
+
+
+@dataclass
+class Naming:
+    prefix: str = ""  # Of a chunk's key, before its coordinates.
+    separator: str = "."
+    scalar_key: str = "0"
+
+
+@dataclass
+class Metadata:
+    shape: Shape
+    chunks: Shape  # The inner ones, if there are shards.
+    dtype: np.dtype
+    fill: bytes = b""
+    axis_order: Shape = ()
+    stages: list[Stage] = field(default_factory=list)  # In the order of reading.
+    chunks_per_shard: Shape = ()
+    index_at_end: bool = True
+    index_has_checksum: bool = True
+
+
+def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
+    if not isinstance(values, list) or not all(type(n) is int and n >= least for n in values):
+        raise ValueError(f"{values!r:.80} is not a shape")
+    if rank not in (None, len(values)):
+        raise ValueError(f"{values!r:.80} does not have {rank} axes")
+    return tuple(values)
+
+
+def _named(entry: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(entry, str):
+        return entry, {}
+    return entry["name"], entry.get("configuration") or {}
+
+
+def _fill_bytes(value: Any, dtype: np.dtype) -> bytes:
+    if value is None:
+        return bytes(dtype.itemsize)
+    if dtype.kind == "c":
+        half = np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
+        real, imaginary = value if isinstance(value, list) else (value, 0)
+        return _fill_bytes(real, half) + _fill_bytes(imaginary, half)
+    if dtype.kind == "f" and isinstance(value, str) and value.startswith("0x"):
+        return np.array(int(value, 16), f"{dtype.byteorder}u{dtype.itemsize}").tobytes()
+    if dtype.kind == "f" and value in ("NaN", "Infinity", "-Infinity"):
+        value = float(value)
+    if not isinstance(value, int | float):
+        raise NotNative(f"its fill value {value!r:.40} is unusual")
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype).tobytes()
+
+
+def _stage(name: str, options: dict[str, Any]) -> Stage:
+    name = name.removeprefix("numcodecs.")
+    if name in _PLAIN_CODECS:
+        return _PLAIN_CODECS[name], 0
+    if name == "blosc" and options.get("cname") != "snappy":
+        return Codec.BLOSC, 0
+    if name == "crc32c" and options.get("location") in (None, "end"):
+        return Codec.CRC32C, 0
+    if name == "shuffle" and options.get("elementsize", 4) in range(1 << 20):
+        return Codec.SHUFFLE, int(options.get("elementsize", 4))
+    raise NotNative(f"the codec {name} has no native decoder")
+
+
+def _v2_codecs(document: dict[str, Any]) -> list[dict[str, Any]]:
+    return [entry for entry in (*(document.get("filters") or ()), document.get("compressor")) if entry]
+
+
+def _parse_v2(document: dict[str, Any]) -> Metadata:
+    shape = _lengths(document["shape"], 0)
+    chunks = tuple(max(1, n) for n in _lengths(document["chunks"], 1 if all(shape) else 0, len(shape)))
+    dtype = np.dtype(document["dtype"]) if isinstance(document["dtype"], str) else None
+    if dtype is None or not is_number(dtype):
+        raise NotNative(f"its elements ({document['dtype']!s:.60}) are not numbers")
+    axes = tuple(range(len(shape)))
+    return Metadata(
+        shape,
+        chunks,
+        dtype,
+        _fill_bytes(document.get("fill_value"), dtype),
+        {"C": axes, "F": axes[::-1]}[document["order"]],
+        [_stage(entry["id"], entry) for entry in reversed(_v2_codecs(document))],
+    )
+
+
+def _enter_shards(metadata: Metadata, options: dict[str, Any]) -> None:
+    inner = _lengths(options["chunk_shape"], 1, len(metadata.shape))
+    pairs = list(zip(metadata.chunks, inner, strict=True))
+    if any(shard % chunk for shard, chunk in pairs):
+        raise ValueError("its chunks do not divide its shards")
+    index_codecs = [_named(entry) for entry in options["index_codecs"]]
+    names = [name for name, _ in index_codecs]
+    is_little = index_codecs[0][1].get("endian", "little") == "little"
+    if names not in (["bytes"], ["bytes", "crc32c"]) or not is_little or not inner:
+        raise NotNative("its shard index is encoded in an unusual way")
+    metadata.chunks = inner
+    metadata.chunks_per_shard = tuple(shard // chunk for shard, chunk in pairs)
+    metadata.index_at_end = {"end": True, "start": False}[options.get("index_location", "end")]
+    metadata.index_has_checksum = len(names) == 2
+
+
+def _parse_v3(document: dict[str, Any]) -> Metadata:
+    shape = _lengths(document["shape"], 0)
+    for name, value in document.items():
+        is_optional = isinstance(value, dict) and value.get("must_understand") is False
+        if name not in _V3_FIELDS and not is_optional:
+            raise NotNative(f"it uses the extension {name!r}")
+    grid_name, grid = _named(document["chunk_grid"])
+    if grid_name != "regular" or document.get("storage_transformers"):
+        raise NotNative("it has an irregular grid or a storage transformer")
+    type_name, _ = _named(document["data_type"])
+    if type_name not in _V3_TYPES:
+        raise NotNative(f"its elements ({type_name}) are not plain numbers")
+    chunks = _lengths(grid["chunk_shape"], 1 if all(shape) else 0, len(shape))
+    metadata = Metadata(shape, tuple(max(1, n) for n in chunks), np.dtype(type_name))
+
+    chain = [_named(entry) for entry in document["codecs"]]
+    if [name for name, _ in chain] == ["sharding_indexed"]:
+        _enter_shards(metadata, chain[0][1])
+        chain = [_named(entry) for entry in chain[0][1]["codecs"]]
+    metadata.axis_order = tuple(range(len(shape)))
+    while chain[0][0] == "transpose":
+        order = chain.pop(0)[1]["order"]
+        if not isinstance(order, list) or sorted(order) != list(range(len(shape))):
+            raise NotNative("its transpose codec is unusual")
+        metadata.axis_order = tuple(metadata.axis_order[axis] for axis in order)
+    name, options = chain.pop(0)
+    if name != "bytes":
+        raise NotNative(f"the codec {name} has no native decoder in this position")
+    byte_order: Any = {"little": "<", "big": ">"}[options.get("endian") or "little"]
+    metadata.dtype = metadata.dtype.newbyteorder(byte_order)
+    metadata.fill = _fill_bytes(document["fill_value"], metadata.dtype)
+    metadata.stages = [_stage(*entry) for entry in reversed(chain)]
+    return metadata
+
+
+def parse(document: dict[str, Any]) -> Metadata:
+    return {2: _parse_v2, 3: _parse_v3}[document["zarr_format"]](document)
+
+
+def naming(document: dict[str, Any]) -> Naming:
+    if document["zarr_format"] == 2:
+        found = Naming(separator=document.get("dimension_separator") or ".")
+    else:
+        name, options = _named(document["chunk_key_encoding"])
+        if name not in ("default", "v2"):
+            raise ValueError(f"the chunk key encoding {name!r} is unknown")
+        separator = options.get("separator", "." if name == "v2" else "/")
+        found = Naming("", separator) if name == "v2" else Naming(f"c{separator}", separator, "c")
+    if found.separator not in (".", "/"):
+        raise ValueError(f"{found.separator!r:.40} is not a separator")
+    return found
+
+
+def codec_names(document: dict[str, Any]) -> tuple[str, ...]:
+    """In the order of writing, leaving out the one that only lays elements end to end."""
+    if document.get("zarr_format") == 2:
+        return tuple(str(entry["id"]) for entry in _v2_codecs(document))
+    names: list[str] = []
+    for name, options in map(_named, document["codecs"]):
+        names += (*codec_names(options), "shards") if name == "sharding_indexed" else (str(name),)
+    return tuple(name for name in names if name != "bytes")
