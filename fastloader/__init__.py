@@ -1,11 +1,22 @@
 """A drop-in replacement for `torch.utils.data.DataLoader`: the same batches, much sooner."""
 
+from fastloader.data.array import Array, open
+from fastloader.data.array_dataset import ArrayDataset
+from fastloader.data.cache import Cache
+from fastloader.data.convert import Convert
+from fastloader.data.file_dataset import FileDataset
 from fastloader.handles.lazy import LazyHandle
 from fastloader.loader import DataLoader
 from fastloader.transport.structure import numpy_collate
 
 __all__ = [
+    "Array",
+    "ArrayDataset",
+    "Cache",
+    "Convert",
     "DataLoader",
+    "FileDataset",
     "LazyHandle",
     "numpy_collate",
+    "open",
 ]

@@ -57,7 +57,10 @@ def _check_joinable(parts: Sequence[Part]) -> None:
     for part in parts[1:]:
         if not part.shape or not first.shape:
             raise ValueError(f"Cannot join {first.label} and {part.label}: one has no axis.")
-        if (part.shape[1:], native_order(part.dtype)) != (first.shape[1:], native_order(first.dtype)):
+        if (part.shape[1:], native_order(part.dtype)) != (
+            first.shape[1:],
+            native_order(first.dtype),
+        ):
             raise ValueError(
                 f"Cannot join along axis 0: {first.label} is {first.dtype.name} {first.shape}, "
                 f"but {part.label} is {part.dtype.name} {part.shape}."
@@ -90,7 +93,9 @@ class Array:
         self._all_parts, self._parts = parts, filled
         self._is_direct = any(part.is_direct for part in filled)
         # The engine checks the others itself, at each read.
-        self._unwatched = [p for p in filled if p.obstacle or p.format == "memory" or self._is_direct]
+        self._unwatched = [
+            p for p in filled if p.obstacle or p.format == "memory" or self._is_direct
+        ]
         if not self._has_own_cache and any(part.format != "memory" for part in filled):
             self._cache = default_cache(self, self._need_bytes())
         self._joined: _core.JoinedArray | None = None

@@ -65,7 +65,10 @@ class _Sampling:
         names = self.keys or range(len(self.arrays))
         converts, self.transform = split_transform(
             dataset.transform,
-            {k: s if is_numeric else None for k, s, is_numeric in zip(names, self.shapes, numeric, strict=True)},
+            {
+                k: s if is_numeric else None
+                for k, s, is_numeric in zip(names, self.shapes, numeric, strict=True)
+            },
         )
         self.converts = list(converts.values())
         made = [
@@ -90,10 +93,14 @@ class _Sampling:
             overlap = any(map(operator.gt, self.window, self.stride))
             readers = [
                 _core.BoxReader(array._engine(), box, conversion, overlap)
-                for array, box, conversion in zip(self.arrays, self.boxes, self.conversions, strict=True)
+                for array, box, conversion in zip(
+                    self.arrays, self.boxes, self.conversions, strict=True
+                )
                 if not array._is_direct
             ]
-            self._source = _core.ArraySource(readers, self.counts, self.stride, [], self._counters.core)
+            self._source = _core.ArraySource(
+                readers, self.counts, self.stride, [], self._counters.core
+            )
         return self._source
 
     def read(self, indices: np.ndarray) -> list[np.ndarray]:
@@ -191,7 +198,9 @@ class ArrayDataset(NativeDataset):
             return sampling.samples([column[np.newaxis] for column in columns])[0]
 
         if self._current().transform is not None:
-            raise TypeError(f"With a Python transform, an index must be an integer, not {indices!r:.80}.")
+            raise TypeError(
+                f"With a Python transform, an index must be an integer, not {indices!r:.80}."
+            )
         return Array._retrying(read, self.arrays)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:

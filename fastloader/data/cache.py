@@ -46,7 +46,9 @@ class Cache:
         disk: int | str | None = None,
     ) -> None:
         memory_bytes = parse_size(memory, "memory", memory_share_bytes)
-        self.directory = folder = None if directory is None else Path(directory).expanduser().absolute()
+        self.directory = folder = (
+            None if directory is None else Path(directory).expanduser().absolute()
+        )
         self.disk: int | None = None
         if disk is not None:
             if folder is None:
@@ -153,4 +155,6 @@ def default_cache(owner: object, need_bytes: int) -> Cache:
 
 def check_cache(cache: object) -> None:
     if cache is not None and not isinstance(cache, Cache):
-        raise TypeError(f"cache must be a fastloader.Cache, such as Cache('4GiB'), but got {cache!r}.")
+        raise TypeError(
+            f"cache must be a fastloader.Cache, such as Cache('4GiB'), but got {cache!r}."
+        )

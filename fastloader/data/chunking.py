@@ -82,4 +82,6 @@ def chunking_of(
     starts, chunk_bytes = groups(bounds, cuts)
     if len(starts) > steps * samples_per_step and window <= stride:
         return None  # No two samples share a chunk.
-    return Chunking(starts * samples_per_step, chunk_bytes, budget_bytes, sample_bytes, bool(cached))
+    return Chunking(
+        starts * samples_per_step, chunk_bytes, budget_bytes, sample_bytes, bool(cached)
+    )

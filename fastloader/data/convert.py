@@ -27,7 +27,9 @@ def _to_dtype(dtype: Any) -> np.dtype:
             return converted
     except TypeError:
         pass
-    raise TypeError(f"dtype must be a bool, integer or float type that NumPy has, but got {dtype!r}.")
+    raise TypeError(
+        f"dtype must be a bool, integer or float type that NumPy has, but got {dtype!r}."
+    )
 
 
 def _to_factors(values: Any, argument: str) -> Factors:
@@ -36,7 +38,9 @@ def _to_factors(values: Any, argument: str) -> Factors:
     try:
         array = np.asarray(values.tolist() if hasattr(values, "tolist") else values, np.float64)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{argument} must be a number or a list of them, not {values!r}.") from error
+        raise TypeError(
+            f"{argument} must be a number or a list of them, not {values!r}."
+        ) from error
     if array.size == 0 or array.squeeze().ndim > 1:
         raise ValueError(
             f"{argument} must be one number, or one for each channel, but has shape {array.shape}."
@@ -87,10 +91,14 @@ class Convert:
         """Convert an array or tensor, or a tuple, list or dict of them."""
         if isinstance(sample, Mapping):
             chosen = _chosen_fields({key: _field_shape(value) for key, value in sample.items()})
-            return {key: self._apply(value) if key in chosen else value for key, value in sample.items()}
+            return {
+                key: self._apply(value) if key in chosen else value for key, value in sample.items()
+            }
         if isinstance(sample, tuple | list):
             chosen = _chosen_fields(dict(enumerate(map(_field_shape, sample))))
-            fields = [self._apply(value) if i in chosen else value for i, value in enumerate(sample)]
+            fields = [
+                self._apply(value) if i in chosen else value for i, value in enumerate(sample)
+            ]
             return tuple(fields) if isinstance(sample, tuple) else fields
         return self._apply(sample)
 

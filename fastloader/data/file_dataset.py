@@ -36,7 +36,9 @@ class FileDataset(NativeDataset):
         files = expand(paths)
         if is_location(paths) and len(files) == 1 and files[0][0].kind(files[0][1]) == "folder":
             store, folder = files[0]
-            names = (n for n in store.children(folder) if n.lower().endswith(".npy") and not is_litter(n))
+            names = (
+                n for n in store.children(folder) if n.lower().endswith(".npy") and not is_litter(n)
+            )
             files = [(store, f"{folder}/{name}") for name in sorted(names, key=natural_key)]
             if not files:
                 raise FileNotFoundError(f"There is no .npy file in {folder!r}.")
@@ -113,7 +115,9 @@ class FileDataset(NativeDataset):
         if not all(store.is_local for store in self._stores):
             return "its files are not local"
         headers = []
-        for index in sorted({i * (len(self.paths) - 1) // (_PROBED_FILES - 1) for i in range(_PROBED_FILES)}):
+        for index in sorted(
+            {i * (len(self.paths) - 1) // (_PROBED_FILES - 1) for i in range(_PROBED_FILES)}
+        ):
             try:
                 with self._open(index) as file:
                     headers.append(npy.read_header(file, repr(self.paths[index])))
@@ -161,4 +165,6 @@ class FileDataset(NativeDataset):
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         others = {key: value for key, value in vars(self).items() if key not in self._OWN_STATE}
-        return (self.paths, [(key, id(value)) for key, value in others.items()]), list(others.values())
+        return (self.paths, [(key, id(value)) for key, value in others.items()]), list(
+            others.values()
+        )

@@ -52,7 +52,8 @@ def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | None:
         with h5py.File(file, "r") as opened:
             fresh = opened[dataset.name]
             is_same = fresh.id.fileno == opened.id.fileno and all(
-                getattr(fresh, name) == getattr(dataset, name) for name in ("shape", "dtype", "chunks")
+                getattr(fresh, name) == getattr(dataset, name)
+                for name in ("shape", "dtype", "chunks")
             )
             if not is_same or not fresh.dtype.isnative or fresh.dtype.metadata or not fresh.size:
                 return None

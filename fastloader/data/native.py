@@ -97,7 +97,9 @@ class NativeDataset(data.Dataset[Any]):
 
 def _overridden(dataset: object, base: type) -> str | None:
     for name in ("__getitem__", "__getitems__"):
-        if getattr(type(dataset), name, None) is not getattr(base, name, None) or name in vars(dataset):
+        if getattr(type(dataset), name, None) is not getattr(base, name, None) or name in vars(
+            dataset
+        ):
             return f"{type(dataset).__name__} overrides {name}"
     return None
 
@@ -153,7 +155,9 @@ def _plan_concat(concat: data.ConcatDataset[Any]) -> NativePlan | str:
 
     is_direct = ends == dataset_ends and not any(plan.translate for plan in plans)
     source = _core.ConcatSource([plan.source for plan in plans], ends)
-    return NativePlan(source, plans[0].fields, ends[-1], plans[0].keys, None if is_direct else translate)
+    return NativePlan(
+        source, plans[0].fields, ends[-1], plans[0].keys, None if is_direct else translate
+    )
 
 
 def plan_native(dataset: object) -> NativePlan | str:
@@ -191,7 +195,9 @@ def _readers(dataset: object) -> list[NativeDataset | Array]:
 
 def read_counters(dataset: object) -> dict[str, int] | None:
     """Running totals over all workers, or None for a dataset that does not read through us."""
-    totals = [r._counters.totals() if isinstance(r, Array) else r._totals() for r in _readers(dataset)]
+    totals = [
+        r._counters.totals() if isinstance(r, Array) else r._totals() for r in _readers(dataset)
+    ]
     return {name: sum(total[name] for total in totals) for name in NAMES} if totals else None
 
 

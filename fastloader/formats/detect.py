@@ -59,7 +59,9 @@ def file_format(store: Store, name: str) -> str:
     if start.startswith(b"MATLAB 7.3"):
         unknown = "a MATLAB 7.3 file that is cut short or damaged."
     elif name.lower().endswith(".mat"):
-        unknown = f"not MATLAB 7.3. If it is a version 4 file, pass scipy.io.loadmat({name!r})[key]."
+        unknown = (
+            f"not MATLAB 7.3. If it is a version 4 file, pass scipy.io.loadmat({name!r})[key]."
+        )
     raise OSError(f"Cannot read {name!r}: it is {next(known, unknown) if start else 'empty.'}")
 
 
@@ -116,14 +118,18 @@ def _is_from(source: object, library: str) -> bool:
     return any(base.__module__.partition(".")[0] == library for base in type(source).__mro__)
 
 
-def _open_object(source: Any, key: str | None, cache: Cache | None, local: LocalStore) -> list[Part]:
+def _open_object(
+    source: Any, key: str | None, cache: Cache | None, local: LocalStore
+) -> list[Part]:
     def locate(path: str) -> tuple[Store, str]:
         return resolve(path, cache, local)
 
     if _is_from(source, "xarray"):
         return foreign.from_xarray(source, key)
     if key is not None and hasattr(source, "dtype"):
-        raise KeyError(f"This {type(source).__name__} is itself an array, so it has no key {key!r}.")
+        raise KeyError(
+            f"This {type(source).__name__} is itself an array, so it has no key {key!r}."
+        )
     if _is_from(source, "h5py") and hasattr(source, "id"):
         from fastloader.formats import hdf5
 
@@ -152,7 +158,9 @@ def open_parts(source: Any, key: str | None, cache: Cache | None) -> list[Part]:
     sources = [source] if is_single or not hasattr(source, "__iter__") else list(source)
     if not sources:
         raise ValueError("The list of files to open is empty. Did a glob match nothing?")
-    if not is_single and all(isinstance(item, int | float | np.number | np.bool_) for item in sources):
+    if not is_single and all(
+        isinstance(item, int | float | np.number | np.bool_) for item in sources
+    ):
         return [MemoryPart(np.array(sources), "a list of numbers")]
     parts: list[Part] = []
     for item in sources:

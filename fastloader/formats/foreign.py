@@ -69,7 +69,9 @@ class ForeignPart(Part):
             self._identity = uuid.uuid4().hex
 
 
-def _parts_by_blocks(array: Any, blocks: tuple[Shape, ...], label: str, obstacle: str) -> list[Part]:
+def _parts_by_blocks(
+    array: Any, blocks: tuple[Shape, ...], label: str, obstacle: str
+) -> list[Part]:
     """A part for each run of equal blocks on axis 0, so that our chunks are dask's."""
     inner = tuple(max(lengths) for lengths in blocks[1:])
     runs = [(length, len(list(run))) for length, run in itertools.groupby(blocks[0]) if length]

@@ -93,7 +93,7 @@ def keys(store: Store, name: str) -> list[str]:
 
 def _find(opened: Any, key: str | None, name: str) -> Any:
     with _explained(repr(name)):
-        found = opened[key or "/"] if (key or "/") in opened else None
+        found = opened.get(key or "/", None)
         if isinstance(found, h5py.Dataset):
             return found
         is_group = isinstance(found, h5py.Group)
@@ -110,7 +110,9 @@ def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
     except _LIBRARY_ERRORS as error:
         where = ""
         if dataset.id.valid and dataset.chunks:
-            first = tuple(part.start // step for part, step in zip(box, dataset.chunks, strict=False))
+            first = tuple(
+                part.start // step for part, step in zip(box, dataset.chunks, strict=False)
+            )
             where = f"chunk {first} of "
         raise OSError(f"Cannot read {where}{label}: {error}") from error
     if isinstance(values, np.ndarray | np.generic):
@@ -136,7 +138,9 @@ class _Described(Part):
                 continue
             import_extra("hdf5plugin", f"Reading {self.label}, with the filter {name},")
             if not h5py.h5z.filter_avail(number):
-                raise OSError(f"Cannot read {self.label}: HDF5 has no plugin for the filter {name}.")
+                raise OSError(
+                    f"Cannot read {self.label}: HDF5 has no plugin for the filter {name}."
+                )
 
 
 class Hdf5Part(_Described):

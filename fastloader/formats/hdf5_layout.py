@@ -109,7 +109,9 @@ def storage_of(dataset: Any) -> Storage:
 
     if dataset.is_virtual or properties.get_external_count():
         storage.uses_other_files = True
-        storage.obstacle = f"it is {'a virtual dataset' if dataset.is_virtual else 'stored externally'}"
+        storage.obstacle = (
+            f"it is {'a virtual dataset' if dataset.is_virtual else 'stored externally'}"
+        )
     elif not _has_plain_elements(dataset):
         storage.obstacle = f"its elements ({dataset.dtype}) are not plain numbers"
     elif obstacles:

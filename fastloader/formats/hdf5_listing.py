@@ -32,7 +32,9 @@ class PositionalFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if whence != os.SEEK_SET:
-            offset += os.fstat(self._descriptor).st_size if whence == os.SEEK_END else self._position
+            offset += (
+                os.fstat(self._descriptor).st_size if whence == os.SEEK_END else self._position
+            )
         self._position = offset
         return offset
 

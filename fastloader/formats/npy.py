@@ -137,7 +137,14 @@ def _archive(store: Store, name: str, label: str) -> Iterator[tuple[IO[bytes], z
     try:
         with store.open(name) as file, zipfile.ZipFile(file) as archive:
             yield file, archive
-    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, UnicodeError, RuntimeError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        EOFError,
+        UnicodeError,
+        RuntimeError,
+    ) as error:
         message = f"Cannot read {label}: the archive or this chunk of it is damaged ({error})."
         raise OSError(message) from error
     except OSError as error:
@@ -214,7 +221,9 @@ class NpzPart(NpyPart):
         pending = np.zeros(4, np.uint64)  # For good, so the chunk comes from read_box().
         layout = self.layout([(_core.Codec.DEFLATE, 0)])
         file = os.fsencode(self.file)
-        return _core.table_map(layout, self.store.core, file, self.version, pending, self.read_chunk)
+        return _core.table_map(
+            layout, self.store.core, file, self.version, pending, self.read_chunk
+        )
 
     def read_box(self, box: Box) -> np.ndarray:
         with _archive(self.store, self.file, self.label) as (_, archive):

@@ -6,7 +6,6 @@ import importlib
 import math
 import os
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -183,7 +182,9 @@ class Part:
         """A whole chunk through the library, padded at the array's edges."""
         chunk_shape = self.chunk_shape
         box: list[slice] = []
-        for count, step, length in zip(self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False):
+        for count, step, length in zip(
+            self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False
+        ):
             number, position = divmod(number, count)
             box.insert(0, slice(position * step, min(length, (position + 1) * step)))
         values = np.ascontiguousarray(self.read_box(tuple(box)), self.dtype)

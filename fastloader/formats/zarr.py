@@ -29,7 +29,15 @@ Document = dict[str, Any]
 def _parsing(file: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        SyntaxError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         cause = f"{type(error).__name__}: {error}"
         raise OSError(f"Cannot read {file!r}: this Zarr metadata is damaged ({cause}).") from error
 
@@ -58,7 +66,9 @@ def _read_json(store: Store, file: str) -> Document | None:
 class Node:
     """An array or a group, with the version of its metadata from before that was read."""
 
-    def __init__(self, store: Store, folder: str, file: str, version: int, document: Document) -> None:
+    def __init__(
+        self, store: Store, folder: str, file: str, version: int, document: Document
+    ) -> None:
         self.store, self.folder, self.file = store, folder, file
         self.version, self.document = version, document
         self.is_array = file.endswith(".zarray") or document.get("node_type") == "array"

@@ -21,8 +21,14 @@ _PLAIN_CODECS = {
 _V3_TYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-_V3_FIELDS = {"zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"} | {
-    "fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
+_V3_FIELDS = {
+    "zarr_format",
+    "node_type",
+    "shape",
+    "data_type",
+    "chunk_grid",
+    "chunk_key_encoding",
+} | {"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
 
 
 class NotNative(Exception):
@@ -94,12 +100,16 @@ def _stage(name: str, options: dict[str, Any]) -> Stage:
 
 
 def _v2_codecs(document: dict[str, Any]) -> list[dict[str, Any]]:
-    return [entry for entry in (*(document.get("filters") or ()), document.get("compressor")) if entry]
+    return [
+        entry for entry in (*(document.get("filters") or ()), document.get("compressor")) if entry
+    ]
 
 
 def _parse_v2(document: dict[str, Any]) -> Metadata:
     shape = _lengths(document["shape"], 0)
-    chunks = tuple(max(1, n) for n in _lengths(document["chunks"], 1 if all(shape) else 0, len(shape)))
+    chunks = tuple(
+        max(1, n) for n in _lengths(document["chunks"], 1 if all(shape) else 0, len(shape))
+    )
     dtype = np.dtype(document["dtype"]) if isinstance(document["dtype"], str) else None
     if dtype is None or not is_number(dtype):
         raise NotNative(f"its elements ({document['dtype']!s:.60}) are not numbers")
