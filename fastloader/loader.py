@@ -93,7 +93,11 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
             value = _checked_num_workers(value)
         elif name in _CHECKS:
             _CHECKS[name](self, value)
-        elif name == torch_internals.PERSISTENT_ITERATOR and value is None and "_session" in vars(self):
+        elif (
+            name == torch_internals.PERSISTENT_ITERATOR
+            and value is None
+            and "_session" in vars(self)
+        ):
             self._session.crew.release()
         super().__setattr__(name, value)
 

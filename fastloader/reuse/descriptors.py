@@ -5,6 +5,7 @@ parent sends back those that it still has.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
@@ -74,7 +75,17 @@ def still_shared(inherited: Table) -> list[int] | str:
 
 def send(channel: socket.socket, numbers: Sequence[int]) -> None:
     for start in range(0, len(numbers), _PER_MESSAGE):
-        socket.send_fds(channel, [b"."], numbers[start : start + _PER_MESSAGE])
+        group = numbers[start : start + _PER_MESSAGE]
+        while True:
+            try:
+                socket.send_fds(channel, [b"."], group)
+                break
+            except OSError as error:
+                if error.errno != errno.EBADF or channel.fileno() < 0:
+                    raise
+            # Another thread has just closed one. The receiver ignores the stand-in.
+            still_open = describe(group)
+            group = [number if number in still_open else channel.fileno() for number in group]
 
 
 def receive(channel: socket.socket, count: int) -> Iterator[int]:
@@ -90,11 +101,9 @@ class Inherited:
     """In a forked worker: the descriptors that came from the parent."""
 
     def __init__(self, table: Table) -> None:
-        now = describe(table)
-        self._table = {
-            n: file for n, file in table.items() if n in now and now[n].inode == file.inode
-        }
-        self._inheritable = {number: os.get_inheritable(number) for number in self._table}
+        self._table = table
+        self._held = [number for number in table if self._is_original(number, number)]
+        self._inheritable = {number: os.get_inheritable(number) for number in self._held}
         self._offsets: dict[int, int] = {}
         self._note_offsets()
         for number in self._offsets:
@@ -102,22 +111,31 @@ class Inherited:
 
     def park(self) -> str | None:
         """Returns why the descriptors cannot be given back later, if so."""
-        now = describe(self._table)
-        intact = [n for n, file in self._table.items() if n in now and now[n].inode == file.inode]
-        if len(intact) == len(self._table):
-            self._note_offsets()
-        point_at_null(intact)
-        return None if len(intact) == len(self._table) else "a worker closed a file of the parent's"
+        if not all(self._is_original(number, number) for number in self._held):
+            return "a worker closed a file of the parent's"
+        self._note_offsets()
+        point_at_null(self._held)
+        self._held = []
+        return None
 
     def take_back(self, channel: socket.socket, numbers: Sequence[int]) -> None:
         for number, received in zip(numbers, receive(channel, len(numbers)), strict=True):
-            if number in self._table:
+            if number in self._inheritable and self._is_original(number, received):
                 self._install(number, received)
+                self._held.append(number)
             os.close(received)
 
+    def _is_original(self, number: int, candidate: int) -> bool:
+        """Another thread of the parent's may have closed or reused the number at any time."""
+        try:
+            status = os.fstat(candidate)
+        except OSError:
+            return False
+        return (status.st_dev, status.st_ino) == self._table[number].inode
+
     def _note_offsets(self) -> None:
-        for number, file in self._table.items():
-            if file.version:
+        for number in self._held:
+            if self._table[number].version:
                 with contextlib.suppress(OSError):
                     self._offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
 
