@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from fastloader import _core, pass_seed, torch_internals
+from fastloader import _core, pass_hooks, pass_seed, torch_internals
 from fastloader._core import Kind
 from fastloader.handles import lazy
 from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
@@ -118,6 +118,7 @@ class _Shift:
                 collate = partial(torch_internals.collate, collate_fn_map=rules)
                 job = dataclasses.replace(job, collate_fn=collate)
         else:
+            self._cleanup.callback(pass_hooks.run)
             torch.set_num_threads(1)
             _seed_worker(plan.base_seed, self._worker)
             torch_internals.set_process_worker_info(*identity)
