@@ -7,6 +7,7 @@ from fastloader.data.convert import Convert
 from fastloader.data.file_dataset import FileDataset
 from fastloader.handles.lazy import LazyHandle
 from fastloader.loader import DataLoader
+from fastloader.packed_list import PackedList
 from fastloader.transport.structure import numpy_collate
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "DataLoader",
     "FileDataset",
     "LazyHandle",
+    "PackedList",
     "numpy_collate",
     "open",
 ]

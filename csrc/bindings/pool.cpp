@@ -164,6 +164,7 @@ void bind_pool(nb::module_& module) {
   module.def("is_own_descriptor", &os::is_own_descriptor, "number"_a);
 
   nb::class_<os::Descriptor>(module, "Descriptor").def("fileno", &os::Descriptor::number);
+  module.def("duplicate", &os::duplicate, "number"_a);
   module.def("anonymous_file", &os::anonymous_file, "label"_a);
 }
 

@@ -39,6 +39,7 @@ void gather(std::uintptr_t target, const std::vector<std::uintptr_t>& sources,
 }  // namespace
 
 void bind_ring(nb::module_& module) {
+  module.attr("CAN_DISCARD") = os::kCanDiscard;
   module.attr("SMALL_LEAF_BYTES") = kSmallLeafBytes;
 
   nb::class_<Segment>(module, "Segment")

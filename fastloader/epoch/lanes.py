@@ -57,7 +57,8 @@ class Lane:
 
 def choose_lane(loader: "DataLoader") -> Lane:
     job = plain_job(loader)
-    name, remark = loader.worker_mode, ""
+    name: str = loader.worker_mode
+    remark = ""
     if name == "auto":
         native = _native_job(loader, job)
         if isinstance(native, NativeJob):

@@ -120,11 +120,11 @@ def _closed_hdf5(kind: str) -> Any:
         ]
 
 
-def _still_maps(whole: np.memmap) -> bool:
+def _still_maps(whole: Any) -> bool:
     """Whether the map's name still leads to the file that it shows."""
     try:
         named = os.stat(whole.filename or "")
-        size_bytes = whole.base.size()  # type: ignore[union-attr]
+        size_bytes = whole.base.size()
     except (OSError, ValueError):
         return False
     if sys.platform != "linux":

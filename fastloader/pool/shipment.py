@@ -109,7 +109,7 @@ class _Starting:
 
 
 class _Pickler(cloudpickle.Pickler):
-    dispatch_table: ClassVar[Any] = ChainMap(  # type: ignore[assignment]
+    dispatch_table: ClassVar[Any] = ChainMap(
         ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
         # Not its reducer for open text files, which sends their whole content as a StringIO.
         {

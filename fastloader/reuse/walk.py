@@ -15,7 +15,7 @@ import sys
 import threading
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ _FIXED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize",
 _CACHED_FUNCTION = type(functools.lru_cache(print))
 
 
-def take_snapshot(roots: dict[str, object], scope: Scope) -> Snapshot:
+def take_snapshot(roots: Mapping[str, object], scope: Scope) -> Snapshot:
     """Raises Doubt."""
     snapshot = Snapshot(scope)
     label = "the dataset"

@@ -103,7 +103,10 @@ class Packer:
         registered_count = len(_REGISTERED) + len(copyreg.dispatch_table)
         if registered_count != self._registered_count:  # MONAI registers while it collates.
             self._registered_count = registered_count
-            ours = {np.ndarray: self._reduce_array, torch.Tensor: self._reduce_tensor}
+            ours: dict[type, Any] = {
+                np.ndarray: self._reduce_array,
+                torch.Tensor: self._reduce_tensor,
+            }
             self._reducers = {**copyreg.dispatch_table, **_REGISTERED, **ours}
         # Protocol 4, as in torch: with 5, a read-only array would arrive read-only.
         pickler = pickle.Pickler(stream, 4)
@@ -198,7 +201,8 @@ def _overlapping(
     """Group views of one storage whose spans overlap: these must stay aliased."""
     groups: list[tuple[int, dict[int, torch.Tensor]]] = []
     for number, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
-        end, group = tensor.data_ptr() + span_bytes(tensor), {}
+        end = tensor.data_ptr() + span_bytes(tensor)
+        group: dict[int, torch.Tensor] = {}
         if groups and tensor.data_ptr() < groups[-1][0]:
             earlier_end, group = groups.pop()
             end = max(end, earlier_end)
