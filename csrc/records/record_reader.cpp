@@ -1,0 +1,415 @@
+#include "records/record_reader.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+namespace fastloader::records {
+namespace {
+
+using Lease = read::ChunkCache::Lease;
+using Mode = read::ChunkCache::Mode;
+
+// The shards' files as they are now. A slow storage is asked about all of them at once.
+std::vector<OpenFile> open_all(const std::vector<const Shard*>& shards) {
+  std::map<read::Storage*, std::vector<const std::string*>> slow_names;
+  for (const Shard* shard : shards) {
+    const ShardFile& file = shard->file();
+    if (!file.storage->is_slow()) continue;
+    auto& names = slow_names[file.storage.get()];
+    names.insert(names.end(), {&file.name, &file.index_name});
+  }
+  for (const auto& [storage, names] : slow_names) storage->look_up(names.data(), names.size());
+
+  std::vector<OpenFile> files;
+  const std::string* checked_index = nullptr;
+  for (const Shard* shard : shards) {
+    const ShardFile& file = shard->file();
+    read::Version version = file.index_version;
+    if (file.name != file.index_name) version = file.storage->version(file.name);
+    if (!checked_index || *checked_index != file.index_name) {
+      if (file.storage->version(file.index_name) != file.index_version)
+        throw read::FileChanged("'" + file.index_name + "' changed while it was being read.");
+      checked_index = &file.index_name;
+    }
+    if (version == read::kAbsent) {
+      throw read::ReadError("Cannot read '" + file.name + "': there is no such file, though '" +
+                            file.index_name + "' lists it.");
+    }
+    files.push_back(shard->open(version));
+  }
+  return files;
+}
+
+read::CacheKey key_of(const OpenFile& file, std::size_t group, const Unit& unit) {
+  // The size is part of the key, because an index.json may give the same file another.
+  return {read::mix(read::mix(file.version, unit.size_bytes), "records"),
+          2 * std::uint64_t{group} + unit.has_records};
+}
+
+void decode_unit(const Shard& shard, std::size_t group, const Unit& unit, const std::byte* stored,
+                 std::byte* output, read::Counters& counters) {
+  naming_file(shard.file().name,
+              [&] { shard.decode(group, unit, {stored, unit.stored.size}, output); });
+  if (unit.has_records) counters.bytes_decoded += unit.size_bytes;
+}
+
+void load_unit(const Shard& shard, const OpenFile& file, std::size_t group, const Unit& unit,
+               std::byte* output, read::Counters& counters) {
+  Gather gather(&counters);
+  std::byte* stored = gather.scratch(unit.stored.size);
+  gather.add(file, unit.stored.offset, unit.stored.size, stored);
+  gather.then([&] { decode_unit(shard, group, unit, stored, output, counters); });
+  gather.flush();
+}
+
+bool takes_whole_records(const Schema& schema) {
+  const auto has_window = [](const Column& column) { return column.window > 0; };
+  return schema.columns.size() >= schema.stored_sizes.size() &&
+         std::none_of(schema.columns.begin(), schema.columns.end(), has_window);
+}
+
+}  // namespace
+
+// One call of read(). Records in a decoded unit are delivered while that is leased. The others
+// are located, and then fetched, all together.
+class RecordReader::Batch {
+ public:
+  Batch(const RecordReader& reader, const std::vector<std::int64_t>& indices, std::uint64_t seed,
+        Sink& sink, const std::atomic<bool>* cancelled)
+      : reader_(reader),
+        counters_(*reader.counters_),
+        sink_(sink),
+        cancelled_(cancelled),
+        items_(indices.size()),
+        gather_(&counters_) {
+    std::vector<std::size_t> slots(indices.size());
+    std::iota(slots.begin(), slots.end(), 0);
+    std::sort(slots.begin(), slots.end(), [&](auto a, auto b) { return indices[a] < indices[b]; });
+    std::vector<const Shard*> shards;
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      const std::int64_t index = indices[slots[i]];
+      const std::size_t shard_number = reader.shard_of(index);
+      Item& item = items_[i];
+      item.slot = slots[i];
+      item.shard = reader.shards_[shard_number].get();
+      item.number = index - reader.starts_[shard_number];
+      item.draw = read::mix(seed, static_cast<std::uint64_t>(index));
+      const std::size_t group = item.shard->group_of(item.number);
+      const bool is_new_shard = shards.empty() || shards.back() != item.shard;
+      if (is_new_shard) shards.push_back(item.shard);
+      if (is_new_shard || runs_.back().group != group)
+        runs_.push_back({item.shard, shards.size() - 1, group, &item, &item});
+      ++runs_.back().end;
+    }
+    files_ = open_all(shards);
+  }
+
+  void run() {
+    for (Run& run : runs_) {
+      if (is_cancelled()) return;
+      begin(run);
+    }
+    // No lease may be left to fill while this thread waits for another's.
+    if (has_units_pending_) gather_.flush();
+    for (Run* run : busy_) {
+      if (is_cancelled()) return;
+      wait_for(*run);
+    }
+    finish_those_in_files();
+  }
+
+ private:
+  struct Item {
+    std::size_t slot = 0;
+    const Shard* shard = nullptr;
+    std::int64_t number = 0;
+    std::uint64_t draw = 0;
+    Record record;
+    std::optional<Sample> sample;
+  };
+
+  // The items of one group.
+  struct Run {
+    const Shard* shard;
+    std::size_t file, group;
+    Item *begin, *end;
+    Unit unit = {};
+    Lease lease = {};
+  };
+
+  bool is_cancelled() const { return cancelled_ && cancelled_->load(std::memory_order_relaxed); }
+  read::CacheKey key(const Run& run) const { return key_of(files_[run.file], run.group, run.unit); }
+
+  void begin(Run& run) {
+    std::optional<Unit> unit = run.shard->unit(run.group);
+    if (const auto bulk = reader_.bulk_unit(*run.shard, run.group)) {
+      run.unit = *bulk;
+      if (reader_.announcements_ > 0) {
+        unit = bulk;
+      } else if ((run.lease =
+                      reader_.cache_->acquire(key(run), bulk->size_bytes, Mode::kIfReady))) {
+        ++counters_.cache_hits;  // A sampler in another process has read ahead.
+        return serve_lease(run);
+      }
+    }
+    if (!unit) {
+      for (Item* item = run.begin; item != run.end; ++item) {
+        run.shard->place(item->record, item->number, files_[run.file], gather_);
+        in_files_.push_back(item);
+      }
+      return;
+    }
+    run.unit = *unit;
+    if (reader_.is_cached(*run.shard, run.group, *unit)) {
+      run.lease = reader_.cache_->acquire(key(run), unit->size_bytes, Mode::kIfRoom);
+      if (!run.lease) return busy_.push_back(&run);
+      ++(run.lease.must_fill() ? counters_.cache_misses : counters_.cache_hits);
+      if (!run.lease.must_fill()) return serve_lease(run);
+    }
+    load(run);
+  }
+
+  void load(Run& run) {
+    const OpenFile& file = files_[run.file];
+    std::byte* stored = gather_.scratch(run.unit.stored.size);
+    gather_.add(file, run.unit.stored.offset, run.unit.stored.size, stored);
+    gather_.then([this, &run, stored] {
+      std::byte* output = run.lease ? run.lease.data() : uncached_.get(run.unit.size_bytes);
+      decode_unit(*run.shard, run.group, run.unit, stored, output, counters_);
+      if (!run.lease) return serve(run, output);
+      run.lease.publish();
+      serve_lease(run);
+    });
+    // Holding many leases keeps other readers waiting, which only a network is worth.
+    has_units_pending_ = file.storage->is_slow() && !gather_.is_full();
+    if (!has_units_pending_) gather_.flush();
+  }
+
+  void wait_for(Run& run) {
+    run.lease = reader_.cache_->get(key(run), run.unit.size_bytes, counters_, [&](std::byte* to) {
+      load_unit(*run.shard, files_[run.file], run.group, run.unit, to, counters_);
+    });
+    serve_lease(run);
+  }
+
+  void serve_lease(Run& run) {
+    serve(run, run.lease.data());
+    run.lease.used(static_cast<std::uint32_t>(run.end - run.begin));
+    const Lease released = std::move(run.lease);
+  }
+
+  void serve(const Run& run, const std::byte* decoded) {
+    for (Item* item = run.begin; item != run.end; ++item) {
+      naming_file(run.shard->file().name, [&] {
+        run.shard->place(item->record, item->number, files_[run.file], run.unit, decoded);
+      });
+      if (item->record.is_in_file()) {
+        in_files_.push_back(item);
+      } else {
+        parse(*item);
+        deliver(*item);
+      }
+    }
+  }
+
+  void parse(Item& item) {
+    const ShardFile& file = item.shard->file();
+    const auto find = [&] { return find_values(*file.schema, item.record, item.draw); };
+    item.sample = naming_file(file.name, find, item.number);
+  }
+
+  // A small record is read whole, which is quicker than finding out which part is needed.
+  static bool wants_whole(const Item& item) {
+    const Schema& schema = *item.shard->file().schema;
+    const std::uint64_t small_bytes = item.record.is_slow() ? 1 << 20 : 16 << 10;
+    return !schema.stored_sizes.empty() && takes_whole_records(schema) &&
+           item.record.size() <= small_bytes;
+  }
+
+  void finish_those_in_files() {
+    const auto is_placed = [](const Item* item) { return item->record.is_placed(); };
+    if (!std::all_of(in_files_.begin(), in_files_.end(), is_placed)) gather_.flush();
+    for (bool has_misses = true; has_misses;) {
+      has_misses = false;
+      for (Item* item : in_files_) {
+        if (item->sample) continue;
+        if (!wants_whole(*item) || item->record.peek({0, item->record.size()})) parse(*item);
+        item->record.fetch_misses(gather_);
+        has_misses |= !item->sample;
+      }
+      if (has_misses) gather_.flush();
+    }
+    for (Item* item : in_files_) {
+      if (is_cancelled()) return;
+      deliver(*item);
+      if (gather_.is_full()) gather_.flush();
+    }
+    gather_.flush();
+  }
+
+  void deliver(Item& item) {
+    targets_.clear();
+    sink_.accept(item.slot, *item.sample, targets_);
+    std::uint64_t delivered_bytes = 0;
+    for (std::size_t i = 0; i < targets_.size(); ++i) {
+      const Span span = item.sample->values[i].span;
+      const Sink::Target target = targets_[i];
+      delivered_bytes += span.size;
+      if (const std::byte* bytes = item.record.loaded(span)) {
+        target.converter ? target.converter->convert(bytes, target.into)
+                         : void(std::memcpy(target.into, bytes, span.size));
+      } else if (target.converter) {
+        std::byte* stored = gather_.scratch(span.size);
+        fetch(item, span, stored, false);
+        gather_.then([=] { target.converter->convert(stored, target.into); });
+      } else {
+        fetch(item, span, target.into, true);
+      }
+    }
+    counters_.bytes_delivered += delivered_bytes;
+  }
+
+  void fetch(Item& item, Span span, std::byte* into, bool may_flush) {
+    Checksum* checksum = item.record.checksum.get();
+    if (!checksum || span.size != item.record.size()) return item.record.fetch(span, into, gather_);
+    const std::uint64_t slice_bytes = may_flush ? Gather::kLocalBytes : span.size;
+    for (std::uint64_t done = 0; done < span.size; done += slice_bytes) {
+      const read::ByteView slice{into + done, std::min(slice_bytes, span.size - done)};
+      item.record.fetch({done, slice.size}, into + done, gather_);
+      gather_.then([checksum, slice] { checksum->hash.add(slice); });
+      if (may_flush && gather_.is_full()) gather_.flush();
+    }
+    gather_.then([checksum, &item] {
+      const auto check = [checksum] {
+        if (checksum->hash.value() != checksum->expected) throw Damage("it fails its checksum");
+      };
+      naming_file(item.shard->file().name, check, item.number);
+    });
+  }
+
+  // Room for a unit that bypasses the cache, reused from batch to batch.
+  struct Uncached {
+    std::byte* get(std::size_t size_bytes) { return buffer().resize(size_bytes); }
+    ~Uncached() { buffer().release_if_large(); }
+    static read::Buffer& buffer() {
+      thread_local read::Buffer kept;
+      return kept;
+    }
+  };
+
+  const RecordReader& reader_;
+  read::Counters& counters_;
+  Sink& sink_;
+  const std::atomic<bool>* cancelled_;
+  std::vector<Item> items_;
+  std::vector<Run> runs_;
+  std::vector<OpenFile> files_;
+  std::vector<Run*> busy_;
+  std::vector<Item*> in_files_;
+  std::vector<Sink::Target> targets_;
+  bool has_units_pending_ = false;
+  Uncached uncached_;
+  Gather gather_;
+};
+
+RecordReader::RecordReader(std::vector<std::shared_ptr<const Shard>> shards,
+                           std::shared_ptr<read::Counters> counters)
+    : shards_(std::move(shards)), starts_{0}, counters_(std::move(counters)) {
+  for (const auto& shard : shards_) starts_.push_back(starts_.back() + shard->record_count());
+}
+
+void RecordReader::use_cache(std::shared_ptr<read::ChunkCache> cache, bool keeps_single_records) {
+  cache_ = std::move(cache);
+  keeps_single_records_ = keeps_single_records;
+}
+
+std::size_t RecordReader::shard_of(std::int64_t index) const {
+  if (index < 0 || index >= size()) throw std::out_of_range("no such record");
+  return std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
+}
+
+std::optional<Unit> RecordReader::bulk_unit(const Shard& shard, std::size_t group) const {
+  const auto unit = shard.bulk_unit(group);
+  const bool is_worthwhile = unit && cache_ && takes_whole_records(*shard.file().schema) &&
+                             unit->size_bytes <= cache_->budget_bytes() / 2;
+  return is_worthwhile ? unit : std::nullopt;
+}
+
+bool RecordReader::is_cached(const Shard& shard, std::size_t group, const Unit& unit) const {
+  const bool is_single = shard.first_record(group + 1) - shard.first_record(group) == 1;
+  return cache_ && (!is_single || !unit.has_records || keeps_single_records_);
+}
+
+Grouping RecordReader::grouping() const {
+  Grouping grouping;
+  for (std::size_t number = 0; number < shards_.size(); ++number) {
+    const Shard& shard = *shards_[number];
+    for (std::size_t group = 0; group < shard.group_count(); ++group) {
+      const std::int64_t first = shard.first_record(group);
+      const std::int64_t records = shard.first_record(group + 1) - first;
+      if (records == 0) continue;
+      grouping.starts.push_back(starts_[number] + first);
+      auto unit = shard.unit(group);
+      if (unit && !unit->has_records) grouping.table_bytes += unit->size_bytes;
+      if (const auto bulk = bulk_unit(shard, group)) unit = bulk;
+      if (!unit || !unit->has_records) continue;
+      grouping.total_bytes += unit->size_bytes;
+      if (records > 1)
+        grouping.largest_bytes = std::max<std::uint64_t>(grouping.largest_bytes, unit->size_bytes);
+    }
+  }
+  grouping.starts.push_back(size());
+  return grouping;
+}
+
+void RecordReader::read(const std::vector<std::int64_t>& indices, std::uint64_t seed, Sink& sink,
+                        const std::atomic<bool>* cancelled) const {
+  Batch(*this, indices, seed, sink, cancelled).run();
+}
+
+std::uint64_t RecordReader::announce(const std::vector<std::int64_t>& indices) {
+  struct Need {
+    std::size_t shard, group;
+    Unit unit;
+    std::uint32_t uses;
+  };
+  std::vector<Need> needs;
+  std::vector<const Shard*> shards;
+  std::map<std::pair<std::size_t, std::size_t>, std::size_t> need_of_group;
+  for (const std::int64_t index : indices) {
+    const std::size_t number = shard_of(index);
+    const Shard& shard = *shards_[number];
+    const std::size_t group = shard.group_of(index - starts_[number]);
+    auto unit = bulk_unit(shard, group);
+    if (!unit) unit = shard.unit(group);
+    if (!unit || !unit->has_records || !is_cached(shard, group, *unit)) continue;
+    const auto [entry, is_new] = need_of_group.try_emplace({number, group}, needs.size());
+    if (is_new) {
+      needs.push_back({number, group, *unit, 0});
+      shards.push_back(&shard);
+    }
+    ++needs[entry->second].uses;
+  }
+  const std::vector<OpenFile> files = open_all(shards);
+  std::vector<read::Upcoming> upcoming;
+  for (std::size_t i = 0; i < needs.size(); ++i) {
+    const Need& need = needs[i];
+    const auto load = [shard = shards_[need.shard], file = files[i], need,
+                       counters = counters_](std::byte* output) {
+      load_unit(*shard, file, need.group, need.unit, output, *counters);
+    };
+    upcoming.push_back({cache_, key_of(files[i], need.group, need.unit), need.unit.size_bytes,
+                        need.uses, files[i].storage->is_slow(), load});
+  }
+  const std::uint64_t ticket = read_ahead_.announce(std::move(upcoming));
+  ++announcements_;
+  return ticket;
+}
+
+void RecordReader::retire(std::uint64_t ticket) {
+  --announcements_;
+  read_ahead_.retire(ticket);
+}
+
+}  // namespace fastloader::records

@@ -1,0 +1,135 @@
+#include "storage/highway_hash.h"
+
+#include <algorithm>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace fastloader::storage {
+namespace {
+
+using Lanes = HighwayHash::Lanes;
+using State = HighwayHash::State;
+
+std::uint64_t swap_halves(std::uint64_t lane) { return lane >> 32 | lane << 32; }
+
+// The byte shuffle that spreads the well-mixed middle bytes of the products of two lanes.
+void add_zipped(const std::uint64_t* from, std::uint64_t* to) {
+  const auto byte = [from](int source, int target) {
+    return (from[source / 8] >> 8 * (source % 8) & 0xff) << 8 * target;
+  };
+  to[0] += byte(3, 0) | byte(12, 1) | byte(2, 2) | byte(5, 3) | byte(14, 4) | byte(1, 5) |
+           byte(15, 6) | byte(0, 7);
+  to[1] += byte(11, 0) | byte(4, 1) | byte(10, 2) | byte(13, 3) | byte(9, 4) | byte(6, 5) |
+           byte(8, 6) | byte(7, 7);
+}
+
+void update(State& state, const Lanes& packet) {
+  for (int i = 0; i < 4; ++i) {
+    state.v1[i] += state.mul0[i] + packet[i];
+    state.mul0[i] ^= (state.v1[i] & 0xffffffff) * (state.v0[i] >> 32);
+    state.v0[i] += state.mul1[i];
+    state.mul1[i] ^= (state.v0[i] & 0xffffffff) * (state.v1[i] >> 32);
+  }
+  for (const int i : {0, 2}) add_zipped(&state.v1[i], &state.v0[i]);
+  for (const int i : {0, 2}) add_zipped(&state.v0[i], &state.v1[i]);
+}
+
+void absorb_portably(State& shared, const std::byte* bytes, std::size_t packets) {
+  State state = shared;  // A local cannot alias the input, so it stays in registers.
+  for (; packets > 0; --packets, bytes += 32) {
+    Lanes packet;
+    for (int i = 0; i < 4; ++i) packet[i] = read::load_little<std::uint64_t>(bytes + 8 * i);
+    update(state, packet);
+  }
+  shared = state;
+}
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"))) void absorb_avx2(State& state, const std::byte* bytes,
+                                                 std::size_t packets) {
+  const auto at = [](Lanes& lanes) { return reinterpret_cast<__m256i*>(lanes.data()); };
+  const __m256i zip = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7));
+  __m256i v0 = _mm256_loadu_si256(at(state.v0)), v1 = _mm256_loadu_si256(at(state.v1));
+  __m256i mul0 = _mm256_loadu_si256(at(state.mul0)), mul1 = _mm256_loadu_si256(at(state.mul1));
+  for (; packets > 0; --packets, bytes += 32) {
+    const __m256i packet = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes));
+    v1 = _mm256_add_epi64(_mm256_add_epi64(v1, packet), mul0);
+    mul0 = _mm256_xor_si256(mul0, _mm256_mul_epu32(v1, _mm256_srli_epi64(v0, 32)));
+    v0 = _mm256_add_epi64(v0, mul1);
+    mul1 = _mm256_xor_si256(mul1, _mm256_mul_epu32(v0, _mm256_srli_epi64(v1, 32)));
+    v0 = _mm256_add_epi64(v0, _mm256_shuffle_epi8(v1, zip));
+    v1 = _mm256_add_epi64(v1, _mm256_shuffle_epi8(v0, zip));
+  }
+  _mm256_storeu_si256(at(state.v0), v0);
+  _mm256_storeu_si256(at(state.v1), v1);
+  _mm256_storeu_si256(at(state.mul0), mul0);
+  _mm256_storeu_si256(at(state.mul1), mul1);
+}
+#endif
+
+}  // namespace
+
+HighwayHash::HighwayHash(const Lanes& key, [[maybe_unused]] bool vectorize)
+    : absorb_(absorb_portably) {
+#if defined(__x86_64__)
+  if (vectorize && __builtin_cpu_supports("avx2")) absorb_ = absorb_avx2;
+#endif
+  state_.mul0 = {0xdbe6d5d5fe4cce2f, 0xa4093822299f31d0, 0x13198a2e03707344, 0x243f6a8885a308d3};
+  state_.mul1 = {0x3bd39e10cb0ef593, 0xc0acf169b5f18a8c, 0xbe5466cf34e90c6c, 0x452821e638d01377};
+  for (int i = 0; i < 4; ++i) {
+    state_.v0[i] = state_.mul0[i] ^ key[i];
+    state_.v1[i] = state_.mul1[i] ^ swap_halves(key[i]);
+  }
+}
+
+HighwayHash& HighwayHash::add(read::ByteView bytes) {
+  const std::byte* next = bytes.data;
+  std::size_t left = bytes.size;
+  if (partial_bytes_ > 0) {
+    const std::size_t taken = std::min(left, kPacketBytes - partial_bytes_);
+    std::copy_n(next, taken, partial_.data() + partial_bytes_);
+    partial_bytes_ += taken;
+    if (partial_bytes_ < kPacketBytes) return *this;
+    absorb_(state_, partial_.data(), 1);
+    next += taken;
+    left -= taken;
+  }
+  absorb_(state_, next, left / kPacketBytes);
+  partial_bytes_ = left % kPacketBytes;
+  std::copy_n(next + (left - partial_bytes_), partial_bytes_, partial_.data());
+  return *this;
+}
+
+std::uint64_t HighwayHash::value() const {
+  State state = state_;
+  if (const std::size_t size = partial_bytes_; size > 0) {
+    const auto rotate = [size](std::uint32_t half) -> std::uint64_t {
+      return static_cast<std::uint32_t>(half << size | half >> (32 - size));
+    };
+    for (int i = 0; i < 4; ++i) {
+      state.v0[i] += (std::uint64_t{size} << 32) + size;
+      state.v1[i] = rotate(state.v1[i] >> 32) << 32 | rotate(state.v1[i] & 0xffffffff);
+    }
+    std::array<std::byte, kPacketBytes> packet{};
+    const std::size_t words_bytes = size & ~std::size_t{3}, odd_bytes = size & 3;
+    std::copy_n(partial_.data(), words_bytes, packet.data());
+    if (size >= 16) {
+      std::copy_n(partial_.data() + size - 4, 4, packet.data() + 28);
+    } else if (odd_bytes > 0) {
+      packet[16] = partial_[words_bytes];
+      packet[17] = partial_[words_bytes + odd_bytes / 2];
+      packet[18] = partial_[size - 1];
+    }
+    absorb_(state, packet.data(), 1);
+  }
+  for (int round = 0; round < 4; ++round) {
+    const Lanes& v0 = state.v0;
+    update(state, {swap_halves(v0[2]), swap_halves(v0[3]), swap_halves(v0[0]), swap_halves(v0[1])});
+  }
+  return state.v0[0] + state.v1[0] + state.mul0[0] + state.mul1[0];
+}
+
+}  // namespace fastloader::storage
