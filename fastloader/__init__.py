@@ -3,8 +3,10 @@
 from fastloader.data.array import Array, open
 from fastloader.data.array_dataset import ArrayDataset
 from fastloader.data.cache import Cache
+from fastloader.data.chunk_shuffle import ChunkShuffleSampler
 from fastloader.data.convert import Convert
 from fastloader.data.file_dataset import FileDataset
+from fastloader.data.records import RecordDataset
 from fastloader.handles.lazy import LazyHandle
 from fastloader.loader import DataLoader
 from fastloader.packed_list import PackedList
@@ -14,11 +16,13 @@ __all__ = [
     "Array",
     "ArrayDataset",
     "Cache",
+    "ChunkShuffleSampler",
     "Convert",
     "DataLoader",
     "FileDataset",
     "LazyHandle",
     "PackedList",
+    "RecordDataset",
     "numpy_collate",
     "open",
 ]

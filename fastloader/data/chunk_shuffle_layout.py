@@ -1,0 +1,116 @@
+"""Which samples of a dataset share a chunk, also through Subset and ConcatDataset."""
+
+import math
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from fastloader.data.chunking import Chunking
+
+# Data without chunks is cut into this many runs at most, to bound the sampler's memory.
+_MAX_PLAIN_RUNS = 1 << 18
+
+
+@dataclass(frozen=True)
+class ChunkGroups:
+    """A dataset's samples by chunk: chunk c has `order[edges[c] : edges[c + 1]]`."""
+
+    edges: np.ndarray
+    order: np.ndarray | None  # None: the samples are grouped as they stand.
+    chunks_in_budget: int | None  # None: no limit.
+
+    @cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(
+            b"" if self.order is None else self.order.data, zlib.crc32(self.edges.data)
+        )
+
+    def samples(self, chunks: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        positions = self.edges[chunks] + offsets
+        return positions if self.order is None else self.order[positions]
+
+
+def group_by_chunk(dataset: Any) -> ChunkGroups:
+    nest = _Nest()
+    starts, chunks = nest.runs(dataset)
+    size = len(dataset)
+    held = min(nest.chunks_in_budget, default=None)
+    edges = np.append(starts, size)
+    if len(np.unique(chunks)) == len(chunks):
+        return ChunkGroups(edges, None, held)
+    chunk_of_sample = np.repeat(chunks, np.diff(edges))
+    order = np.argsort(chunk_of_sample, kind="stable")
+    return ChunkGroups(np.append(_run_starts(chunk_of_sample[order]), size), order, held)
+
+
+def _run_starts(labels: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.diff(labels, prepend=-1))
+
+
+class _Nest:
+    """Numbers the chunks of all the datasets in a nest, each dataset once."""
+
+    def __init__(self) -> None:
+        self.chunks_in_budget: list[int] = []
+        self._leaves: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._chunk_count = 0
+
+    def runs(self, dataset: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The first sample and the chunk of each run of neighbours in one chunk."""
+        if len(dataset) == 0:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        if isinstance(dataset, Subset):
+            return self._subset_runs(dataset)
+        if isinstance(dataset, ConcatDataset):
+            starts, chunks = zip(*map(self.runs, dataset.datasets), strict=True)
+            offsets = [0, *dataset.cumulative_sizes[:-1]]
+            moved = [part + offset for part, offset in zip(starts, offsets, strict=True)]
+            return np.concatenate(moved), np.concatenate(chunks)
+        if id(dataset) not in self._leaves:
+            self._leaves[id(dataset)] = self._leaf_runs(dataset)
+        return self._leaves[id(dataset)]
+
+    def _subset_runs(self, subset: Any) -> tuple[np.ndarray, np.ndarray]:
+        starts, chunks = self.runs(subset.dataset)
+        size, wanted = len(subset.dataset), subset.indices
+        if isinstance(wanted, range) and wanted.step > 0 and wanted[0] >= 0 and wanted[-1] < size:
+            firsts = np.clip(-((wanted.start - starts) // wanted.step), 0, len(wanted))
+            used = np.diff(firsts, append=len(wanted)) > 0
+            return firsts[used], chunks[used]
+        indices = np.asarray(wanted, dtype=np.int64)
+        outside = indices[(indices < -size) | (indices >= size)]
+        if len(outside):
+            raise IndexError(f"A Subset holds index {outside[0]} of a dataset of {size:,} samples.")
+        labels = chunks[np.searchsorted(starts, indices % size, side="right") - 1]
+        firsts = _run_starts(labels)
+        return firsts, labels[firsts]
+
+    def _leaf_runs(self, dataset: Any) -> tuple[np.ndarray, np.ndarray]:
+        size, chunkings = len(dataset), _chunkings_of(dataset)
+        if chunkings:
+            largest = max(chunkings, key=lambda chunking: chunking.chunk_bytes)
+            if group_bytes := sum(c.chunk_bytes for c in chunkings if c.is_decoded):
+                self.chunks_in_budget.append(largest.budget_bytes // group_bytes)
+            starts = np.asarray(largest.starts, np.int64)
+            starts = np.unique(starts[starts < size])
+        else:
+            starts = np.arange(0, size, math.ceil(size / _MAX_PLAIN_RUNS))
+        chunks = np.arange(len(starts)) + self._chunk_count
+        self._chunk_count += len(starts)
+        return starts, chunks
+
+
+def _chunkings_of(dataset: Any) -> list[Chunking]:
+    readers = [dataset]
+    if not hasattr(type(dataset), "_chunking"):
+        # A user's own class is taken to read row i of the arrays of its length for sample i.
+        readers = [
+            value
+            for value in getattr(dataset, "__dict__", {}).values()
+            if hasattr(type(value), "_chunking") and len(value) == len(dataset)
+        ]
+    return [chunking for reader in readers if (chunking := reader._chunking()) is not None]

@@ -1,0 +1,192 @@
+"""The order of ChunkShuffleSampler, as a pure function of a few integers.
+
+The chunks are shuffled and laid end to end, and each rank takes an equal stretch of that line.
+A rank mixes its pieces `width` at a time: piece j is spread evenly over steps j-width+1 to j, so
+one piece enters as one leaves and never all at once. Steps before the first full one and after
+the last are merged into those, so that an epoch neither begins nor ends on a single chunk.
+
+A piece gives up its samples front to back, in an order private to its chunk. What is left at any
+moment is therefore a list of pieces again, which can be divided among another number of ranks.
+
+All randomness is integer hashing, so a checkpoint does not depend on NumPy's version.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+# Samples put in order at once: enough to hide NumPy's overhead, too few to delay a batch.
+_ROUND_SAMPLES = 1 << 14
+_STEP_BITS = 24
+
+
+def _scramble(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _draw(key: int, counters: np.ndarray) -> np.ndarray:
+    return _scramble(counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key))
+
+
+def _below(random: np.ndarray, bound: np.ndarray | int) -> np.ndarray:
+    return (random >> np.uint64(1)).astype(np.int64) % bound
+
+
+def derive_key(*numbers: int) -> int:
+    key = 0
+    for number in numbers:
+        key = int(_draw(key, np.array([(number + 1) % 2**64], np.uint64))[0])
+    return key
+
+
+def permute(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Send each position through the permutation of range(size) that its key selects."""
+    rows = np.ceil(np.sqrt(sizes)).astype(np.int64)
+    columns = -(-sizes // rows)
+    row, column = np.divmod(positions, columns)
+    for turn in range(3):  # A Feistel network on a grid just large enough.
+        salted = keys + np.uint64(turn << 56)
+        row = (row + _below(_scramble(salted + column.astype(np.uint64)), rows)) % rows
+        column = (column + _below(_scramble(~salted + row.astype(np.uint64)), columns)) % columns
+    moved = row * columns + column
+    outside = moved >= sizes
+    if outside.any():
+        moved[outside] = permute(moved[outside], sizes[outside], keys[outside])
+    return moved
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Stretches of chunks: `count` samples from position `first` of the chunk's own order."""
+
+    chunk: np.ndarray
+    first: np.ndarray
+    count: np.ndarray
+
+    @classmethod
+    def shuffled(cls, chunk_sizes: np.ndarray, key: int) -> "Pieces":
+        order = np.argsort(_draw(key, np.arange(len(chunk_sizes))), kind="stable")
+        return cls(order, np.zeros_like(order), chunk_sizes[order])
+
+    @classmethod
+    def joined(cls, parts: list["Pieces"]) -> "Pieces":
+        columns = zip(*((part.chunk, part.first, part.count) for part in parts), strict=True)
+        return cls(*(np.concatenate(column) for column in columns))
+
+    def shares(self, ranks: int, wanted: range) -> Iterator["Pieces"]:
+        """The stretches of the `wanted` ranks. Their sizes differ by one sample at most."""
+        ends = np.cumsum(self.count)
+        each, extra = divmod(int(ends[-1]) if len(ends) else 0, ranks)
+        for rank in wanted:
+            begin = rank * each + min(rank, extra)
+            end = begin + each + (rank < extra)
+            low = int(np.searchsorted(ends, begin, side="right"))
+            part = slice(low, int(np.searchsorted(ends, end)) + 1 if end > begin else low)
+            starts = ends[part] - self.count[part]
+            skipped = np.maximum(begin - starts, 0)
+            count = np.minimum(ends[part], end) - starts - skipped
+            yield Pieces(self.chunk[part], self.first[part] + skipped, count)
+
+    def without(self, taken: np.ndarray) -> "Pieces":
+        left = taken < self.count
+        return Pieces(self.chunk[left], (self.first + taken)[left], (self.count - taken)[left])
+
+
+@dataclass(frozen=True)
+class _Round:
+    """Pieces from number `base` on go from `before` samples given to `after`."""
+
+    number: int
+    base: int
+    before: np.ndarray
+    after: np.ndarray
+
+
+class Mix:
+    """The order in which one rank reads its pieces."""
+
+    def __init__(self, pieces: Pieces, width: int, key: int) -> None:
+        self.pieces = pieces
+        self.size = int(pieces.count.sum())
+        self._width = max(1, min(width, len(pieces.count)))
+        self._last_step = len(pieces.count) - self._width
+        self._key = key
+        # Without it, pieces shorter than `width` would all give their samples at the same age.
+        self._dither = _draw(key, np.arange(len(pieces.count)))
+
+    def positions(self, skip: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks of (chunk, position in the chunk's own order), after the first `skip`."""
+        for round_, done in self._rounds_from(skip):
+            piece, given = self._order(round_)
+            piece, given = piece[done:], given[done:]
+            yield self.pieces.chunk[piece], self.pieces.first[piece] + given
+
+    def left_after(self, consumed: int) -> Pieces:
+        taken = self.pieces.count.copy()
+        for round_, done in self._rounds_from(consumed):
+            taken[round_.base :] = 0
+            taken[round_.base : round_.base + len(round_.before)] = round_.before
+            taken += np.bincount(self._order(round_)[0][:done], minlength=len(taken))
+            break
+        return self.pieces.without(taken)
+
+    def _rounds_from(self, skip: int) -> Iterator[tuple[_Round, int]]:
+        for round_ in self._rounds():
+            size = int((round_.after - round_.before).sum())
+            if skip < size:
+                yield round_, skip
+            skip = max(0, skip - size)
+
+    def _rounds(self) -> Iterator[_Round]:
+        target = min(max(_ROUND_SAMPLES, self._width), 1 << (_STEP_BITS - 1))
+        ends = np.cumsum(self.pieces.count)
+        step = number = 0
+        while step <= self._last_step:
+            stop = step + 1
+            if 0 < step < self._last_step:  # The merged steps are large enough by themselves.
+                reach = int(np.searchsorted(ends, ends[step - 1] + target, side="right"))
+                stop = min(max(reach, stop), self._last_step)
+            live = slice(step, stop + self._width - 1)
+            before = self._given_before(step, live)
+            amount = self._given_before(stop, live) - before
+            parts = max(1, int(amount.sum()) // target) if stop == step + 1 else 1
+            dither = _below(self._dither[live], parts)
+            reached = before
+            for part in range(1, parts + 1):
+                following = before + (amount * part + dither) // parts
+                yield _Round(number, step, reached, following)
+                reached, number = following, number + 1
+            step = stop
+
+    def _given_before(self, step: int, live: slice) -> np.ndarray:
+        count = self.pieces.count[live]
+        if step == 0 or step > self._last_step:
+            return count * (step > 0)
+        age = step - np.arange(live.start, live.stop) + self._width - 1
+        given = (count * age + _below(self._dither[live], self._width)) // self._width
+        return np.clip(given, 0, count)
+
+    def _order(self, round_: _Round) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample of the round in turn: its piece, and how many that gave before it."""
+        amount = round_.after - round_.before
+        piece = np.repeat(np.arange(len(amount)) + round_.base, amount)
+        given = np.arange(len(piece)) + np.repeat(round_.after - np.cumsum(amount), amount)
+        # The inverse of _given_before: the step that gives each sample.
+        due = (given + 1) * self._width - _below(self._dither[piece], self._width)
+        step = np.clip(piece - self._width - (-due // self.pieces.count[piece]), 0, self._last_step)
+        luck = _draw(derive_key(self._key, round_.number), np.arange(len(piece)))
+        rank = (step - round_.base).astype(np.uint64) << np.uint64(64 - _STEP_BITS)
+        piece = piece[np.argsort(rank | (luck >> np.uint64(_STEP_BITS)), kind="stable")]
+        in_turn = np.empty_like(given)
+        in_turn[np.argsort(piece, kind="stable")] = given
+        return piece, in_turn
+
+
+def offsets_in_chunks(
+    chunks: np.ndarray, positions: np.ndarray, chunk_sizes: np.ndarray, key: int
+) -> np.ndarray:
+    return permute(positions, chunk_sizes[chunks], _draw(key, chunks))

@@ -1,0 +1,87 @@
+"""What the clients of all protocols share: their interface, timeouts and retries."""
+
+import asyncio
+import math
+import os
+import random
+import resource
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple, Protocol, TypeVar
+
+Result = TypeVar("Result")
+
+_MAX_FAILURES = 12  # With the pauses below, about ten seconds of a server that refuses.
+_MAX_TIMEOUTS = 3
+_jitter = random.SystemRandom()  # The global generator is the user's.
+
+
+class Facts(NamedTuple):
+    size: int
+    validator: str | None  # Changes with the contents. None if the server offers nothing that does.
+
+
+class Transient(Exception):
+    """A failure that the next attempt may not meet."""
+
+
+class Client(Protocol):
+    """One attempt at each operation. Used on the I/O thread only."""
+
+    async def describe(self, url: str) -> Facts | None:
+        """None if there is no such file."""
+
+    async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
+        """The bytes, and the file that they came from: None if it is gone or too short."""
+
+    async def children(self, url: str) -> list[str]: ...
+
+    async def glob(self, pattern: str) -> list[str]: ...
+
+    async def close(self) -> None: ...
+
+
+def timeout_s() -> float:
+    """How long a request may make no progress."""
+    text = os.environ.get("FASTLOADER_REMOTE_TIMEOUT", "10")
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"FASTLOADER_REMOTE_TIMEOUT must be a number of seconds, not {text!r}.")
+    return seconds
+
+
+def max_in_flight() -> int:
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 128 if descriptors == resource.RLIM_INFINITY else max(2, min(128, descriptors // 8))
+
+
+async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    failures = timeouts = 0
+    while True:
+        try:
+            return await attempt()
+        except (asyncio.TimeoutError, TimeoutError):
+            timeouts += 1
+            if timeouts == _MAX_TIMEOUTS:
+                raise TimeoutError(
+                    f"Cannot read {url!r}: it timed out {timeouts} times, after {timeout_s():g} s "
+                    "each. FASTLOADER_REMOTE_TIMEOUT sets how long to wait."
+                ) from None
+        except Transient as error:
+            failures += 1
+            if failures == _MAX_FAILURES:
+                message = f"Cannot read {url!r}: {error} (tried {failures} times)."
+                raise ConnectionError(message) from error.__cause__
+            await asyncio.sleep(min(2.0, 0.01 * 2**failures) * _jitter.uniform(0.5, 1.0))
+
+
+async def all_or_first_error(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        raise

@@ -1,0 +1,184 @@
+"""Ranges from S3, with the credentials and settings that s3fs finds.
+
+botocore spends several times as long on a request as aiohttp does, so it only signs a URL for
+each object, and the ranges go over plain HTTP. Wherever that fails (a proxy, a private certificate
+authority, a bucket in another region, a policy against signed URLs), botocore makes the request.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import botocore.exceptions
+import fsspec
+import yarl
+
+from fastloader.storage.http_client import HttpClient, check_status, validator_of
+from fastloader.storage.requests import Facts, Transient, max_in_flight, timeout_s
+
+Result = TypeVar("Result")
+
+_SIGNED_FOR_S = 900
+_REUSED_FOR_S = 300  # botocore renews temporary credentials ten minutes before they end.
+_MAX_SIGNED_URLS = 1 << 14
+
+
+@contextlib.contextmanager
+def _botocore_errors(url: str) -> Iterator[None]:
+    errors = botocore.exceptions
+    try:
+        yield
+    except errors.ClientError as error:
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        if status in (404, 416):
+            raise FileNotFoundError(url) from error
+        check_status(url, status, error.response.get("Error", {}).get("Code"))
+        raise
+    except errors.NoCredentialsError as error:
+        raise PermissionError(
+            f"Cannot read {url!r}: no AWS credentials were found. For a public bucket, set "
+            "FSSPEC_S3_ANON=true."
+        ) from error
+    except (errors.ReadTimeoutError, errors.ConnectTimeoutError) as error:
+        raise TimeoutError from error
+    except asyncio.TimeoutError:
+        raise
+    except errors.SSLError as error:
+        raise OSError(f"Cannot read {url!r}: {error}") from error
+    except (
+        errors.HTTPClientError,
+        errors.ConnectionError,
+        errors.IncompleteReadError,
+        aiohttp.ClientError,
+    ) as error:
+        raise Transient(f"{type(error).__name__}: {error}") from error
+    except errors.BotoCoreError as error:
+        raise OSError(f"Cannot read {url!r}: {error}") from error
+
+
+class S3Client:
+    def __init__(self, protocol: str) -> None:
+        self._protocol = protocol
+        files = self._files = fsspec.filesystem(
+            protocol, asynchronous=True, skip_instance_cache=True, use_listings_cache=False
+        )
+        files.retries = 1
+        files.config_kwargs = {
+            "connect_timeout": timeout_s(),
+            "read_timeout": timeout_s(),
+            "max_pool_connections": max_in_flight(),
+            "retries": {"total_max_attempts": 1},
+            "signature_version": "s3v4",
+            **files.config_kwargs,
+        }
+        self._connecting = asyncio.Lock()
+        self._client: Any = None
+        self._http = HttpClient(None)
+        self._signs = True
+        self._signed: dict[tuple[str, str], tuple[yarl.URL, float]] = {}
+
+    async def _connect(self) -> Any:
+        async with self._connecting:
+            if self._client is None:
+                client = await self._files.set_session()
+                host = yarl.URL(client.meta.endpoint_url).host or ""
+                if client.meta.config.proxies or (getproxies() and not proxy_bypass(host)):
+                    self._signs = False
+                self._client = client
+        return self._client
+
+    def _parameters(self, url: str) -> dict[str, str]:
+        bucket, key, version = self._files.split_path(url)
+        versioned = {"VersionId": version} if version else {}
+        secrets = self._files.s3_additional_kwargs.items()
+        encryption = {name: value for name, value in secrets if name.startswith("SSECustomer")}
+        return {"Bucket": bucket, "Key": key, **versioned, **encryption, **self._files.req_kw}
+
+    async def _sign(self, operation: str, url: str) -> yarl.URL:
+        signed, signed_at = self._signed.get((operation, url), (None, 0.0))
+        if signed is None or time.monotonic() - signed_at > _REUSED_FOR_S:
+            if len(self._signed) >= _MAX_SIGNED_URLS:
+                self._signed.clear()
+            text = await self._client.generate_presigned_url(
+                operation, self._parameters(url), _SIGNED_FOR_S
+            )
+            signed = yarl.URL(text, encoded=True)
+            self._signed[operation, url] = signed, time.monotonic()
+        return signed
+
+    async def _attempt(
+        self,
+        operation: str,
+        url: str,
+        plainly: Callable[[yarl.URL], Awaitable[Result]],
+        through_botocore: Callable[[], Awaitable[Result]],
+    ) -> Result:
+        with _botocore_errors(url):
+            if self._client is None:
+                await self._connect()
+            was_refused = False
+            if self._signs:
+                signed = await self._sign(operation, url)
+                try:
+                    return await plainly(signed)
+                except (asyncio.TimeoutError, TimeoutError):
+                    raise
+                except (Transient, OSError) as error:  # Never shown: it holds the signature.
+                    was_refused = isinstance(error, OSError)
+            result = await through_botocore()
+            if was_refused:
+                self._signs = False
+            return result
+
+    async def describe(self, url: str) -> Facts | None:
+        async def head() -> Facts | None:
+            reply = await self._client.head_object(**self._parameters(url))
+            headers = reply["ResponseMetadata"]["HTTPHeaders"]
+            return Facts(reply["ContentLength"], validator_of(headers))
+
+        if not self._parameters(url)["Key"]:
+            return None
+        try:
+            return await self._attempt("head_object", url, self._http.describe, head)
+        except FileNotFoundError:
+            return None
+
+    async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
+        async def get() -> tuple[bytes, Facts | None]:
+            span = f"bytes={offset}-{offset + size - 1}"
+            reply = await self._client.get_object(Range=span, **self._parameters(url))
+            headers = reply["ResponseMetadata"]["HTTPHeaders"]
+            total = int(reply.get("ContentRange", f"/{reply['ContentLength']}").rpartition("/")[2])
+            with contextlib.closing(reply["Body"]) as body:
+                if reply["ContentLength"] != size:
+                    return b"", None
+                return await body.read(), Facts(total, validator_of(headers))
+
+        try:
+            return await self._attempt(
+                "get_object", url, lambda signed: self._http.fetch(signed, offset, size), get
+            )
+        except FileNotFoundError:
+            return b"", None
+
+    async def children(self, url: str) -> list[str]:
+        with _botocore_errors(url):
+            await self._connect()
+            folder = self._files._strip_protocol(url) + "/"
+            paths = await self._files._ls(url, detail=False)
+        names = (path.removeprefix(folder).rstrip("/") for path in paths if path.startswith(folder))
+        return [name for name in names if name]
+
+    async def glob(self, pattern: str) -> list[str]:
+        with _botocore_errors(pattern):
+            await self._connect()
+            return [f"{self._protocol}://{path}" for path in await self._files._glob(pattern)]
+
+    async def close(self) -> None:
+        await self._http.close()
+        if self._client is not None:
+            await self._client.close()
