@@ -1,0 +1,184 @@
+"""An HTTP server on loopback that can be slow and unreliable. It runs as a process of its own.
+
+It serves a folder, or passes requests on to another loopback server. PUT /.settings changes how it
+behaves, and GET /.log gives and clears what it has served.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from email.utils import formatdate
+from http.client import HTTPConnection
+from urllib.parse import quote, unquote
+
+DEFAULTS = {
+    "latency_s": 0.0,
+    "drop": 0.0,  # The share of requests whose connection is cut, before or within the answer.
+    "busy": 0.0,  # The share that are answered 503.
+    "stall": False,  # True, or the method that is never answered.
+    "status": None,  # The answer to every request.
+    "ranges": True,
+    "head": True,
+    "listing": True,
+    "validators": ["ETag", "Last-Modified"],
+    "refuse_signed_urls": False,
+}
+
+
+class Server:
+    """The handle that a test holds."""
+
+    def __init__(self, target):
+        """`target` is a folder, or the port of the server behind."""
+        command = [sys.executable, __file__, str(target)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.port = int(self._process.stdout.readline())
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def _call(self, method, path, body=None):
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+            connection.request(method, path, body)
+            return json.load(connection.getresponse())
+
+    def behave(self, **settings):
+        """Everything that is not given goes back to its default."""
+        assert settings.keys() <= DEFAULTS.keys()
+        self._call("PUT", "/.settings", json.dumps(settings))
+
+    def take_log(self):
+        """Requests by method, bytes of bodies, and the most requests that were open at once."""
+        return self._call("GET", "/.log")
+
+    def close(self):
+        self._process.communicate()
+
+
+class _Service:
+    def __init__(self, target):
+        self.target = target
+        self.settings = dict(DEFAULTS)
+        self.luck = random.Random(0)
+        self.in_flight = 0
+        self.log = {}
+        self.take_log()
+
+    def take_log(self):
+        log, self.log = self.log, {"GET": 0, "HEAD": 0, "bytes": 0, "in_flight": 0, "faults": 0}
+        return log
+
+    async def serve(self, reader, writer):
+        with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+            while await self.serve_one(reader, writer):
+                await writer.drain()
+        writer.close()
+
+    async def serve_one(self, reader, writer):
+        request = await reader.readuntil(b"\r\n\r\n")
+        first, *lines = request.decode().rstrip().split("\r\n")
+        method, path, _ = first.split(" ")
+        headers = {name.lower(): value for name, _, value in (x.partition(": ") for x in lines)}
+        if path == "/.settings":
+            body = await reader.readexactly(int(headers["content-length"]))
+            self.settings = {**DEFAULTS, **json.loads(body)}
+        if path in ("/.settings", "/.log"):
+            writer.write(_reply(200, {}, json.dumps(self.take_log()).encode()))
+            return True
+        settings, log = self.settings, self.log
+        log[method] += 1
+        self.in_flight += 1
+        log["in_flight"] = max(log["in_flight"], self.in_flight)
+        try:
+            if settings["stall"] in (True, method):
+                return await reader.read() and False
+            if settings["latency_s"]:
+                await asyncio.sleep(settings["latency_s"])
+        finally:
+            self.in_flight -= 1
+        reply = await self.answer(request, method, path, headers)
+        if self.luck.random() < settings["drop"]:
+            log["faults"] += 1
+            writer.write(reply[: self.luck.choice([0, self.luck.randrange(len(reply))])])
+            return False
+        log["bytes"] += len(reply) - reply.index(b"\r\n\r\n") - 4
+        writer.write(reply)
+        return True
+
+    async def answer(self, request, method, path, headers):
+        settings = self.settings
+        if self.luck.random() < settings["busy"]:
+            self.log["faults"] += 1
+            return _reply(503)
+        if settings["status"]:
+            return _reply(settings["status"])
+        if settings["refuse_signed_urls"] and "X-Amz-Signature" in path:
+            return _reply(403)
+        if method == "HEAD" and not settings["head"]:
+            return _reply(405)
+        if self.target.isdigit():
+            return await self.pass_on(request, method)
+        reply = self.from_folder(unquote(path.partition("?")[0]), headers, method == "GET")
+        return reply if method == "GET" else reply[: reply.index(b"\r\n\r\n") + 4]
+
+    async def pass_on(self, request, method):
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(self.target))
+        writer.write(request[:-2] + b"Connection: close\r\n\r\n")
+        reply = await reader.read()
+        writer.close()
+        return reply.replace(b"Connection: close\r\n", b"", 1)
+
+    def from_folder(self, path, headers, wants_body):
+        local = self.target + path
+        if os.path.isdir(local) and self.settings["listing"]:
+            if not path.endswith("/"):
+                return _reply(301, {"Location": quote(path) + "/"})
+            names = [e.name + "/" * e.is_dir() for e in os.scandir(local)]
+            links = "".join(f'<a href="{quote(name)}">{name}</a>' for name in names)
+            return _reply(200, {"Content-Type": "text/html"}, links.encode())
+        if not os.path.isfile(local):
+            return _reply(404)
+        with open(local, "rb", 0) as file:
+            stat = os.fstat(file.fileno())
+            known = {
+                "ETag": f'"{stat.st_mtime_ns:x}-{stat.st_ino:x}"',
+                "Last-Modified": formatdate(stat.st_mtime, usegmt=True),
+            }
+            fields = {name: known[name] for name in self.settings["validators"]}
+            status, first, size = 200, 0, stat.st_size
+            if "range" in headers and self.settings["ranges"]:
+                first, last = map(int, headers["range"].removeprefix("bytes=").split("-"))
+                if first >= stat.st_size:
+                    return _reply(416, {"Content-Range": f"bytes */{stat.st_size}"})
+                status, size = 206, min(last + 1, stat.st_size) - first
+                fields["Content-Range"] = f"bytes {first}-{first + size - 1}/{stat.st_size}"
+            body = os.pread(file.fileno(), size, first) if wants_body else b""
+            return _reply(status, {**fields, "Content-Length": size}, body)
+
+
+def _reply(status, fields=None, body=b""):
+    fields = {"Date": formatdate(time.time(), usegmt=True), "Content-Length": len(body)} | (
+        fields or {}
+    )
+    lines = [f"HTTP/1.1 {status} Status", *(f"{name}: {value}" for name, value in fields.items())]
+    return "\r\n".join(lines).encode() + b"\r\n\r\n" + body
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+async def _main():
+    server = await asyncio.start_server(_Service(sys.argv[1]).serve, "127.0.0.1", 0, backlog=1024)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await asyncio.to_thread(sys.stdin.read)  # Until the test ends, however it ends.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())
