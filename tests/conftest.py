@@ -3,6 +3,8 @@ import multiprocessing
 import pytest
 import torch
 
+pytest.register_assert_rewrite("loader_kit")
+
 # Workers from a fork server then start in a moment, and take the same path as spawned ones.
 multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
 

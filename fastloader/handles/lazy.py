@@ -1,6 +1,8 @@
 """LazyHandle: an open file or connection for each worker."""
 
+import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,10 +22,23 @@ _opened = _Opened()
 _inherited: list[Any] = []
 
 
+# LMDB refuses to open a database twice in one process, so threads share one, which it allows.
+_process_wide: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+_opening = threading.RLock()
+
+
+def _is_lmdb(handle: object) -> bool:
+    return type(handle) is getattr(sys.modules.get("lmdb"), "Environment", None)
+
+
 def _forget_after_fork() -> None:
+    global _opening
     # Kept and not dropped: closing a parent's handle could flush its buffers or free its locks.
-    _inherited.extend(_opened.handles.values())
+    # LMDB's knows when it has been forked, and must go before the database can be opened again.
+    _inherited.extend(handle for handle in _opened.handles.values() if not _is_lmdb(handle))
     _opened.handles.clear()
+    _process_wide.clear()
+    _opening = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
@@ -52,13 +67,20 @@ class LazyHandle(Generic[T]):
             return _opened.handles[self]
         except KeyError:
             pass
-        handle = _opened.handles[self] = self._opener(*self._args, **self._kwargs)
+        with _opening if "lmdb" in sys.modules else contextlib.nullcontext():
+            handle = _process_wide.get(self, lambda: None)()
+            if handle is None:
+                handle = self._opener(*self._args, **self._kwargs)
+            if _is_lmdb(handle):
+                _process_wide[self] = weakref.ref(handle)
+        _opened.handles[self] = handle
         return handle
 
     def close(self) -> None:
         """Close the calling worker's object, if it opened one. The next use opens it again."""
-        close = getattr(_opened.handles.pop(self, None), "close", None)
-        if callable(close):
+        handle = _opened.handles.pop(self, None)
+        close = getattr(handle, "close", None)
+        if callable(close) and not _is_lmdb(handle):  # That closes when its last thread drops it.
             close()
 
     def __getattr__(self, name: str) -> Any:

@@ -14,7 +14,7 @@ from fastloader.pool.job import Job, PassPlan
 from fastloader.pool.process import ProcessPool, flush_streams, wind_up_process
 from fastloader.pool.shipment import Shipment, main_script, unship
 from fastloader.reuse import descriptors, settings, snapshot
-from fastloader.reuse.leftovers import Baseline
+from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
 from fastloader.reuse.walk import take_snapshot
 
 
@@ -85,6 +85,7 @@ class _SpawnedHost:
         self._channel = channel
         self._open_numbers = set(descriptors.describe(descriptors.open_numbers()))
         self._undo: list[snapshot.Watch] | str = []
+        note_users_exit_hooks()
         gc.freeze()
 
     def enter(self, parcel: Any) -> tuple[Job, Sequence[Any]]:

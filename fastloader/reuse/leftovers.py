@@ -6,14 +6,30 @@ import multiprocessing.resource_sharer
 import multiprocessing.util
 import sys
 import threading
+from typing import Any
 
 from fastloader.reuse import descriptors, origin, settings
 from fastloader.reuse.origin import Origin
 
 
-def _exit_hooks() -> tuple[int, int]:
+_users_exit_hooks: list[object] = []
+
+
+def note_users_exit_hooks() -> None:
+    """In a spawned worker, where atexit hooks run. Libraries add theirs as they are imported."""
+    register = atexit.register
+
+    def register_and_note(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if origin.of_module(sys._getframe(1).f_globals.get("__name__")) is Origin.USER:
+            _users_exit_hooks.append(function)
+        return register(function, *args, **kwargs)
+
+    atexit.register = register_and_note  # type: ignore[assignment]
+
+
+def _exit_hooks() -> int:
     finalizers = multiprocessing.util._finalizer_registry  # type: ignore[attr-defined]
-    return atexit._ncallbacks(), sum(priority is not None for priority, _ in list(finalizers))
+    return len(_users_exit_hooks) + sum(priority is not None for priority, _ in list(finalizers))
 
 
 def _runs_users_code(thread: threading.Thread) -> bool:
@@ -43,16 +59,13 @@ class Baseline:
         gc.collect()  # Cheap: everything older than the pass is frozen.
         if changed := settings.restore(self._settings):
             return f"a worker changed {changed}"
-        imported = list(sys.modules)[self._module_count :]
-        for name in imported:
+        for name in list(sys.modules)[self._module_count :]:
             if origin.of_module(name) is Origin.USER and hasattr(sys.modules[name], "__file__"):
                 return f"a worker imported {name}"
         for thread in set(threading.enumerate()) - self._threads:
             if not self._tolerates_libraries or _runs_users_code(thread):
                 return f"a worker left the thread {thread.name!r} running"
-        at_exit, finalizers = _exit_hooks()
-        from_import = self._tolerates_libraries and imported
-        if finalizers > self._exit_hooks[1] or (at_exit > self._exit_hooks[0] and not from_import):
+        if _exit_hooks() > self._exit_hooks:
             return "a worker registered an exit hook"
         opened = descriptors.describe(set(descriptors.open_numbers()) - self._open_numbers)
         for number, file in opened.items():

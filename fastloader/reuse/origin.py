@@ -99,7 +99,8 @@ def mentions(code: CodeType) -> Mentions:
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
         if operation.endswith(("_GLOBAL", "_GLOBALS")) or operation == "LOAD_NAME":
-            global_names[argument] = None
+            if argument.isidentifier():  # pytest's rewritten asserts add names that no user wrote.
+                global_names[argument] = None
         elif operation == "IMPORT_NAME":
             imports.append((argument, level))
         elif operation in ("LOAD_CONST", "LOAD_SMALL_INT") and type(argument) is int:

@@ -215,8 +215,7 @@ def test_the_ring_shrinks_after_a_burst_and_when_idle():
         burst = list(loader)
         grown = loader.stats().ring_bytes
         del burst
-        for _ in loader:
-            pass
+        collections.deque(loader, maxlen=0)
         assert 0 < loader.stats().ring_bytes < grown / 20
         assert eventually(lambda: loader.stats().ring_bytes == 0)
 

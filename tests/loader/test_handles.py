@@ -225,14 +225,18 @@ def test_lazy_sqlite_and_zip(tmp_path, options):
         assert epoch(loader).tolist() == [15, 16]
 
 
-def test_lazy_lmdb_that_the_parent_has_opened(tmp_path):
+@pytest.mark.parametrize("mode", ["process", "thread"])
+def test_lazy_lmdb_that_the_parent_has_opened(tmp_path, mode):
     lmdb = pytest.importorskip("lmdb")
     with lmdb.open(str(tmp_path)) as env, env.begin(write=True) as transaction:
         transaction.put(b"k", b"7")
     handle = LazyHandle(lmdb.open, str(tmp_path), readonly=True, lock=False)
     assert handle.stat()["entries"] == 1
-    with load(Calls(lambda index: int(handle.begin().get(b"k")), 8), "fork") as loader:
+    with load(
+        Calls(lambda index: int(handle.begin().get(b"k")), 8), "fork", worker_mode=mode
+    ) as loader:
         assert epoch(loader).tolist() == [7] * 8
+    assert handle.stat()["entries"] == 1
 
 
 def test_lazy_handle_forwards_and_pickles(tmp_path):
