@@ -148,10 +148,6 @@ class RecordDataset(NativeDataset):
             *users.values()
         ]
 
-    def _end_pass(self) -> None:
-        for store in {source.store for source in self._files.sources}:
-            store.end_pass()
-
 
 def _checked(index: Any, size: int) -> int:
     try:

@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-from fastloader import _core
+from fastloader import _core, pass_hooks
 from fastloader.formats.storage import Kind, LocalStore, Store
 from fastloader.storage.slow_file import SlowFile
 from fastloader.storage.staging import Staging
@@ -80,9 +80,6 @@ class UrlStore(Store):
     def refresh(self) -> None:
         self.core.refresh()
 
-    def end_pass(self) -> None:
-        end_pass()
-
 
 class DriveStore(LocalStore):
     def __init__(self, staging: Staging) -> None:
@@ -96,7 +93,8 @@ class DriveStore(LocalStore):
         self.staging.warn_if_failing()
 
 
-def end_pass() -> None:
+@pass_hooks.at_pass_end
+def _end_pass() -> None:
     """In a worker: forget what is known of every URL, and give up the thread and its sockets."""
     for store in list(_live):
         store.refresh()
