@@ -114,3 +114,18 @@ def test_the_sampler_decodes_each_shard_once_in_a_small_cache(tmp_path, mode):
     assert stored_bytes <= read_counters(dataset)["bytes_read"] <= 1.05 * stored_bytes
     with pytest.warns(UserWarning, match="ChunkShuffleSampler"):
         iter(DataLoader(dataset, 4, shuffle=True))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2"])
+@pytest.mark.parametrize("channels", [1, 3, 11])
+def test_large_samples_convert_exactly_at_any_alignment(tmp_path, dtype, channels):
+    rng = np.random.default_rng(0)
+    arrays = rng.integers(-(2**15), 2**15, (8, 16_387, channels)).astype(dtype)
+    scale, offset = rng.normal(size=(2, channels)).astype("f4")
+    path = write_array_record(tmp_path / "a", arrays)
+    for transform, expected in [
+        (Convert(dtype="f4"), arrays.astype("f4")),
+        (Convert(scale=scale, offset=offset), arrays.astype("f4") * scale + offset),
+    ]:
+        dataset = RecordDataset(path, dtype=dtype, shape=arrays.shape[1:], transform=transform)
+        assert_same(next(iter(DataLoader(dataset, 8, num_workers=1))).numpy(), expected)
