@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -214,7 +215,7 @@ class Array:
         joined = self._joined
         if joined is None:
             maps = [part.chunk_map() for part in self._parts]
-            cache = self._cache and self._cache._core
+            cache = None if self._cache is None else self._cache._core
             joined = self._joined = _core.JoinedArray(maps, cache, self._has_own_cache)
         return joined
 
@@ -255,10 +256,9 @@ class Array:
     def _begin_pass(self) -> None:
         for part in self._parts:
             part.begin_pass()
-        try:
+        # The first read of a bad file raises the error, in the place where the user expects it.
+        with suppress(OSError, KeyError, ValueError):
             self._refresh()
-        except (OSError, KeyError, ValueError):
-            pass  # The first read of that file raises it, in the place where the user expects it.
 
     def _end_pass(self) -> None:
         for part in self._parts:

@@ -47,8 +47,9 @@ class _Sampling:
 
         lengths = self.arrays[0].shape[:rank]
         if any(array.shape[:rank] != lengths or array.ndim < rank for array in self.arrays):
+            shared = "length" if rank == 1 else f"first {rank} axes"
             raise ValueError(
-                f"The arrays must all have the same {'length' if rank == 1 else f'first {rank} axes'}, "
+                f"The arrays must all have the same {shared}, "
                 f"but their shapes are {', '.join(str(array.shape) for array in self.arrays)}."
             )
         axes = list(zip(lengths, self.window, self.stride, strict=True))
@@ -183,7 +184,7 @@ class ArrayDataset(NativeDataset):
         return self._current().length
 
     def __getitem__(self, index: int) -> Any:
-        if not hasattr(index, "__index__") or getattr(index, "ndim", 0):
+        if type(index) is not int and (not hasattr(index, "__index__") or np.ndim(index)):
             return self._read_stacked(index)
         return self._read(operator.index(index))[0]
 

@@ -16,8 +16,8 @@ from fastloader import _core
 from fastloader.formats import codecs
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
-from fastloader.formats.part import Box, Part, choose_key, import_extra, one_chunk_table
-from fastloader.formats.storage import Store
+from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, one_chunk_table
+from fastloader.formats.storage import Locate, Store
 
 MAX_LISTED_KEYS = 100_000
 _LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -116,7 +116,7 @@ def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
             where = f"chunk {first} of "
         raise OSError(f"Cannot read {where}{label}: {error}") from error
     if isinstance(values, np.ndarray | np.generic):
-        return np.asarray(values)[(*[slice(None)] * dataset.ndim, *box[dataset.ndim :], ...)]
+        return cut(np.asarray(values), (slice(None),) * dataset.ndim + box[dataset.ndim :])
     return np.array(values, dataset.dtype)
 
 
@@ -298,7 +298,7 @@ def descriptor_of(file: Any) -> int | None:
     return int(file.id.get_vfd_handle())
 
 
-def from_object(source: Any, key: str | None, locate: Any) -> Part:
+def from_object(source: Any, key: str | None, locate: Locate) -> Part:
     """An open h5py File, Group or Dataset. `locate(path)` gives the path's store and name."""
     if not source.id.valid:
         raise ValueError("This h5py object is closed. Pass the file's path and a key instead.")

@@ -73,12 +73,13 @@ def _chunking_obstacle(dataset: Any, properties: Any) -> str | None:
     if math.prod(-(-length // step) for length, step in pairs) > MAX_CHUNKS:
         return f"it has more than {MAX_CHUNKS:,} chunks"
     is_unlimited = [length is None for length in dataset.maxshape]
-    if sum(is_unlimited) == 1 and not is_unlimited[0]:
-        if _ask_library("H5Dget_chunk_index_type", dataset.id.id) in (extensible_array, None):
-            return "HDF5 lists chunks wrongly when only a later axis is unlimited"
-    if properties.get_nfilters() and any(length % step for length, step in pairs):
-        if _ask_library("H5Pget_chunk_opts", properties.id) != 0:
-            return "the chunks at its edges are stored without its filters"
+    grows_sideways = sum(is_unlimited) == 1 and not is_unlimited[0]
+    index_type = _ask_library("H5Dget_chunk_index_type", dataset.id.id) if grows_sideways else 0
+    if index_type in (extensible_array, None):
+        return "HDF5 lists chunks wrongly when only a later axis is unlimited"
+    has_filtered_edges = properties.get_nfilters() and any(length % step for length, step in pairs)
+    if has_filtered_edges and _ask_library("H5Pget_chunk_opts", properties.id) != 0:
+        return "the chunks at its edges are stored without its filters"
     return None
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.formats import codecs
-from fastloader.formats.part import Box, Part, Shape, choose_key, is_number, one_chunk_table
+from fastloader.formats.part import Box, Part, Shape, choose_key, cut, is_number, one_chunk_table
 from fastloader.formats.storage import Store
 
 MAGIC = b"\x93NUMPY"
@@ -126,7 +126,7 @@ class NpyPart(Part):
         return _core.table_map(layout, self.store.core, file, self.version, table, None)
 
     def read_box(self, box: Box) -> np.ndarray:
-        return np.zeros(self.shape, self.dtype)[(*box, ...)]  # Only an array of no bytes is direct.
+        return cut(np.zeros(self.shape, self.dtype), box)  # Only an array of no bytes is direct.
 
     def reopen(self) -> Part:
         return NpyPart(self.store, self.file)
@@ -210,10 +210,17 @@ class NpzPart(NpyPart):
         if self.is_decoded or not self.store.is_local:
             return
         if self.header.data_bytes <= MAX_CHECKED_MEMBER_BYTES:
-            with _archive(self.store, self.file, self.label) as (_, archive):
-                with archive.open(self.member) as contents:
-                    while contents.read(1 << 20):  # Raises at the end if the checksum differs.
-                        pass
+            with self._contents() as contents:
+                while contents.read(1 << 20):  # Raises at the end if the checksum differs.
+                    pass
+
+    @contextmanager
+    def _contents(self) -> Iterator[IO[bytes]]:
+        with (
+            _archive(self.store, self.file, self.label) as (_, archive),
+            archive.open(self.member) as contents,
+        ):
+            yield contents
 
     def chunk_map(self) -> _core.ChunkMap:
         if self.stages or not self.is_decoded:
@@ -226,10 +233,9 @@ class NpzPart(NpyPart):
         )
 
     def read_box(self, box: Box) -> np.ndarray:
-        with _archive(self.store, self.file, self.label) as (_, archive):
-            with archive.open(self.member) as contents:
-                values = read_values(contents, read_header(contents, self.label), self.label)
-        return values[(*box, ...)]
+        with self._contents() as contents:
+            values = read_values(contents, read_header(contents, self.label), self.label)
+        return cut(values, box)
 
     def reopen(self) -> Part:
         return NpzPart(self.store, self.file, self.key)

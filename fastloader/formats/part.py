@@ -28,6 +28,12 @@ def native_order(dtype: np.dtype) -> np.dtype:
     return np.dtype(dtype.newbyteorder("=").str)
 
 
+def cut(values: np.ndarray, box: Box) -> np.ndarray:
+    """An array, even if it has no axes."""
+    key: Any = (*box, ...)
+    return values[key]
+
+
 def is_number(dtype: np.dtype) -> bool:
     return dtype.kind in "biufcmM"
 
@@ -218,7 +224,7 @@ class MemoryPart(Part):
         return _core.memory_map(self.layout(strides=view.strides or (0,)), view.ctypes.data, view)
 
     def read_box(self, box: Box) -> np.ndarray:
-        return np.array(self.values[(*box, ...)])
+        return np.array(cut(self.values, box))
 
     def is_current(self) -> bool:
         same_form = (self.values.shape, self.values.dtype) == (self.shape, self.dtype)

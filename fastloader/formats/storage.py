@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO, TYPE_CHECKING, Any, Literal
 
 from fastloader import _core
@@ -84,6 +84,9 @@ class LocalStore(Store):
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_storage"}
+
+
+Locate = Callable[[str], tuple[Store, str]]
 
 
 def is_location(source: object) -> bool:

@@ -15,7 +15,7 @@ from fastloader import _core
 from fastloader.formats import codecs, zarr_metadata
 from fastloader.formats.foreign import ForeignPart
 from fastloader.formats.part import Box, Part, choose_key, import_extra
-from fastloader.formats.storage import Store, is_litter, natural_key
+from fastloader.formats.storage import Locate, Store, is_litter, natural_key
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 MAX_METADATA_BYTES = 64 << 20
@@ -195,7 +195,7 @@ class ZarrPart(Part):
         return {**vars(self), "_array": None}
 
 
-def from_object(source: Any, key: str | None, locate: Any) -> Part:
+def from_object(source: Any, key: str | None, locate: Locate) -> Part:
     """An open zarr Array or Group. `locate(path)` gives the path's store and name."""
     if not hasattr(source, "dtype"):
         if key is None:

@@ -1,0 +1,212 @@
+"""One budget for every reader: what is decoded how often, and what a dead reader leaves."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from array_cases import assert_same, decoded_bytes, numbered, write_chunked
+
+import fastloader
+from fastloader import ArrayDataset, Cache
+from fastloader.data import sizes
+from fastloader.data.native import read_counters
+
+VALUES = numbered(1200, 2048)
+ROWS = 100
+CHUNK_BYTES = VALUES[:ROWS].nbytes
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_chunked(
+        tmp_path_factory.mktemp("cache") / "a.h5", VALUES, ROWS, compression="lzf", shuffle=True
+    )
+
+
+def rows_of(loader):
+    batches = [batch[0].numpy() for batch in loader]
+    rows = np.concatenate(batches)[:, 0] // VALUES.shape[1]
+    assert_same(np.concatenate(batches), VALUES[rows])
+    return rows.tolist()
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (1000, 1000),
+        (1e6, 10**6),
+        ("4GiB", 4 << 30),
+        ("4 gb", 4 * 10**9),
+        (" 1.5M ", 3 << 19),
+        ("512", 512),
+        (0, 0),
+    ],
+)
+def test_sizes(size, expected):
+    assert Cache(size).memory == expected
+
+
+@pytest.mark.parametrize(
+    "size", ["", "lots", "-1GB", "4 GiBs", "120%", -1, 0.25, float("nan"), None, True]
+)
+def test_bad_sizes_are_named(size):
+    with pytest.raises((ValueError, TypeError), match="memory"):
+        Cache(size)
+
+
+def test_a_percentage_is_divided_among_local_ranks(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert Cache("25%").memory == pytest.approx(sizes.memory_limit_bytes() / 16, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/hidden/id", "memory/memory.limit_in_bytes")],
+)
+def test_the_containers_limit_counts(tmp_path, membership, file):
+    (tmp_path / "cgroup").write_text(f"5:cpu:/\n{membership}\n")
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("123456\n")
+    assert sizes.memory_limit_bytes(tmp_path, tmp_path / "cgroup") == 123456
+
+
+@pytest.mark.parametrize("chunks", [None, 4])
+@pytest.mark.parametrize("transform", [None, tuple], ids=["native", "process"])
+def test_reading_in_order_decodes_each_chunk_once(path, chunks, transform):
+    array = fastloader.open(path, cache=chunks and Cache(chunks * CHUNK_BYTES))
+    dataset = ArrayDataset(array, transform=transform)
+    assert rows_of(fastloader.DataLoader(dataset, 16, num_workers=2)) == list(range(1200))
+    assert decoded_bytes(dataset) == VALUES.nbytes
+
+
+def test_slices_in_order_are_read_ahead(path):
+    array = fastloader.open(path, cache=Cache(4 * CHUNK_BYTES))
+    array[:10], array[10:20]
+    while decoded_bytes(array) < 3 * CHUNK_BYTES:
+        time.sleep(0.01)
+    for first in range(20, 1200, 10):
+        assert_same(array[first : first + 10], VALUES[first : first + 10])
+    assert decoded_bytes(array) == VALUES.nbytes
+
+
+def test_threads_never_decode_one_chunk_at_once(path):
+    array = fastloader.open(path, cache=Cache("1GiB"))
+    threads = [
+        threading.Thread(target=array.__getitem__, args=(slice(n, None, 7),)) for n in range(6)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert decoded_bytes(array) == VALUES.nbytes
+
+
+def test_loaders_and_arrays_that_are_given_one_cache_share_its_chunks(path):
+    cache = Cache(VALUES.nbytes)
+    first, second = (ArrayDataset(fastloader.open(path, cache=cache)) for _ in range(2))
+    rows_of(torch.utils.data.DataLoader(first, 50, shuffle=True, num_workers=2))
+    rows_of(fastloader.DataLoader(second, 50, shuffle=True, num_workers=2))
+    assert (decoded_bytes(first), decoded_bytes(second)) == (VALUES.nbytes, 0)
+
+
+@pytest.mark.parametrize("budget", [0, CHUNK_BYTES - 1, CHUNK_BYTES, 3 * CHUNK_BYTES])
+@pytest.mark.filterwarnings("ignore:This shuffle")
+def test_any_budget_reads_right_and_is_kept(path, budget):
+    cache = Cache(budget)
+    dataset = ArrayDataset(fastloader.open(path, cache=cache))
+    assert sorted(
+        rows_of(fastloader.DataLoader(dataset, 200, shuffle=True, num_workers=3))
+    ) == list(range(1200))
+    assert os.fstat(cache._block.core.descriptor).st_blocks * 512 <= budget + (256 << 10)
+
+
+@pytest.mark.parametrize("chunks", [2, 5])
+@pytest.mark.parametrize("transform", [None, tuple], ids=["native", "process"])
+def test_a_chunk_shuffle_decodes_each_chunk_once(path, chunks, transform):
+    dataset = ArrayDataset(
+        fastloader.open(path, cache=Cache(chunks * CHUNK_BYTES)), transform=transform
+    )
+    subset = torch.utils.data.Subset(dataset, [row for row in range(1200) if row % 7])
+    sampler = fastloader.ChunkShuffleSampler(subset)
+    assert (
+        sorted(rows_of(fastloader.DataLoader(subset, 8, sampler=sampler, num_workers=2)))
+        == subset.indices
+    )
+    assert decoded_bytes(dataset) == VALUES.nbytes
+
+
+def test_a_known_order_is_read_ahead(path):
+    dataset = ArrayDataset(fastloader.open(path, cache=Cache(5 * CHUNK_BYTES)))
+    order = iter(fastloader.ChunkShuffleSampler(dataset, buffer_chunks=2))
+    next(order)
+    while decoded_bytes(dataset) < 5 * CHUNK_BYTES:
+        time.sleep(0.01)
+    time.sleep(0.05)
+    assert decoded_bytes(dataset) == 5 * CHUNK_BYTES
+
+
+def test_a_costly_shuffle_is_warned_of_once(path):
+    def warnings_of(cache, **options):
+        dataset = ArrayDataset(fastloader.open(path, cache=cache))
+        loader = fastloader.DataLoader(
+            torch.utils.data.Subset(dataset, range(0, 1200, 99)), 4, **options
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(loader), list(loader)
+        return [warning for warning in caught if "ChunkShuffleSampler" in str(warning.message)]
+
+    for workers in (0, 2):
+        (warning,) = warnings_of(Cache(3 * CHUNK_BYTES), shuffle=True, num_workers=workers)
+        assert warning.filename == __file__
+    assert not warnings_of(Cache(3 * CHUNK_BYTES))
+    assert not warnings_of(Cache(VALUES.nbytes), shuffle=True)
+
+
+class Deadly:
+    """An array whose reader is killed in the middle of a chunk, unless it is the parent."""
+
+    shape, dtype, chunks = (20,), np.dtype("i8"), ((10, 10),)
+
+    def __init__(self):
+        self.parent = os.getpid()
+
+    def __getitem__(self, box):
+        if os.getpid() != self.parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.arange(20)[box]
+
+
+@pytest.mark.parametrize("row", [3, 13], ids=["its chunk", "its room"])
+def test_a_reader_that_dies_holding_an_entry_blocks_nobody(row):
+    array = fastloader.open(Deadly(), cache=Cache(80))
+    reader = multiprocessing.get_context("fork").Process(target=array.__getitem__, args=(3,))
+    reader.start()
+    assert multiprocessing.connection.wait([reader.sentinel], 30)
+    assert [array[row], array[row + 1]] == [row, row + 1]
+    assert read_counters(array)["cache_hits"] == 1
+    reader.join()
+    assert reader.exitcode == -signal.SIGKILL
+
+
+def test_arrays_that_are_dropped_leave_nothing_open(path):
+    def use():
+        dataset = ArrayDataset(fastloader.open(path, cache=Cache("8MiB")), fastloader.open(path))
+        dataset[0]
+
+    use()
+    gc.collect()
+    before = psutil.Process().num_fds()
+    for _ in range(20):
+        use()
+    assert psutil.Process().num_fds() <= before
