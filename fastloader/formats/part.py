@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
