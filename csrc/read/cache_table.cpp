@@ -8,6 +8,7 @@ namespace fastloader::read {
 namespace {
 
 constexpr std::size_t kHeaderBytes = 256;
+constexpr std::size_t kFewEntries = 256;
 constexpr std::size_t kLargestPageBytes = 64 << 10;
 
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -100,14 +101,32 @@ void CacheTable::evict(Index index) {
   if (victim.uses == 0) drop_ghost(index);
 }
 
+bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
+  return entry.pins == 0 && (entry.uses == 0 || victims.expected) &&
+         entry.last_used_s <= victims.used_before_s;
+}
+
+// The entry to put a new one after: one with enough free room behind it, or else the one before
+// the least recently used of about this size.
+CacheTable::Index CacheTable::place_by_use(std::size_t size_bytes, Victims victims) const {
+  Index oldest = 0, index = 0;
+  do {
+    const Entry& entry = entries_[index];
+    const auto limit = entry.next ? entries_[entry.next].offset : header_->budget_bytes.load();
+    if (limit - entry.offset - entry.size_bytes >= size_bytes) return index;
+    if (entry.size_bytes >= size_bytes / 2 + 1 && gives_way(entry, victims) &&
+        (!oldest || entry.last_used_s < entries_[oldest].last_used_s)) {
+      oldest = index;
+    }
+    index = entry.next;
+  } while (index);
+  return oldest ? entries_[oldest].previous : header_->last_placed;
+}
+
 CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victims victims) {
   // Unaligned sizes stay so: a budget of exactly n chunks must hold n.
   const auto end_of = [&](Index index) {
     return entries_[index].offset + entries_[index].size_bytes;
-  };
-  const auto gives_way = [&](const Entry& entry) {
-    return entry.pins == 0 && (entry.uses == 0 || victims.expected) &&
-           entry.last_used_s <= victims.used_before_s;
   };
   Index index = find(key);
   if (!index) index = add_ghost(key);
@@ -115,7 +134,9 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
 
   // Look for a run of entries that give way, between `before` and `after`.
   const std::uint64_t budget_bytes = header_->budget_bytes.load();
-  Index before = header_->last_placed, after = entries_[before].next;
+  const bool is_large = size_bytes >= budget_bytes / kFewEntries;
+  Index before = is_large ? place_by_use(size_bytes, victims) : header_->last_placed;
+  Index after = entries_[before].next;
   bool wrapped = before == 0;
   while ((after ? entries_[after].offset : budget_bytes) - end_of(before) < size_bytes) {
     if (!after && wrapped) {
@@ -123,7 +144,7 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
       return 0;
     }
     wrapped |= !after;
-    if (!after || !gives_way(entries_[after])) before = after;
+    if (!after || !gives_way(entries_[after], victims)) before = after;
     after = entries_[after].next;
   }
   while (entries_[before].next != after) evict(entries_[before].next);
@@ -132,6 +153,7 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
   placed.offset = end_of(before);
   placed.size_bytes = size_bytes;
   placed.state = State::kFilling;
+  placed.last_used_s = -1;  // Never.
   --header_->ghosts;
   link_after(before, index);
   return header_->last_placed = index;

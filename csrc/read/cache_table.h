@@ -2,7 +2,8 @@
 // index 0 means none. Everything but the atomics needs the cache's lock.
 //
 // Entries with memory form a list in address order. A new one goes after the last one placed,
-// in place of the neighbours in its way, so entries leave oldest first and sizes may differ.
+// in place of the neighbours in its way, so entries leave oldest first and sizes may differ. Where
+// only a few fit, each mistake is costly, and the least recently used one is looked for instead.
 #pragma once
 
 #include <atomic>
@@ -81,6 +82,8 @@ class CacheTable {
   static Index entry_limit(std::size_t capacity_bytes);
 
   Index& bucket(CacheKey key) const;
+  bool gives_way(const Entry& entry, Victims victims) const;
+  Index place_by_use(std::size_t size_bytes, Victims victims) const;
   void link_after(Index before, Index index);
   void evict(Index index);
 

@@ -17,6 +17,8 @@ constexpr double kLivenessCheckS = 0.05;
 constexpr double kStalledS = 10;
 // A guess leaves a chunk alone that was used this recently: a neighbouring batch may still come.
 constexpr double kStillWarmS = 0.002;
+// A chunk that was read ahead counts as used this far in the future, until it really is.
+constexpr double kAwaitedS = 60;
 constexpr double kAnyTime = std::numeric_limits<double>::infinity();
 
 // Room is worth waiting for about as long as decoding a displaced chunk again could take.
@@ -75,6 +77,7 @@ void ChunkCache::Lease::swap(Lease& other) noexcept {
   std::swap(pin_, other.pin_);
   std::swap(uses_, other.uses_);
   std::swap(must_fill_, other.must_fill_);
+  std::swap(is_ahead_, other.is_ahead_);
 }
 
 ChunkCache::Lease::~Lease() {
@@ -85,7 +88,7 @@ ChunkCache::Lease::~Lease() {
   auto& entry = table.pinned_by(pin_);
   if (entry.uses > 0 && uses_ > 0) table.header().last_progress_s = now_s;
   entry.uses -= std::min(entry.uses, uses_);
-  entry.last_used_s = now_s;
+  entry.last_used_s = now_s + (is_ahead_ && entry.last_used_s < 0 ? kAwaitedS : 0);
   const bool matters = must_fill_ || (entry.uses == 0 && entry.pins == 1);
   table.unpin(pin_);
   lock.unlock();
@@ -203,7 +206,11 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
         index = table_->place(key, size_bytes, {true, kAnyTime});
         if (!index) return without_room();
       }
-      if (index) return lease_to_fill(table_->pin(index, lock.pid()), size_bytes, lock);
+      if (index) {
+        Lease filling = lease_to_fill(table_->pin(index, lock.pid()), size_bytes, lock);
+        filling.is_ahead_ = mode == Mode::kAhead;
+        return filling;
+      }
     }
     lock.unlock();
     wait_for_change(seen, kLivenessCheckS);

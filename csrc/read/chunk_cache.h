@@ -55,6 +55,7 @@ class ChunkCache {
     std::uint32_t pin_ = 0;
     std::uint32_t uses_ = 0;
     bool must_fill_ = false;
+    bool is_ahead_ = false;
   };
 
   enum class Mode {

@@ -11,7 +11,7 @@ namespace {
 using Kind = Stored::Kind;
 
 // A gap is worth reading through if that is quicker than another request.
-constexpr std::uint64_t kLocalGapBytes = 2 << 10, kSlowGapBytes = 64 << 10;
+constexpr std::uint64_t kLocalGapBytes = 2 << 10, kSlowGapBytes = 16 << 10;
 constexpr std::uint64_t kLocalMergedBytes = 1 << 20, kSlowMergedBytes = 8 << 20;
 
 // Kept between batches, because fresh memory costs more than the copy into it.

@@ -17,7 +17,7 @@ using Mode = ChunkCache::Mode;
 constexpr std::size_t kLocalRoundBytes = 512 << 10, kSlowRoundBytes = 64 << 20;
 constexpr std::size_t kRoundChunks = 512, kRoundFragments = 1 << 15;
 // A piece that is not one run of bytes is read with its gaps, unless they are larger than this.
-constexpr std::int64_t kLocalGapBytes = 4 << 10, kSlowGapBytes = 256 << 10;
+constexpr std::int64_t kLocalGapBytes = 4 << 10, kSlowGapBytes = 16 << 10;
 
 struct Need {
   Chunk chunk;

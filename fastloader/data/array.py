@@ -47,9 +47,13 @@ def open(source: Any, key: str | None = None, *, cache: Cache | None = None) -> 
         raise TypeError(f"key must be a string, but got {key!r}.")
     if isinstance(source, Array) and key is None:
         return source if cache is None else Array(source._parts, cache)
-    if isinstance(source, list | tuple) and source and all(isinstance(a, Array) for a in source):
-        given = next((array._cache for array in source if array._has_own_cache), None)
-        return Array([part for array in source for part in array._parts], cache or given)
+    if isinstance(source, list | tuple) and any(isinstance(item, Array) for item in source):
+        given = (item._cache for item in source if isinstance(item, Array) and item._has_own_cache)
+        cache = cache or next(given, None)
+        parts: list[Part] = []
+        for item in source:
+            parts += item._parts if isinstance(item, Array) else open_parts(item, key, cache)
+        return Array(parts, cache)
     return Array(open_parts(source, key, cache), cache)
 
 
@@ -99,6 +103,7 @@ class Array:
         ]
         if not self._has_own_cache and any(part.format != "memory" for part in filled):
             self._cache = default_cache(self, self._need_bytes())
+        self._awaiting_index = [part for part in filled if not part.is_indexed]
         self._joined: _core.JoinedArray | None = None
         self._singles: dict[int, Array] = {}
 
@@ -119,6 +124,8 @@ class Array:
     @property
     def native(self) -> bool:
         """Whether C++ reads it. If not, the format's own library does, with the same values."""
+        for part in self._awaiting_index:
+            part.is_current()  # Notices an index that failed.
         return self._obstacle() is None
 
     @property
@@ -228,7 +235,10 @@ class Array:
         attempts_left = _ATTEMPTS
         while True:
             try:
-                return read()
+                result = read()
+                for array in arrays:
+                    array._after_read()
+                return result
             except _core.FileChanged as change:
                 attempts_left -= 1
                 if not attempts_left:
@@ -239,6 +249,10 @@ class Array:
                 except (OSError, KeyError, ValueError) as error:
                     kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
                     raise kind(f"{change} Opening it again failed: {error}") from error
+
+    def _after_read(self) -> None:
+        for part in self._awaiting_index:
+            part.after_read()
 
     def _reopen_changed(self) -> None:
         parts = [part if part.is_current() else part.reopen() for part in self._all_parts]
@@ -259,13 +273,6 @@ class Array:
         # The first read of a bad file raises the error, in the place where the user expects it.
         with suppress(OSError, KeyError, ValueError):
             self._refresh()
-
-    def _end_pass(self) -> None:
-        for part in self._parts:
-            part.close()
-        for store in self._stores():
-            store.refresh()
-            store.end_pass()
 
     def _obstacle(self) -> str | None:
         return next((f"{p.label}: {p.obstacle}" for p in self._parts if p.obstacle), None)

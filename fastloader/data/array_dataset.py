@@ -256,10 +256,6 @@ class ArrayDataset(NativeDataset):
         for array in self.arrays:
             array._begin_pass()
 
-    def _end_pass(self) -> None:
-        for array in self.arrays:
-            array._end_pass()
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sampling": None}
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fastloader import _core
-from fastloader.data.sizes import format_size, memory_limit_bytes, memory_share_bytes, parse_size
+from fastloader.data.sizes import format_size, memory_share_bytes, parse_size
 from fastloader.formats.shared import SharedBlock, is_pickling_for_worker
+from fastloader.resources import memory_limit_bytes
 
 DEFAULT_BYTES = 256 << 20
 

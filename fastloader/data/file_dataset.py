@@ -155,10 +155,9 @@ class FileDataset(NativeDataset):
             return "its transform is Python code (Convert is not)"
         return self._gathering(probe=True)
 
-    def _end_pass(self) -> None:
+    def _begin_pass(self) -> None:
         for store in set(self._stores):
             store.refresh()
-            store.end_pass()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_native": None}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import sys
 import warnings
 import weakref
 from collections import deque
@@ -112,7 +113,7 @@ def _plan_own(dataset: NativeDataset) -> NativePlan | str:
     base = next(kind for kind in type(dataset).__mro__ if kind.__module__.startswith("fastloader."))
     plan = _overridden(dataset, base) or dataset._plan()
     for dtype, _ in () if isinstance(plan, str) else plan.fields:
-        if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        if dtype.kind not in "biufc" or dtype.char in "gG":
             return f"torch has no tensors of {dtype}"
     return plan
 
@@ -211,6 +212,14 @@ def shuffle_amplification(chunking: Chunking | None) -> float:
     return max(1, miss_rate * chunking.chunk_bytes / max(1, chunking.sample_bytes))
 
 
+def _users_stack_level() -> int:
+    """For warnings.warn in the caller: the nearest frame outside fastloader and torch."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastloader", "torch")):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 _checked: weakref.WeakSet[NativeDataset | Array] = weakref.WeakSet()
 
 
@@ -238,7 +247,7 @@ def check_amplification(dataset: object, sampler: object) -> None:
                 f"cache of {format_size(chunking.budget_bytes)}. In place of shuffle=True, pass "
                 "sampler=fastloader.ChunkShuffleSampler(dataset), which reads each chunk once. "
                 "Or open the data with a larger fastloader.Cache.",
-                stacklevel=4,
+                stacklevel=_users_stack_level(),
             )
 
 

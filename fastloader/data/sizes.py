@@ -4,60 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 import re
 from collections.abc import Callable
-from pathlib import Path
+
+from fastloader.resources import local_ranks, memory_limit_bytes
 
 _SIZE = re.compile(r"((?:\d[\d_]*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(%|b|bytes?|([kmgtp])(i?)b?)?")
-# Set by torchrun, Open MPI, MPICH and Slurm.
-_LOCAL_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_NTASKS_PER_NODE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
-
-
-def _cgroup_limits(root: Path, membership: Path) -> list[int]:
-    """The memory limits of this process's control group and of those above it, v1 and v2."""
-    try:
-        lines = membership.read_text().splitlines()
-    except OSError:
-        return []
-    limits = []
-    for _, controllers, group in (line.split(":", 2) for line in lines if line.count(":") >= 2):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        file_name = "memory.limit_in_bytes" if controllers else "memory.max"
-        inner = Path(group.lstrip("/"))
-        for folder in (inner, *inner.parents):
-            try:
-                limits.append(int((root / controllers / folder / file_name).read_text()))
-            except (OSError, ValueError):  # Not visible from this container, or "max".
-                continue
-    return limits
-
-
-def memory_limit_bytes(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *_cgroup_limits(root, membership)])
-
-
-def local_ranks() -> int:
-    for name in _LOCAL_RANK_COUNTS:
-        if count := re.match(r"[1-9]\d*", os.environ.get(name, "")):
-            return int(count[0])
-    # Lightning's own launcher sets only these.
-    world, nodes = os.environ.get("WORLD_SIZE", ""), os.environ.get("NODE_RANK")
-    if world.isdigit() and nodes is not None:
-        import torch
-
-        return max(1, min(int(world), torch.cuda.device_count() or int(world)))
-    return 1
 
 
 def memory_share_bytes() -> int:

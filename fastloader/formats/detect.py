@@ -155,7 +155,8 @@ def _open_object(
 def open_parts(source: Any, key: str | None, cache: Cache | None) -> list[Part]:
     local = LocalStore()
     is_single = is_location(source) or hasattr(source, "shape") or hasattr(source, "keys")
-    sources = [source] if is_single or not hasattr(source, "__iter__") else list(source)
+    is_single = is_single or not hasattr(source, "__iter__")
+    sources = [source] if is_single else list(source)
     if not sources:
         raise ValueError("The list of files to open is empty. Did a glob match nothing?")
     if not is_single and all(

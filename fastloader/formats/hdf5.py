@@ -18,6 +18,7 @@ from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
 from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, one_chunk_table
 from fastloader.formats.storage import Locate, Store
+from fastloader.pass_hooks import at_pass_end
 
 MAX_LISTED_KEYS = 100_000
 _LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -152,7 +153,7 @@ class Hdf5Part(_Described):
         self.store, self.file, self.version = store, name, version
         self.key: str = dataset.name
         self.label = f"{self.key!r} in {name!r}"
-        self._handle: tuple[int, Any, weakref.finalize] | None = None
+        self._handle: tuple[int, Any] | None = None
         self.index: ChunkIndex | None = None
         self.values: np.ndarray | None = None
         self._describe(dataset)
@@ -211,18 +212,37 @@ class Hdf5Part(_Described):
             with _explained(self.label), stack:
                 opened, _ = stack.enter_context(_opened(self.store, self.file, self._by_path))
                 dataset = opened[self.key]
-                closer = weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
-            handle = self._handle = (os.getpid(), dataset, closer)
+                weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
+            handle = self._handle = (os.getpid(), dataset)
+            _with_handles.add(self)
         return _read(handle[1], box, self.label)
 
     def close(self) -> None:
         self._handle = None  # The file closes when the last reader has let go of the dataset.
+
+    def after_read(self) -> None:
+        if not self.obstacle:  # It only stood in for the index, and must not keep writers out.
+            self.close()
+
+    def is_current(self) -> bool:
+        if self.index is not None and self.index.has_failed:
+            self.index, self.obstacle = None, "HDF5 could not list its chunks"
+        return super().is_current()
 
     def reopen(self) -> Part:
         return open_part(self.store, self.file, self.key)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_handle": None}
+
+
+_with_handles: weakref.WeakSet[Hdf5Part] = weakref.WeakSet()
+
+
+@at_pass_end
+def _close_handles() -> None:
+    for part in list(_with_handles):
+        part.close()
 
 
 def _close_here(stack: ExitStack, pid: int) -> None:

@@ -109,8 +109,8 @@ class Part:
     def begin_pass(self) -> None:
         """Stop trusting cached chunks whose source may have changed unseen."""
 
-    def close(self) -> None:
-        """Give up the library's handles. A later read opens them again."""
+    def after_read(self) -> None:
+        """Give up what was only needed for the read that just ended."""
 
     def held(self) -> list[object]:
         """The user's objects that reads depend on."""
@@ -118,6 +118,11 @@ class Part:
 
     def is_current(self) -> bool:
         return self.store is None or self.store.version(self.file) == self.version
+
+    @property
+    def is_indexed(self) -> bool:
+        """False while the library stands in for a chunk index that is being built."""
+        return True
 
     @property
     def is_cached(self) -> bool:

@@ -46,9 +46,6 @@ class Store:
     def refresh(self) -> None:
         """Forget the versions that were remembered. Called before each pass."""
 
-    def end_pass(self) -> None:
-        """Give up threads and connections. Called in a worker after each pass."""
-
 
 class LocalStore(Store):
     """Paths. The descriptors that its reads keep open are closed when it is dropped."""

@@ -16,8 +16,8 @@ from array_cases import assert_same, decoded_bytes, numbered, write_chunked
 
 import fastloader
 from fastloader import ArrayDataset, Cache
-from fastloader.data import sizes
 from fastloader.data.native import read_counters
+from fastloader.resources import memory_limit_bytes
 
 VALUES = numbered(1200, 2048)
 ROWS = 100
@@ -64,20 +64,7 @@ def test_bad_sizes_are_named(size):
 
 def test_a_percentage_is_divided_among_local_ranks(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert Cache("25%").memory == pytest.approx(sizes.memory_limit_bytes() / 16, abs=1)
-
-
-@pytest.mark.parametrize(
-    ("membership", "file"),
-    [("0::/job/step", "job/memory.max"), ("4:memory:/hidden/id", "memory/memory.limit_in_bytes")],
-)
-def test_the_containers_limit_counts(tmp_path, membership, file):
-    (tmp_path / "cgroup").write_text(f"5:cpu:/\n{membership}\n")
-    (tmp_path / "job/step").mkdir(parents=True)
-    (tmp_path / "job/step/memory.max").write_text("max\n")
-    (tmp_path / file).parent.mkdir(exist_ok=True)
-    (tmp_path / file).write_text("123456\n")
-    assert sizes.memory_limit_bytes(tmp_path, tmp_path / "cgroup") == 123456
+    assert Cache("25%").memory == pytest.approx(memory_limit_bytes() / 16, abs=1)
 
 
 @pytest.mark.parametrize("chunks", [None, 4])
