@@ -5,6 +5,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "read/convert_streaming.h"
+
 namespace fastloader::read {
 namespace {
 
@@ -287,6 +289,17 @@ void Converter::copy(const BoxCopy& box) const {
 
 void Converter::copy_run(const Run& run) const {
   if (computes_) {
+    if (conversion_.output.scalar == Scalar::kFloat32 && !input_.swap_bytes &&
+        run.from_stride == static_cast<std::int64_t>(input_.size_bytes) &&
+        run.to_stride == sizeof(float)) {
+      const auto first = [&](const std::vector<float>& factors) {
+        return factors.empty() ? nullptr : factors.data() + (run.cycles ? 0 : run.channel);
+      };
+      if (stream_to_float32(input_.scalar,
+                            {run.from, run.to, run.count, first(single_.scale),
+                             first(single_.offset), run.cycles ? channels_ : 1, run.channel}))
+        return;
+    }
     if (work_ == Scalar::kFloat32) return compute_run(run, single_);
     if (work_ == Scalar::kFloat64) return compute_run(run, double_);
     return compute_run(run, Factors<std::int64_t>{});
