@@ -57,7 +57,7 @@ def open(source: Any, key: str | None = None, *, cache: Cache | None = None) -> 
     return Array(open_parts(source, key, cache), cache)
 
 
-def _check_joinable(parts: Sequence[Part]) -> None:
+def check_joinable(parts: Sequence[Part]) -> None:
     first = parts[0]
     for part in parts[1:]:
         if not part.shape or not first.shape:
@@ -70,6 +70,14 @@ def _check_joinable(parts: Sequence[Part]) -> None:
                 f"Cannot join along axis 0: {first.label} is {first.dtype.name} {first.shape}, "
                 f"but {part.label} is {part.dtype.name} {part.shape}."
             )
+
+
+def need_in_order(parts: Sequence[Part]) -> int:
+    """The cache that it takes to decode each chunk once when reading in order."""
+    sizes = [(chunk_row_bytes(part), part.grid[0]) for part in parts if part.is_cached]
+    largest = max((size for size, _ in sizes), default=0)
+    total = sum(size * count for size, count in sizes)
+    return min(_CHUNK_ROWS_IN_ORDER * largest, total) + (largest and 1 << 16)
 
 
 class Array:
@@ -87,7 +95,7 @@ class Array:
     def _adopt(self, parts: list[Part]) -> None:
         # An empty file among others has nothing to agree on.
         filled = [part for part in parts if part.shape[:1] != (0,)] or parts[:1]
-        _check_joinable(filled)
+        check_joinable(filled)
         for part in filled:
             part.check_limits()
             part.prepare()
@@ -102,7 +110,7 @@ class Array:
             p for p in filled if p.obstacle or p.format == "memory" or self._is_direct
         ]
         if not self._has_own_cache and any(part.format != "memory" for part in filled):
-            self._cache = default_cache(self, self._need_bytes())
+            self._cache = default_cache(self, need_in_order(self._parts))
         self._awaiting_index = [part for part in filled if not part.is_indexed]
         self._joined: _core.JoinedArray | None = None
         self._singles: dict[int, Array] = {}
@@ -277,13 +285,6 @@ class Array:
     def _obstacle(self) -> str | None:
         return next((f"{p.label}: {p.obstacle}" for p in self._parts if p.obstacle), None)
 
-    def _need_bytes(self) -> int:
-        """Enough to decode each chunk once when reading in order."""
-        sizes = [(chunk_row_bytes(part), part.grid[0]) for part in self._parts if part.is_cached]
-        largest = max((size for size, _ in sizes), default=0)
-        total = sum(size * count for size, count in sizes)
-        return min(_CHUNK_ROWS_IN_ORDER * largest, total) + (largest and 1 << 16)
-
     def _chunking(self) -> Chunking | None:
         if not self.shape:
             return None
@@ -293,6 +294,7 @@ class Array:
             stride=1,
             samples_per_step=1,
             budget_bytes=budget_of([self]),
+            cache=self._cache,
             sample_bytes=math.prod(self.shape[1:]) * self.dtype.itemsize,
         )
 
@@ -302,7 +304,7 @@ class Array:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._cache is not None and not self._has_own_cache and not self._counters.is_received:
-            self._cache = default_cache(self, self._need_bytes())
+            self._cache = default_cache(self, need_in_order(self._parts))
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         self._begin_pass()
@@ -316,6 +318,6 @@ def budget_of(arrays: Sequence[Array]) -> int:
     budgets = [a._cache.memory for a in cached if a._cache is not None and a._has_own_cache]
     sharing = [array for array in cached if not array._has_own_cache]
     if sharing:
-        wanted = max(DEFAULT_BYTES, sum(array._need_bytes() for array in sharing))
+        wanted = max(DEFAULT_BYTES, sum(need_in_order(array._parts) for array in sharing))
         budgets.append(min([wanted, *(a._cache.memory for a in sharing if a._cache is not None)]))
     return min(budgets)

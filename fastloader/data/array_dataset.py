@@ -235,6 +235,7 @@ class ArrayDataset(NativeDataset):
             stride=sampling.stride[0],
             samples_per_step=math.prod(sampling.counts[1:]),
             budget_bytes=budget_of(self.arrays),
+            cache=frozenset(array._cache for array in self.arrays if array._cache),
             sample_bytes=sum(math.prod(box) * array.dtype.itemsize for box, array in sizes),
         )
 

@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from fastloader.data import chunk_shuffle_accelerate
 from fastloader.data.chunk_shuffle_layout import group_by_chunk
 from fastloader.data.chunk_shuffle_order import Mix, Pieces, derive_key, offsets_in_chunks
-from fastloader.data.native import read_ahead
+from fastloader.data.read_ahead import read_ahead
 
 # Raise this with any change to the order: a checkpoint is only a position in it.
 _STATE_VERSION = 1

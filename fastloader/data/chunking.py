@@ -18,6 +18,7 @@ class Chunking(NamedTuple):
     budget_bytes: int
     sample_bytes: int
     is_decoded: bool = True  # If not, a sample costs only its own bytes, in any order.
+    cache: object = None  # Equal for all that draw on one budget.
 
 
 def chunk_row_bytes(part: Part) -> int:
@@ -53,6 +54,7 @@ def chunking_of(
     samples_per_step: int,
     budget_bytes: int,
     sample_bytes: int,
+    cache: object,
 ) -> Chunking | None:
     """For samples of `window` rows, one every `stride`, of arrays that are given by their parts."""
     cached = [parts for parts in arrays if any(part.is_cached for part in parts)]
@@ -60,6 +62,9 @@ def chunking_of(
     length = sum(part.shape[0] for part in arrays[0])
     if not chunked or length < window:
         return None
+    is_by_row = all(part.chunk_shape[0] == 1 for parts in chunked for part in parts)
+    if is_by_row and samples_per_step == 1 and window <= stride:
+        return None  # As below, without a look at each of perhaps millions of chunks.
     lead, *others = sorted(map(_Rows.of, chunked), key=lambda rows: -rows.sizes[-1])
     steps = (length - window) // stride + 1
 
@@ -83,5 +88,5 @@ def chunking_of(
     if len(starts) > steps * samples_per_step and window <= stride:
         return None  # No two samples share a chunk.
     return Chunking(
-        starts * samples_per_step, chunk_bytes, budget_bytes, sample_bytes, bool(cached)
+        starts * samples_per_step, chunk_bytes, budget_bytes, sample_bytes, bool(cached), cache
     )

@@ -1,15 +1,10 @@
-"""How fastloader's datasets meet the loader: the native lane, counters and read-ahead."""
+"""How fastloader's datasets meet the loader: the native lane, and counters."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-import sys
-import warnings
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,15 +14,12 @@ from fastloader import _core
 from fastloader.data.array import Array
 from fastloader.data.chunking import Chunking
 from fastloader.data.indexing import in_range
-from fastloader.data.sizes import format_size
+from fastloader.data.shuffle_cost import warn_if_costly
 from fastloader.formats.counters import NAMES, SharedCounters
 from fastloader.formats.part import Shape
 
 Field = tuple[np.dtype, Shape]
 Keys = int | tuple[Any, ...] | None
-
-AMPLIFICATION_TO_WARN = 4
-_SHUFFLES = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 def as_indices(indices: Any, length: int) -> np.ndarray:
@@ -105,7 +97,7 @@ def _overridden(dataset: object, base: type) -> str | None:
     return None
 
 
-def _is_plain(dataset: object, base: type) -> bool:
+def is_plain(dataset: object, base: type) -> bool:
     return isinstance(dataset, base) and not _overridden(dataset, base)
 
 
@@ -172,7 +164,7 @@ def plan_native(dataset: object) -> NativePlan | str:
     return f"{type(dataset).__name__} is not one of fastloader's datasets"
 
 
-def _readers(dataset: object) -> list[NativeDataset | Array]:
+def readers_in(dataset: object) -> list[NativeDataset | Array]:
     """Our datasets and arrays in a nest of torch's wrappers, or in a user's class's attributes."""
     found: dict[int, NativeDataset | Array] = {}
     seen: set[int] = set()
@@ -197,147 +189,14 @@ def _readers(dataset: object) -> list[NativeDataset | Array]:
 def read_counters(dataset: object) -> dict[str, int] | None:
     """Running totals over all workers, or None for a dataset that does not read through us."""
     totals = [
-        r._counters.totals() if isinstance(r, Array) else r._totals() for r in _readers(dataset)
+        r._counters.totals() if isinstance(r, Array) else r._totals() for r in readers_in(dataset)
     ]
     return {name: sum(total[name] for total in totals) for name in NAMES} if totals else None
 
 
-def shuffle_amplification(chunking: Chunking | None) -> float:
-    """The bytes that a true shuffle decodes for each byte that it delivers."""
-    if chunking is None or not chunking.is_decoded:
-        return 1
-    total_bytes = chunking.chunk_bytes * (len(chunking.starts) - 1)
-    cached_bytes = chunking.budget_bytes // max(1, chunking.chunk_bytes) * chunking.chunk_bytes
-    miss_rate = 1 - cached_bytes / max(1, total_bytes)
-    return max(1, miss_rate * chunking.chunk_bytes / max(1, chunking.sample_bytes))
-
-
-def _users_stack_level() -> int:
-    """For warnings.warn in the caller: the nearest frame outside fastloader and torch."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastloader", "torch")):
-        frame, level = frame.f_back, level + 1
-    return level
-
-
-_checked: weakref.WeakSet[NativeDataset | Array] = weakref.WeakSet()
-
-
-def check_amplification(dataset: object, sampler: object) -> None:
-    """Begin a pass: notice changed files, and warn once if a plain shuffle will be very slow."""
-    while isinstance(sampler, data.BatchSampler):
-        sampler = sampler.sampler
-    is_shuffle = isinstance(sampler, _SHUFFLES) or (
-        type(sampler) is data.DistributedSampler and sampler.shuffle
-    )
-    has_warned = False
-    for reader in _readers(dataset):
+def begin_pass(dataset: object, sampler: object) -> None:
+    """Notice files that have changed, and warn once if a plain shuffle will be very slow."""
+    readers = readers_in(dataset)
+    for reader in readers:
         reader._begin_pass()
-        if not is_shuffle or reader in _checked:
-            continue
-        _checked.add(reader)
-        chunking = None if has_warned else reader._chunking()
-        amplification = shuffle_amplification(chunking)
-        if chunking is not None and amplification >= AMPLIFICATION_TO_WARN:
-            has_warned = True
-            warnings.warn(
-                f"This shuffle will read about {amplification:,.0f} times the bytes that it "
-                f"delivers: a sample of {format_size(chunking.sample_bytes)} costs "
-                f"{format_size(chunking.chunk_bytes)} of chunks, and the data does not fit in the "
-                f"cache of {format_size(chunking.budget_bytes)}. In place of shuffle=True, pass "
-                "sampler=fastloader.ChunkShuffleSampler(dataset), which reads each chunk once. "
-                "Or open the data with a larger fastloader.Cache.",
-                stacklevel=_users_stack_level(),
-            )
-
-
-def _split(dataset: object, indices: np.ndarray) -> Iterator[tuple[NativeDataset, np.ndarray]]:
-    """The same samples, by the dataset of ours that has them."""
-    if isinstance(dataset, NativeDataset):
-        yield dataset, indices
-    elif isinstance(dataset, data.Subset) and _is_plain(dataset, data.Subset):
-        chosen: Any = dataset.indices
-        if hasattr(chosen, "dtype"):
-            yield from _split(dataset.dataset, np.asarray(chosen)[indices].astype(np.int64))
-        else:
-            yield from _split(dataset.dataset, np.array([chosen[i] for i in indices.tolist()]))
-    elif isinstance(dataset, data.ConcatDataset) and _is_plain(dataset, data.ConcatDataset):
-        firsts = np.array([0, *dataset.cumulative_sizes])
-        members = np.searchsorted(firsts, indices, "right") - 1
-        numbers, first_uses = np.unique(members, return_index=True)
-        for member in numbers[np.argsort(first_uses)].tolist():
-            yield from _split(dataset.datasets[member], indices[members == member] - firsts[member])
-
-
-Tickets = list[tuple[NativeDataset, Any]]
-# Tickets of passes that ended. Their last batches were still being read then.
-_left_over: weakref.WeakKeyDictionary[NativeDataset, list[Any]] = weakref.WeakKeyDictionary()
-
-
-def _announce(dataset: object, indices: np.ndarray) -> Tickets:
-    tickets = []
-    # It is for the reader of a bad index or file to raise the error, at its turn.
-    with suppress(OSError, LookupError, TypeError, ValueError):
-        for owner, own_indices in _split(dataset, indices):
-            tickets.append((owner, owner._announce(own_indices)))
-    return tickets
-
-
-def _retire(tickets: Tickets) -> None:
-    for owner, ticket in tickets:
-        owner._retire(ticket)
-
-
-def _slices(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    for block in blocks:
-        yield from (block[first : first + size] for first in range(0, len(block), size))
-
-
-def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
-    """Yield the indices in `blocks`, and tell the cache of them about one budget before.
-
-    The cache then decodes chunks as room frees up, and keeps each until its last use.
-    """
-    owners = [reader for reader in _readers(dataset) if isinstance(reader, NativeDataset)]
-    chunkings = [c for c in (owner._chunking() for owner in owners) if c and c.is_decoded]
-    for owner in owners:
-        _retire([(owner, ticket) for ticket in _left_over.pop(owner, [])])
-    if not chunkings:
-        for block in _slices(blocks, 1 << 16):
-            yield from block.tolist()
-        return
-
-    held_groups = max(c.budget_bytes // max(1, c.chunk_bytes) + 1 for c in chunkings)
-    group_samples = max(int(c.starts[-1]) // max(1, len(c.starts) - 1) + 1 for c in chunkings)
-    horizon = min(held_groups * group_samples, 1 << 22)
-    # Large enough that a chunk is announced for many samples at a time, and small enough that
-    # chunks of different datasets are announced nearly in the order of need.
-    step = min(max(16 * held_groups, 256 if len(owners) > 1 else 4096), 1 << 16)
-    in_flight = 1 << 16  # More samples than workers are behind the sampler.
-
-    upcoming = _slices(blocks, step)
-    ahead: deque[np.ndarray] = deque()
-    announced: deque[tuple[int, Tickets]] = deque()
-    yielded_count = announced_count = 0
-    try:
-        while True:
-            # The distance grows over the first steps, so that the first batch need not wait.
-            distance = min(horizon, 8 * (step + yielded_count)) + step
-            while announced_count < yielded_count + distance:
-                if (indices := next(upcoming, None)) is None:
-                    break
-                announced_count += len(indices)
-                announced.append((announced_count, _announce(dataset, indices)))
-                ahead.append(indices)
-            if not ahead:
-                break
-            yielded_count += len(ahead[0])
-            yield from ahead.popleft().tolist()
-            while announced and announced[0][0] < yielded_count - in_flight:
-                _retire(announced.popleft()[1])
-        while announced:
-            for owner, ticket in announced.popleft()[1]:
-                _left_over.setdefault(owner, []).append(ticket)
-    finally:
-        for _, tickets in announced:
-            _retire(tickets)
+    warn_if_costly(readers, sampler)

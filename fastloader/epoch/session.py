@@ -59,7 +59,10 @@ class Session:
         return lane
 
     def _prepare_shortcut(self, handles: list[Any]) -> Any:
-        return None
+        from fastloader.data.h5_shortcut import H5Shortcut  # It imports h5py.
+
+        self._shortcut = self._shortcut or H5Shortcut()
+        return self._shortcut.prepare(handles)
 
     def announce(self, loader: "DataLoader", lane: Lane) -> None:
         """Let a dataset of ours know what order is coming."""
@@ -69,7 +72,8 @@ class Session:
     def note_reads(self, loader: "DataLoader") -> None:
         """At each iter(). Without the data package imported, no dataset can be one of ours."""
         if native := sys.modules.get("fastloader.data.native"):
-            native.check_amplification(loader.dataset, loader.sampler)
+            batches = loader.batch_sampler
+            native.begin_pass(loader.dataset, loader.sampler if batches is None else batches)
             self._reads_before = self._reads_before or native.read_counters(loader.dataset)
 
     def reads_so_far(self, loader: "DataLoader") -> dict[str, int] | None:

@@ -195,11 +195,11 @@ def test_a_large_index_comes_from_a_helper_and_reads_are_right_meanwhile(
         monkeypatch.setattr(hdf5_index, "_RUN_HELPER", "raise SystemExit(1)")
     values = numbered(200, 3)
     array = fastloader.open(write_chunked(tmp_path / "a.h5", values, 1))
+    index = array._parts[0].index
     early_copy = pickle.dumps(array)
     assert_same(array[::3], values[::3])
     assert_loads_like(fastloader.ArrayDataset(array), [(row,) for row in values], None)
 
-    index = array._parts[0].index
     while not (index.is_ready or index.has_failed):
         time.sleep(0.01)
     assert index.is_ready == array.native == helper_works
