@@ -9,7 +9,7 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from fastloader import torch_internals
-from fastloader.epoch import checkpoint
+from fastloader.epoch import checkpoint, lightning_fit, resume
 from fastloader.epoch.autotune import AutoWorkers
 from fastloader.epoch.inline import InlineIterator
 from fastloader.epoch.lanes import WORKER_MODES, left_to_torch
@@ -142,19 +142,21 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         """The position of the latest pass: just after the last batch that it handed out."""
         session = self._session
         if session.resume is not None:
-            return session.resume.state
+            return dict(session.resume.state)
+        if fit_loop := lightning_fit.calling_loop():
+            return lightning_fit.save(fit_loop, self, session.progress)
         return checkpoint.save(self, session.progress)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next `iter()` continue from there. A state that does not fit gets a warning."""
+        fit_loop = lightning_fit.calling_loop()
         session = self._session
-        session.resume = session.progress = None
-        try:
-            resume = checkpoint.Resume(self, state_dict)
-        except checkpoint.Misfit as misfit:
-            checkpoint.warn_misfit(misfit)
-        else:
-            session.resume = resume if resume.apply_now(self) else None
+        session.resume = (
+            lightning_fit.load(fit_loop, self, state_dict)
+            if fit_loop
+            else resume.load(self, state_dict)
+        )
+        session.progress = None
 
 
 def _checked_num_workers(value: Any) -> Any:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastloader import torch_internals
+from fastloader.epoch import lightning_fit
 from fastloader.epoch.chance import sparing_generators
-from fastloader.epoch.checkpoint import Resume
 from fastloader.epoch.progress import Progress
+from fastloader.epoch.resume import Resume
 from fastloader.transport.delivery import Delivery
 
 if TYPE_CHECKING:
@@ -33,8 +34,9 @@ class Iterator(torch_internals.IteratorBase):
         self._reported_length: int | None = None
 
     def _open_pass(self, loader: "DataLoader", resume: Resume | None, seed: int) -> None:
-        self._progress = resume.progress() if resume else Progress(seed, seed)
+        self._progress = resume.begin(loader) if resume else Progress(seed, seed)
         self._progress.workers = int(loader.num_workers)
+        self._progress.trail = lightning_fit.new_trail()
         self._session.progress = self._progress
         self._returned_at, self._yielded = None, 0
         self._reported_length = torch_internals.reported_length(loader)
@@ -46,6 +48,9 @@ class Iterator(torch_internals.IteratorBase):
         entered, recorder = perf_counter(), self._recorder
         if self._returned_at is not None:
             recorder.consumer_s += entered - self._returned_at
+        self._session.progress = progress = self._progress  # Another iterator may have been made.
+        if progress.trail is not None:
+            progress.trail.append(progress.copy())
         try:
             if torch_internals.is_profiling():
                 with torch.autograd.profiler.record_function(self.profile_name):

@@ -1,53 +1,106 @@
 """Everything that can decide a sampler's order, captured as plain data and put back."""
 
 import contextlib
+import copy
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from fastloader import torch_internals
+from fastloader.pool.fetch import is_stateful
 
 Chance = dict[str, Any]
 
+GLOBAL_GENERATORS = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+SAMPLER_STATE = "sampler"
+
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_WRAPPED = ("batch_sampler", "sampler", "dataset", "_sampler")
+_WRAPPED = ("batch_sampler", "sampler", "_sampler")
+_COUNTERS = ("epoch", "_epoch")
+_MAX_DEPTH = 8
+_NOTHING = object()
+
+
+def _members(holder: Any) -> dict[str, Any]:
+    return getattr(holder, "__dict__", {})
 
 
 def sampler_chain(loader: DataLoader) -> list[Any]:
     """The loader's batch sampler and the samplers inside it, outermost first."""
-    chain, sampler = [], torch_internals.index_sampler(loader)
-    while sampler is not None and sampler is not loader.dataset and len(chain) < 8:
+    chain: list[Any] = []
+    sampler = torch_internals.index_sampler(loader)
+    while sampler is not None and sampler is not loader.dataset and len(chain) < _MAX_DEPTH:
         chain.append(sampler)
-        members = getattr(sampler, "__dict__", {})
+        members = _members(sampler)
         sampler = next((members[name] for name in _WRAPPED if name in members), None)
-        if chain[-1] is sampler or type(chain[-1]) in (RandomSampler, SequentialSampler):
-            break
+        if sampler is None and members.get("dataset") is not loader.dataset:
+            # A DistributedSampler shards another sampler by dressing it as a dataset.
+            sampler = _members(members.get("dataset")).get("_sampler")
     return chain
 
 
-def _generators(loader: DataLoader) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if loader.generator is not None:
-        found["generator"] = loader.generator
-    for depth, sampler in enumerate(sampler_chain(loader)):
-        for name, member in getattr(sampler, "__dict__", {}).items():
-            if isinstance(member, _GENERATORS) and all(member is not g for g in found.values()):
-                found[f"{depth}.{name}"] = member
-    return found
+def self_resuming_sampler(loader: DataLoader) -> Any:
+    """A sampler that turns a count of samples into its own position, like ChunkShuffleSampler."""
+    is_direct = loader.batch_size is not None or loader.batch_sampler is None
+    return loader.sampler if is_direct and hasattr(loader.sampler, "_resume_state") else None
 
 
-def _global_generators(loader: DataLoader) -> dict[str, Any]:
-    """Those that the samplers may draw from. torch's own draw from torch's alone, or from none."""
+def _stateful_sampler(chain: list[Any]) -> Any:
+    return next((s for s in chain if is_stateful(s) and not hasattr(s, "_resume_state")), None)
+
+
+def in_step_sampler(loader: DataLoader) -> Any:
+    """The stateful sampler, if its state after a batch is the position after that batch.
+
+    Inside any wrapper but BatchSampler it may have been read ahead, even to its end.
+    """
     chain = sampler_chain(loader)
-    if any(not type(sampler).__module__.startswith(("torch.", "fastloader.")) for sampler in chain):
-        return {"torch": torch.default_generator, "numpy": np.random, "random": random}
-    draws = any(getattr(sampler, "generator", False) is None for sampler in chain)
-    return {"torch": torch.default_generator} if draws else {}
+    return _stateful_sampler(chain[: 2 if type(chain[0]) is BatchSampler else 1]) if chain else None
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # Some samplers refuse in a way of their own, and iter() never asks.
+        return None
+
+
+def frozen(state: Any) -> Any:
+    """A deep copy that is quick on long lists of numbers, since it is taken for every batch."""
+    if type(state) is dict:
+        return {key: frozen(value) for key, value in state.items()}
+    if type(state) is list and state and type(state[0]) in (int, float, str):
+        return list(state)
+    return copy.deepcopy(state)
+
+
+def state_of(holder: Any) -> Any:
+    """None if it cannot say. torch never asks, so that must not stop a pass."""
+    try:
+        return None if holder is None else frozen(holder.state_dict())
+    except Exception:
+        return None
+
+
+def load_for_new_pass(holder: Any, load: Callable[[], None], was_cut_short: bool = False) -> None:
+    """Call `load`, and see that the next iterator of `holder` starts a pass.
+
+    Between passes, some say "at the start of the next" and some "at the end of the last". Those
+    would give an empty pass, so it is taken here.
+    """
+    load()
+    with sparing_generators():
+        if was_cut_short and (length := length_of(holder)) is not None:
+            is_at_start = sum(1 for _ in holder) == length
+        else:
+            is_at_start = next(iter(holder), _NOTHING) is not _NOTHING
+    if is_at_start:
+        load()
 
 
 def _get_state(generator: Any) -> Any:
@@ -55,11 +108,9 @@ def _get_state(generator: Any) -> Any:
         return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return (
-        generator.get_state(legacy=False)
-        if hasattr(generator, "get_state")
-        else generator.getstate()
-    )
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.getstate()
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -73,61 +124,102 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.setstate((state[0], tuple(state[1]), state[2]))
 
 
+def capture_globals(names: Collection[str]) -> Chance:
+    return {name: _get_state(g) for name, g in GLOBAL_GENERATORS.items() if name in names}
+
+
+def restore_globals(chance: Chance) -> None:
+    for name in chance.keys() & GLOBAL_GENERATORS.keys():
+        _set_state(GLOBAL_GENERATORS[name], chance[name])
+
+
+def unmoved_globals(chance: Chance) -> set[str]:
+    """The global generators that are now as `chance` has them."""
+    return {
+        name
+        for name, state in capture_globals(chance).items()
+        if pickle.dumps(state) == pickle.dumps(chance[name])
+    }
+
+
+def without(chance: Chance, names: Collection[str]) -> Chance:
+    return {name: state for name, state in chance.items() if name not in names}
+
+
 class Dice:
-    """The generators and epoch numbers behind one loader's order."""
+    """The generators, epoch numbers and sampler state behind one loader's order."""
 
     def __init__(self, loader: DataLoader) -> None:
-        self._own = _generators(loader)
-        self._global = _global_generators(loader)
-        self._counting = {
-            f"{depth}.epoch": sampler
-            for depth, sampler in enumerate(sampler_chain(loader))
-            if type(getattr(sampler, "__dict__", {}).get("epoch")) is int
-        }
+        chain = sampler_chain(loader)
+        self._stateful = _stateful_sampler(chain)
+        self._own: dict[str, Any] = {}
+        self._counters: dict[str, tuple[Any, str]] = {}
+        for depth, sampler in enumerate(chain):
+            for name, member in _members(sampler).items():
+                if isinstance(member, _GENERATORS) and member not in self._own.values():
+                    self._own[f"{depth}.{name}"] = member
+                elif name in _COUNTERS and type(member) is int:
+                    self._counters[f"{depth}.{name}"] = sampler, name
+        if loader.generator is not None and loader.generator not in self._own.values():
+            self._own["generator"] = loader.generator  # It only seeds the workers.
+        # torch's samplers draw from torch's global generator or from none. Others may from any.
+        draws = any(_members(sampler).get("generator", False) is None for sampler in chain)
+        self.known_globals = {"torch"} if draws else set()
+        is_known = all(type(s).__module__.startswith(("torch.", "fastloader.")) for s in chain)
+        self._possible_globals = self.known_globals if is_known else set(GLOBAL_GENERATORS)
 
     def capture(self, with_global: bool = True) -> Chance:
-        generators = {**self._own, **self._global} if with_global else self._own
-        chance = {name: sampler.epoch for name, sampler in self._counting.items()}
-        for name, generator in generators.items():
+        chance = capture_globals(self._possible_globals if with_global else ())
+        for name, (sampler, counter) in self._counters.items():
+            chance[name] = getattr(sampler, counter)
+        for name, generator in self._own.items():
             with contextlib.suppress(NotImplementedError):  # random.SystemRandom has no state.
                 chance[name] = _get_state(generator)
+        if (state := state_of(self._stateful)) is not None:
+            chance[SAMPLER_STATE] = state
         return chance
 
     def in_play(self, before: Chance) -> Chance:
         """`before` without the global generators that nothing has drawn from since."""
-        unmoved = {
+        return without(before, unmoved_globals(before))
+
+    def seeded_otherwise(self, chance: Chance) -> set[str]:
+        """Those of another rank's generators that are not known to be seeded as this rank's."""
+        return {
             name
-            for name, generator in self._global.items()
-            if pickle.dumps(before[name]) == pickle.dumps(_get_state(generator))
+            for name, generator in {**self._own, **GLOBAL_GENERATORS}.items()
+            if name in chance and not _is_seeded_alike(generator, chance[name])
         }
-        return {name: state for name, state in before.items() if name not in unmoved}
 
-    def is_seeded_alike(self, chance: Chance) -> bool:
-        """Whether another rank's generators can stand in for this rank's."""
-        for name, generator in {**self._own, **self._global}.items():
-            if name in chance:
-                if not isinstance(generator, torch.Generator):
-                    return False
-                theirs = torch.Generator()
-                _set_state(theirs, chance[name])
-                if theirs.initial_seed() != generator.initial_seed():
-                    return False
-        return True
+    def restore(self, chance: Chance, was_cut_short: bool = False) -> None:
+        def load() -> None:
+            for name in chance.keys() & self._counters.keys():
+                setattr(*self._counters[name], chance[name])
+            if has_state:
+                self._stateful.load_state_dict(frozen(chance[SAMPLER_STATE]))
 
-    def restore(self, chance: Chance) -> None:
-        for name, generator in {**self._own, **self._global}.items():
-            if name in chance:
-                _set_state(generator, chance[name])
-        for name, sampler in self._counting.items():
-            if name in chance:
-                sampler.epoch = chance[name]
+        has_state = self._stateful is not None and SAMPLER_STATE in chance
+        if has_state:
+            load_for_new_pass(self._stateful, load, was_cut_short)
+        else:
+            load()
+        for name in chance.keys() & self._own.keys():
+            _set_state(self._own[name], chance[name])
+        restore_globals(chance)
+
+
+def _is_seeded_alike(generator: Any, state: Any) -> bool:
+    if not isinstance(generator, torch.Generator):
+        return False  # The others do not remember their seed.
+    theirs = torch.Generator(generator.device)
+    _set_state(theirs, state)
+    return theirs.initial_seed() == generator.initial_seed()
 
 
 @contextlib.contextmanager
 def sparing_generators(*others: torch.Generator | None) -> Iterator[None]:
     """A resumed pass made its draws before the checkpoint, and must not make them twice."""
-    generators = [torch.default_generator, np.random, random]
-    generators += [generator for generator in others if generator is not None]
+    generators = [*GLOBAL_GENERATORS.values(), *(other for other in others if other is not None)]
     states = [_get_state(generator) for generator in generators]
     try:
         yield

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from fastloader import _core, pass_seed
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.chance import Dice
-from fastloader.epoch.checkpoint import dice_before_iter
 from fastloader.epoch.lanes import plain_job
-from fastloader.epoch.progress import Order
+from fastloader.epoch.progress import Order, dice_before_iter
 from fastloader.pool.fetch import StreamFetcher, make_fetcher
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ class InlineIterator(Iterator):
             self._progress.before_iter = before and dice.in_play(before)
             self._order = Order(loader, self._progress, dice, self.first_sampler_iterator)
         else:
-            self._order = resume.order(loader)
+            self._order = resume.order
         self.first_sampler_iterator = None
         self._fetcher = make_fetcher(plain_job(loader), None, self._progress.streams.get(0))
         if isinstance(self._fetcher, StreamFetcher):

@@ -8,8 +8,9 @@ from fastloader import _core
 from fastloader._core import Kind
 from fastloader.epoch import autotune, trouble
 from fastloader.epoch.base import Iterator
-from fastloader.epoch.checkpoint import Resume, new_order, next_pass_seed
 from fastloader.epoch.persistence import ChangeWatch
+from fastloader.epoch.progress import new_order, next_pass_seed
+from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
 from fastloader.pool.base import Pool
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
@@ -91,7 +92,7 @@ class PooledIterator(Iterator):
                 self._defer()
             else:
                 self._lease()
-            self._order = resume.order(loader) if resume else new_order(loader, progress)
+            self._order = resume.order if resume else new_order(loader, progress)
             session.announce(loader, self._lane)
             self._top_up()
         except BaseException:

@@ -1,17 +1,16 @@
 """The tasks of one pass, drawn from the sampler, and which of them the user has received."""
 
-import copy
-import zlib
+import inspect
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 from torch.utils.data import DataLoader
 
-from fastloader.epoch.chance import Chance, Dice, sampler_chain
-from fastloader.pool.fetch import StreamFetcher, is_stateful
-from fastloader.pool.job import StreamPosition
+from fastloader import torch_internals
+from fastloader.epoch.chance import Chance, Dice, in_step_sampler, state_of
+from fastloader.pool.fetch import StreamFetcher
+from fastloader.pool.job import StreamPosition, derive_seed
 
 
 @dataclass
@@ -25,6 +24,7 @@ class Progress:
     received: int = 0  # Tasks 0 to received - 1,
     also_received: set[int] = field(default_factory=set)  # and these, when order is free.
     drawn: int | None = None  # How many tasks the pass has, once the sampler has run out.
+    origin: int = 0  # The task from which a sampler that resumed itself is counting.
 
     # To draw the same order again: the dice before iter(sampler) and before its first index.
     before_iter: Chance = field(default_factory=dict)
@@ -37,37 +37,15 @@ class Progress:
     # Without workers nothing reads ahead, so the stream is asked only when a state is wanted.
     live_stream: StreamFetcher | None = None
 
-    def has_received_all(self) -> bool:
-        return self.finished or self.received == self.drawn
+    # Copies from before each of the latest batches, for a framework that holds some unused.
+    trail: "deque[Progress] | None" = None
 
-
-def checksum(indices: Any) -> int | None:
-    try:
-        array = np.asarray(indices)
-    except (TypeError, ValueError):
-        return None
-    return zlib.crc32(array.astype("<i8").tobytes()) if array.dtype.kind in "iu" else None
-
-
-def self_resuming_sampler(loader: DataLoader) -> Any:
-    """A sampler that turns a count of samples into its own position, like ChunkShuffleSampler."""
-    is_direct = loader.batch_size is not None or loader.batch_sampler is None
-    return loader.sampler if is_direct and hasattr(loader.sampler, "_resume_state") else None
-
-
-def stateful_sampler(loader: DataLoader) -> Any:
-    if self_resuming_sampler(loader) is not None:
-        return None
-    return next(filter(is_stateful, sampler_chain(loader)), None)
-
-
-def frozen(state: Any) -> Any:
-    """A deep copy that is quick on long lists of numbers, since it is taken for every batch."""
-    if type(state) is dict:
-        return {key: frozen(value) for key, value in state.items()}
-    if type(state) is list and state and type(state[0]) in (int, float, str):
-        return list(state)
-    return copy.deepcopy(state)
+    def copy(self) -> "Progress":
+        streams = {0: self.live_stream.position()} if self.live_stream else dict(self.streams)
+        also_received = set(self.also_received)
+        return replace(
+            self, also_received=also_received, streams=streams, live_stream=None, trail=None
+        )
 
 
 class Order:
@@ -77,7 +55,7 @@ class Order:
         self.progress = progress
         self._dice = dice
         self._iterator = iterator
-        self._stateful = stateful_sampler(loader)
+        self._stateful = in_step_sampler(loader)
         self._position = progress.received
         self._waiting: deque[tuple[int, Any]] = deque()
         self._unconfirmed: dict[int, tuple[Any, Any]] = {}
@@ -89,6 +67,11 @@ class Order:
         """Keep the sampler a fixed distance ahead of the user, however many tasks are out."""
         goal = self.progress.received + len(self.progress.also_received) + lookahead
         while self._position < goal and (drawn := self._draw()):
+            self._waiting.append(drawn)
+
+    def draw_first(self) -> None:
+        """Have the sampler shuffle now, with the generators and the epoch as they are."""
+        if drawn := self._draw():
             self._waiting.append(drawn)
 
     def is_exhausted(self) -> bool:
@@ -109,23 +92,37 @@ class Order:
                 return None
             position = self._position
             self._position += 1
-            state = frozen(self._stateful.state_dict()) if self._stateful is not None else None
-            self._unconfirmed[position] = indices, state
+            self._unconfirmed[position] = indices, state_of(self._stateful)
             if position not in progress.also_received:
                 return position, indices
+            self._catch_up()  # It was received before the checkpoint.
 
     def confirm(self, position: int) -> None:
         """The user has received this task's batch, or its exception."""
+        self.progress.also_received.add(position)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
         progress = self.progress
-        if position != progress.received:
-            progress.also_received.add(position)
-            return
-        while True:
-            progress.last_indices, progress.sampler_state = self._unconfirmed.pop(progress.received)
+        while (first := progress.received) in progress.also_received and first in self._unconfirmed:
+            progress.last_indices, progress.sampler_state = self._unconfirmed.pop(first)
             progress.received += 1
-            if not (
-                progress.received in progress.also_received
-                and progress.received in self._unconfirmed
-            ):
-                return
-            progress.also_received.remove(progress.received)
+            progress.also_received.remove(first)
+
+
+def next_pass_seed(seed: int) -> int:
+    return derive_seed(seed, -2)
+
+
+def dice_before_iter(loader: DataLoader, dice: Dice) -> Chance:
+    """Nothing, if `iter(sampler)` does nothing until its first index is asked for."""
+    start = getattr(torch_internals.index_sampler(loader), "__iter__", None)
+    return {} if inspect.isgeneratorfunction(start) else dice.capture()
+
+
+def new_order(loader: DataLoader, progress: Progress) -> Order:
+    dice = Dice(loader)
+    before = dice_before_iter(loader, dice)
+    iterator = iter(torch_internals.index_sampler(loader))
+    progress.before_iter = before and dice.in_play(before)
+    return Order(loader, progress, dice, iterator)

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastloader.epoch import checkpoint
+from fastloader.epoch import lightning_fit
 from fastloader.epoch.autotune import Tuner
 from fastloader.epoch.lanes import Lane, choose_lane, is_tuned
 from fastloader.epoch.progress import Progress
+from fastloader.epoch.resume import Misfit, Resume, warn_misfit
 from fastloader.handles import hdf5
 from fastloader.pool.crew import Crew
 from fastloader.pool.native import NativeJob
@@ -23,7 +24,7 @@ class Session:
         self.recorder = Recorder()
         self.crew = Crew(self.recorder.note_start)
         self.progress: Progress | None = None
-        self.resume: checkpoint.Resume | None = None
+        self.resume: Resume | None = None
         self._tuner: Tuner | None = None
         self._shortcut: Any = None
         self._reads_before: dict[str, int] | None = None
@@ -32,15 +33,10 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, ()  # A pickled or deep-copied loader starts workers of its own.
 
-    def take_resume(self, loader: "DataLoader") -> checkpoint.Resume | None:
+    def take_resume(self, loader: "DataLoader") -> Resume | None:
+        lightning_fit.before_iter(loader)
         resume, self.resume = self.resume, None
-        try:
-            if resume:
-                resume.check(loader)  # Again: num_workers may have been assigned since.
-        except checkpoint.Misfit as misfit:
-            checkpoint.warn_misfit(misfit)
-            return None
-        return resume
+        return resume if resume and resume.still_fits(loader) else None
 
     def tuner(self, loader: "DataLoader") -> Tuner | None:
         if not is_tuned(loader):
@@ -87,7 +83,7 @@ class Session:
             raise ValueError(f"device= cannot be used here: {reason}, so torch runs the pass")
         if self.resume is not None:
             self.resume = None
-            checkpoint.warn_misfit(checkpoint.Misfit(f"{reason}, so torch runs the pass"))
+            warn_misfit(Misfit(f"{reason}, so torch runs the pass"))
         self.recorder.describe_pool("torch", reason, loader.num_workers)
         return make()
 

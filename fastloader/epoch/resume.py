@@ -1,0 +1,281 @@
+"""From a `state_dict` back to a pass: whether it fits, and the rest of the order."""
+
+import contextlib
+import itertools
+import pickle
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from fastloader import torch_internals
+from fastloader.epoch import chance, checkpoint
+from fastloader.epoch.chance import SAMPLER_STATE, Chance, Dice, sparing_generators, without
+from fastloader.epoch.checkpoint import FORMAT, VERSION, State
+from fastloader.epoch.progress import Order, Progress, new_order, next_pass_seed
+from fastloader.pool.job import StreamPosition, derive_seed
+
+
+class Misfit(Exception):
+    """The state is not of this loader. The text says how."""
+
+
+def warn_misfit(misfit: Exception) -> None:
+    warnings.warn(
+        f"The DataLoader's saved position cannot be used, so it starts a new epoch: {misfit}.",
+        stacklevel=4,
+    )
+
+
+def load(
+    loader: DataLoader, state: State, *, sets_globals: bool = False, ends_pass: str | None = None
+) -> "Resume | None":
+    """Apply what need not wait for `iter()`, and return what must, if anything.
+
+    Args:
+        sets_globals: Put back for good the global generators that the sampler draws from.
+        ends_pass: Drop the rest of the saved pass, "now" or after an "empty" pass in its place.
+    """
+    if not isinstance(state, dict):
+        raise TypeError(f"load_state_dict needs a dict, not {type(state).__name__}")
+    try:
+        if state.get("format") != FORMAT:
+            raise Misfit("it was not saved by fastloader")
+        if state.get("version") != VERSION:
+            raise Misfit(f"its version is {state.get('version')}, and this release reads {VERSION}")
+        with _reading():
+            resume: Resume
+            if "in_pass" in state and not (ends_pass and "next_pass" in state):
+                resume = _RestOfPass(loader, state)
+            else:
+                resume = _NextPass(loader, state, is_empty=ends_pass == "empty")
+            if sets_globals:
+                chance.restore_globals(resume.saved_globals)
+            return resume if resume.apply_now(loader) else None
+    except Misfit as misfit:
+        warn_misfit(misfit)
+        return None
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise Misfit(f"it is damaged, or not of this sampler ({error!r})") from error
+
+
+class Resume:
+    """A state that fits its loader. The constructors raise Misfit and change nothing."""
+
+    order: Order  # Set by begin().
+
+    def __init__(self, loader: DataLoader, state: State) -> None:
+        self.state = state
+        self._saved = checkpoint.rich(state)
+        self._is_own_rank = self._saved["rank"] == checkpoint.rank_and_world(loader)[0]
+        self._check(loader)
+        self.saved_globals: Chance = self._saved.get("next_pass", {}).get("global", {})
+        if not self._is_own_rank:
+            unlike = Dice(loader).seeded_otherwise(self.saved_globals)
+            self.saved_globals = without(self.saved_globals, unlike)
+
+    def apply_now(self, loader: DataLoader) -> bool:
+        """Returns whether anything is left for `iter()`."""
+        raise NotImplementedError
+
+    def still_fits(self, loader: DataLoader) -> bool:
+        """At `iter()`, before it draws anything. num_workers may have been assigned since."""
+        try:
+            self._check(loader)
+        except Misfit as misfit:
+            warn_misfit(misfit)
+            return False
+        self._untouched = Dice(loader).capture(with_global=False)
+        return True
+
+    def begin(self, loader: DataLoader) -> Progress:
+        """Once the iterator exists, having drawn nothing from the generators."""
+        self.order = self._make_order(loader)
+        return self.order.progress
+
+    def _make_order(self, loader: DataLoader) -> Order:
+        raise NotImplementedError
+
+    def _check(self, loader: DataLoader) -> None:
+        for name, value in checkpoint.shape_of(loader).items():
+            if (saved := self._saved["shape"].get(name)) != value:
+                raise Misfit(f"its {name} is {saved}, and this loader's is {value}")
+
+    def _for_this_rank(self, loader: DataLoader, dice: Chance | None) -> Any:
+        """Another rank's dice may decide this rank's order only if they are the same dice."""
+        if self._is_own_rank or not dice:
+            return dice
+        unlike = Dice(loader).seeded_otherwise(dice)
+        if unlike - {"generator"}:
+            raise Misfit(f"it holds the generators of rank {self._saved['rank']}")
+        if not _is_only_counts(dice.get(SAMPLER_STATE)):
+            raise Misfit(f"it holds the sampler state of rank {self._saved['rank']}")
+        return without(dice, unlike)
+
+    def _new_pass(self, loader: DataLoader, seed: int | None = None) -> Order:
+        """With the draws of an ordinary `iter()`."""
+        Dice(loader).restore(self._untouched)
+        if seed is not None:
+            return new_order(loader, Progress(seed, seed))
+        order = new_order(loader, progress := Progress())
+        drawn = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        progress.base_seed = progress.pass_seed = int(drawn)
+        return new_order(loader, progress) if loader.num_workers else order
+
+
+def _is_only_counts(state: Any) -> bool:
+    """A position that means the same on every rank, unlike a list of indices or a generator."""
+    if isinstance(state, dict):
+        return all(map(_is_only_counts, state.values()))
+    return isinstance(state, int | float | str | None)
+
+
+class _NextPass(Resume):
+    def __init__(self, loader: DataLoader, state: State, is_empty: bool) -> None:
+        super().__init__(loader, state)
+        self._next = self._saved["next_pass"]
+        self._dice = self._for_this_rank(loader, self._next["dice"])
+        self._last_seed: int | None = self._next["last_seed"]
+        self._is_empty = is_empty
+
+    def apply_now(self, loader: DataLoader) -> bool:
+        # Now, so that a set_epoch() or manual_seed() between here and iter() has the last word.
+        Dice(loader).restore(self._dice, was_cut_short="in_pass" in self._saved)
+        stream, state = checkpoint.inline_stream(loader), self._next["dataset"]
+        if stream is not None and state is not None and self._is_own_rank:
+            chance.load_for_new_pass(stream, lambda: stream.load_state_dict(chance.frozen(state)))
+        differing = without(self.saved_globals, chance.unmoved_globals(self.saved_globals))
+        self._globals_at_load = chance.capture_globals(differing)
+        return bool(differing) or self._is_empty or self._last_seed is not None
+
+    def _make_order(self, loader: DataLoader) -> Order:
+        last = self._last_seed
+        if self._is_empty:
+            Dice(loader).restore(self._untouched)
+            progress = Progress(last or 0, last or 0, finished=True)
+            return Order(loader, progress, Dice(loader), iter(()))
+        seed = None if last is None else next_pass_seed(last)
+        # Global generators are the user's. The saved ones stand in, for this pass's shuffle alone,
+        # unless the user has set or used them since the load.
+        left_alone = chance.unmoved_globals(self._globals_at_load)
+        if not left_alone:
+            return self._new_pass(loader, seed)
+        with sparing_generators():
+            chance.restore_globals({name: self.saved_globals[name] for name in left_alone})
+            order = self._new_pass(loader, seed)
+            order.draw_first()
+        return order
+
+
+class _RestOfPass(Resume):
+    def __init__(self, loader: DataLoader, state: State) -> None:
+        super().__init__(loader, state)
+        self._at = at = self._saved["in_pass"]
+        if type(at["received"]) is not int or at["received"] < 0:
+            raise Misfit(f"it is damaged (its position is {at['received']!r})")
+        self._now = self._for_this_rank(loader, at["now"])
+        self._progress = progress = Progress(
+            base_seed=int(at["base_seed"]),
+            pass_seed=int(at["pass_seed"]),
+            received=at["received"],
+            also_received=set(at["also_received"]),
+            before_iter=self._for_this_rank(loader, at["before_iter"]),
+            before_first=self._for_this_rank(loader, at["before_first"]),
+            sampler_state=at["sampler"],
+            next_worker=at.get("next_worker", at["received"]),
+            streams={
+                worker: StreamPosition(batches, ended, pickle.dumps(state) if state else None)
+                for worker, batches, ended, state in at.get("streams", ())
+            },
+        )
+        if not self._is_own_rank:
+            if "batching" not in at:
+                self._for_this_rank(loader, {SAMPLER_STATE: at["sampler"]})
+            if self._saved["seed"] != torch.initial_seed():  # The ranks' augmentations differed.
+                progress.base_seed = derive_seed(progress.base_seed, torch.initial_seed())
+                progress.pass_seed = derive_seed(progress.pass_seed, torch.initial_seed())
+
+    def _check(self, loader: DataLoader) -> None:
+        super()._check(loader)
+        at = self._saved["in_pass"]
+        if "streams" in at and at["workers"] != loader.num_workers:
+            raise Misfit(
+                f"its streams are those of num_workers={at['workers']}, not {loader.num_workers}"
+            )
+        if not self._is_own_rank and ("streams" in at or at["also_received"]):
+            raise Misfit(f"it is the position of rank {self._saved['rank']} in a stream of its own")
+
+    def apply_now(self, loader: DataLoader) -> bool:
+        if any(s.batches and not (s.state or s.ended) for s in self._progress.streams.values()):
+            warnings.warn(
+                f"{type(loader.dataset).__name__} has no state_dict and load_state_dict, so "
+                "the DataLoader resumes by reading and skipping the batches already received.",
+                stacklevel=4,
+            )
+        return True
+
+    def _make_order(self, loader: DataLoader) -> Order:
+        dice = Dice(loader)
+        try:
+            with sparing_generators(), _reading():
+                rest = self._rest(loader, dice)
+        except Misfit as misfit:
+            warn_misfit(misfit)
+            return self._new_pass(loader)
+        return Order(loader, self._progress, dice, rest)
+
+    def _rest(self, loader: DataLoader, dice: Dice) -> Iterator[Any]:
+        progress, source = self._progress, torch_internals.index_sampler(loader)
+        if (sampler := chance.self_resuming_sampler(loader)) is not None:
+            dice.restore(self._now or progress.before_first or {})
+            self._hand_position_to(sampler, loader)
+            return _with_first_drawn(iter(source))
+        if progress.before_first is None:  # Nothing had been drawn from the sampler.
+            dice.restore(progress.before_iter)
+            iterator = iter(source)
+            dice.restore(without(self._now, progress.before_iter.keys() & {SAMPLER_STATE}))
+            return iterator
+        if self._now is not None:  # All had been received.
+            dice.restore(self._now)
+            return iter(())
+        dice.restore(progress.before_iter)
+        if progress.sampler_state is not None:
+            if not progress.before_iter:
+                dice.restore(progress.before_first)
+            chance.in_step_sampler(loader).load_state_dict(chance.frozen(progress.sampler_state))
+            return _with_first_drawn(iter(source))
+        iterator = iter(source)
+        dice.restore(progress.before_first)
+        if progress.received and "streams" not in self._at:
+            self._skip_received(iterator)
+        return _with_first_drawn(iterator)
+
+    def _hand_position_to(self, sampler: Any, loader: DataLoader) -> None:
+        progress = self._progress
+        try:
+            sampler._resume_from(self._at["sampler"])
+        except ValueError as error:
+            raise Misfit(str(error).rstrip(".")) from error
+        progress.origin, progress.sampler_state = progress.received, None
+        if self._at["batching"] != [loader.batch_size, checkpoint.rank_and_world(loader)[1]]:
+            progress.also_received.clear()  # They name batches that no longer exist.
+
+    def _skip_received(self, iterator: Iterator[Any]) -> None:
+        received = self._progress.received
+        last = list(itertools.islice(iterator, received - 1, received))
+        if not last or (self._is_own_rank and checkpoint.checksum(last[0]) != self._at["checksum"]):
+            raise Misfit("the sampler does not repeat its order; seed it, or give it a state_dict")
+        self._progress.last_indices = last[0]
+
+
+def _with_first_drawn(iterator: Iterator[Any]) -> Iterator[Any]:
+    """A sampler does its shuffling on the first draw, which must see the restored generators."""
+    return itertools.chain(list(itertools.islice(iterator, 1)), iterator)
