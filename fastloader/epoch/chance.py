@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import pickle
 import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -135,11 +134,19 @@ def restore_globals(chance: Chance) -> None:
 
 def unmoved_globals(chance: Chance) -> set[str]:
     """The global generators that are now as `chance` has them."""
-    return {
-        name
-        for name, state in capture_globals(chance).items()
-        if pickle.dumps(state) == pickle.dumps(chance[name])
-    }
+    now = capture_globals(chance)
+    return {name for name, state in now.items() if _is_same(state, chance[name])}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
+        return np.array_equal(one, other)
+    try:
+        return bool(one == other)
+    except (ValueError, RuntimeError):  # It holds arrays or tensors.
+        return False
 
 
 def without(chance: Chance, names: Collection[str]) -> Chance:
@@ -199,6 +206,9 @@ class Dice:
                 self._stateful.load_state_dict(frozen(chance[SAMPLER_STATE]))
 
         has_state = self._stateful is not None and SAMPLER_STATE in chance
+        if has_state and not was_cut_short:
+            # Loading is not idle even then: some samplers report the old state until they run.
+            has_state = not _is_same(state_of(self._stateful), chance[SAMPLER_STATE])
         if has_state:
             load_for_new_pass(self._stateful, load, was_cut_short)
         else:

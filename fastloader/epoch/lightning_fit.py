@@ -76,7 +76,8 @@ def load(fit_loop: Any, loader: DataLoader, state: State) -> resume.Resume | Non
     elif batches.is_last_batch and batches.total.processed == batches.total.ready:
         ends_pass = "empty"  # The loop will wind that epoch up, and then make another iterator.
     loaded = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass)
-    for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+    samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
+    for sampler in samplers:
         if epoch is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
     return loaded

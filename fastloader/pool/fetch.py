@@ -53,6 +53,11 @@ class StreamFetcher(Fetcher):
         saved = pickle.loads(start.state) if start.state else {}
         if "dataset" in saved:
             job.dataset.load_state_dict(saved["dataset"])
+            # At either end of a pass the state may mean "at the end of the last", and give one
+            # empty pass. That is taken here. If there is a sample instead, it is put back.
+            is_between = (start.ended or not start.batches) and "iterator" not in saved
+            if is_between and any(True for _ in job.dataset):
+                job.dataset.load_state_dict(pickle.loads(start.state or b"")["dataset"])
         self._iterator = iter(job.dataset)
         if "iterator" in saved:
             self._iterator.load_state_dict(saved["iterator"])
