@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import io
 import multiprocessing.util
 import os
 import pickle
@@ -20,7 +21,7 @@ from fastloader import _core, resources
 from fastloader._core import Kind
 from fastloader.pool.base import Pool
 from fastloader.pool.job import PassPlan
-from fastloader.pool.reaper import reap
+from fastloader.pool.reaper import disown, reap
 from fastloader.pool.worker import Host, serve
 from fastloader.reuse import descriptors
 
@@ -51,6 +52,7 @@ class _Boot:
     exchange: _Passed
     ring: _Passed
     channel: _Passed
+    stacks: _Passed
     make_host: Callable[[socket.socket], Host]
 
 
@@ -66,8 +68,11 @@ def _main(boot: _Boot) -> None:
     channel = socket.socket(fileno=boot.channel.number)
     channel.setblocking(True)
     channel.set_inheritable(False)
-    faulthandler.enable(channel.fileno())
-    faulthandler.register(_STACK_SIGNAL, channel.fileno())
+    # Nobody reads this until the worker is dead or asked, so a full pipe must not hold it up.
+    os.set_blocking(boot.stacks.number, False)
+    os.set_inheritable(boot.stacks.number, False)
+    faulthandler.enable(boot.stacks.number)
+    faulthandler.register(_STACK_SIGNAL, boot.stacks.number)
     _core.yield_to_waker()
     port = _core.Port(
         boot.exchange.number, boot.capacity, boot.ring.number, boot.worker, boot.owner
@@ -93,7 +98,12 @@ def wind_up_process() -> None:
 @dataclass
 class _Worker:
     process: BaseProcess
-    channel: socket.socket  # Descriptors go to the worker; its stack traces come back.
+    channel: socket.socket  # Carries descriptors to the worker.
+    stacks: io.FileIO  # A pipe from it: a socket fills up after a few hundred small writes.
+
+    def hang_up(self) -> None:
+        self.channel.close()
+        self.stacks.close()
 
 
 class ProcessPool(Pool):
@@ -106,27 +116,35 @@ class ProcessPool(Pool):
 
     def _start_process(self, worker: int, make_host: Callable[[socket.socket], Host]) -> None:
         if previous := self._workers.pop(worker, None):
-            previous.channel.close()
+            previous.hang_up()
             reap([previous.process], 0, lambda: None)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            ours.setblocking(True)
-            shared = self._dispatcher.descriptor, self.outlet.ring.descriptor, theirs.fileno()
-            owner = self._dispatcher.open(worker)
-            exchange, ring, channel = map(_Passed, shared)
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            channel, their_channel = socket.socketpair()
+            ours.enter_context(channel).setblocking(True)
+            theirs.enter_context(their_channel)
+            read_end, write_end = os.pipe()
+            stacks = ours.enter_context(io.FileIO(read_end))
+            theirs.callback(os.close, write_end)
             boot = _Boot(
-                os.getpid(), worker, owner, self.capacity, exchange, ring, channel, make_host
+                os.getpid(),
+                worker,
+                self._dispatcher.open(worker),
+                self.capacity,
+                _Passed(self._dispatcher.descriptor),
+                _Passed(self.outlet.ring.descriptor),
+                _Passed(their_channel.fileno()),
+                _Passed(write_end),
+                make_host,
             )
             process = self._context.Process(target=_main, args=(boot,), daemon=True)
             # The child inherits the mask, so Ctrl-C cannot reach it before it has its handler.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
                 process.start()
-                self._workers[worker] = _Worker(process, ours)
+                disown(process)
+                self._workers[worker] = _Worker(process, channel, stacks)
+                ours.pop_all()
                 self._dispatcher.watch(worker, process.pid)
-            except BaseException:
-                ours.close()
-                raise
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -141,7 +159,7 @@ class ProcessPool(Pool):
 
         def take_back_slots() -> None:
             for number, worker in workers.items():
-                worker.channel.close()
+                worker.hang_up()
                 dispatcher.vacate(number)
 
         reap([worker.process for worker in workers.values()], wait_s, take_back_slots)
@@ -178,13 +196,14 @@ class ProcessPool(Pool):
 
     def stack(self, worker: int) -> str:
         """A crashed worker has left its stack already; a live one is asked."""
-        process, channel = self._workers[worker].process, self._workers[worker].channel
+        process, stacks = self._workers[worker].process, self._workers[worker].stacks
         if process.exitcode is None and process.pid:
-            os.kill(process.pid, _STACK_SIGNAL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, _STACK_SIGNAL)
         text, wait_s = b"", 0.3 if process.exitcode is None else 0
         poller = select.poll()
-        poller.register(channel, select.POLLIN)
+        poller.register(stacks, select.POLLIN)
         with contextlib.suppress(OSError):
-            while poller.poll(wait_s * 1000) and (more := channel.recv(1 << 16)):
+            while poller.poll(wait_s * 1000) and (more := stacks.read(1 << 16)):
                 text, wait_s = text + more, 0.03
         return text.decode(errors="replace").partition("\nExtension modules:")[0].strip()

@@ -11,11 +11,15 @@ from multiprocessing.process import BaseProcess
 _GRACE_S = 1.0
 
 
+def disown(process: BaseProcess) -> None:
+    """Hide a worker from multiprocessing's exit hook, which would wait while the kernel unmaps its
+    memory, and in a forked child would even end it. Workers follow their parent out by themselves.
+    """
+    multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+
+
 def reap(processes: list[BaseProcess], wait_s: float, then: Callable[[], None]) -> None:
     """Wait up to `wait_s` for the processes to end, and leave the rest to a thread."""
-    for process in processes:
-        # Otherwise interpreter exit would wait while the kernel unmaps each worker's memory.
-        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
     if _wait(processes, wait_s):
         then()
         return

@@ -122,7 +122,9 @@ class Packer:
     def _reduce_array(self, array: np.ndarray) -> Any:
         if np.ndarray in _REGISTERED:
             return _REGISTERED[np.ndarray](array)
-        return self._as_leaf(array) if array.dtype.kind in "biufc" else array.__reduce__()
+        # NumPy's own pickle also turns a foreign byte order into this machine's.
+        is_plain_numbers = array.dtype.kind in "biufc" and array.dtype.isnative
+        return self._as_leaf(array) if is_plain_numbers else array.__reduce__()
 
     def _as_leaf(self, leaf: Any) -> Any:
         self._objects.append(leaf)

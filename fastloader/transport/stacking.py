@@ -70,7 +70,10 @@ class Stacker:
         ):
             _core.gather(out.data_ptr(), [sample.data_ptr() for sample in samples], each_bytes)
             return out
-        return torch.stack(samples, 0, out=out)  # type: ignore[arg-type]
+        try:
+            return torch.stack(samples, 0, out=out)  # type: ignore[arg-type]
+        except TypeError:  # Not all are tensors, for which torch's rule has an error of its own.
+            return torch_internals.stock_stack_tensors(samples, collate_fn_map=collate_fn_map)
 
     def stack_arrays(self, samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
         first = samples[0]

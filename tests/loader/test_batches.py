@@ -97,10 +97,13 @@ def test_any_value_arrives_as_from_torch(name, size):
 )
 def test_default_collate_gives_torchs_result_or_error(sample, size):
     def program(make):
+        iterator = iter(make(Calls(lambda i: sample(i, size), 2), 2, num_workers=1))
         try:
-            return list(make(Calls(lambda i: sample(i, size), 2), 2, num_workers=1))
+            return next(iterator)
         except Exception as error:
             return str(error).partition("\n")[0]
+        finally:
+            assert not list(iterator)  # Or torch's workers stay until the collector runs.
 
     same_as_torch(program).close()
 

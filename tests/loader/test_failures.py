@@ -84,7 +84,7 @@ def test_an_exception_of_a_local_class_arrives_as_its_base():
     class Local(KeyError):
         pass
 
-    with pytest.raises(KeyError, match="Local: why"):
+    with pytest.raises(KeyError, match="Local: 'why'"):
         list(fastloader.DataLoader(Calls(raising(Local("why"))), num_workers=1, collate_fn=list))
 
 

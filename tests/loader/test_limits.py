@@ -55,7 +55,7 @@ def test_running_out_of_descriptors_raises_and_passes(tmp_path):
         loader.close()
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         outcomes = set()
-        for limit in range(4, 30):
+        for limit in range(4, 64, 2):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
             try:
                 outcomes.add(len(list(loader)))
@@ -120,7 +120,7 @@ def test_a_small_dev_shm_is_no_limit(tmp_path):
     ],
 )
 def test_cgroup_limits_are_read(tmp_path, files):
-    for name, text in files.items():
+    for name, text in {**files, "proc/meminfo": "MemAvailable: 9000000 kB"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert resources.usable_cpus(tmp_path) == 0.5
