@@ -102,7 +102,8 @@ void CacheTable::evict(Index index) {
 }
 
 bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
-  return entry.pins == 0 && (entry.uses == 0 || victims.expected) &&
+  const bool is_due_later = entry.turn > victims.due_after_turn;
+  return entry.pins == 0 && (entry.uses == 0 || victims.expected || is_due_later) &&
          entry.last_used_s <= victims.used_before_s;
 }
 

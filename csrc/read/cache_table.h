@@ -24,6 +24,8 @@ class CacheTable {
     CacheKey key;
     std::uint64_t offset, size_bytes;
     std::uint64_t ticket;
+    // Its place in the order of first need, from its announcement until its first use. Else 0.
+    std::uint64_t turn;
     double last_used_s;
     std::uint32_t uses, pins;
     Index next_in_bucket, previous, next;
@@ -40,7 +42,7 @@ class CacheTable {
     std::atomic<std::uint32_t> lock;  // The holder's pid, with a flag for sleepers.
     std::atomic<std::uint32_t> changes, sleepers;
     std::atomic<std::uint64_t> budget_bytes;
-    std::uint64_t capacity_bytes, touched_bytes;
+    std::uint64_t capacity_bytes, touched_bytes, last_turn;
     double last_progress_s, last_reap_s, impatient_until_s;
     Index entries_made, free_entry, ghosts, last_placed, pins_made, free_pin;
   };
@@ -49,6 +51,7 @@ class CacheTable {
   struct Victims {
     bool expected;
     double used_before_s;
+    std::uint64_t due_after_turn = ~std::uint64_t{0};  // These do, even if they are expected.
   };
 
   static std::size_t block_bytes(std::size_t capacity_bytes);

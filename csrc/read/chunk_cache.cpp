@@ -19,6 +19,9 @@ constexpr double kStalledS = 10;
 constexpr double kStillWarmS = 0.002;
 // A chunk that was read ahead counts as used this far in the future, until it really is.
 constexpr double kAwaitedS = 60;
+// A chunk whose turn has come waits this much longer for room, as a worker with earlier batches
+// may only be late.
+constexpr double kLaggardS = 0.5;
 constexpr double kAnyTime = std::numeric_limits<double>::infinity();
 
 // Room is worth waiting for about as long as decoding a displaced chunk again could take.
@@ -88,6 +91,7 @@ ChunkCache::Lease::~Lease() {
   auto& entry = table.pinned_by(pin_);
   if (entry.uses > 0 && uses_ > 0) table.header().last_progress_s = now_s;
   entry.uses -= std::min(entry.uses, uses_);
+  if (uses_ > 0) entry.turn = 0;
   entry.last_used_s = now_s + (is_ahead_ && entry.last_used_s < 0 ? kAwaitedS : 0);
   const bool matters = must_fill_ || (entry.uses == 0 && entry.pins == 1);
   table.unpin(pin_);
@@ -197,12 +201,16 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
     if (!is_taken) {
       const bool stalled = !is_ahead && now_s > header.last_progress_s + kStalledS;
       const double used_before_s = mode == Mode::kAhead ? now_s - kStillWarmS : kAnyTime;
+      const std::uint64_t turn = index ? table_->entry(index).turn : 0;
       index = table_->place(key, size_bytes, {stalled, used_before_s});
+      // A chunk left from the last epoch may be expected too, but only after this one.
+      if (!index && turn) index = table_->place(key, size_bytes, {false, used_before_s, turn});
       if (!index && !may_wait) return without_room();
-      if (give_up_s == 0) give_up_s = now_s + patience_s(size_bytes);
+      if (give_up_s == 0) give_up_s = now_s + patience_s(size_bytes) + (turn ? kLaggardS : 0);
       if (!index && (now_s > give_up_s || now_s < header.impatient_until_s)) {
         // More is in use than the budget holds, and waiting does not help for now.
-        if (now_s > give_up_s) header.impatient_until_s = now_s + 10 * patience_s(size_bytes);
+        if (now_s > give_up_s)
+          header.impatient_until_s = now_s + 10 * (patience_s(size_bytes) + (turn ? kLaggardS : 0));
         index = table_->place(key, size_bytes, {true, kAnyTime});
         if (!index) return without_room();
       }
@@ -234,6 +242,7 @@ void ChunkCache::expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket) 
   if (!index && uses > 0 && table_->has_room_for_ghost()) index = table_->add_ghost(key);
   if (!index) return;
   auto& entry = table_->entry(index);
+  if (entry.uses == 0) entry.turn = ++table_->header().last_turn;
   entry.uses += std::min(uses, std::numeric_limits<std::uint32_t>::max() - entry.uses);
   entry.ticket = ticket;
   table_->header().last_progress_s = os::monotonic_s();
@@ -244,6 +253,7 @@ void ChunkCache::forget(CacheKey key, std::uint64_t ticket) {
   const auto index = table_->find(key);
   if (!index || table_->entry(index).ticket != ticket || table_->entry(index).uses == 0) return;
   table_->entry(index).uses = 0;
+  table_->entry(index).turn = 0;
   if (table_->entry(index).state == State::kGhost) table_->drop_ghost(index);
   lock.unlock();
   signal_change();

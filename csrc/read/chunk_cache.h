@@ -2,7 +2,8 @@
 //
 // The first reader to ask for a key gets a lease to fill; others wait or come back. A lease pins
 // its entry and records the process, so whatever a dead reader held is taken back by the next one
-// that it is in the way of. Entries leave oldest first, but those with announced uses leave last.
+// that it is in the way of. Entries leave oldest first, but those with announced uses leave last:
+// only for a chunk that was announced before them, or when nothing else makes room.
 #pragma once
 
 #include <cstdint>

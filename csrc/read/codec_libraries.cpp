@@ -117,11 +117,12 @@ std::uint32_t crc32(ByteView bytes) {
 }
 
 std::size_t inflate(Codec wrapper, ByteView input, std::byte* output, std::size_t capacity) {
-  if (const auto* library = libdeflate.load()) {
-    return inflate_with(*library, wrapper, input, output, capacity);
-  }
+  const auto* library = libdeflate.load();
 #ifdef FASTLOADER_HAS_BLOSC2
-  if (wrapper == Codec::kZlib) {
+  // libdeflate copies matches byte by byte near the end of its input. Where a few bytes stand for
+  // many (masks, sprites), that is most of the chunk, and zlib-ng is 2 to 5 times as fast.
+  const bool is_mostly_end = input.size <= 512 && input.size <= capacity / 20;
+  if (wrapper == Codec::kZlib && (!library || is_mostly_end)) {
     if (zng_uncompress(reinterpret_cast<std::uint8_t*>(output), &capacity,
                        reinterpret_cast<const std::uint8_t*>(input.data), input.size) != 0) {
       throw_damaged("deflate");
@@ -129,6 +130,7 @@ std::size_t inflate(Codec wrapper, ByteView input, std::byte* output, std::size_
     return capacity;
   }
 #endif
+  if (library) return inflate_with(*library, wrapper, input, output, capacity);
   throw_missing("deflate");
 }
 

@@ -12,6 +12,7 @@ import torch.distributed
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from fastloader.data import chunk_shuffle_accelerate
+from fastloader.data.chunk_shuffle_blocks import BlockMix
 from fastloader.data.chunk_shuffle_layout import group_by_chunk
 from fastloader.data.chunk_shuffle_order import Mix, Pieces, derive_key, offsets_in_chunks
 from fastloader.data.read_ahead import read_ahead
@@ -27,6 +28,10 @@ class _Leg(NamedTuple):
     ranks: int
     buffer_chunks: int
     consumed: int  # By each rank.
+    in_blocks: int = 0
+
+    def mix(self, share: Pieces, key: int) -> Mix:
+        return (BlockMix if self.in_blocks else Mix)(share, self.buffer_chunks, key)
 
 
 @dataclass(frozen=True)
@@ -148,7 +153,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             legs = tuple(_Leg(*map(operator.index, leg)) for leg in state["legs"])
         except (KeyError, TypeError) as error:
             raise ValueError(f"Cannot resume: the sampler's state is damaged ({error}).") from None
-        if not legs or any(min(ranks, width) < 1 or done < 0 for ranks, width, done in legs):
+        if not legs or any(min(ranks, width) < 1 or done < 0 for ranks, width, done, _ in legs):
             raise ValueError(f"Cannot resume: the sampler's state is damaged (legs={legs}).")
         self.epoch = epoch
         self._resumed, self._running = _Position(epoch, legs), None
@@ -191,7 +196,8 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     def _next_position(self) -> _Position:
         if len(self.dataset) != self._groups.edges[-1]:  # type: ignore[arg-type]
             self._groups, self._resumed = group_by_chunk(self.dataset), None
-        fresh = _Leg(self.num_replicas, self.buffer_chunks, 0)
+        is_tight = self._given_buffer is None and self._groups.chunks_in_budget == 2
+        fresh = _Leg(self.num_replicas, self.buffer_chunks, 0, int(is_tight))
         if self._resumed is None or self._resumed.epoch != self.epoch:
             return _Position(self.epoch, (fresh,))
         if self._resumed.legs[-1].ranks == fresh.ranks:
@@ -204,7 +210,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         line = Pieces.shuffled(np.diff(self._groups.edges), key)
         for number, leg in enumerate(position.legs[:-1]):
             mixes = (
-                Mix(share, leg.buffer_chunks, self._mixing_key(position, number, rank))
+                leg.mix(share, self._mixing_key(position, number, rank))
                 for rank, share in enumerate(line.shares(leg.ranks, range(leg.ranks)))
             )
             line = Pieces.joined([mix.left_after(leg.consumed) for mix in mixes])
@@ -217,7 +223,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         leg, rank = position.legs[-1], self.rank
         (share,) = line.shares(leg.ranks, range(rank, rank + 1))
         key = self._mixing_key(position, len(position.legs) - 1, rank)
-        return Mix(share, leg.buffer_chunks, key)
+        return leg.mix(share, key)
 
     def _blocks(self, position: _Position) -> Iterator[np.ndarray]:
         groups, leg, line = self._groups, position.legs[-1], self._line(position)

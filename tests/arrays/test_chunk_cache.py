@@ -132,6 +132,36 @@ def test_a_chunk_shuffle_decodes_each_chunk_once(path, chunks, transform):
     assert decoded_bytes(dataset) == VALUES.nbytes
 
 
+@pytest.mark.parametrize("chunks", [2, 3])
+def test_chunks_left_from_the_last_epoch_do_not_stand_in_the_way(path, chunks):
+    dataset = ArrayDataset(fastloader.open(path, cache=Cache(chunks * CHUNK_BYTES)))
+    sampler = fastloader.ChunkShuffleSampler(dataset)
+    with fastloader.DataLoader(dataset, 8, sampler=sampler, num_workers=2) as loader:
+        for epoch in range(6):
+            sampler.set_epoch(epoch)
+            before = decoded_bytes(dataset)
+            assert sorted(rows_of(loader)) == list(range(1200))
+            assert decoded_bytes(dataset) - before <= VALUES.nbytes
+
+
+def test_with_room_for_two_chunks_they_enter_in_pairs_and_resume_on_other_ranks(path):
+    def sampler_of(budget, **ranks):
+        dataset = ArrayDataset(fastloader.open(path, cache=Cache(budget * CHUNK_BYTES)))
+        return fastloader.ChunkShuffleSampler(dataset, **ranks)
+
+    sampler = sampler_of(2)
+    order = list(sampler)
+    for pair in np.reshape(order, (-1, 2 * ROWS)) // ROWS:
+        assert len(set(pair)) == len(set(pair[:20])) == 2
+    for consumed in (0, 130, 400, 1198):
+        state = sampler._resume_state(consumed)
+        same, *halves = sampler_of(9), *(sampler_of(2, num_replicas=2, rank=r) for r in (0, 1))
+        for resumed in (same, *halves):
+            resumed._resume_from(state)
+        assert consumed == 0 or list(same) == order[consumed:]
+        assert sorted([*halves[0], *halves[1]]) == sorted(order[consumed:])
+
+
 def test_a_known_order_is_read_ahead(path):
     dataset = ArrayDataset(fastloader.open(path, cache=Cache(5 * CHUNK_BYTES)))
     order = iter(fastloader.ChunkShuffleSampler(dataset, buffer_chunks=2))
