@@ -40,7 +40,8 @@ class PooledIterator(Iterator):
         self._tuner = session.tuner(loader)
         self._lock = threading.RLock()
         self._change_watch: ChangeWatch | None = None
-        self._begin(loader, resume, self.base_seed)
+        with self._lock:  # Another thread's iter() may ask for the pool as soon as it is leased.
+            self._begin(loader, resume, self.base_seed)
         self._recorder.startup_s += perf_counter() - started
 
     def rewind(self, loader: "DataLoader") -> None:

@@ -1,11 +1,11 @@
-"""Every call into CUDA that pinning the ring makes.
+"""Every call into CUDA.
 
-It goes to the driver and not the runtime library, where a failed call would leave an error behind
-for the user's next one.
+Pinning goes to the driver and not the runtime library, where a failed call would leave an error
+behind for the user's next one.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
@@ -76,13 +76,10 @@ class _Events:
 
 
 class DriverRuntime(Accelerator):
-    def __init__(self, library: str = "libcuda.so.1") -> None:
-        try:
-            self._driver = ctypes.CDLL(library)
-        except OSError as error:
-            raise CudaError(f"the NVIDIA driver cannot be loaded: {error}") from error
-        if not hasattr(self._driver, "cuCtxRecordEvent"):
+    def __init__(self, driver: Any) -> None:
+        if not hasattr(driver, "cuCtxRecordEvent"):
             raise CudaError("the NVIDIA driver is older than CUDA 12.5")
+        self._driver = driver
         self._contexts: dict[int, ctypes.c_void_p] = {}
 
     def call(self, name: str, *arguments: Any, allow: int = 0) -> int:
@@ -157,10 +154,38 @@ class DriverRuntime(Accelerator):
             self.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
+class SideStream:
+    """Runs copies to one device beside the work on its current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"device={str(device)!r} was given, but torch finds no CUDA device")
+        self._device = device
+        self._stream: Any = None  # Made on first use, so that a first fork comes before CUDA does.
+
+    def run(self, queue_copies: Callable[[torch.device], Any]) -> tuple[Any, Any]:
+        """Returns the function's result, and what `join` needs."""
+        if self._stream is None:
+            if self._device.index is None:
+                self._device = torch.device("cuda", torch.cuda.current_device())
+            self._stream = torch.cuda.Stream(self._device)
+        # The allocator may hand this stream the memory of a batch that queued steps still read.
+        # record_stream would say so too, but cannot reach the tensors inside a custom type.
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            return queue_copies(self._device), self._stream.record_event()
+
+    def join(self, copied: Any) -> None:
+        torch.cuda.current_stream(self._device).wait_event(copied)
+
+
 def load_runtime() -> Runtime:
     """Raises CudaError where the ring cannot be pinned in place."""
     if not torch.version.cuda or not torch.cuda.is_available():
         raise CudaError("the accelerator is not an NVIDIA GPU")
-    runtime = DriverRuntime()
+    try:
+        runtime = DriverRuntime(ctypes.CDLL("libcuda.so.1"))
+    except OSError as error:
+        raise CudaError(f"the NVIDIA driver cannot be loaded: {error}") from error
     torch.zeros(1, device="cuda")  # Makes the current device's primary context.
     return runtime

@@ -53,6 +53,8 @@ class Delivery:
     def connect(self, outlet: Outlet) -> None:
         """Call once the workers have started, so that a first fork comes before CUDA does."""
         self._outlet = outlet
+        if outlet.pinned:  # By an earlier pass. Its slots come free only through recycle().
+            self.is_plain = False
         if not self._pin:
             return
         decided = pinning.pinning()

@@ -33,6 +33,7 @@ class PinnedRing:
         self._lock = threading.RLock()
         # Holding a segment keeps it mapped, which it must be until it is unregistered.
         self._registered: dict[int, _core.Segment] = {}
+        self._held: set[int] = set()  # The addresses of slots that are leased, retired or fenced.
         self._seen_evictions = 0
         self._retired: deque[_core.Lease] = deque()
         self._fenced: deque[tuple[cuda.Fence, list[_core.Lease]]] = deque()
@@ -45,6 +46,7 @@ class PinnedRing:
                 segment = lease.segment
                 self._runtime.register(segment.address, segment.size_bytes)
                 self._registered[segment.address] = segment
+            self._held.add(lease.address)
         buffer = memoryview(lease)  # type: ignore[arg-type]
         weakref.finalize(buffer, self._retire, lease).atexit = False
         return buffer
@@ -62,8 +64,8 @@ class PinnedRing:
             limit = 0 if self._closed else _MAX_PENDING_FENCES
             while self._fenced and (len(self._fenced) > limit or self._fenced[0][0].done()):
                 self._fenced[0][0].wait()
-                self._fenced.popleft()
-            self._unregister_evicted()
+                self._held -= {lease.address for lease in self._fenced.popleft()[1]}
+            self._unregister_unused()
 
     def close(self) -> None:
         """Call after closing the ring. Batches that are still held stay pinned until dropped."""
@@ -79,12 +81,14 @@ class PinnedRing:
             if self._closed:
                 _drained_later.add(self)
 
-    def _unregister_evicted(self) -> None:
+    def _unregister_unused(self) -> None:
         evictions, seen = self._ring.evictions, self._seen_evictions
         self._seen_evictions = evictions
-        if evictions != seen:
+        if evictions != seen or self._closed:
             for address, segment in list(self._registered.items()):
-                if not self._ring.holds(segment):
+                # A closed ring may be unmapped with slots that it never evicted. If one stayed
+                # registered, the GPU would read its old pages for whatever is mapped there next.
+                if address not in self._held if self._closed else not self._ring.holds(segment):
                     self._runtime.unregister(address)
                     del self._registered[address]
 

@@ -44,6 +44,8 @@ def steps(loader, count):
             seen.append(next(iterator))
         except Exception as error:
             seen.append((type(error).__name__, str(error).partition("\n")[0]))
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()  # Left to the collector, torch takes 5 seconds a worker.
     return seen
 
 
@@ -194,8 +196,11 @@ def test_chaos(method):
     rng, stop = random.Random(0), threading.Event()
 
     def kill_at_random():
-        while not stop.wait(rng.uniform(0, 0.04)):
-            crew = loader._session.crew
+        progress = [-1, -1]
+        while not stop.wait(rng.uniform(0, 0.04)) and len(kills) < goal:
+            crew, batches = loader._session.crew, loader._session.recorder.batches
+            if batches == progress[-2]:
+                continue  # Workers that are killed faster than they can start never finish.
             workers = [
                 w for pool in [*crew._idle, *crew._leased] for w in list(pool._workers.values())
             ]
@@ -204,6 +209,7 @@ def test_chaos(method):
                 if victim.pid not in kills[-4:] and is_running(victim.pid):
                     victim.kill()
                     kills.append(victim.pid)
+                    progress.append(batches)
             except (IndexError, ValueError):
                 continue
 

@@ -55,7 +55,7 @@ def test_running_out_of_descriptors_raises_and_passes(tmp_path):
         loader.close()
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         outcomes = set()
-        for limit in range(4, 64, 2):
+        for limit in [*range(4, 30), soft]:
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
             try:
                 outcomes.add(len(list(loader)))
