@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -128,6 +129,12 @@ def _forget_older_versions(key: Key, file: str) -> None:
             del _described_here[other]
 
 
+@functools.lru_cache(1)
+def _empty_cache(pid: int) -> Cache:
+    """For datasets whose rows share no chunk. It holds no memory, so it may outlast the pass."""
+    return Cache(0)
+
+
 class _Pass:
     def __init__(self, parts: dict[Key, Hdf5Part]) -> None:
         self._parts = parts
@@ -170,10 +177,15 @@ class _Pass:
         if not part.is_indexed:
             candidate.reads_to_wait = 8 * _READS_TO_ADOPT
             return
-        needed_bytes = 2 * chunk_row_bytes(part) * part.is_decoded
+        candidate.reader = _Reader(part, descriptor, self._cache_for(part))
+
+    def _cache_for(self, part: Hdf5Part) -> Cache:
+        if not part.is_decoded or part.chunk_shape[0] == 1:
+            return _empty_cache(os.getpid())
+        needed_bytes = 2 * chunk_row_bytes(part)
         if self._cache is None or self._cache.memory < needed_bytes:
             self._cache = Cache(max(_CACHE_BYTES, needed_bytes))
-        candidate.reader = _Reader(part, descriptor, self._cache)
+        return self._cache
 
     def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

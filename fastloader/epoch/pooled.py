@@ -292,6 +292,8 @@ class PooledIterator(Iterator):
                 else:
                     schedule.complete(task, self._parcel(pool, message, task))
             del inbox[0]
+            if message.kind is Kind.ERROR and pool.lane == "native" and schedule.next_ready():
+                return  # Each such batch is read again on this thread, so not before its turn.
 
     def _parcel(self, pool: Pool, message: _core.Message, task: Task) -> Parcel:
         started = perf_counter()

@@ -77,13 +77,18 @@ def _is_placeholder(dataset: Any) -> bool:
 
 def _keys(group: Any) -> list[str]:
     keys: list[str] = []
+    seen: set[int] = set()
 
-    def note(name: bytes, info: Any) -> bool | None:
-        if info.type == h5py.h5o.TYPE_DATASET and not name.startswith(b"#"):  # MATLAB's own.
-            keys.append(name.decode(errors="surrogateescape"))
+    # By links, not objects: for each object HDF5 would walk all of its chunk index.
+    def note(name: bytes, link: Any) -> bool | None:
+        is_new = link.type == h5py.h5l.TYPE_HARD and link.u not in seen
+        if is_new and not name.startswith(b"#"):  # MATLAB's own.
+            seen.add(link.u)
+            if h5py.h5g.get_objinfo(group.id, name).type == h5py.h5g.DATASET:
+                keys.append(name.decode(errors="surrogateescape"))
         return len(keys) >= MAX_LISTED_KEYS or None
 
-    h5py.h5o.visit(group.id, note, info=True)
+    group.id.links.visit(note, info=True)
     return keys if len(keys) > 1000 else [key for key in keys if not _is_placeholder(group[key])]
 
 

@@ -22,9 +22,10 @@ MAX_CHUNKS = 1 << 27  # 2 GiB of table. Beyond that, h5py does the reading.
 QUICK_CHUNKS = 1 << 17
 _SHARED_CHUNKS = 1 << 15  # A smaller table is cheaper to copy than to keep a descriptor for.
 
-# runpy, because running the file by its path would put its folder first on sys.path.
+# runpy, because running the file by its path would put its folder first on sys.path. The pause
+# leaves the processors to the start of the workers and to the first batch, which h5py reads.
 _RUN_HELPER = (
-    "import runpy, sys; sys.path[:] = sys.argv.pop().split('\\n'); "
+    "import runpy, sys, time; time.sleep(0.15); sys.path[:] = sys.argv.pop().split('\\n'); "
     "runpy.run_path(sys.argv.pop(), run_name='__main__')"
 )
 
