@@ -10,6 +10,7 @@ from fastloader.data.records import RecordDataset
 from fastloader.handles.lazy import LazyHandle
 from fastloader.loader import DataLoader
 from fastloader.packed_list import PackedList
+from fastloader.patching import patch, unpatch
 from fastloader.transport.structure import numpy_collate
 
 __all__ = [
@@ -25,4 +26,6 @@ __all__ = [
     "RecordDataset",
     "numpy_collate",
     "open",
+    "patch",
+    "unpatch",
 ]

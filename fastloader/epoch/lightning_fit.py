@@ -17,6 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from fastloader.callers import callers
 from fastloader.epoch import checkpoint, resume
 from fastloader.epoch.checkpoint import State
 from fastloader.epoch.progress import Progress
@@ -31,16 +32,12 @@ def calling_loop() -> Any:
     """The fit loop, if it is handling its training data and not, say, running a user's hook."""
     if not any(package in sys.modules for package in _PACKAGES):
         return None
-    frame: Any = sys._getframe(1)
-    for _ in range(_MAX_CALLERS):
-        module = frame.f_globals.get("__name__") or ""
+    for module, frame in callers(_MAX_CALLERS):
         if module.endswith(".trainer.call"):
             return None
         if module.startswith(_LOOPS) and not module.endswith(".fetchers"):
             is_training = module.endswith((".fit_loop", ".training_epoch_loop"))
             return frame.f_locals["self"].trainer.fit_loop if is_training else None
-        if (frame := frame.f_back) is None:
-            break
     return None
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from fastloader import _core
 from fastloader._core import Kind
-from fastloader.epoch import autotune, trouble
+from fastloader.epoch import autotune, keras_fit, trouble
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.progress import new_order, next_pass_seed
@@ -89,6 +89,8 @@ class PooledIterator(Iterator):
         try:
             if self._pool is not None:
                 self._rewind_workers(self._pool, loader)
+            elif keras_fit.is_making_spare_iterator():
+                self._deferred = True
             elif session.crew.is_fully_booked(self._lane.spec) and self._lane.spec.pickles_job:
                 self._defer()
             else:

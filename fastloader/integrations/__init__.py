@@ -1,0 +1,1 @@
+"""Lightning and Keras. Each module imports its framework, so none is imported here."""
