@@ -66,9 +66,23 @@ nb::bytearray read_bytes(SlowStorage& self, const nb::bytes& file, read::Version
   return bytes;
 }
 
+// A slow storage is asked about all the files at once.
+std::vector<read::Version> versions(read::Storage& storage, const std::vector<nb::bytes>& files) {
+  std::vector<std::string> names;
+  std::vector<const std::string*> pointers;
+  std::vector<read::Version> found;
+  for (const nb::bytes& file : files) names.push_back(string_of(file));
+  for (const std::string& name : names) pointers.push_back(&name);
+  const nb::gil_scoped_release released;
+  storage.look_up(pointers.data(), pointers.size());
+  for (const std::string& name : names) found.push_back(storage.version(name));
+  return found;
+}
+
 }  // namespace
 
 void bind_slow_storage(nb::module_& module) {
+  module.def("versions", &versions, "storage"_a, "names"_a);
   nb::class_<Staging>(module, "Staging")
       .def(
           "__init__",
@@ -89,17 +103,6 @@ void bind_slow_storage(nb::module_& module) {
           },
           "origin"_a.none(), "staging"_a.none(), "With no origin, names are paths.")
       .def("refresh", &SlowStorage::refresh)
-      .def(
-          "look_up",
-          [](SlowStorage& self, const std::vector<nb::bytes>& files) {
-            std::vector<std::string> names;
-            std::vector<const std::string*> pointers;
-            for (const nb::bytes& file : files) names.push_back(string_of(file));
-            for (const std::string& name : names) pointers.push_back(&name);
-            const nb::gil_scoped_release released;
-            self.look_up(pointers.data(), pointers.size());
-          },
-          "names"_a)
       .def(
           "version_and_size",
           [](SlowStorage& self, const nb::bytes& file) {

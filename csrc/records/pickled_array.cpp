@@ -335,9 +335,9 @@ class Machine {
 }  // namespace
 
 std::optional<Value> find_pickled_array(Record& record, Span pickle) {
-  // What follows the elements will be needed too, so a slow storage gets both ends at once.
+  // What follows the elements will be needed too, so both ends are asked for at once.
   constexpr std::uint64_t kTailBytes = 256;
-  if (record.is_slow() && pickle.size > kTailBytes) {
+  if (record.is_in_file() && pickle.size > kTailBytes) {
     const bool has_head = record.peek({pickle.offset, kTailBytes});
     if (!record.peek({pickle.end() - kTailBytes, kTailBytes}) || !has_head) return std::nullopt;
   }

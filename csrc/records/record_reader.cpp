@@ -1,6 +1,7 @@
 #include "records/record_reader.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 
@@ -129,6 +130,12 @@ class RecordReader::Batch {
     std::optional<Sample> sample;
   };
 
+  // A record that is read whole into its place, and has a checksum.
+  struct Checked {
+    Item* item;
+    std::byte* into;
+  };
+
   // The items of one group.
   struct Run {
     const Shard* shard;
@@ -245,6 +252,13 @@ class RecordReader::Batch {
       deliver(*item);
       if (gather_.is_full()) gather_.flush();
     }
+    constexpr std::size_t kTogether = storage::HighwayHash::kTogether;
+    for (std::size_t done = 0, count; done < to_check_.size(); done += count) {
+      if (is_cancelled()) return;
+      const std::size_t left = to_check_.size() - done;
+      count = left == kTogether + 1 ? kTogether - 1 : std::min(left, kTogether);  // None alone.
+      fetch_and_check(&to_check_[done], count);
+    }
     gather_.flush();
   }
 
@@ -261,31 +275,60 @@ class RecordReader::Batch {
                          : void(std::memcpy(target.into, bytes, span.size));
       } else if (target.converter) {
         std::byte* stored = gather_.scratch(span.size);
-        fetch(item, span, stored, false);
+        item.record.fetch(span, stored, gather_);
+        if (is_checked(item, span)) {
+          gather_.then([&item, stored] {
+            item.record.checksum->hash.add({stored, item.record.size()});
+            verify(item);
+          });
+        }
         gather_.then([=] { target.converter->convert(stored, target.into); });
+      } else if (is_checked(item, span)) {
+        to_check_.push_back({&item, target.into});
       } else {
-        fetch(item, span, target.into, true);
+        item.record.fetch(span, target.into, gather_);
       }
     }
     counters_.bytes_delivered += delivered_bytes;
   }
 
-  void fetch(Item& item, Span span, std::byte* into, bool may_flush) {
-    Checksum* checksum = item.record.checksum.get();
-    if (!checksum || span.size != item.record.size()) return item.record.fetch(span, into, gather_);
-    const std::uint64_t slice_bytes = may_flush ? Gather::kLocalBytes : span.size;
-    for (std::uint64_t done = 0; done < span.size; done += slice_bytes) {
-      const read::ByteView slice{into + done, std::min(slice_bytes, span.size - done)};
-      item.record.fetch({done, slice.size}, into + done, gather_);
-      gather_.then([checksum, slice] { checksum->hash.add(slice); });
-      if (may_flush && gather_.is_full()) gather_.flush();
+  static bool is_checked(const Item& item, Span span) {
+    return item.record.checksum && span.size == item.record.size();
+  }
+
+  static void verify(const Item& item) {
+    const Checksum& checksum = *item.record.checksum;
+    const auto check = [&] {
+      if (checksum.hash.value() != checksum.expected) throw Damage("it fails its checksum");
+    };
+    naming_file(item.shard->file().name, check, item.number);
+  }
+
+  // Several records side by side, which hashes faster, in slices that stay in the processor's
+  // cache.
+  void fetch_and_check(const Checked* records, std::size_t count) {
+    constexpr std::size_t kTogether = storage::HighwayHash::kTogether;
+    const auto size_of = [&](std::size_t i) { return records[i].item->record.size(); };
+    const std::uint64_t slice_bytes = Gather::kLocalBytes / kTogether;
+    for (std::uint64_t done = 0;; done += slice_bytes) {
+      std::array<storage::HighwayHash*, kTogether> hashes;
+      std::array<read::ByteView, kTogether> slices;
+      std::size_t unfinished = 0;
+      for (std::size_t i = 0; i < count; ++i) {
+        if (done >= size_of(i)) continue;
+        const Record& record = records[i].item->record;
+        const Span slice{done, std::min(slice_bytes, size_of(i) - done)};
+        record.fetch(slice, records[i].into + done, gather_);
+        hashes[unfinished] = &record.checksum->hash;
+        slices[unfinished++] = {records[i].into + done, slice.size};
+      }
+      if (unfinished == 0) break;
+      gather_.then(
+          [=] { storage::HighwayHash::add_together(hashes.data(), slices.data(), unfinished); });
+      if (gather_.is_full()) gather_.flush();
     }
-    gather_.then([checksum, &item] {
-      const auto check = [checksum] {
-        if (checksum->hash.value() != checksum->expected) throw Damage("it fails its checksum");
-      };
-      naming_file(item.shard->file().name, check, item.number);
-    });
+    for (std::size_t i = 0; i < count; ++i)
+      gather_.then([item = records[i].item] { verify(*item); });
   }
 
   // Room for a unit that bypasses the cache, reused from batch to batch.
@@ -307,6 +350,7 @@ class RecordReader::Batch {
   std::vector<OpenFile> files_;
   std::vector<Run*> busy_;
   std::vector<Item*> in_files_;
+  std::vector<Checked> to_check_;
   std::vector<Sink::Target> targets_;
   bool has_units_pending_ = false;
   Uncached uncached_;

@@ -47,41 +47,87 @@ void absorb_portably(State& shared, const std::byte* bytes, std::size_t packets)
 }
 
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) void absorb_avx2(State& state, const std::byte* bytes,
+template <std::size_t kStreams>
+__attribute__((target("avx2"))) void absorb_avx2(State* const* states,
+                                                 const std::byte* const* bytes,
                                                  std::size_t packets) {
   const auto at = [](Lanes& lanes) { return reinterpret_cast<__m256i*>(lanes.data()); };
   const __m256i zip = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7));
-  __m256i v0 = _mm256_loadu_si256(at(state.v0)), v1 = _mm256_loadu_si256(at(state.v1));
-  __m256i mul0 = _mm256_loadu_si256(at(state.mul0)), mul1 = _mm256_loadu_si256(at(state.mul1));
-  for (; packets > 0; --packets, bytes += 32) {
-    const __m256i packet = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes));
-    v1 = _mm256_add_epi64(_mm256_add_epi64(v1, packet), mul0);
-    mul0 = _mm256_xor_si256(mul0, _mm256_mul_epu32(v1, _mm256_srli_epi64(v0, 32)));
-    v0 = _mm256_add_epi64(v0, mul1);
-    mul1 = _mm256_xor_si256(mul1, _mm256_mul_epu32(v0, _mm256_srli_epi64(v1, 32)));
-    v0 = _mm256_add_epi64(v0, _mm256_shuffle_epi8(v1, zip));
-    v1 = _mm256_add_epi64(v1, _mm256_shuffle_epi8(v0, zip));
+  __m256i v0[kStreams], v1[kStreams], mul0[kStreams], mul1[kStreams];
+  for (std::size_t s = 0; s < kStreams; ++s) {
+    v0[s] = _mm256_loadu_si256(at(states[s]->v0));
+    v1[s] = _mm256_loadu_si256(at(states[s]->v1));
+    mul0[s] = _mm256_loadu_si256(at(states[s]->mul0));
+    mul1[s] = _mm256_loadu_si256(at(states[s]->mul1));
   }
-  _mm256_storeu_si256(at(state.v0), v0);
-  _mm256_storeu_si256(at(state.v1), v1);
-  _mm256_storeu_si256(at(state.mul0), mul0);
-  _mm256_storeu_si256(at(state.mul1), mul1);
+  for (std::size_t i = 0; i < packets; ++i) {
+#pragma GCC unroll 4
+    for (std::size_t s = 0; s < kStreams; ++s) {
+      const __m256i packet = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes[s]) + i);
+      v1[s] = _mm256_add_epi64(v1[s], _mm256_add_epi64(mul0[s], packet));
+      mul0[s] = _mm256_xor_si256(mul0[s], _mm256_mul_epu32(v1[s], _mm256_srli_epi64(v0[s], 32)));
+      v0[s] = _mm256_add_epi64(v0[s], mul1[s]);
+      mul1[s] = _mm256_xor_si256(mul1[s], _mm256_mul_epu32(v0[s], _mm256_srli_epi64(v1[s], 32)));
+      v0[s] = _mm256_add_epi64(v0[s], _mm256_shuffle_epi8(v1[s], zip));
+      v1[s] = _mm256_add_epi64(v1[s], _mm256_shuffle_epi8(v0[s], zip));
+    }
+  }
+  for (std::size_t s = 0; s < kStreams; ++s) {
+    _mm256_storeu_si256(at(states[s]->v0), v0[s]);
+    _mm256_storeu_si256(at(states[s]->v1), v1[s]);
+    _mm256_storeu_si256(at(states[s]->mul0), mul0[s]);
+    _mm256_storeu_si256(at(states[s]->mul1), mul1[s]);
+  }
 }
 #endif
 
+void absorb_all([[maybe_unused]] bool is_vectorized, State* const* states,
+                const std::byte* const* bytes, std::size_t streams, std::size_t packets) {
+#if defined(__x86_64__)
+  constexpr std::array kLoops{absorb_avx2<1>, absorb_avx2<2>, absorb_avx2<3>, absorb_avx2<4>};
+  static_assert(kLoops.size() == HighwayHash::kTogether);
+  if (is_vectorized) return kLoops[streams - 1](states, bytes, packets);
+#endif
+  for (std::size_t s = 0; s < streams; ++s) absorb_portably(*states[s], bytes[s], packets);
+}
+
 }  // namespace
 
-HighwayHash::HighwayHash(const Lanes& key, [[maybe_unused]] bool vectorize)
-    : absorb_(absorb_portably) {
+HighwayHash::HighwayHash(const Lanes& key, [[maybe_unused]] bool vectorize) {
 #if defined(__x86_64__)
-  if (vectorize && __builtin_cpu_supports("avx2")) absorb_ = absorb_avx2;
+  is_vectorized_ = vectorize && __builtin_cpu_supports("avx2");
 #endif
   state_.mul0 = {0xdbe6d5d5fe4cce2f, 0xa4093822299f31d0, 0x13198a2e03707344, 0x243f6a8885a308d3};
   state_.mul1 = {0x3bd39e10cb0ef593, 0xc0acf169b5f18a8c, 0xbe5466cf34e90c6c, 0x452821e638d01377};
   for (int i = 0; i < 4; ++i) {
     state_.v0[i] = state_.mul0[i] ^ key[i];
     state_.v1[i] = state_.mul1[i] ^ swap_halves(key[i]);
+  }
+}
+
+void HighwayHash::absorb(State& state, const std::byte* bytes, std::size_t packets) const {
+  State* const only = &state;
+  absorb_all(is_vectorized_, &only, &bytes, 1, packets);
+}
+
+void HighwayHash::add_together(HighwayHash* const* hashes, const read::ByteView* bytes,
+                               std::size_t count) {
+  if (count == 0) return;
+  State* states[kTogether];
+  const std::byte* next[kTogether];
+  std::size_t packets = SIZE_MAX;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::size_t lacking = (kPacketBytes - hashes[i]->partial_bytes_) % kPacketBytes;
+    const std::size_t first_bytes = std::min(bytes[i].size, lacking);
+    states[i] = &hashes[i]->add({bytes[i].data, first_bytes}).state_;
+    next[i] = bytes[i].data + first_bytes;
+    packets = std::min(packets, (bytes[i].size - first_bytes) / kPacketBytes);
+  }
+  absorb_all(hashes[0]->is_vectorized_, states, next, count, packets);
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::byte* rest = next[i] + packets * kPacketBytes;
+    hashes[i]->add({rest, static_cast<std::size_t>(bytes[i].data + bytes[i].size - rest)});
   }
 }
 
@@ -93,11 +139,11 @@ HighwayHash& HighwayHash::add(read::ByteView bytes) {
     std::copy_n(next, taken, partial_.data() + partial_bytes_);
     partial_bytes_ += taken;
     if (partial_bytes_ < kPacketBytes) return *this;
-    absorb_(state_, partial_.data(), 1);
+    absorb(state_, partial_.data(), 1);
     next += taken;
     left -= taken;
   }
-  absorb_(state_, next, left / kPacketBytes);
+  absorb(state_, next, left / kPacketBytes);
   partial_bytes_ = left % kPacketBytes;
   std::copy_n(next + (left - partial_bytes_), partial_bytes_, partial_.data());
   return *this;
@@ -123,7 +169,7 @@ std::uint64_t HighwayHash::value() const {
       packet[17] = partial_[words_bytes + odd_bytes / 2];
       packet[18] = partial_[size - 1];
     }
-    absorb_(state, packet.data(), 1);
+    absorb(state, packet.data(), 1);
   }
   for (int round = 0; round < 4; ++round) {
     const Lanes& v0 = state.v0;

@@ -1,4 +1,7 @@
 // HighwayHash-64, the checksum of ArrayRecord's chunks and of staged blocks.
+//
+// Written from the algorithm's description, because no maintained wheel offers it to C++ threads:
+// array_record links it privately, and highwayhash-cffi had its last release in 2020.
 #pragma once
 
 #include <array>
@@ -21,11 +24,19 @@ class HighwayHash {
   HighwayHash& add(read::ByteView bytes);
   std::uint64_t value() const;
 
+  // One hash is a chain of dependent instructions, so this many take little longer than one.
+  static constexpr std::size_t kTogether = 4;
+  // Adds bytes[i] to *hashes[i], for up to kTogether different hashes.
+  static void add_together(HighwayHash* const* hashes, const read::ByteView* bytes,
+                           std::size_t count);
+
  private:
   static constexpr std::size_t kPacketBytes = 32;
 
+  void absorb(State& state, const std::byte* bytes, std::size_t packets) const;
+
   State state_;
-  void (*absorb_)(State&, const std::byte*, std::size_t packets);
+  bool is_vectorized_ = false;
   std::array<std::byte, kPacketBytes> partial_{};
   std::size_t partial_bytes_ = 0;
 };

@@ -62,29 +62,35 @@ class SlowStorage::Memory {
  public:
   const std::uint64_t fork_number = forks.load();
 
-  std::optional<FileFacts> recall(const std::string& name, std::uint64_t generation) {
+  std::optional<FileFacts> recall(const std::string& name, std::uint64_t generation,
+                                  double lifetime_s) {
     const std::lock_guard lock(mutex_);
     const auto entry = entries_.find(name);
     if (entry == entries_.end() || entry->second.generation < generation) return std::nullopt;
+    if (os::monotonic_s() - entry->second.told_at_s > lifetime_s) return std::nullopt;
     return entry->second.facts;
   }
 
   void remember(const std::string& name, FileFacts facts, std::uint64_t generation) {
     const std::lock_guard lock(mutex_);
-    entries_[name] = {facts, generation};
+    entries_[name] = {facts, generation, os::monotonic_s()};
   }
 
  private:
   struct Entry {
     FileFacts facts;
     std::uint64_t generation;
+    double told_at_s;
   };
   std::mutex mutex_;
   std::unordered_map<std::string, Entry> entries_;
 };
 
-SlowStorage::SlowStorage(std::shared_ptr<Origin> origin, std::shared_ptr<Staging> staging)
-    : origin_(std::move(origin)), staging_(std::move(staging)) {
+SlowStorage::SlowStorage(std::shared_ptr<Origin> origin, std::shared_ptr<Staging> staging,
+                         double facts_lifetime_s)
+    : origin_(std::move(origin)),
+      staging_(std::move(staging)),
+      facts_lifetime_s_(facts_lifetime_s) {
   static std::once_flag once;
   std::call_once(once, [] { os::at_fork(nullptr, nullptr, [] { ++forks; }); });
   memory_ = new Memory;
@@ -104,7 +110,7 @@ SlowStorage::Memory& SlowStorage::memory() {
 FileFacts SlowStorage::facts(const std::string& name) {
   if (origin_->describes_quickly()) return origin_->describe({&name}).at(0);
   const std::uint64_t generation = generation_;
-  if (const auto known = memory().recall(name, generation)) return *known;
+  if (const auto known = memory().recall(name, generation, facts_lifetime_s_)) return *known;
   const FileFacts facts = origin_->describe({&name}).at(0);
   memory().remember(name, facts, generation);
   return facts;
@@ -120,9 +126,12 @@ std::optional<std::uint64_t> SlowStorage::file_bytes(const std::string& name,
 void SlowStorage::look_up(const std::string* const* names, std::size_t count) {
   if (origin_->describes_quickly()) return;
   const std::uint64_t generation = generation_;
+  // Sooner than facts() would, which asks about one file at a time.
+  const double lifetime_s = facts_lifetime_s_ / 2;
   std::vector<const std::string*> unknown;
-  std::copy_if(names, names + count, std::back_inserter(unknown),
-               [&](const std::string* name) { return !memory().recall(*name, generation); });
+  std::copy_if(names, names + count, std::back_inserter(unknown), [&](const std::string* name) {
+    return !memory().recall(*name, generation, lifetime_s);
+  });
   if (unknown.empty()) return;
   std::sort(unknown.begin(), unknown.end(), [](auto a, auto b) { return *a < *b; });
   unknown.erase(

@@ -42,8 +42,10 @@ std::shared_ptr<Origin> drive_origin();
 
 class SlowStorage : public read::Storage {
  public:
-  // `staging` may be null.
-  SlowStorage(std::shared_ptr<Origin> origin, std::shared_ptr<Staging> staging);
+  // `staging` may be null. What the origin has said of a file is believed for `facts_lifetime_s`,
+  // which bounds how long a reader that never calls refresh() can miss a change.
+  SlowStorage(std::shared_ptr<Origin> origin, std::shared_ptr<Staging> staging,
+              double facts_lifetime_s = 300);
   ~SlowStorage() override;
 
   FileFacts facts(const std::string& name);
@@ -68,6 +70,7 @@ class SlowStorage : public read::Storage {
 
   std::shared_ptr<Origin> origin_;
   std::shared_ptr<Staging> staging_;
+  double facts_lifetime_s_;
   std::atomic<Memory*> memory_;
   std::atomic<std::uint64_t> generation_{1};
 };

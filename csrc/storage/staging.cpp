@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <optional>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "storage/highway_hash.h"
 
@@ -32,10 +34,24 @@ std::uint64_t tag_of(const Staging::Block& block) {
   return read::mix(~block.version, block.number) % 0xffff + 1;
 }
 
-std::uint64_t checksum_of(const Staging::Block& block) {
-  return HighwayHash({block.version, block.number, block.size_bytes, 0})
-      .add({block.data, block.size_bytes})
-      .value();
+std::vector<std::uint64_t> checksums_of(const std::vector<const Staging::Block*>& blocks) {
+  constexpr std::size_t kTogether = HighwayHash::kTogether;
+  std::vector<std::uint64_t> checksums;
+  std::optional<HighwayHash> hashes[kTogether];
+  HighwayHash* pointers[kTogether];
+  read::ByteView bytes[kTogether];
+  for (std::size_t first = 0; first < blocks.size(); first += kTogether) {
+    const std::size_t count = std::min(kTogether, blocks.size() - first);
+    for (std::size_t i = 0; i < count; ++i) {
+      const Staging::Block& block = *blocks[first + i];
+      pointers[i] =
+          &hashes[i].emplace(HighwayHash::Lanes{block.version, block.number, block.size_bytes, 0});
+      bytes[i] = {block.data, block.size_bytes};
+    }
+    HighwayHash::add_together(pointers, bytes, count);
+    for (std::size_t i = 0; i < count; ++i) checksums.push_back(hashes[i]->value());
+  }
+  return checksums;
 }
 
 // What lies beyond the end of the file, or cannot be read, counts as zeros.
@@ -55,6 +71,20 @@ void write(const os::Descriptor& file, std::uint64_t offset, const Plain& value)
 
 bool follows(const Staging::Block& block, const Staging::Block& before) {
   return block.version == before.version && block.number == before.number + 1;
+}
+
+// Calls move(offset, data, size) once for blocks that adjoin both in memory and in the ring.
+template <class OffsetOf, class Move>
+void for_each_stretch(const std::vector<const Staging::Block*>& blocks, OffsetOf offset,
+                      Move move) {
+  for (std::size_t first = 0, end = 0; first < blocks.size(); first = end) {
+    std::size_t size_bytes = 0;
+    for (; end < blocks.size() && offset(end) == offset(first) + size_bytes &&
+           blocks[end]->data == blocks[first]->data + size_bytes;
+         ++end)
+      size_bytes += blocks[end]->size_bytes;
+    move(offset(first), blocks[first]->data, size_bytes);
+  }
 }
 
 }  // namespace
@@ -104,23 +134,40 @@ std::uint64_t Staging::bucket_of(const Block& block) const {
 }
 
 void Staging::load(std::vector<Block>& blocks) const {
-  std::array<Bucket, kNeighbours> buckets;
   for (std::size_t first = 0, count; first < blocks.size(); first += count) {
     for (count = 1; first + count < blocks.size(); ++count) {
       const Block& block = blocks[first + count];
       if (!follows(block, blocks[first + count - 1]) || block.number % kNeighbours == 0) break;
     }
-    read_or_zero(index_, kTableOffset + bucket_of(blocks[first]) * sizeof(Bucket), buckets.data(),
-                 count * sizeof(Bucket));
+    load_neighbours(&blocks[first], count);
+  }
+}
+
+void Staging::load_neighbours(Block* blocks, std::size_t count) const {
+  std::array<Bucket, kNeighbours> buckets;
+  read_or_zero(index_, kTableOffset + bucket_of(*blocks) * sizeof(Bucket), buckets.data(),
+               count * sizeof(Bucket));
+  // A tag is short, so a block may have several candidates. Each round tries one of each.
+  for (;;) {
+    std::vector<const Block*> tried;
+    std::array<Slot, kNeighbours> slots;
     for (std::size_t i = 0; i < count; ++i) {
-      Block& block = blocks[first + i];
-      const std::uint64_t tag = tag_of(block);
-      for (const Slot& slot : buckets[i].slots) {
-        if (block.is_loaded || slot.tag() != tag) continue;
-        read_or_zero(blocks_, offset_of(slot.tag_and_position), block.data, block.size_bytes);
-        block.is_loaded = checksum_of(block) == slot.checksum;
-      }
+      const std::uint64_t tag = tag_of(blocks[i]);
+      auto& candidates = buckets[i].slots;
+      const auto slot = std::find_if(candidates.begin(), candidates.end(),
+                                     [tag](const Slot& other) { return other.tag() == tag; });
+      if (blocks[i].is_loaded || slot == candidates.end()) continue;
+      slots[tried.size()] = std::exchange(*slot, {});
+      tried.push_back(&blocks[i]);
     }
+    if (tried.empty()) return;
+    const auto offset = [&](std::size_t i) { return offset_of(slots[i].tag_and_position); };
+    for_each_stretch(tried, offset, [this](std::uint64_t at, std::byte* data, std::size_t size) {
+      read_or_zero(blocks_, at, data, size);
+    });
+    const std::vector<std::uint64_t> checksums = checksums_of(tried);
+    for (std::size_t i = 0; i < tried.size(); ++i)
+      blocks[tried[i] - blocks].is_loaded = checksums[i] == slots[i].checksum;
   }
 }
 
@@ -146,15 +193,21 @@ void Staging::store_run(const Block* blocks, std::size_t count) {
     position &= kPositionMask;
     write(index_, 0, position + needed);
   }
-  std::vector<Slot> slots;
+  std::vector<const Block*> stored;
+  std::vector<std::uint64_t> positions;
   for (const Block* block = blocks; block != blocks + count; ++block) {
-    os::write_at(blocks_.number(), offset_of(position), block->data, block->size_bytes);
-    slots.push_back({tag_of(*block) << kPositionBits | position, checksum_of(*block)});
-    position += grains(block->size_bytes);
+    stored.push_back(block);
+    positions.push_back(std::exchange(position, position + grains(block->size_bytes)));
   }
+  const auto offset = [&](std::size_t i) { return offset_of(positions[i]); };
+  for_each_stretch(stored, offset, [this](std::uint64_t at, std::byte* data, std::size_t size) {
+    os::write_at(blocks_.number(), at, data, size);
+  });
+  const std::vector<std::uint64_t> checksums = checksums_of(stored);
   const Lock lock(folder_);
   read_or_zero(index_, 0, &position, sizeof position);
-  for (std::size_t i = 0; i < count; ++i) list(blocks[i], slots[i], position);
+  for (std::size_t i = 0; i < count; ++i)
+    list(blocks[i], {tag_of(blocks[i]) << kPositionBits | positions[i], checksums[i]}, position);
 }
 
 // Takes the slot of an earlier copy of the block, or else an empty one, or else the oldest.

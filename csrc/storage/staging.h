@@ -49,6 +49,7 @@ class Staging {
   class Lock;
 
   std::uint64_t bucket_of(const Block& block) const;
+  void load_neighbours(Block* blocks, std::size_t count) const;
   void store_run(const Block* blocks, std::size_t count);
   void list(const Block& block, const Slot& slot, std::uint64_t head);
 

@@ -10,7 +10,7 @@ from fastloader import _core
 from fastloader.data.cache import DEFAULT_BYTES, Cache, default_cache
 from fastloader.data.chunking import Chunking
 from fastloader.data.record_samples import SampleMaker, Selection, is_plain_array
-from fastloader.data.record_sources import Source
+from fastloader.data.record_sources import ChangeWatch, Source
 from fastloader.formats import record_codecs
 from fastloader.formats.counters import SharedCounters
 from fastloader.formats.shared import is_pickling_for_worker
@@ -30,7 +30,7 @@ class RecordFiles:
         given_cache: Cache | None,
         parents_cache: Cache | None = None,
     ) -> None:
-        self.sources = sources
+        self.sources, self.watch = sources, ChangeWatch(sources)
         self._arguments = sources, selection, counters, given_cache
         self._shards: list[tuple[str, int, SampleMaker]] = []
         makers: dict[Any, SampleMaker] = {}

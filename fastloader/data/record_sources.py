@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from fastloader import _core
 from fastloader.data.cache import Cache
 from fastloader.formats.array_record import ArrayRecordFile, has_signature, read_array_record
 from fastloader.formats.mds import INDEX_NAME, MdsFolder, read_mds
-from fastloader.formats.remote import UrlStore
 from fastloader.formats.storage import Store, expand, is_litter, is_location, natural_key
 
 Source = MdsFolder | ArrayRecordFile
@@ -41,18 +41,29 @@ def open_sources(sources: Any, cache: Cache | None) -> list[Source]:
     return found
 
 
-def reopen_changed(sources: list[Source]) -> list[Source]:
-    """The same list if no index has changed."""
-    for store in {source.store for source in sources}:
-        store.refresh()
-        if isinstance(store, UrlStore):
-            store.look_up([source.index_name for source in sources if source.store is store])
-    is_current = [source.store.version(source.index_name) == source.version for source in sources]
-    if all(is_current):
-        return sources
-    stale = [(s.store, s.index_name) for s, ok in zip(sources, is_current, strict=True) if not ok]
-    reopened = iter(_each(_open_file, stale))
-    return [s if ok else next(reopened) for s, ok in zip(sources, is_current, strict=True)]
+class ChangeWatch:
+    """Tells which sources have changed, in one call to each store: every pass waits for it."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
+        self._known: dict[Store, tuple[list[bytes], list[int]]] = {}
+        for source in sources:
+            names, versions = self._known.setdefault(source.store, ([], []))
+            names.append(os.fsencode(source.index_name))
+            versions.append(source.version)
+
+    def reopen_changed(self) -> list[Source] | None:
+        """All the sources as they are now, or None if no index has changed."""
+        changed: set[Place] = set()
+        for store, (names, versions) in self._known.items():
+            store.refresh()
+            if (now := _core.versions(store.core, names)) != versions:
+                files = zip(names, versions, now, strict=True)
+                changed.update((store, os.fsdecode(name)) for name, a, b in files if a != b)
+        if not changed:
+            return None
+        reopened = dict(zip(changed, _each(_open_file, list(changed)), strict=True))
+        return [reopened.get((old.store, old.index_name), old) for old in self._sources]
 
 
 def _each(function: Callable[[Store, str], Result], places: Sequence[Place]) -> list[Result]:

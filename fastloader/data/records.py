@@ -14,7 +14,7 @@ from fastloader.data.convert import Convert, make_converter, split_transform
 from fastloader.data.native import NativeDataset, NativePlan, as_indices
 from fastloader.data.record_files import RecordFiles
 from fastloader.data.record_samples import Selection
-from fastloader.data.record_sources import open_sources, reopen_changed
+from fastloader.data.record_sources import open_sources
 from fastloader.formats.counters import SharedCounters
 
 _OWN_ATTRIBUTES = ("_selection", "_cache", "_counters", "_files")
@@ -85,10 +85,11 @@ class RecordDataset(NativeDataset):
             try:
                 samples = files.read([_checked(index, files.size) for index in indices], seed)
                 break
-            except _core.FileChanged:
-                if not reopenings_left:
-                    raise
+            except (_core.FileChanged, IndexError) as error:
+                # A persistent worker may be asked for records that its parent has seen added.
                 self._begin_pass()
+                if not reopenings_left or (self._files is files and type(error) is IndexError):
+                    raise
         return samples if self.transform is None else list(map(self._transformed, samples))
 
     def _transformed(self, sample: Any) -> Any:
@@ -106,8 +107,7 @@ class RecordDataset(NativeDataset):
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
     def _begin_pass(self) -> None:
-        sources = reopen_changed(self._files.sources)
-        if sources is not self._files.sources:
+        if (sources := self._files.watch.reopen_changed()) is not None:
             self._files = RecordFiles(sources, self._selection, self._counters, self._cache)
 
     def _plan(self) -> NativePlan | str:

@@ -44,10 +44,6 @@ class UrlStore(Store):
     def version(self, name: str) -> int:
         return self.core.version_and_size(os.fsencode(name))[0]
 
-    def look_up(self, names: list[str]) -> None:
-        """Ask about many files at once, so that `version` need not wait for each."""
-        self.core.look_up(list(map(os.fsencode, names)))
-
     def kind(self, name: str) -> Kind | None:
         refusal = None
         # The likelier first: some servers answer badly when asked about a folder.
@@ -56,8 +52,7 @@ class UrlStore(Store):
         for kind in kinds:
             names = [name] if kind == "file" else [f"{name}/{mark}" for mark in _FOLDER_MARKS]
             try:
-                self.look_up(names)
-                if any(map(self.version, names)):
+                if any(_core.versions(self.core, list(map(os.fsencode, names)))):
                     return kind
             except PermissionError as error:  # S3 says this of a missing key, if it may not list.
                 refusal = refusal or error
