@@ -1,5 +1,6 @@
 """The files of the array benchmarks, and the datasets that users write over them today."""
 
+import shutil
 import zlib
 
 import h5py
@@ -64,6 +65,46 @@ def climate():
     return generated(
         "array-climate.zarr", lambda path: write_climate(path, CLIMATE_SHAPE, CLIMATE_CHUNK)
     )
+
+
+def tiled(chunks, rows):
+    """Zarr with zstd whose chunks are copies of one, with `rows` rows of 32 KiB each."""
+
+    def write(path):
+        import zarr
+
+        shape = (rows, *CLIMATE_SHAPE[1:])
+        array = zarr.create_array(
+            path, shape=(chunks * rows, *shape[1:]), chunks=shape, dtype="f4", overwrite=True
+        )
+        array[:rows] = np.random.default_rng(0).random((rows, 1, shape[2]), np.float32)
+        for number in range(1, chunks):
+            shutil.copytree(path / "c/0", path / f"c/{number}")
+
+    return generated(f"array-tiled-{chunks}x{rows}.zarr", write)
+
+
+def small_files(count):
+    def write(folder):
+        folder.mkdir(exist_ok=True)
+        for number in range(count):
+            np.save(folder / f"{number}.npy", np.full((8, 64), number, np.float32))
+
+    return generated(f"array-files-{count}", write)
+
+
+class ZarrBatches(torch.utils.data.Dataset):
+    """Indexed by a whole batch, which is the kindest way to use a chunked library."""
+
+    def __init__(self, path):
+        self.path, self.array = path, None
+
+    def __getitem__(self, rows):
+        import zarr
+
+        if self.array is None:
+            self.array = zarr.open_array(self.path, mode="r")
+        return self.array.oindex[rows]
 
 
 class Sprites(torch.utils.data.Dataset):

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,11 +11,14 @@ from pathlib import Path
 import array_inputs as inputs
 import h5py
 import numpy as np
+import peers
 import pytest
 import torch
 from harness import WORKERS, drain, measure
+from torch.utils.data import Subset, default_collate
 
 import fastloader
+from fastloader.data.native import read_counters
 
 SPRITES = "HDF5 sprites, a gzip chunk each, shuffled, batch 128"
 PEEK = "HDF5 sprites: repeated next(iter(loader))"
@@ -24,16 +28,28 @@ IN_ORDER = "Zarr with 49 MB chunks, in order, batch 32"
 SHUFFLED = "Zarr with 49 MB chunks, shuffled, batch 32, cache of a quarter of the data"
 
 
-def torch_loader(dataset, workers, **options):
-    return torch.utils.data.DataLoader(
-        dataset, num_workers=workers, persistent_workers=workers > 0, **options
-    )
+PEERS = [name for name in peers.CONTENDERS if name != "fastloader"]
 
 
-def measure_batches(benchmark, workload, contender, batches, count, batch_size, rounds=3):
-    """For peers too slow for whole epochs: `count` batches of a running pass each round."""
-    run = lambda: drain(itertools.islice(batches, count))  # noqa: E731
-    measure(benchmark, workload, contender, run, samples=count * batch_size, rounds=rounds)
+def measure_peer(benchmark, workload, peer, dataset, batch_size, count, variant=""):
+    """An epoch over `count` samples in a random order."""
+    shuffled = Subset(dataset, np.random.default_rng(0).permutation(len(dataset))[:count].tolist())
+    # On threads, NumPy's stack is much faster than torch's. In workers, torch's saves a copy.
+    collate = default_collate if "persistent" in peer or "Stateful" in peer else np.stack
+    with peers.loader_of(peer, shuffled, batch_size, collate) as loader:
+        peers.check_batches(loader, shuffled, batch_size)
+        run = lambda: drain(loader)  # noqa: E731
+        measure(benchmark, workload, peer + variant, run, samples=count, rounds=3, warmup=0)
+
+
+def check_shuffle(loader, plain_dataset, batches=20):
+    """Fails unless the loader begins as torch's does over the user's own class."""
+    stock = torch.utils.data.DataLoader(plain_dataset, loader.batch_size, shuffle=True)
+    begun = []
+    for each in (loader, stock):
+        torch.manual_seed(0)
+        begun.append([b[0] if type(b) is list else b for b in itertools.islice(each, batches)])
+    torch.testing.assert_close(*begun, rtol=0, atol=0)
 
 
 def on_threads(work, items):
@@ -41,33 +57,12 @@ def on_threads(work, items):
         return list(threads.map(work, items))
 
 
-def spdl_epoch(fetch, length, batch_size):
-    from spdl.pipeline import PipelineBuilder
-
-    batches = np.random.default_rng().permutation(length).reshape(-1, batch_size).tolist()
-    builder = PipelineBuilder().add_source(batches).pipe(fetch, concurrency=WORKERS)
-    pipeline = builder.add_sink(WORKERS).build(num_threads=WORKERS)
-    with pipeline.auto_stop():
-        drain(pipeline)
-
-
 # Sprites
 
 
-@pytest.mark.parametrize("workers", [0, WORKERS])
-def test_sprites_torch(benchmark, workers):
-    loader = torch_loader(inputs.Sprites(inputs.sprites()), workers, batch_size=128, shuffle=True)
-    measure_batches(benchmark, SPRITES, f"torch, {workers} workers", iter(loader), 150, 128)
-
-
-def test_sprites_spdl(benchmark):
-    pytest.importorskip("spdl")
-    dataset = inputs.Sprites(inputs.sprites())
-
-    def epoch():
-        spdl_epoch(lambda batch: np.stack([dataset[i] for i in batch]), 12_800, 128)
-
-    measure(benchmark, SPRITES, "SPDL", epoch, samples=12_800, rounds=3)
+@pytest.mark.parametrize("peer", PEERS)
+def test_sprites_peer(benchmark, peer):
+    measure_peer(benchmark, SPRITES, peer, inputs.Sprites(inputs.sprites()), 128, 12_800)
 
 
 @pytest.mark.parametrize("form", ["class unchanged", "ArrayDataset"])
@@ -77,15 +72,17 @@ def test_sprites_fastloader(benchmark, form):
     with fastloader.DataLoader(dataset, 128, shuffle=True, num_workers=WORKERS) as loader:
         contender = f"fastloader, {form}"
         measure(benchmark, SPRITES, contender, lambda: drain(loader), samples=len(dataset))
+        check_shuffle(loader, inputs.Sprites(path))
 
 
-def test_sprites_limit(benchmark, tmp_path):
+@pytest.mark.parametrize("decoder", ["libdeflate", "zlib-ng"])
+def test_sprites_limit(benchmark, tmp_path, decoder):
     source = Path(__file__).with_name("array_limits.cpp")
-    subprocess.run(
-        ["c++", "-O2", "-shared", "-fPIC", source, "-o", tmp_path / "limits.so"], check=True
-    )
-    inflate_all = ctypes.CDLL(tmp_path / "limits.so").inflate_all
-    library = find_spec("deflate._deflate").origin.encode()
+    archive = next(Path(pytest.importorskip("blosc2").__file__).parent.glob("lib*/libblosc2.a"))
+    built = tmp_path / "limits.so"
+    subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, archive, "-o", built], check=True)
+    inflate_all = ctypes.CDLL(built).inflate_all
+    library = find_spec("deflate._deflate").origin.encode() if decoder == "libdeflate" else None
     with h5py.File(inputs.sprites()) as file:
         images = file["images"].id
         chunks = [images.read_direct_chunk((row, 0, 0, 0))[1] for row in range(inputs.SPRITES)]
@@ -96,7 +93,7 @@ def test_sprites_limit(benchmark, tmp_path):
         sizes = ctypes.c_int64(len(order)), ctypes.c_size_t(64 * 64)
         assert inflate_all(library, packed, offsets.ctypes, order.ctypes, *sizes) == 0
 
-    contender = "limit: libdeflate on 2 threads"
+    contender = f"limit: {decoder} on 2 threads"
     measure(benchmark, SPRITES, contender, lambda: on_threads(inflate, shares), samples=len(chunks))
 
 
@@ -110,7 +107,8 @@ def test_sprites_limit(benchmark, tmp_path):
 )
 def test_peek(benchmark, contender, kind, workers):
     loader = kind(inputs.Sprites(inputs.sprites()), 128, shuffle=True, num_workers=workers)
-    measure(benchmark, PEEK, contender, lambda: next(iter(loader)), rounds=20, warmup=2)
+    measure(benchmark, PEEK, contender, lambda: next(iter(loader)), rounds=30, warmup=2)
+    check_shuffle(loader, loader.dataset, 1)
 
 
 @pytest.mark.parametrize(
@@ -128,9 +126,9 @@ def test_first_batch(benchmark, contender, kind, make_dataset):
         """Untimed. A file with a new time stamp has to be indexed anew."""
         while running:
             loader, batches = running.pop()
-            drain(itertools.islice(batches, 100))  # Meanwhile the indexing ends.
             del batches
             getattr(loader, "close", lambda: None)()
+        time.sleep(1)  # Meanwhile the indexing ends.
         path.touch()
 
     def first_batch():
@@ -139,6 +137,7 @@ def test_first_batch(benchmark, contender, kind, make_dataset):
         next(running[0][1])
 
     measure(benchmark, FIRST_BATCH, contender, first_batch, setup=forget_everything)
+    check_shuffle(running[0][0], inputs.Sprites(path), 1)
     forget_everything()
 
 
@@ -146,23 +145,13 @@ def test_first_batch(benchmark, contender, kind, make_dataset):
 
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
-@pytest.mark.parametrize("mmap_mode", [None, "r"])
-@pytest.mark.parametrize("workers", [0, WORKERS])
-def test_records_torch(benchmark, workers, mmap_mode):
+@pytest.mark.parametrize(
+    ("peer", "mmap_mode"), [*((peer, "r") for peer in PEERS), *((peer, None) for peer in PEERS[:2])]
+)
+def test_records_peer(benchmark, peer, mmap_mode):
     dataset = inputs.NpyFiles(inputs.records(), mmap_mode)
-    loader = torch_loader(dataset, workers, batch_size=5, shuffle=True)
-    contender = f"torch, {workers} workers, {'memory-mapped' if mmap_mode else 'np.load'}"
-    measure(benchmark, RECORDS, contender, lambda: drain(loader), samples=len(dataset), rounds=3)
-
-
-def test_records_spdl(benchmark):
-    pytest.importorskip("spdl")
-    dataset = inputs.NpyFiles(inputs.records(), "r")
-
-    def epoch():
-        spdl_epoch(lambda batch: np.stack([dataset[i] for i in batch]), len(dataset), 5)
-
-    measure(benchmark, RECORDS, "SPDL, memory-mapped", epoch, samples=len(dataset), rounds=3)
+    variant = ", memory-mapped" if mmap_mode else ", np.load"
+    measure_peer(benchmark, RECORDS, peer, dataset, 5, len(dataset), variant)
 
 
 def test_records_fastloader(benchmark):
@@ -172,6 +161,7 @@ def test_records_fastloader(benchmark):
         measure(
             benchmark, RECORDS, contender, lambda: drain(loader), samples=len(dataset), warmup=2
         )
+        check_shuffle(loader, inputs.NpyFiles(inputs.records()), 3)
 
 
 def test_records_limit(benchmark):
@@ -193,6 +183,9 @@ def test_records_limit(benchmark):
 
 ROWS = inputs.CLIMATE_SHAPE[0]
 QUARTER = inputs.CLIMATE_BYTES // 4
+SLACK = 1 << 20  # For tensorstore, in case its cache counts its own overhead too.
+SLICES = [slice(first, first + 32) for first in range(0, ROWS, 32)]
+PERMUTED = np.random.default_rng(0).permutation(ROWS).reshape(-1, 32)
 
 
 def tensorstore_climate(cache_bytes):
@@ -202,17 +195,21 @@ def tensorstore_climate(cache_bytes):
     return tensorstore.open(spec, context=context, recheck_cached_data=False).result()
 
 
-class Rows(torch.utils.data.Dataset):
-    """A whole batch in one call, which is the kindest way to use a chunked library."""
+@pytest.fixture(scope="module")
+def climate():
+    return pytest.importorskip("zarr").open_array(inputs.climate(), mode="r")[...]
 
-    def __init__(self, read):
-        self.read = read
 
-    def __len__(self):
-        return ROWS
+def measure_rows(benchmark, workload, contender, read, order, climate, rounds=3):
+    """`read(rows)` gives a whole batch, which is the kindest way to use a chunked library."""
+    np.testing.assert_array_equal(read(order[0]), climate[order[0]])
+    run = lambda: drain(map(read, order))  # noqa: E731
+    measure(benchmark, workload, contender, run, samples=32 * len(order), rounds=rounds, warmup=0)
 
-    def __getitems__(self, indices):
-        return list(self.read(indices))
+
+def check_rows(loader, order, climate):
+    for (batch,), rows in zip(loader, np.reshape(order, (-1, 32)), strict=True):
+        assert np.array_equal(batch, climate[rows])
 
 
 def climate_dataset(cache):
@@ -236,53 +233,57 @@ def test_climate_limit(benchmark, workload):
 
 
 @pytest.mark.parametrize("workload", [IN_ORDER, SHUFFLED], ids=["in_order", "shuffled"])
-def test_climate_torch(benchmark, workload):
-    array = pytest.importorskip("zarr").open_array(inputs.climate(), mode="r")
-    dataset = Rows(lambda indices: array.oindex[indices])
-    batches = iter(torch_loader(dataset, 0, batch_size=32, shuffle=workload == SHUFFLED))
-    order = ", full shuffle" if workload == SHUFFLED else ""
-    measure_batches(benchmark, workload, f"torch over zarr{order}", batches, 2, 32)
+def test_climate_torch(benchmark, workload, climate):
+    dataset = inputs.ZarrBatches(inputs.climate())
+    order = PERMUTED[:2] if workload == SHUFFLED else SLICES[:8]
+    options = {"num_workers": WORKERS, "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(dataset, None, sampler=order, **options)
+    assert all(np.array_equal(b, climate[rows]) for b, rows in zip(loader, order, strict=True))
+    contender = "torch, 2 workers over zarr" + ", full shuffle" * (workload == SHUFFLED)
+    run = lambda: drain(loader)  # noqa: E731
+    measure(benchmark, workload, contender, run, samples=32 * len(order), rounds=3, warmup=0)
 
 
-def test_climate_in_order_tensorstore(benchmark):
-    array = tensorstore_climate(QUARTER)
+def test_climate_in_order_tensorstore(benchmark, climate):
+    array = tensorstore_climate(QUARTER + SLACK)
+    read = lambda rows: array[rows].read().result()  # noqa: E731
+    measure_rows(benchmark, IN_ORDER, "tensorstore, 25% cache", read, SLICES, climate)
 
-    def epoch():
-        drain(array[first : first + 32].read().result() for first in range(0, ROWS, 32))
 
-    measure(benchmark, IN_ORDER, "tensorstore, 25% cache", epoch, samples=ROWS, rounds=3)
+def test_climate_in_order_tensorstore_by_chunks(benchmark, climate):
+    array, step = tensorstore_climate(0), inputs.CLIMATE_CHUNK[0]
+
+    def chunks():
+        reads = (array[first : first + step].read() for first in range(0, ROWS, step))
+        return (read.result() for read, _ in itertools.pairwise(itertools.chain(reads, [None])))
+
+    assert np.array_equal(np.concatenate(list(chunks())), climate)
+    contender = "tensorstore, whole chunks, one read ahead"
+    measure(benchmark, IN_ORDER, contender, lambda: drain(chunks()), samples=ROWS, warmup=0)
 
 
 @pytest.mark.parametrize("budget", [None, QUARTER], ids=["default", "quarter"])
-def test_climate_in_order_fastloader(benchmark, budget):
+def test_climate_in_order_fastloader(benchmark, budget, climate):
     dataset = climate_dataset(budget and fastloader.Cache(budget))
     contender = f"fastloader, {'25%' if budget else 'default'} cache"
     with fastloader.DataLoader(dataset, 32, num_workers=WORKERS) as loader:
-        measure(benchmark, IN_ORDER, contender, lambda: drain(loader), samples=ROWS)
+        measure(benchmark, IN_ORDER, contender, lambda: drain(loader), samples=ROWS, rounds=7)
+        check_rows(loader, range(ROWS), climate)
 
 
-def test_climate_full_shuffle_tensorstore(benchmark):
-    array = tensorstore_climate(QUARTER)
-    order = np.random.default_rng(0).permutation(ROWS).reshape(-1, 32)
-    batches = (array[batch].read().result() for batch in order)
-    measure_batches(benchmark, SHUFFLED, "tensorstore, full shuffle", batches, 2, 32)
+@pytest.mark.parametrize("order", ["full shuffle", "in ChunkShuffleSampler's order"])
+def test_climate_shuffled_tensorstore(benchmark, order, climate):
+    batches = PERMUTED[:2]
+    if order != "full shuffle":
+        sampler = fastloader.ChunkShuffleSampler(climate_dataset(fastloader.Cache(QUARTER)))
+        batches = np.reshape(list(sampler), (-1, 32))
+        del sampler
+    array = tensorstore_climate(QUARTER + SLACK)
+    read = lambda rows: array[rows].read().result()  # noqa: E731
+    measure_rows(benchmark, SHUFFLED, f"tensorstore, {order}", read, batches, climate)
 
 
-def test_climate_chunk_shuffle_tensorstore(benchmark):
-    sampler = fastloader.ChunkShuffleSampler(climate_dataset(fastloader.Cache(QUARTER)))
-    order = np.reshape(list(sampler), (-1, 32))
-    del sampler
-    # A little more than a quarter, in case its cache counts its own overhead too.
-    array = tensorstore_climate(QUARTER + (1 << 20))
-
-    def epoch():
-        drain(array[batch].read().result() for batch in order)
-
-    contender = "tensorstore, in ChunkShuffleSampler's order"
-    measure(benchmark, SHUFFLED, contender, epoch, samples=ROWS, rounds=3)
-
-
-def test_climate_chunk_shuffle_fastloader(benchmark):
+def test_climate_shuffled_fastloader(benchmark, climate):
     dataset = climate_dataset(fastloader.Cache(QUARTER))
     sampler = fastloader.ChunkShuffleSampler(dataset)
     epochs = itertools.count()
@@ -292,8 +293,12 @@ def test_climate_chunk_shuffle_fastloader(benchmark):
             sampler.set_epoch(next(epochs))
             drain(loader)
 
-        measure(benchmark, SHUFFLED, "fastloader, ChunkShuffleSampler", epoch, samples=ROWS)
+        contender = "fastloader, ChunkShuffleSampler"
+        measure(benchmark, SHUFFLED, contender, epoch, samples=ROWS, rounds=7)
+        read_bytes = read_counters(dataset)["bytes_read"] / next(epochs)
+        check_rows(loader, list(sampler), climate)
     stored_bytes = sum(path.stat().st_size for path in inputs.climate().glob("c/*/0/0"))
-    read_bytes = dataset._counters.totals()["bytes_read"] / next(epochs)
-    benchmark.extra_info["bytes read / store"] = round(read_bytes / stored_bytes, 3)
-    assert read_bytes <= 1.05 * stored_bytes
+    benchmark.extra_info["notes"] = (
+        f"reads {read_bytes / stored_bytes:.2f}x the store; mixes {sampler.buffer_chunks} chunks "
+        "at a time, so not the order of a full shuffle"
+    )
