@@ -43,6 +43,15 @@ def in_threads(work, count):
         list(threads.map(work, (range(first, count, WORKERS) for first in range(WORKERS))))
 
 
+def warm(paths):
+    """Every contender starts with all of its files in the page cache."""
+    piece = bytearray(1 << 20)
+    for path in paths:
+        with open(path, "rb", 0) as file:
+            while file.readinto(piece):
+                pass
+
+
 # Episodes
 
 
@@ -51,7 +60,7 @@ def first_episode():
     return np.random.default_rng(0).integers(0, 256, EPISODE_SHAPE, np.uint8)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def streams():
     def write(folder):
         pixels = first_episode()
@@ -60,6 +69,7 @@ def streams():
             write_mds(folder / str(number), {"frames": "pkl"}, samples, exist_ok=True)
 
     root = generated("episode-streams", write)
+    warm(root.glob("*/*"))
     return [root / str(number) for number in range(STREAMS)]
 
 
@@ -88,11 +98,19 @@ class StreamingEpisodes:
 
 
 def tail_of_waits(loader, epochs):
-    """The waits for a batch, those at the start of an epoch included."""
+    """The waits at the start of an epoch are included.
+
+    Workers that keep in step finish their batches together, so a consumer that does nothing
+    waits for every other batch only. The second figure is free of that.
+    """
     arrivals = [time.perf_counter()]
     arrivals += [time.perf_counter() for _ in range(epochs) for _ in loader]
-    median, tail = np.percentile(np.diff(arrivals), [50, 99])
-    return f"median batch {1e3 * median:.1f} ms, 99th percentile {tail / median:.1f}x that"
+    one, one_tail = np.percentile(np.diff(arrivals), [50, 99])
+    turn, turn_tail = np.percentile(np.diff(arrivals[::WORKERS]), [50, 99])
+    return (
+        f"99th percentile: {1e3 * one_tail:.1f} ms for a batch, {one_tail / one:.1f}x the median; "
+        f"{turn_tail / turn:.1f}x for a batch from each worker"
+    )
 
 
 def test_episodes_fastloader(benchmark, streams):
@@ -137,13 +155,15 @@ def test_episodes_limit(benchmark, streams):
 # Large records
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def big_records():
     def write(path):
         rng = np.random.default_rng(0)
         write_array_record(path, (rng.random(RECORD_SHAPE, np.float32) for _ in range(RECORDS)))
 
-    return generated("big.array_record", write)
+    path = generated("big.array_record", write)
+    warm([path])
+    return path
 
 
 class LibraryRecords:
@@ -164,7 +184,9 @@ def check_records(batch, path):
 
 def test_big_records_fastloader(benchmark, big_records):
     dataset = fastloader.RecordDataset(big_records, dtype="float32", shape=RECORD_SHAPE)
-    with fastloader.DataLoader(dataset, batch_sampler=RECORD_BATCHES, num_workers=WORKERS) as loader:
+    with fastloader.DataLoader(
+        dataset, batch_sampler=RECORD_BATCHES, num_workers=WORKERS
+    ) as loader:
         check_records(next(iter(loader)).numpy(), big_records)
         epoch = partial(drain, loader)
         measure(benchmark, BIG_RECORDS, "fastloader", epoch, samples=RECORDS, warmup=2)
@@ -179,7 +201,9 @@ def test_big_records_peer(benchmark, big_records, peer):
     check_records(np.asarray(next(first)), big_records)
     drain(first)
     samples = len(batches) * RECORD_BATCH
-    measure(benchmark, BIG_RECORDS, peer, lambda: drain(loader), samples=samples, rounds=3, warmup=0)
+    measure(
+        benchmark, BIG_RECORDS, peer, lambda: drain(loader), samples=samples, rounds=3, warmup=0
+    )
 
 
 def test_big_records_limit(benchmark, big_records):

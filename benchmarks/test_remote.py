@@ -1,12 +1,13 @@
-"""A shuffled epoch over a server that takes 20 ms to answer. It shares the cores with the loader."""
+"""Shuffled epochs over a server that takes 20 ms to answer, and shares the loader's cores."""
 
 import asyncio
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import peer_loaders as peers
 import pytest
-import torch
 from harness import WORKERS, drain, generated, measure
 
 import fastloader
@@ -19,9 +20,12 @@ aiohttp = pytest.importorskip("aiohttp")
 
 FIRST = "HTTP with 20 ms of latency, 48 KB samples, batch 32: first epoch"
 SECOND = "HTTP with 20 ms of latency, 48 KB samples, batch 32: second epoch"
-ROWS, ROW_SHAPE, BATCH = 16384, (128, 128, 3), 32
+ROWS, ROW_SHAPE, BATCH = 8192, (128, 128, 3), 32
 ROW_BYTES, HEADER_BYTES = int(np.prod(ROW_SHAPE)), 128
-ORDER = np.random.default_rng(0).permutation(ROWS).tolist()
+BATCHES = peers.shuffled_batches(ROWS, BATCH)
+MORE_WORKERS = 4  # They wait for the network, so there may be more of them than cores.
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +33,7 @@ def path():
     def write(path):
         np.save(path, np.random.default_rng(0).integers(0, 256, (ROWS, *ROW_SHAPE), np.uint8))
 
-    return generated("images.npy", write)
+    return generated("remote-images.npy", write)
 
 
 @pytest.fixture(scope="module")
@@ -40,24 +44,32 @@ def url(path):
     server.close()
 
 
-def loader_of(source, order, cache=None):
+def measure_epochs(benchmark, workload, contender, loader, path, rounds=3):
+    """The pass that checks the data is the warm-up."""
+    rows, samples = np.load(path, mmap_mode="r"), 0
+    for indices, batch in zip(BATCHES, loader, strict=False):
+        assert np.array_equal(batch[0] if isinstance(batch, list) else batch, rows[indices])
+        samples += len(indices)
+    epoch = partial(drain, loader)
+    measure(benchmark, workload, contender, epoch, samples=samples, rounds=rounds, warmup=0)
+
+
+def loader_of(source, batches, workers=WORKERS, cache=None):
     dataset = fastloader.ArrayDataset(fastloader.open(source, cache=cache))
-    return fastloader.DataLoader(dataset, BATCH, sampler=order, num_workers=WORKERS)
+    return fastloader.DataLoader(dataset, batch_sampler=batches, num_workers=workers)
 
 
-def test_first_epoch_fastloader(benchmark, url):
-    with loader_of(url, ORDER[:2048]) as loader:
-        measure(benchmark, FIRST, "fastloader", lambda: drain(loader), samples=2048, rounds=3)
+@pytest.mark.parametrize("workers", [WORKERS, MORE_WORKERS])
+def test_first_epoch_fastloader(benchmark, url, path, workers):
+    with loader_of(url, BATCHES[:48], workers) as loader:
+        measure_epochs(benchmark, FIRST, f"fastloader, {workers} workers", loader, path, rounds=5)
 
 
-class FsspecRows(torch.utils.data.Dataset):
+class FsspecRows:
     """One request a sample."""
 
     def __init__(self, url):
         self.url = url
-
-    def __len__(self):
-        return ROWS
 
     def __getitem__(self, index):
         start = HEADER_BYTES + index * ROW_BYTES
@@ -75,41 +87,57 @@ class FsspecBatches(FsspecRows):
         return [np.frombuffer(bytearray(part), np.uint8).reshape(ROW_SHAPE) for part in parts]
 
 
+def test_first_epoch_torch(benchmark, url, path):
+    loader = peers.torch_loader(FsspecRows(url), BATCHES[:4])
+    measure_epochs(benchmark, FIRST, "torch, 2 workers, a request at a time", loader, path)
+
+
 @pytest.mark.parametrize(
-    ("kind", "name", "samples"),
-    [(FsspecRows, "a request at a time", 128), (FsspecBatches, "a batch's requests at once", 2048)],
-    ids=["rows", "batches"],
+    ("peer", "make", "workers"),
+    [
+        ("torch, 2 workers", peers.torch_loader, WORKERS),
+        ("torch, 4 workers", peers.torch_loader, MORE_WORKERS),
+        ("torchdata, 4 threads", peers.torchdata_nodes, MORE_WORKERS),
+        ("SPDL, 4 threads", peers.Spdl, MORE_WORKERS),
+        ("Grain, 4 threads", peers.grain_threads, MORE_WORKERS),
+    ],
 )
-def test_first_epoch_torch(benchmark, url, kind, name, samples):
-    loader = torch.utils.data.DataLoader(
-        kind(url), BATCH, sampler=ORDER[:samples], num_workers=WORKERS, persistent_workers=True
-    )
-    name = f"torch, {WORKERS} workers, fsspec, {name}"
-    measure(benchmark, FIRST, name, lambda: drain(loader), samples=samples, rounds=3)
+def test_first_epoch_peer(benchmark, url, path, peer, make, workers):
+    loader = make(FsspecBatches(url), BATCHES[:48], workers=workers)
+    measure_epochs(benchmark, FIRST, f"{peer}, a batch's requests at once", loader, path)
 
 
 def test_first_epoch_limit(benchmark, url):
-    async def fetch_all():
-        async def fetch(index):
-            start = HEADER_BYTES + index * ROW_BYTES
-            span = {"Range": f"bytes={start}-{start + ROW_BYTES - 1}"}
-            async with session.get(url, headers=span) as response:
-                await response.read()
+    indices = np.concatenate(BATCHES[:48]).tolist()
 
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=128)) as session:
-            await asyncio.gather(*map(fetch, ORDER[:2048]))
+    async def fetch_all():
+        async def fetch_share(share):
+            for index in share:
+                start = HEADER_BYTES + index * ROW_BYTES
+                span = {"Range": f"bytes={start}-{start + ROW_BYTES - 1}"}
+                async with session.get(url, headers=span) as response:
+                    await response.read()
+
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            await asyncio.gather(*(fetch_share(indices[first::128]) for first in range(128)))
 
     name = "limit: aiohttp alone, 128 requests in flight"
-    measure(benchmark, FIRST, name, lambda: asyncio.run(fetch_all()), samples=2048, rounds=3)
+    measure(benchmark, FIRST, name, lambda: asyncio.run(fetch_all()), samples=len(indices))
 
 
-def test_second_epoch_fastloader(benchmark, url, tmp_path):
-    cache = fastloader.Cache(directory=tmp_path, disk="2GiB")
-    with loader_of(url, ORDER, cache) as loader:
-        measure(benchmark, SECOND, "fastloader, staged", lambda: drain(loader), samples=ROWS)
+def test_second_epoch_fastloader(benchmark, url, path, tmp_path):
+    cache = fastloader.Cache(directory=tmp_path, disk="1GiB")
+    with loader_of(url, BATCHES, cache=cache) as loader:
+        measure_epochs(benchmark, SECOND, "fastloader, staged", loader, path, rounds=15)
+
+
+def test_second_epoch_local_torch(benchmark, path):
+    """torch has no staging, so this is what copying the file by hand gives."""
+    loader = peers.torch_loader(np.load(path, mmap_mode="c"), BATCHES, workers=0)
+    measure_epochs(benchmark, SECOND, "torch, 0 workers, on a local copy", loader, path, rounds=5)
 
 
 def test_second_epoch_limit(benchmark, path):
-    with loader_of(path, ORDER) as loader:
+    with loader_of(path, BATCHES) as loader:
         name = "limit: fastloader on the local file"
-        measure(benchmark, SECOND, name, lambda: drain(loader), samples=ROWS)
+        measure_epochs(benchmark, SECOND, name, loader, path, rounds=15)

@@ -1,12 +1,16 @@
 """The stores behind a network: URLs, and mounted drives when there is a disk to stage them on."""
 
+import contextlib
+import copy
 import os
+import pickle
 import re
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from fastloader import _core, pass_hooks
+from fastloader.formats.shared import is_pickling_for_worker
 from fastloader.formats.storage import Kind, LocalStore, Store
 from fastloader.storage.slow_file import SlowFile
 from fastloader.storage.staging import Staging
@@ -39,7 +43,10 @@ class UrlStore(Store):
         return self._storage
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UrlStore, (self.origin,)
+        origin = copy.copy(self.origin)
+        # The settings may hold keys, and any other pickle may go into a checkpoint.
+        origin.config = _what_pickles(origin.config) if is_pickling_for_worker() else {}
+        return UrlStore, (origin,)
 
     def version(self, name: str) -> int:
         return self.core.version_and_size(os.fsencode(name))[0]
@@ -104,14 +111,14 @@ def remote_store(location: str, cache: "Cache | None") -> Store | None:
     protocol = match[1].lower() if match else None
     if protocol is None and (directory is None or _device(location) == _device(directory)):
         return None
-    key = protocol, directory, disk, protocol and _settings(protocol)
+    key = protocol, directory, disk, protocol and _settings()
     store = _stores.get(key)
     if store is None or not _is_reusable(store):
         staging = None if directory is None else Staging(directory, disk)
         if protocol is not None:
             from fastloader.storage.origin import Origin
 
-            store = UrlStore(Origin(protocol, staging))
+            store = UrlStore(Origin(protocol, staging, _fsspec_config()))
         else:
             store = DriveStore(cast(Staging, staging))
         _stores[key] = store
@@ -125,11 +132,28 @@ def _is_reusable(store: UrlStore | DriveStore) -> bool:
     return store.staging is None or store.staging.is_in_place()
 
 
-def _settings(protocol: str) -> str:
+def _fsspec_config() -> dict[str, Any]:
+    """As it is now. A spawned worker reads fsspec's files, but knows nothing that code has set."""
+    module = sys.modules.get("fsspec.config")
+    return {
+        protocol: copy.copy(options) for protocol, options in getattr(module, "conf", {}).items()
+    }
+
+
+def _what_pickles(config: dict[str, Any]) -> dict[str, Any]:
+    """An SSL context does not. A worker then has what its own imports have set."""
+    kept = {}
+    for protocol, options in config.items():
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+            pickle.dumps(options)
+            kept[protocol] = options
+    return kept
+
+
+def _settings() -> str:
     """What decides which server a URL means, and how it is asked."""
     variables = [item for item in os.environ.items() if item[0].startswith(_SETTINGS_PREFIXES)]
-    config = sys.modules.get("fsspec.config")
-    return repr((variables, config and config.conf.get(protocol)))
+    return repr((variables, _fsspec_config()))
 
 
 def _device(location: str | os.PathLike[str]) -> int:

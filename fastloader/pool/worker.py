@@ -51,6 +51,8 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             shift.work(position, message.body)
         elif shift and kind is Kind.REWIND:
             port.send(Kind.DONE, position, b"", [], _core.Timing())
+            if not host.is_thread:
+                pass_hooks.run()
             shift.rewind(pickle.loads(message.body))
         elif kind is Kind.END:
             reason = None

@@ -1,12 +1,15 @@
 """Ranges from any other fsspec file system, through its blocking interface."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import Any
 
+import fsspec
+from fsspec.config import apply_config
 from fsspec.core import url_to_fs
 
-from fastloader.storage.requests import Facts, Transient, timeout_s
+from fastloader.storage.requests import Config, Facts, Transient, timeout_s
 
 # What the file systems call the things that change with a file's contents.
 _VALIDATORS = (
@@ -16,8 +19,23 @@ _VALIDATORS = (
 _SLOWEST_BYTES_PER_S = 100_000
 
 
-def _describe(url: str) -> Facts | None:
-    files, path = url_to_fs(url)
+def options_of(protocol: str, config: Config) -> dict[str, Any]:
+    return dict(apply_config(fsspec.get_filesystem_class(protocol), {}, config))
+
+
+def asynchronous_file_system(protocol: str, config: Config) -> Any:
+    """One that nobody else has, for the running loop."""
+    own = {"asynchronous": True, "skip_instance_cache": True, "use_listings_cache": False}
+    return fsspec.filesystem(protocol, **options_of(protocol, config) | own)
+
+
+def _open(url: str, config: Config) -> tuple[Any, str]:
+    protocols = re.findall(r"(?:^|::)([\w+.-]+)(?=://|::)", url)
+    return url_to_fs(url, **{protocol: options_of(protocol, config) for protocol in protocols})
+
+
+def _describe(url: str, config: Config) -> Facts | None:
+    files, path = _open(url, config)
     files.invalidate_cache(path)
     try:
         info = files.info(path)
@@ -29,25 +47,25 @@ def _describe(url: str) -> Facts | None:
     return Facts(int(info["size"]), " ".join(validators) or None)
 
 
-def _fetch(url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
-    files, path = url_to_fs(url)
+def _fetch(url: str, config: Config, offset: int, size: int) -> tuple[bytes, Facts | None]:
+    files, path = _open(url, config)
     try:
         data = bytes(files.cat_file(path, start=offset, end=offset + size))
     except FileNotFoundError:
         return b"", None
     # Asked afterwards, so that a change before or during the read shows.
-    return data, _describe(url) if len(data) == size else None
+    return data, _describe(url, config) if len(data) == size else None
 
 
-def _children(url: str) -> list[str]:
-    files, path = url_to_fs(url)
+def _children(url: str, config: Config) -> list[str]:
+    files, path = _open(url, config)
     files.invalidate_cache(path)
     paths = (child.rstrip("/") for child in files.ls(path, detail=False))
     return [child.rpartition("/")[2] for child in paths if child != path.rstrip("/")]
 
 
-def _glob(pattern: str) -> list[str]:
-    files, path = url_to_fs(pattern)
+def _glob(pattern: str, config: Config) -> list[str]:
+    files, path = _open(pattern, config)
     files.invalidate_cache()
     # The paths of some file systems leave out the host, so take what precedes them from the URL.
     prefix, found, chained = pattern.partition(path.lstrip("/"))
@@ -65,17 +83,20 @@ async def _in_thread(function: Callable[..., Any], *args: Any, size: int = 0) ->
 
 
 class FsspecClient:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
     async def describe(self, url: str) -> Facts | None:
-        return await _in_thread(_describe, url)
+        return await _in_thread(_describe, url, self._config)
 
     async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
-        return await _in_thread(_fetch, url, offset, size, size=size)
+        return await _in_thread(_fetch, url, self._config, offset, size, size=size)
 
     async def children(self, url: str) -> list[str]:
-        return await _in_thread(_children, url)
+        return await _in_thread(_children, url, self._config)
 
     async def glob(self, pattern: str) -> list[str]:
-        return await _in_thread(_glob, pattern)
+        return await _in_thread(_glob, pattern, self._config)
 
     async def close(self) -> None:
         pass

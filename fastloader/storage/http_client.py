@@ -1,7 +1,7 @@
-"""Ranges over HTTP.
+"""Ranges over HTTP, on the aiohttp session that fsspec makes from the user's settings.
 
-fsspec's settings for the protocol apply, but the requests are made here: its own do not tell
-which version of a file answered, nor whether the server honoured the range.
+fsspec's own `cat_file` will not do: it tells neither which version of a file answered nor whether
+the server honoured the range, so it could give bytes of a replaced file or of the wrong place.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
-import fsspec
+from fsspec.implementations.http import HTTPFileSystem
 
 from fastloader.storage.requests import Facts, Transient, timeout_s
 
@@ -49,32 +49,30 @@ def _network_errors(url: str) -> Iterator[None]:
 
 
 class HttpClient:
-    def __init__(self, protocol: str | None, *, waits_out_fresh_files: bool = False) -> None:
-        """`protocol` names the settings to use, if any."""
+    def __init__(self, files: HTTPFileSystem, *, waits_out_fresh_files: bool = False) -> None:
+        """`files` is asynchronous, and becomes this client's."""
+        self._files = files
         self._waits_out_fresh_files = waits_out_fresh_files
-        self._listing: Any = None
-        session_options, self._options = {}, {}
-        if protocol is not None:
-            self._listing = fsspec.filesystem(
-                protocol, asynchronous=True, skip_instance_cache=True, get_client=self._own_session
-            )
-            session_options, self._options = self._listing.client_kwargs, dict(self._listing.kwargs)
-        self._options.pop("allow_redirects", None)
+        if "timeout" not in files.client_kwargs:
+            timeout = aiohttp.ClientTimeout(sock_connect=timeout_s(), sock_read=timeout_s())
+            files.kwargs.setdefault("timeout", timeout)
+        self._options = dict(files.kwargs)
         self._headers = {**self._options.pop("headers", {}), "Accept-Encoding": "identity"}
-        timeout = aiohttp.ClientTimeout(sock_connect=timeout_s(), sock_read=timeout_s())
-        session_options = {"timeout": timeout, **session_options}
-        if "connector" not in session_options:
-            session_options["connector"] = aiohttp.TCPConnector(limit=0)  # The origin sets one.
-        self._session = aiohttp.ClientSession(**session_options)
+        self._connecting = asyncio.Lock()
+        self._session: Any = None
 
-    async def _own_session(self, **_: Any) -> aiohttp.ClientSession:
-        return self._session
+    async def _connect(self) -> None:
+        async with self._connecting:
+            self._session = await self._files.set_session()
 
-    def _request(self, method: str, url: Any, span: str | None = None) -> Any:
+    async def _request(self, method: str, url: str, span: str | None = None) -> Any:
+        if self._session is None:
+            await self._connect()
         headers = self._headers if span is None else {**self._headers, "Range": f"bytes={span}"}
-        return self._session.request(method, url, headers=headers, **self._options)
+        address = self._files.encode_url(url)
+        return await self._session.request(method, address, headers=headers, **self._options)
 
-    async def describe(self, url: Any) -> Facts | None:
+    async def describe(self, url: str) -> Facts | None:
         facts, is_fresh = await self._describe(url)
         if is_fresh and self._waits_out_fresh_files:
             # Modification times, and the ETags of some servers, count whole seconds. Another write
@@ -83,19 +81,19 @@ class HttpClient:
             facts, is_fresh = await self._describe(url)
         return facts
 
-    async def _describe(self, url: Any) -> tuple[Facts | None, bool]:
+    async def _describe(self, url: str) -> tuple[Facts | None, bool]:
         with _network_errors(url):
-            async with self._request("HEAD", url) as response:
+            async with await self._request("HEAD", url) as response:
                 if response.status not in _HEAD_REFUSED and (
                     response.status != 200 or response.content_length is not None
                 ):
                     return _facts_of(url, response), _is_fresh(response.headers)
-            async with self._request("GET", url, "0-0") as response:
+            async with await self._request("GET", url, "0-0") as response:
                 return _facts_of(url, response), _is_fresh(response.headers)
 
-    async def fetch(self, url: Any, offset: int, size: int) -> tuple[bytes, Facts | None]:
+    async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
         with _network_errors(url):
-            async with self._request("GET", url, f"{offset}-{offset + size - 1}") as response:
+            async with await self._request("GET", url, f"{offset}-{offset + size - 1}") as response:
                 facts = _facts_of(url, response)
                 if facts is None or facts.size < offset + size:
                     return b"", None
@@ -104,7 +102,7 @@ class HttpClient:
                     raise OSError(f"Cannot read {url!r}: the server sent the wrong range.")
                 if skipped > _WASTE_WARNING_BYTES:
                     warnings.warn(
-                        f"{urlsplit(str(url)).netloc} ignores range requests, so each read "
+                        f"{urlsplit(url).netloc} ignores range requests, so each read "
                         "downloads its file from the start. Use a server that honours them.",
                         stacklevel=1,
                     )
@@ -117,7 +115,8 @@ class HttpClient:
 
     async def children(self, url: str) -> list[str]:
         with _network_errors(url):
-            links = await self._listing._ls(url + "/", detail=False)
+            await self._connect()
+            links = await self._files._ls(url + "/", detail=False)
         names = (link.rstrip("/").removeprefix(url + "/") for link in links)
         return [name for name in names if re.fullmatch(r"[^/?#]+", name) and unquote(name) != ".."]
 
@@ -125,19 +124,21 @@ class HttpClient:
         if not re.search(r"[*\[]", urlsplit(pattern).path):
             return [pattern]  # Its question mark starts a query.
         with _network_errors(pattern):
-            return [link.rstrip("/") for link in await self._listing._glob(pattern)]
+            await self._connect()
+            return [link.rstrip("/") for link in await self._files._glob(pattern)]
 
     async def close(self) -> None:
-        await self._session.close()
+        if self._session is not None:
+            await self._session.close()
 
 
-def _facts_of(url: Any, response: aiohttp.ClientResponse) -> Facts | None:
+def _facts_of(url: str, response: aiohttp.ClientResponse) -> Facts | None:
     headers = response.headers
     is_listing = response.content_type == "text/html" and response.url.path.endswith("/")
     if response.status in (404, 410) or (response.status == 200 and is_listing):
         return None
     if response.status != 416:
-        check_status(str(url), response.status, response.reason)
+        check_status(url, response.status, response.reason)
     if headers.get("Content-Encoding", "identity") != "identity":
         raise OSError(
             f"Cannot read {url!r}: the server sends it with Content-Encoding "

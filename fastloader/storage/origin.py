@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from fastloader.storage import io_thread
 from fastloader.storage.requests import (
     Client,
+    Config,
     Facts,
     all_or_first_error,
     max_in_flight,
@@ -33,8 +34,9 @@ class _Connection:
 
 
 class Origin:
-    def __init__(self, protocol: str, staging: Staging | None) -> None:
+    def __init__(self, protocol: str, staging: Staging | None, config: Config) -> None:
         self.protocol = protocol
+        self.config = config
         self.staging = staging
         # Whether it has met a file with no validator, whose version is then good for this object
         # and its copies only.
@@ -98,17 +100,18 @@ class Origin:
 
     def _new_client(self, url: str) -> Client:
         try:
+            from fastloader.storage.fsspec_client import FsspecClient, asynchronous_file_system
+
+            if self.protocol not in ("http", "https", "s3", "s3a"):
+                return FsspecClient(self.config)
+            from fastloader.storage.http_client import HttpClient
+
+            files = asynchronous_file_system(self.protocol, self.config)
             if self.protocol in ("http", "https"):
-                from fastloader.storage.http_client import HttpClient
+                return HttpClient(files, waits_out_fresh_files=self.staging is not None)
+            from fastloader.storage.s3_client import S3Client
 
-                return HttpClient(self.protocol, waits_out_fresh_files=self.staging is not None)
-            if self.protocol in ("s3", "s3a"):
-                from fastloader.storage.s3_client import S3Client
-
-                return S3Client(self.protocol)
-            from fastloader.storage.fsspec_client import FsspecClient
-
-            return FsspecClient()
+            return S3Client(files, self.protocol)
         except ImportError as error:
             raise ImportError(
                 f"Reading {url!r} needs fastloader's `remote` extra (fsspec, aiohttp and s3fs): "

@@ -6,9 +6,10 @@ import os
 import random
 import resource
 from collections.abc import Awaitable, Callable, Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
+Config = dict[str, Any]  # Options by protocol, as in `fsspec.config.conf`.
 
 _MAX_FAILURES = 12  # With the pauses below, about ten seconds of a server that refuses.
 _MAX_TIMEOUTS = 3
@@ -54,7 +55,8 @@ def timeout_s() -> float:
 
 def max_in_flight() -> int:
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 128 if descriptors == resource.RLIM_INFINITY else max(2, min(128, descriptors // 8))
+    most = 100  # The connections of an aiohttp session.
+    return most if descriptors == resource.RLIM_INFINITY else max(2, min(most, descriptors // 8))
 
 
 async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Result:

@@ -1,8 +1,10 @@
 """Ranges from S3, with the credentials and settings that s3fs finds.
 
-botocore spends several times as long on a request as aiohttp does, so it only signs a URL for
-each object, and the ranges go over plain HTTP. Wherever that fails (a proxy, a private certificate
-authority, a bucket in another region, a policy against signed URLs), botocore makes the request.
+s3fs's `cat_file` does not tell which version of an object answered, so this uses its botocore
+client. That spends about four times the CPU on a request that aiohttp does, which bounds a process
+at some 700 requests a second. So it only signs a URL for each object, and the ranges go over plain
+HTTP. Wherever that fails (a proxy, a private certificate authority, a bucket in another region, a
+policy against signed URLs), botocore makes the request.
 """
 
 import asyncio
@@ -14,8 +16,8 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import botocore.exceptions
-import fsspec
 import yarl
+from fsspec.implementations.http import HTTPFileSystem
 
 from fastloader.storage.http_client import HttpClient, check_status, validator_of
 from fastloader.storage.requests import Facts, Transient, max_in_flight, timeout_s
@@ -61,11 +63,9 @@ def _botocore_errors(url: str) -> Iterator[None]:
 
 
 class S3Client:
-    def __init__(self, protocol: str) -> None:
-        self._protocol = protocol
-        files = self._files = fsspec.filesystem(
-            protocol, asynchronous=True, skip_instance_cache=True, use_listings_cache=False
-        )
+    def __init__(self, files: Any, protocol: str) -> None:
+        """`files` is an asynchronous S3FileSystem, and becomes this client's."""
+        self._files, self._protocol = files, protocol
         files.retries = 1
         files.config_kwargs = {
             "connect_timeout": timeout_s(),
@@ -77,9 +77,12 @@ class S3Client:
         }
         self._connecting = asyncio.Lock()
         self._client: Any = None
-        self._http = HttpClient(None)
+        # Not by calling the class, which would add the user's headers for other servers.
+        plain = object.__new__(HTTPFileSystem)
+        plain.__init__(asynchronous=True, encoded=True)
+        self._http = HttpClient(plain)
         self._signs = True
-        self._signed: dict[tuple[str, str], tuple[yarl.URL, float]] = {}
+        self._signed: dict[tuple[str, str], tuple[str, float]] = {}
 
     async def _connect(self) -> Any:
         async with self._connecting:
@@ -98,15 +101,14 @@ class S3Client:
         encryption = {name: value for name, value in secrets if name.startswith("SSECustomer")}
         return {"Bucket": bucket, "Key": key, **versioned, **encryption, **self._files.req_kw}
 
-    async def _sign(self, operation: str, url: str) -> yarl.URL:
+    async def _sign(self, operation: str, url: str) -> str:
         signed, signed_at = self._signed.get((operation, url), (None, 0.0))
         if signed is None or time.monotonic() - signed_at > _REUSED_FOR_S:
             if len(self._signed) >= _MAX_SIGNED_URLS:
                 self._signed.clear()
-            text = await self._client.generate_presigned_url(
+            signed = await self._client.generate_presigned_url(
                 operation, self._parameters(url), _SIGNED_FOR_S
             )
-            signed = yarl.URL(text, encoded=True)
             self._signed[operation, url] = signed, time.monotonic()
         return signed
 
@@ -114,7 +116,7 @@ class S3Client:
         self,
         operation: str,
         url: str,
-        plainly: Callable[[yarl.URL], Awaitable[Result]],
+        plainly: Callable[[str], Awaitable[Result]],
         through_botocore: Callable[[], Awaitable[Result]],
     ) -> Result:
         with _botocore_errors(url):

@@ -37,6 +37,7 @@ class CountingOrigin : public Origin {
   std::vector<FileFacts> describe(const std::vector<const std::string*>& names) override {
     std::vector<FileFacts> facts;
     for (const std::string* name : names) facts.push_back({name->size(), kFileBytes});
+    described += names.size();
     return facts;
   }
   const std::string* fetch(const std::vector<Range>& ranges) override {
@@ -48,7 +49,7 @@ class CountingOrigin : public Origin {
     }
     return nullptr;
   }
-  std::atomic<std::uint64_t> fetched_bytes{0};
+  std::atomic<std::uint64_t> fetched_bytes{0}, described{0};
 };
 
 void read_and_check(SlowStorage& storage, int seed, int files, int rounds) {
@@ -82,10 +83,44 @@ void check_that_both_hashes_agree() {
   }
 }
 
+void check_that_hashing_together_changes_nothing() {
+  std::mt19937_64 luck(0);
+  std::vector<std::byte> bytes(600);
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = byte_at(2, i);
+  for (int round = 0; round < 2000; ++round) {
+    std::vector<HighwayHash> together, alone;
+    read::ByteView parts[HighwayHash::kTogether];
+    HighwayHash* pointers[HighwayHash::kTogether];
+    for (std::uint64_t i = 0, count = 1 + luck() % HighwayHash::kTogether; i < count; ++i) {
+      const read::ByteView start{bytes.data(), luck() % 40};
+      parts[i] = {bytes.data() + luck() % 300, luck() % 300};
+      together.emplace_back(HighwayHash::Lanes{i}, round % 2).add(start);
+      alone.emplace_back(HighwayHash::Lanes{i}, false).add(start).add(parts[i]);
+    }
+    for (std::size_t i = 0; i < together.size(); ++i) pointers[i] = &together[i];
+    HighwayHash::add_together(pointers, parts, together.size());
+    for (std::size_t i = 0; i < together.size(); ++i)
+      require(together[i].value() == alone[i].value(), "the same hash beside others");
+  }
+}
+
+void check_that_facts_expire() {
+  const auto origin = std::make_shared<CountingOrigin>();
+  SlowStorage lasting(origin, nullptr), fleeting(origin, nullptr, 0.001);
+  for (SlowStorage* storage : {&lasting, &fleeting}) storage->version(kNames[0]);
+  std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  lasting.version(kNames[0]);
+  require(origin->described == 2, "a fact is remembered");
+  fleeting.version(kNames[0]);
+  require(origin->described == 3, "an old fact is asked again");
+}
+
 }  // namespace
 
 int main() {
   check_that_both_hashes_agree();
+  check_that_hashing_together_changes_nothing();
+  check_that_facts_expire();
   std::string folder = std::filesystem::temp_directory_path() / "staging-XXXXXX";
   require(::mkdtemp(folder.data()), "a folder");
   const auto open = [&](const char* name) {

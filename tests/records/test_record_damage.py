@@ -135,6 +135,18 @@ def test_a_flipped_bit_in_a_large_record_fails_its_checksum(tmp_path, workers):
         next(batches)
 
 
+@pytest.mark.parametrize("damaged", range(7))
+def test_each_record_of_a_batch_is_checked(tmp_path, damaged):
+    records = [bytes([number + 1]) * (150_001 * (number % 4) + 9) for number in range(7)]
+    path = write_array_record(tmp_path / "a", records)
+    assert RecordDataset(path).__getitems__(range(7)) == records
+    data = bytearray(path.read_bytes())
+    data[data.rindex(records[damaged][:9]) + 8] ^= 0x40
+    path.write_bytes(data)
+    with pytest.raises(OSError, match=rf"record {damaged} of .*fails its checksum"):
+        RecordDataset(path).__getitems__(range(7))
+
+
 def test_a_shard_that_shrinks_after_it_was_opened_is_an_error(tmp_path):
     dataset = RecordDataset(small_mds(tmp_path))
     assert dataset[2]["id"] == 2

@@ -89,6 +89,17 @@ def test_records_of_other_shapes_leave_the_native_lane(tmp_path):
     assert_same([batch["x"][0].numpy() for batch in DataLoader(dataset, num_workers=2)], arrays)
 
 
+def test_a_persistent_worker_reads_records_that_were_added(tmp_path):
+    path = write_array_record(tmp_path / "a", [b"old"])
+    loader = DataLoader(
+        RecordDataset(path), None, sampler=[0], num_workers=1, persistent_workers=True
+    )
+    assert list(loader) == [b"old"]
+    write_array_record(path, [b"new", b"added"])
+    loader.sampler[:] = [1]
+    assert list(loader) == [b"added"]
+
+
 @pytest.mark.parametrize("mode", ["auto", "process"])
 def test_files_replaced_between_epochs_are_read_anew(tmp_path, mode):
     def write(ids):

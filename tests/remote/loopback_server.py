@@ -28,6 +28,7 @@ DEFAULTS = {
     "listing": True,
     "validators": ["ETag", "Last-Modified"],
     "refuse_signed_urls": False,
+    "token": None,  # The value of X-Token that a request must have. False if it may have none.
 }
 
 
@@ -69,7 +70,8 @@ class _Service:
         self.take_log()
 
     def take_log(self):
-        log, self.log = self.log, {"GET": 0, "HEAD": 0, "bytes": 0, "in_flight": 0, "faults": 0}
+        counts = "GET", "HEAD", "bytes", "in_flight", "faults", "refused", "signed"
+        log, self.log = self.log, dict.fromkeys(counts, 0)
         return log
 
     async def serve(self, reader, writer):
@@ -91,6 +93,7 @@ class _Service:
             return True
         settings, log = self.settings, self.log
         log[method] += 1
+        log["signed"] += "X-Amz-Signature" in path
         self.in_flight += 1
         log["in_flight"] = max(log["in_flight"], self.in_flight)
         try:
@@ -118,6 +121,9 @@ class _Service:
             return _reply(settings["status"])
         if settings["refuse_signed_urls"] and "X-Amz-Signature" in path:
             return _reply(403)
+        if settings["token"] not in (None, headers.get("x-token", False)):
+            self.log["refused"] += 1
+            return _reply(401)
         if method == "HEAD" and not settings["head"]:
             return _reply(405)
         if self.target.isdigit():

@@ -178,8 +178,11 @@ def test_plain_web_servers_do(http, habit):
     assert list(RecordDataset(f"{http.url}/v1.0")) == [{"id": 7}]
 
 
-def test_s3_reads_where_signed_urls_are_refused(s3):
+def test_s3_reads_through_signed_urls_and_where_they_are_refused(s3):
     write_npy(s3.folder / "a.npy")
+    assert_same(fastloader.open(f"{s3.url}/a.npy")[::4], ROWS[::4])
+    log = s3.server.take_log()
+    assert log["signed"] == log["GET"] + log["HEAD"]
     s3.server.behave(refuse_signed_urls=True, drop=0.1)
     assert_same(fastloader.open(f"{s3.url}/a.npy")[::4], ROWS[::4])
 
