@@ -20,11 +20,11 @@ class Repeated:
         return self.samples[index % len(self.samples)]
 
 
-def images(length=1280):
+def images(length=12_800):
     return Repeated(list(torch.rand(256, 3, 224, 224)), length)
 
 
-def small_dicts(length=64_000):
+def small_dicts(length=640_000):
     return Repeated([{key: torch.rand(16) for key in "abcdef"} for _ in range(512)], length)
 
 

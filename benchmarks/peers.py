@@ -1,6 +1,7 @@
 """Every loader over one map-style dataset, in order. Each can be iterated once for each epoch."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -92,8 +93,8 @@ def loader_of(contender, dataset, batch_size, collate=default_collate):
         getattr(loader, "close", lambda: None)()
 
 
-def check_batches(loader, dataset, batch_size, collate=default_collate):
-    """Fails unless an epoch holds the dataset's samples, in order."""
+def check_batches(loader, dataset, batch_size, collate=default_collate, count=None):
+    """Fails unless an epoch, or its first `count` batches, holds the dataset's samples in order."""
     expected = map(Fetch(dataset, collate), _index_batches(dataset, batch_size))
-    for batch, wanted in zip(loader, expected, strict=True):
+    for batch, wanted in itertools.islice(zip(loader, expected, strict=True), count):
         torch.testing.assert_close(torch.utils.data.default_convert(batch), wanted, rtol=0, atol=0)

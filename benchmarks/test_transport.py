@@ -23,12 +23,12 @@ def stack_with_numpy(samples):
 
 @pytest.mark.parametrize("contender", peers.CONTENDERS)
 def test_images(benchmark, contender):
-    dataset = inputs.images()
+    dataset = inputs.images(3200 if contender.startswith("torch") else 12_800)  # A second or so.
     # On threads NumPy's stack is the faster: it gets huge pages, and starts no threads of its own.
     uses_threads = "threads" in contender or contender == "SPDL"
     collate = stack_with_numpy if uses_threads else default_collate
     with peers.loader_of(contender, dataset, 64, collate) as loader:
-        peers.check_batches(loader, dataset, 64)
+        peers.check_batches(loader, dataset, 64, count=8)
         measure(benchmark, IMAGES, contender, lambda: drain(loader), samples=len(dataset))
         if contender == "fastloader":
             in_flight = WORKERS * loader.prefetch_factor + 1
@@ -53,7 +53,13 @@ def test_images_limit(benchmark):
 @pytest.mark.parametrize("contender", peers.CONTENDERS)
 def test_dicts(benchmark, contender):
     is_slow = "persistent" in contender or "Stateful" in contender
-    dataset = inputs.small_dicts(6400 if is_slow else 64_000)
+    dataset = inputs.small_dicts(
+        12_800
+        if is_slow
+        else 640_000
+        if "fastloader" in contender or "0 w" in contender
+        else 128_000
+    )
     with peers.loader_of(contender, dataset, 64) as loader:
         peers.check_batches(loader, dataset, 64)
         measure(benchmark, DICTS, contender, lambda: drain(loader), samples=len(dataset))

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, dataloader
@@ -25,8 +26,10 @@ _STOCK_REGISTRY = {
 
 def collates_arrays_as_stock() -> bool:
     """Whether default_collate still treats numbers, arrays and plain containers as it shipped."""
+    plain = (tuple, list, dict, *np.ScalarType)
+    added = collate_registry.keys() - _STOCK_REGISTRY.keys()
     return all(collate_registry.get(kind) is rule for kind, rule in _STOCK_REGISTRY.items()) and (
-        not any(issubclass(plain, kind) for kind in collate_registry for plain in (tuple, dict))
+        not any(issubclass(each, kind) for kind in added for each in plain)
     )
 
 

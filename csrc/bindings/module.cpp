@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_system_error);
   nb::class_<fastloader::BatchSource>(module, "BatchSource");
   bind_pool(module);
+  bind_compact(module);
   bind_read(module);
   bind_records(module);
 }

@@ -116,7 +116,12 @@ void bind_ends(nb::module_& module) {
       .def_prop_ro("cancelled", [](const Port& self) { return self.cancelled().load(); });
 
   nb::class_<Dispatcher>(module, "Dispatcher")
-      .def("__init__", [](Dispatcher* self, int capacity, Ring& ring) { new (self) Dispatcher(capacity, ring.shared_from_this()); }, "capacity"_a, "ring"_a)
+      .def(
+          "__init__",
+          [](Dispatcher* self, int capacity, Ring& ring) {
+            new (self) Dispatcher(capacity, ring.shared_from_this());
+          },
+          "capacity"_a, "ring"_a)
       .def_prop_ro("descriptor",
                    [](const Dispatcher& self) { return self.exchange()->descriptor(); })
       .def("open", &Dispatcher::open, "worker"_a)

@@ -19,6 +19,7 @@ from fastloader._core import Kind
 from fastloader.handles import lazy
 from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
 from fastloader.pool.job import Job, PassPlan, derive_seed
+from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
 
 
@@ -112,12 +113,14 @@ class _Shift:
         identity = self._worker, plan.num_workers, plan.base_seed + self._worker, job.dataset
         self._cleanup.callback(torch_internals.clear_worker_info, self._is_thread)
         self._cleanup.callback(lazy.close_all)
+        has_stock_rules = torch_internals.collates_arrays_as_stock()
+        may_compact = job.collate_fn is default_collate and has_stock_rules
         if self._is_thread:
             torch_internals.set_thread_worker_info(*identity)
             if job.collate_fn is default_collate:
-                rules = dict(torch_internals.collate_registry)
-                stacker.adopt_rules(rules)
-                collate = partial(torch_internals.collate, collate_fn_map=rules)
+                own_rules = dict(torch_internals.collate_registry)
+                stacker.adopt_rules(own_rules)
+                collate = partial(torch_internals.collate, collate_fn_map=own_rules)
                 job = dataclasses.replace(job, collate_fn=collate)
         else:
             self._cleanup.callback(pass_hooks.run)
@@ -129,9 +132,12 @@ class _Shift:
             self._cleanup.callback(stacker.withdraw_rules, torch_internals.collate_registry)
             if job.context is not None:
                 self._cleanup.enter_context(job.context)
+        rules = dict(torch_internals.collate_registry)
         pass_seed.current.value = plan.pass_seed
         if job.worker_init_fn is not None:
             job.worker_init_fn(self._worker)
+        if may_compact:
+            job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules))
         return job
 
     def rewind(self, plan: PassPlan) -> None:
@@ -179,6 +185,8 @@ class _Shift:
         if isinstance(fetcher, StreamFetcher):
             at = fetcher.position()
             batch = batch, (at.batches, at.ended, at.state)
+        elif type(batch) is Compact:
+            return batch.body, []
         try:
             self._packer.take(batch)
         except (pickle.PicklingError, TypeError, AttributeError) as error:

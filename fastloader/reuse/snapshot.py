@@ -28,17 +28,18 @@ class Doubt(Exception):
 class Scope:
     max_references: int
     max_bytes: int
+    object_cost: int  # In references: an object is visited in Python, and an atom is not.
     follows_code: bool
     doubts_libraries: bool  # Otherwise they are passed over, with their opaque objects.
     skips_excess: bool = False  # Otherwise a graph beyond the limits is a doubt.
 
 
 # Beyond these limits a new fork is cheaper than the comparison.
-FORKED = Scope(20_000, 8 << 20, follows_code=True, doubts_libraries=True)
+FORKED = Scope(20_000, 8 << 20, 20, follows_code=True, doubts_libraries=True)
 # The user's globals in a spawned worker. A new interpreter costs seconds, so look further.
-SPAWNED = Scope(3_000_000, 2 << 30, follows_code=True, doubts_libraries=False)
+SPAWNED = Scope(3_000_000, 2 << 30, 20, follows_code=True, doubts_libraries=False)
 # Enough to notice `dataset.epoch = 3`, for a warning.
-GLANCE = Scope(2_000, 1 << 20, follows_code=False, doubts_libraries=False, skips_excess=True)
+GLANCE = Scope(2_000, 1 << 20, 0, follows_code=False, doubts_libraries=False, skips_excess=True)
 
 
 class Identity:
@@ -190,6 +191,7 @@ class Snapshot:
     def _number(self, label: str, kind: str, items: Sequence[Any], place: int) -> tuple[int]:
         item = items[place]
         if id(item) not in self._numbers:
+            self.affords(label, references=self.scope.object_cost)
             self._numbers[id(item)] = len(self._numbers), item
             key_place = place - len(items) // 2
             if kind in ("attributes", "dict") and key_place >= 0:

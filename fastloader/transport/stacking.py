@@ -34,6 +34,22 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def are_alike_arrays(samples: Sequence[Any]) -> bool:
+    """Whether stacking these is no more than joining their bytes."""
+    shape, dtype = samples[0].shape, samples[0].dtype
+    return (
+        bool(shape)
+        and dtype in TORCH_DTYPES
+        and all(
+            type(sample) is np.ndarray
+            and sample.dtype == dtype
+            and sample.shape == shape
+            and sample.flags.c_contiguous
+            for sample in samples
+        )
+    )
+
+
 class Stacker:
     """Allocates one worker's stacked tensors, and remembers which of them are slots."""
 
@@ -78,18 +94,7 @@ class Stacker:
     def stack_arrays(self, samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
         first = samples[0]
         shape, dtype = first.shape, first.dtype
-        if not (
-            shape
-            and dtype in TORCH_DTYPES
-            and collate_fn_map.get(torch.Tensor) == self.stack_tensors
-            and all(
-                type(sample) is np.ndarray
-                and sample.dtype == dtype
-                and sample.shape == shape
-                and sample.flags.c_contiguous
-                for sample in samples
-            )
-        ):
+        if collate_fn_map.get(torch.Tensor) != self.stack_tensors or not are_alike_arrays(samples):
             return torch_internals.stock_stack_arrays(samples, collate_fn_map=collate_fn_map)
         out = self._empty((len(samples), *shape), TORCH_DTYPES[dtype], first.nbytes * len(samples))
         if first.nbytes >= _GATHER_SAMPLE_BYTES:

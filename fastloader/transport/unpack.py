@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fastloader import _core
+from fastloader.transport import compact
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _unpacking = threading.local()
@@ -25,6 +26,8 @@ def known_definition(number: int) -> Any:
 
 def unpack(body: bytes, slots: Sequence[Any], known_definitions: Sequence[Any]) -> Any:
     """`slots` are writable buffers. Each lives as long as a tensor or array on it."""
+    if body.startswith(compact.MARK):
+        return compact.expand(body)
     blocks, leaves, structure = pickle.loads(body)
     storages: dict[int, torch.UntypedStorage] = {}
     built: list[Any] = []

@@ -91,6 +91,22 @@ def test_any_value_arrives_as_from_torch(name, size):
         lambda i, size: torch.ones(size, dtype=torch.cfloat).mul(1j).conj(),
         lambda i, size: torch.ones(size).as_subclass(Tagged),
         lambda i, size: None,
+        lambda i, size: (i, i / 2, [np.float32(i), np.bool_(i), np.uint8(i), np.float64(i)]),
+        lambda i, size: {"b": np.full((size, 2), i, "u2"), "a": {"c": torch.tensor(i * 1j)}},
+        lambda i, size: {"a": i, "b": 2} if i else {"a": i},
+        lambda i, size: {"a": i} if i else {"a": i, "b": 2},
+        lambda i, size: (0.5 if i else 1, np.int64(1) if i else np.int8(1), True, {}, ()),
+        lambda i, size: (1,) * (2 - i),
+        lambda i, size: torch.tensor([1j] * size).conj().imag if i else torch.ones(size),
+        lambda i, size: torch.tensor([1j]).conj().imag if i else torch.ones(1),
+        lambda i, size: torch.tensor([1j] * size).conj() if i else torch.tensor([1j] * size),
+        lambda i, size: torch.arange(4 * size).reshape(2, 2, size)[i].T.contiguous().T,
+        lambda i, size: torch.arange(4 * size).bfloat16()[i * size :][:size],
+        lambda i, size: torch.ones(size).to_sparse() if i else torch.ones(size),
+        lambda i, size: torch.ones(size, device="meta" if i else "cpu"),
+        lambda i, size: 2**63 if i else 0,
+        lambda i, size: torch.ones(size).as_subclass(Tagged) if i else torch.ones(size),
+        lambda i, size: torch.ones(size, requires_grad=bool(i)),
         lambda i, size: [torch.full((size,), k) for k in range(40)],
         lambda i, size: collections.UserDict(a=np.ones(size), b=("s", 1.5)),
     ],
@@ -117,6 +133,17 @@ def test_the_collate_registry_is_honoured(monkeypatch):
             return before, list(loader)
 
     same_as_torch(program).close()
+
+
+@pytest.mark.parametrize("kind", [int, np.int8, list])
+@pytest.mark.parametrize("in_worker", [False, True])
+def test_a_rule_for_small_things_is_honoured(monkeypatch, kind, in_worker):
+    def add_rule(worker=None):
+        monkeypatch.setitem(default_collate_fn_map, kind, lambda batch, **_: "mine")
+
+    options = {"worker_init_fn": add_rule} if in_worker else add_rule() or {}
+    dataset = Calls(lambda index: (index, np.int8(index), [1.5]), 2)
+    same_as_torch(lambda make: list(make(dataset, 2, num_workers=1, **options))).close()
 
 
 @pytest.mark.parametrize("size", [5, LARGE])

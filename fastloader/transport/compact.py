@@ -1,0 +1,161 @@
+"""default_collate and packing in one step, for batches whose leaves are all small.
+
+There the interpreter's work on each leaf costs more than its bytes do. So both sides work out once
+what to do for a structure, and a message is the structure's description and the leaves' bytes.
+Any other batch, and any that fails here, takes the general way and gets torch's result or error.
+
+A description is a dict or list of descriptions, or for a leaf `(torch's dtype, shape)`.
+"""
+
+import functools
+import marshal
+import math
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastloader import _core, torch_internals
+from fastloader.transport.stacking import TORCH_DTYPES, are_alike_arrays, is_plain
+
+MARK = b"\0"  # No pickle starts with it.
+_ALIGNMENT = 16  # The widest element.
+_REMEMBERED = 64
+_EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)  # Not in older torch.
+_NUMBERS: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64} | {
+    np.dtype(name).type: getattr(torch, name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+}
+
+
+class _Unusual(Exception):
+    """The batch must take the general way."""
+
+
+class Compact:
+    """A collated batch as its message. Inside a larger structure it pickles as the batch."""
+
+    __slots__ = ("body",)
+
+    def __init__(self, body: bytes) -> None:
+        self.body = body
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return expand, (self.body,)
+
+
+class Compactor:
+    """Stands in for one worker's default_collate, while its registry holds just `rules`."""
+
+    def __init__(self, general: Callable[[Any], Any], rules: dict[Any, Any]) -> None:
+        self._general = general
+        self._rules = rules
+        self._scratch = functools.lru_cache(_REMEMBERED)(_scratch_for)
+
+    def __call__(self, samples: Any) -> Any:
+        try:
+            if type(samples) is list and torch_internals.collate_registry == self._rules:
+                return self._compact(samples)
+        except Exception:
+            pass
+        return self._general(samples)
+
+    def _compact(self, samples: list[Any]) -> Compact:
+        columns: list[Sequence[Any]] = []
+        description = marshal.dumps(_describe(samples, columns), 2)
+        head, scratch, targets = self._scratch(description)
+        for column, target in zip(columns, targets, strict=True):
+            kind = type(column[0])
+            if kind is torch.Tensor:
+                if _EXCHANGE_API and _core.stack(column, target, _EXCHANGE_API):
+                    continue
+                if torch.stack(column, out=target) is not target:  # type: ignore[arg-type]
+                    raise _Unusual
+            elif kind is np.ndarray and are_alike_arrays(column):
+                np.concatenate(column, out=target.numpy().reshape(-1, *column[0].shape[1:]))
+            elif kind in _NUMBERS and {kind}.issuperset(map(type, column)):
+                target.numpy()[:] = column
+            else:
+                raise _Unusual
+        return Compact(head + scratch)
+
+
+def _describe(column: Sequence[Any], columns: list[Sequence[Any]]) -> Any:
+    """Also appends each leaf's samples to `columns`."""
+    first = column[0]
+    kind = type(first)
+    if kind is torch.Tensor and is_plain(first):
+        dtype, shape = first.dtype, first.shape
+    elif kind is dict and {str}.issuperset(map(type, first)):
+        return {key: _describe([*map(itemgetter(key), column)], columns) for key in first}
+    elif kind is tuple or kind is list:
+        if set(map(len, column)) != {len(first)}:
+            raise _Unusual
+        return [_describe(part, columns) for part in zip(*column, strict=True)]
+    elif kind is np.ndarray:
+        dtype, shape = TORCH_DTYPES[first.dtype], first.shape
+    else:
+        dtype, shape = _NUMBERS[kind], ()
+    if not 0 < math.prod(shape) * dtype.itemsize * len(column) < _core.SMALL_LEAF_BYTES:
+        raise _Unusual
+    columns.append(column)
+    return _dtype_name(dtype), (len(column), *shape)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _leaves(node: Any) -> Iterator[tuple[torch.dtype, tuple[int, ...]]]:
+    if type(node) is tuple:
+        yield getattr(torch, node[0]), node[1]
+    else:
+        for child in node.values() if type(node) is dict else node:
+            yield from _leaves(child)
+
+
+def _layout(description: Any) -> tuple[list[tuple[torch.dtype, Any, int]], int]:
+    """Each leaf with the offset of its bytes, and the size of them all."""
+    placed, offset = [], 0
+    for dtype, shape in _leaves(description):
+        placed.append((dtype, shape, offset))
+        offset += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return placed, offset
+
+
+def _scratch_for(description: bytes) -> tuple[bytes, bytearray, list[torch.Tensor]]:
+    placed, size_bytes = _layout(marshal.loads(description))
+    scratch = bytearray(size_bytes)
+    targets = [
+        torch.frombuffer(scratch, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape)
+        for dtype, shape, offset in placed
+    ]
+    return MARK + len(description).to_bytes(4, "little") + description, scratch, targets
+
+
+def expand(body: bytes) -> Any:
+    start = 5 + int.from_bytes(body[1:5], "little")
+    description, models, extents = _plan_for(body[5:start])
+    tensors = list(map(torch.empty_like, models))
+    _core.scatter(body, start, extents, list(map(torch.Tensor.data_ptr, tensors)))
+    return _build(description, iter(tensors))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _plan_for(packed: bytes) -> tuple[Any, list[torch.Tensor], list[tuple[int, int]]]:
+    description = marshal.loads(packed)
+    placed, _ = _layout(description)
+    models = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape, _ in placed]
+    extents = [(leaf[2], model.nbytes) for leaf, model in zip(placed, models, strict=True)]
+    return description, models, extents
+
+
+def _build(node: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if type(node) is tuple:
+        return next(tensors)
+    if type(node) is dict:
+        return {key: _build(child, tensors) for key, child in node.items()}
+    return [_build(child, tensors) for child in node]
