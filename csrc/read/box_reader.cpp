@@ -158,7 +158,7 @@ void BoxReader::read(const std::int64_t* starts, std::size_t count, std::byte* o
     wanted.output_strides[0] = static_cast<std::int64_t>(output_bytes());
   }
   gather(*this, wanted, counters, cancelled);
-  counters.bytes_delivered += count * output_bytes();
+  counters.bytes_delivered += count * converters_[0].input_bytes();
 }
 
 std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(

@@ -13,7 +13,7 @@ namespace fastloader::read {
 struct alignas(64) Counters {
   std::atomic<std::uint64_t> bytes_read{0};
   std::atomic<std::uint64_t> bytes_decoded{0};
-  std::atomic<std::uint64_t> bytes_delivered{0};
+  std::atomic<std::uint64_t> bytes_delivered{0};  // As stored: a cast does not change it.
   std::atomic<std::uint64_t> cache_hits{0};
   std::atomic<std::uint64_t> cache_misses{0};
   // Part of the cache keys of data whose changes cannot be seen. Raised to leave them behind.

@@ -150,7 +150,7 @@ void FileSource::fill(const BatchRequest& request) {
     output += converter_.output_bytes();
   }
   counters_->bytes_read += request.indices.size() * (header_.size() + converter_.input_bytes());
-  counters_->bytes_delivered += request.indices.size() * converter_.output_bytes();
+  counters_->bytes_delivered += request.indices.size() * converter_.input_bytes();
 }
 
 ConcatSource::ConcatSource(std::vector<std::shared_ptr<BatchSource>> sources,

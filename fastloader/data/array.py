@@ -14,7 +14,7 @@ from fastloader import _core
 from fastloader.data.cache import DEFAULT_BYTES, Cache, check_cache, default_cache
 from fastloader.data.chunking import Chunking, chunk_row_bytes, chunking_of
 from fastloader.data.convert import make_conversion
-from fastloader.data.indexing import Selection, select
+from fastloader.data.indexing import Selection, in_range, select
 from fastloader.formats.counters import SharedCounters
 from fastloader.formats.part import Part, Shape, native_order
 
@@ -113,6 +113,7 @@ class Array:
             self._cache = default_cache(self, need_in_order(self._parts))
         self._awaiting_index = [part for part in filled if not part.is_indexed]
         self._joined: _core.JoinedArray | None = None
+        self._rows: _core.ArraySource | None = None
         self._singles: dict[int, Array] = {}
 
     @property
@@ -169,7 +170,28 @@ class Array:
         )
 
     def __getitem__(self, key: Any) -> Any:
+        if (type(key) is int or isinstance(key, np.integer)) and self.shape and not self._is_direct:
+            return self._retrying(lambda: self._read_row(int(key)), [self])
         return self._retrying(lambda: self._index(select(key, self.shape)), [self])
+
+    def _read_row(self, row: int) -> Any:
+        """What a user's own dataset asks for each sample, so it keeps its reader."""
+        if self._is_direct or not self.shape:  # Its file has just changed.
+            return self._index(select(row, self.shape))
+        source = self._rows
+        if source is None:
+            source = self._rows = self._source((1, *self.shape[1:]), ())
+        values = np.empty(self.shape[1:], self.dtype)
+        source.read_one(in_range(row, self.shape[0]), [values])
+        return values if values.ndim else values[()]
+
+    def _source(self, box: Shape, origin: Shape) -> _core.ArraySource:
+        """Its sample i is the box that starts at row i and, on the other axes, at `origin`."""
+        conversion, _, _ = make_conversion(None, self.dtype, box)
+        reader = _core.BoxReader(self._engine(), box, conversion, False)
+        length = self.shape[0] if self.shape else 1
+        start = (0, *origin) if origin else ()
+        return _core.ArraySource([reader], [length], [1], start, self._counters.core)
 
     def _index(self, selection: Selection) -> Any:
         rows, origin, shape, rest = selection
@@ -199,11 +221,7 @@ class Array:
             for start, into in zip(starts.tolist(), values.reshape(-1, *box), strict=True):
                 self._read_box((start, *origin), into)
             return values
-        conversion, _, _ = make_conversion(None, self.dtype, box)
-        reader = _core.BoxReader(self._engine(), box, conversion, False)
-        length = self.shape[0] if self.shape else 1
-        source = _core.ArraySource([reader], [length], [1], (0, *origin), self._counters.core)
-        source.read(starts, [values])
+        self._source(box, origin).read(starts, [values])
         return values
 
     def _read_box(self, start: Shape, into: np.ndarray) -> None:
@@ -220,10 +238,12 @@ class Array:
                 continue
             box = (slice(low - base, high - base), *inner)
             if not part.is_direct and number not in self._singles:
-                self._singles[number] = Array([part], self._cache if self._has_own_cache else None)
+                single = Array([part], self._cache if self._has_own_cache else None)
+                single._counters, self._singles[number] = self._counters, single
             values = part.read_box(box) if part.is_direct else self._singles[number][box]
             into[low - start[0] : high - start[0]] = values
-        self._counters.add(bytes_delivered=into.nbytes)
+            if part.is_direct:  # What its library reads beyond that cannot be seen.
+                self._counters.add(bytes_read=values.nbytes, bytes_delivered=values.nbytes)
 
     def _engine(self) -> _core.JoinedArray:
         """A new object whenever the parts have changed."""
@@ -299,7 +319,7 @@ class Array:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_joined": None, "_singles": {}}
+        return {**vars(self), "_joined": None, "_rows": None, "_singles": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

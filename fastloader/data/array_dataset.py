@@ -250,7 +250,8 @@ class ArrayDataset(NativeDataset):
     def _totals(self) -> dict[str, int]:
         totals = self._counters.totals()
         for number in self._current().direct:
-            totals["bytes_delivered"] += self.arrays[number]._counters.totals()["bytes_delivered"]
+            for name, amount in self.arrays[number]._counters.totals().items():
+                totals[name] += amount
         return totals
 
     def _begin_pass(self) -> None:

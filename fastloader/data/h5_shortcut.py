@@ -264,11 +264,15 @@ class H5Shortcut:
 
     @staticmethod
     def _index(handle: Any) -> dict[Key, Hdf5Part]:
-        parts = {}
+        parts, listed_chunks = {}, 0
         for dataset in [handle] if isinstance(handle, h5py.Dataset) else _datasets_in(handle):
             identified = _identify(dataset)
             if identified and (part := _describe(dataset, *identified)):
                 parts[identified[0]] = part
+                # Of a file's many members, few may be read. A helper's listing costs no time here.
+                listed_chunks += math.prod(part.grid) * part.is_indexed
+                if listed_chunks > QUICK_CHUNKS:
+                    break
         return parts
 
     def close(self) -> None:

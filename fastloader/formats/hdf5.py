@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 import h5py
@@ -17,6 +18,7 @@ from fastloader.formats import codecs
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
 from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, one_chunk_table
+from fastloader.formats.shared import descriptor_allowance
 from fastloader.formats.storage import Locate, Store
 from fastloader.pass_hooks import at_pass_end
 
@@ -219,7 +221,7 @@ class Hdf5Part(_Described):
                 dataset = opened[self.key]
                 weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
             handle = self._handle = (os.getpid(), dataset)
-            _with_handles.add(self)
+            _note_handle(self)
         return _read(handle[1], box, self.label)
 
     def close(self) -> None:
@@ -241,13 +243,20 @@ class Hdf5Part(_Described):
         return {**vars(self), "_handle": None}
 
 
-_with_handles: weakref.WeakSet[Hdf5Part] = weakref.WeakSet()
+_with_handles: deque[weakref.ref[Hdf5Part]] = deque()  # Oldest first.
+
+
+def _note_handle(part: Hdf5Part) -> None:
+    _close_handles(keep=descriptor_allowance() - 1)
+    _with_handles.append(weakref.ref(part))
 
 
 @at_pass_end
-def _close_handles() -> None:
-    for part in list(_with_handles):
-        part.close()
+def _close_handles(keep: int = 0) -> None:
+    with suppress(IndexError):  # Another thread took the last.
+        while len(_with_handles) > keep:
+            if part := _with_handles.popleft()():
+                part.close()
 
 
 def _close_here(stack: ExitStack, pid: int) -> None:

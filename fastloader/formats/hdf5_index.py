@@ -15,12 +15,13 @@ import numpy as np
 from fastloader import _core
 from fastloader.formats import hdf5_listing
 from fastloader.formats.hdf5_listing import FAILED, PENDING, READY
-from fastloader.formats.shared import SharedBlock, is_pickling_for_worker
+from fastloader.formats.shared import SharedBlock, descriptor_allowance, is_pickling_for_worker
 
 MAX_CHUNKS = 1 << 27  # 2 GiB of table. Beyond that, h5py does the reading.
 # Up to here, listing is about as quick as starting two workers. Beyond, a helper process does it.
 QUICK_CHUNKS = 1 << 17
 _SHARED_CHUNKS = 1 << 15  # A smaller table is cheaper to copy than to keep a descriptor for.
+_MAX_HELPERS = 2  # At once. A glob may bring hundreds of large files.
 
 # runpy, because running the file by its path would put its folder first on sys.path. The pause
 # leaves the processors to the start of the workers and to the first batch, which h5py reads.
@@ -30,9 +31,16 @@ _RUN_HELPER = (
 )
 
 
+_blocks: weakref.WeakSet[SharedBlock] = weakref.WeakSet()
+_helpers: set[subprocess.Popen[bytes]] = set()
+
+
 class ChunkIndex:
     def __init__(self, chunk_count: int) -> None:
-        self._block = SharedBlock(16 * (chunk_count + 1)) if chunk_count > _SHARED_CHUNKS else None
+        self._block: SharedBlock | None = None
+        if chunk_count > _SHARED_CHUNKS and len(_blocks) < descriptor_allowance():
+            self._block = SharedBlock(16 * (chunk_count + 1))
+            _blocks.add(self._block)
         self.table: np.ndarray = (
             self._block.core.words() if self._block else np.zeros(2 * (chunk_count + 1), np.uint64)
         )
@@ -46,7 +54,8 @@ class ChunkIndex:
         return bool(self.table[0] == FAILED)
 
     def start_helper(self, descriptor: int, key: str) -> bool:
-        if self._block is None or not sys.executable or getattr(sys, "frozen", False):
+        has_python = sys.executable and not getattr(sys, "frozen", False)
+        if self._block is None or not has_python or len(_helpers) >= _MAX_HELPERS:
             return False
         descriptors = (descriptor, self._block.core.descriptor)
         arguments = [_core.__file__, key, str(os.getpid()), *map(str, descriptors)]
@@ -62,11 +71,13 @@ class ChunkIndex:
             )
         except (OSError, ValueError):
             return False
+        _helpers.add(helper)
         threading.Thread(target=self._reap, args=(helper,), daemon=True).start()
         return True
 
     def _reap(self, helper: subprocess.Popen[bytes]) -> None:
         helper.wait()
+        _helpers.discard(helper)
         if self.table[0] == PENDING:
             _core.set_table_state(self.table, FAILED)
 

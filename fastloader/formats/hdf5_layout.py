@@ -17,6 +17,7 @@ from fastloader.formats.hdf5_index import MAX_CHUNKS
 _BLOSC, _BLOSC2, _SHUFFLE = 32001, 32026, 2
 _BLOSC_SNAPPY = 3
 _MAX_FILTERS = 16
+_SPARSE_CHUNKS = 1 << 22
 # By the numbers of The HDF Group's registry of filters.
 _FILTERS = {
     1: ("gzip", Codec.ZLIB),
@@ -70,8 +71,12 @@ def _has_plain_elements(dataset: Any) -> bool:
 def _chunking_obstacle(dataset: Any, properties: Any) -> str | None:
     extensible_array = 4
     pairs = list(zip(dataset.shape, dataset.chunks, strict=True))
-    if math.prod(-(-length // step) for length, step in pairs) > MAX_CHUNKS:
+    chunk_count = math.prod(-(-length // step) for length, step in pairs)
+    if chunk_count > MAX_CHUNKS:
         return f"it has more than {MAX_CHUNKS:,} chunks"
+    # The index takes 16 bytes a chunk, so a small file must not be able to ask for gigabytes.
+    if chunk_count > _SPARSE_CHUNKS and chunk_count > dataset.file.id.get_filesize() // 8:
+        return f"most of its {chunk_count:,} chunks were never written"
     is_unlimited = [length is None for length in dataset.maxshape]
     grows_sideways = sum(is_unlimited) == 1 and not is_unlimited[0]
     index_type = _ask_library("H5Dget_chunk_index_type", dataset.id.id) if grows_sideways else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import os
 import re
@@ -37,6 +38,7 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@functools.lru_cache(maxsize=16)  # The files of one dataset have few different headers.
 def _parse(text: str) -> tuple[Shape, np.dtype, bool]:
     try:
         fields = ast.literal_eval(text)

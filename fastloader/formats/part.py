@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import os
@@ -39,6 +40,7 @@ def is_number(dtype: np.dtype) -> bool:
     return dtype.kind in "biufcmM"
 
 
+@functools.lru_cache(maxsize=64)
 def element_of(dtype: np.dtype) -> _core.Element:
     scalar = _core.Scalar.__members__.get(dtype.name.upper(), _core.Scalar.OPAQUE)
     swap_bytes = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing.context
 import multiprocessing.reduction
 import os
+import resource
 from typing import Any
 
 from fastloader import _core
@@ -12,6 +13,12 @@ from fastloader import _core
 
 def is_pickling_for_worker() -> bool:
     return multiprocessing.context.get_spawning_popen() is not None
+
+
+def descriptor_allowance() -> int:
+    """How many descriptors one kind of thing may keep open, however many files there are."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 64 if limit == resource.RLIM_INFINITY else min(64, max(1, limit // 16))
 
 
 class SharedBlock:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from array_cases import (
@@ -97,6 +98,29 @@ def test_an_override_is_never_bypassed(images):
     expected = list(map(flipped, PAIRS))
     assert_loads_like(Flipping(images, LABELS), expected, "process")
     assert_loads_like(Subset(Flipping(images, LABELS), range(9)), expected[:9], "process")
+
+
+@pytest.mark.parametrize("transform", [flipped, Convert(scale=2)], ids=["python", "convert"])
+@pytest.mark.parametrize("mode", ["process", "thread"])
+def test_workers_are_kept_between_epochs(images, transform, mode):
+    def nest(dataset):
+        return Subset(dataset + dataset, range(5, 70))
+
+    dataset = nest(ArrayDataset(images, LABELS, transform=transform))
+    expected = torch.utils.data.DataLoader(Subset(list(map(transform, PAIRS)) * 2, range(5, 70)), 7)
+    with fastloader.DataLoader(dataset, 7, num_workers=2, worker_mode=mode) as loader:
+        for _ in range(3):
+            assert_same_batch(list(loader), list(expected))
+        assert (loader.stats().lane, loader.stats().refreshes) == (mode, {})
+        assert loader.stats().worker_starts == 1
+
+
+def test_the_native_lane_starts_no_process(images):
+    before = set(psutil.Process().children())
+    with fastloader.DataLoader(ArrayDataset(images), 2, num_workers=2) as loader:
+        batches = iter(loader)
+        next(batches)
+        assert set(psutil.Process().children()) <= before
 
 
 def test_a_transform_set_later_is_used(images):
@@ -208,8 +232,11 @@ def test_a_damaged_file_is_named(tmp_path, size):
 
 def test_far_more_files_than_descriptors(tmp_path):
     save_files(tmp_path, numbered(1500, 1))
+    for number in range(100):
+        write_chunked(tmp_path / f"{number}.native", numbered(2) + 2 * number, 1)
+        write_chunked(tmp_path / f"{number}.other", numbered(2) + 2 * number, 1, scaleoffset=0)
     script = """
-import resource, torch, fastloader
+import psutil, resource, torch, fastloader
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 separate = torch.utils.data.ConcatDataset([fastloader.ArrayDataset(f"{n}.npy") for n in range(1500)])
 for dataset in (fastloader.FileDataset("."), fastloader.ArrayDataset("*.npy"), separate):
@@ -217,5 +244,12 @@ for dataset in (fastloader.FileDataset("."), fastloader.ArrayDataset("*.npy"), s
     seen = torch.cat([batch[0] if isinstance(batch, list) else batch for batch in loader])
     assert sorted(seen.flatten().tolist()) == list(range(1500))
     assert loader.stats().lane == "native"
+from fastloader.formats import hdf5_index
+hdf5_index._SHARED_CHUNKS = hdf5_index.QUICK_CHUNKS = 1  # As if each file had a large index.
+for pattern, workers in (("*.native", 0), ("*.other", 0), ("*.other", 2)):
+    loader = fastloader.DataLoader(fastloader.ArrayDataset(pattern), 200, num_workers=workers)
+    assert len(psutil.Process().children()) <= 2
+    assert next(iter(loader))[0].tolist() == list(range(200))
+    loader.close()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

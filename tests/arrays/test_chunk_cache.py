@@ -1,5 +1,6 @@
 """One budget for every reader: what is decoded how often, and what a dead reader leaves."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import threading
 import time
 import warnings
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -15,7 +17,7 @@ import torch
 from array_cases import assert_same, decoded_bytes, numbered, write_chunked
 
 import fastloader
-from fastloader import ArrayDataset, Cache
+from fastloader import ArrayDataset, Cache, Convert
 from fastloader.data.native import read_counters
 from fastloader.resources import memory_limit_bytes
 
@@ -190,6 +192,13 @@ def test_a_costly_shuffle_is_warned_of_once(path):
     assert not warnings_of(Cache(VALUES.nbytes), shuffle=True)
 
 
+def test_datasets_that_fit_one_by_one_but_not_together_are_warned_of(path):
+    cache = Cache(VALUES.nbytes)
+    parts = [ArrayDataset(fastloader.open(path, cache=cache)) for _ in range(3)]
+    with pytest.warns(UserWarning, match="ChunkShuffleSampler"):
+        iter(fastloader.DataLoader(torch.utils.data.ConcatDataset(parts), 4, shuffle=True))
+
+
 class Deadly:
     """An array whose reader is killed in the middle of a chunk, unless it is the parent."""
 
@@ -214,6 +223,72 @@ def test_a_reader_that_dies_holding_an_entry_blocks_nobody(row):
     assert read_counters(array)["cache_hits"] == 1
     reader.join()
     assert reader.exitcode == -signal.SIGKILL
+
+
+class DeadlyOnce(Deadly):
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __getitem__(self, box):
+        with contextlib.suppress(FileExistsError):
+            self.marker.touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.arange(20)[box]
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_a_worker_that_dies_holding_an_entry_costs_no_batch(tmp_path, max_restarts):
+    dataset = ArrayDataset(fastloader.open(DeadlyOnce(tmp_path / "died"), cache=Cache(80)))
+    with fastloader.DataLoader(dataset, 2, num_workers=2, max_restarts=max_restarts) as loader:
+        if not max_restarts:
+            with pytest.raises(RuntimeError, match="SIGKILL"):
+                list(loader)
+        assert torch.cat([batch for (batch,) in loader]).tolist() == list(range(20))
+    assert (tmp_path / "died").exists()
+
+
+class Holder(torch.utils.data.Dataset):
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return len(self.array)
+
+    def __getitem__(self, index):
+        return self.array[index]
+
+
+@pytest.mark.parametrize(
+    ("make_dataset", "options", "visits"),
+    [
+        (ArrayDataset, {}, 24),
+        (ArrayDataset, {"num_workers": 2}, 24),
+        (lambda array: ArrayDataset(array, transform=Convert(dtype="f8")), {"num_workers": 2}, 24),
+        (ArrayDataset, {"num_workers": 2, "worker_mode": "process"}, 24),
+        (ArrayDataset, {"num_workers": 2, "worker_mode": "thread"}, 24),
+        (Holder, {"num_workers": 2}, 1200),
+    ],
+    ids=["inline", "native", "converted", "process", "thread", "held"],
+)
+def test_stats_count_each_visit_to_a_chunk(path, make_dataset, options, visits):
+    dataset = make_dataset(fastloader.open(path, cache=Cache(VALUES.nbytes)))
+    with fastloader.DataLoader(dataset, 50, sampler=range(1199, -1, -1), **options) as loader:
+        for epochs in (1, 2):
+            list(loader)
+            stats = loader.stats()
+            assert (stats.cache_misses, stats.cache_hits) == (12, epochs * visits - 12)
+            assert stats.read_amplification == 1 / epochs
+
+
+@pytest.mark.parametrize("options", [{"compression": None}, {"scaleoffset": 0}], ids=str)
+def test_stats_show_no_amplification_where_a_sample_costs_its_own_bytes(tmp_path, options):
+    with h5py.File(write_chunked(tmp_path / "a.h5", VALUES[:20], 1, **options), "r+") as writable:
+        loader = fastloader.DataLoader(ArrayDataset(writable["x"]), 5, shuffle=True)
+        list(loader)
+        assert loader.stats().read_amplification == 1
+    loader = fastloader.DataLoader(ArrayDataset(tmp_path / "a.h5"), 5, shuffle=True)
+    list(loader)
+    assert loader.stats().read_amplification == pytest.approx(1, abs=0.01)
 
 
 def test_arrays_that_are_dropped_leave_nothing_open(path):

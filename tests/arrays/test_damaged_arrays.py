@@ -162,12 +162,15 @@ def test_outsize_files_are_refused_under_a_cap_on_memory(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with h5py.File(tmp_path / "sparse", "w") as file:
         file.create_dataset("x", (2**40,), "u1", chunks=(1,), fillvalue=7)
+    with h5py.File(tmp_path / "sparse-index", "w") as file:
+        file.create_dataset("x", (2**27,), "u1", chunks=(1,), fillvalue=7)
     script = """
 import os, resource, sys, fastloader, h5py, psutil
 limit = psutil.Process().memory_info().vms + (1 << 30)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 assert fastloader.open("sparse")[2**39] == 7
-for name in set(os.listdir()) - {"sparse"}:
+assert fastloader.open("sparse-index")[2**26] == 7
+for name in set(os.listdir()) - {"sparse", "sparse-index"}:
     try:
         fastloader.open(name)
     except OSError as error:
@@ -191,7 +194,7 @@ def mutated(rng, contents):
 def fuzz(source, file, rounds):
     """Whatever the bytes, opening and reading either work or raise a clear error."""
     rng, original, refused = np.random.default_rng(0), file.read_bytes(), 0
-    for _ in range(int(os.environ.get("FASTLOADER_FUZZ_ROUNDS", rounds))):
+    for _ in range(rounds * int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))):
         file.write_bytes(mutated(rng, original))
         try:
             array = fastloader.open(source)

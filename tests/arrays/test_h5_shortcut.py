@@ -1,13 +1,14 @@
 """Unchanged h5py code in workers: h5py's results, without h5py's reading."""
 
 import os
+import subprocess
+import sys
 
 import h5py
 import numpy as np
 import pytest
 import torch
 from array_cases import (
-    assert_loads_like,
     assert_same,
     numbered,
     pick,
@@ -19,7 +20,9 @@ from array_cases import (
     write_chunked,
 )
 
+import fastloader
 from fastloader.data.h5_shortcut import H5Shortcut
+from fastloader.formats import hdf5_index, hdf5_listing
 
 VALUES = numbered(300, 4, 3)
 
@@ -109,24 +112,156 @@ def test_writable_closed_replaced_and_changed_files_are_left_to_h5py(tmp_path, l
             assert outcome(dataset, 1) in (ValueError, RuntimeError)
 
 
+def through_h5py(images):
+    return "_fast_reader" in images._cache_props  # h5py makes this at its own first read.
+
+
 class Sprites(torch.utils.data.Dataset):
-    def __init__(self, path):
-        self.images = h5py.File(path, "r", swmr=True)["x"]
+    def __init__(self, path, swmr=True):
+        self.images = h5py.File(path, "r", swmr=swmr)["x"]
 
     def __len__(self):
         return len(self.images)
 
     def __getitem__(self, index):
-        values = self.images[index]
-        # h5py makes this on the first read that it does itself.
-        return values, "_fast_reader" in self.images._cache_props
+        return self.images[index], through_h5py(self.images)
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_workers_use_it(tmp_path, start_method):
-    path = write_chunked(tmp_path / "a.h5", VALUES, 1)
-    probe = Sprites(path)
-    assert probe[0][1]
-    del probe
-    expected = [(row, False) for row in VALUES]
-    assert_loads_like(Sprites(path), expected, "process", multiprocessing_context=start_method)
+class LazySprites(torch.utils.data.Dataset):
+    def __init__(self, path):
+        self.path, self.images = path, None
+
+    def __len__(self):
+        with h5py.File(self.path) as file:
+            return len(file["x"])
+
+    def __getitem__(self, index):
+        if self.images is None:
+            self.images = h5py.File(self.path)["x"]
+        self.images._cache_props.clear()
+        return self.images[index], through_h5py(self.images)
+
+
+def epoch(loader):
+    """The values, and for each whether h5py had to read."""
+    return [torch.cat(column).numpy() for column in zip(*loader, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("start_method", "swmr"),
+    [("fork", False), ("fork", True), ("forkserver", False), ("spawn", True)],
+)
+def test_workers_use_it_and_are_kept(tmp_path, monkeypatch, start_method, swmr):
+    listed, list_chunks = [], hdf5_listing.list_chunks
+    monkeypatch.setattr(hdf5_listing, "list_chunks", lambda *a: listed.append(list_chunks(*a)))
+    dataset = Sprites(write_chunked(tmp_path / "a.h5", VALUES, 1), swmr)
+    options = {"multiprocessing_context": start_method}
+    with fastloader.DataLoader(dataset, 16, num_workers=2, **options) as loader:
+        for _ in range(3):
+            values, used_h5py = epoch(loader)
+            assert_same(values, VALUES)
+            assert not used_h5py.any()
+        assert (loader.stats().worker_starts, len(listed)) == (1, 1)
+    assert dataset[0][1]  # The parent's h5py is as it was.
+
+
+def replace(path, values):
+    os.replace(write_chunked(path.with_name("new.h5"), values, 3), path)
+
+
+def rewrite(path, values):
+    with h5py.File(path, "r+") as file:
+        file["x"].resize(len(values), 0)
+        file["x"][...] = values
+
+
+@pytest.mark.parametrize("kind", [Sprites, LazySprites])
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_a_file_that_changes_between_epochs_is_indexed_anew(tmp_path, start_method, kind):
+    path = write_chunked(tmp_path / "a.h5", VALUES, 1, maxshape=(None, 4, 3))
+    dataset, noise = (
+        kind(path),
+        np.random.default_rng(0).integers(2**30, size=(400, 4, 3), dtype="i4"),
+    )
+    options = {"num_workers": 2, "multiprocessing_context": start_method}
+    with fastloader.DataLoader(dataset, 16, **options) as loader:
+        assert_same(epoch(loader)[0], VALUES)
+        for change, expected in [(rewrite, noise[:300]), (rewrite, noise), (replace, -VALUES)]:
+            if kind is Sprites:
+                dataset.images.file.close()
+            change(path, expected)
+            dataset.__init__(path)
+            values, used_h5py = epoch(loader)
+            assert_same(values, expected)
+            assert not used_h5py[-100:].any()
+
+
+def test_a_forked_worker_keeps_reading_the_file_that_was_opened_as_under_torch(tmp_path):
+    dataset = Sprites(write_chunked(tmp_path / "a.h5", VALUES, 1))
+    with fastloader.DataLoader(
+        dataset, 16, num_workers=2, multiprocessing_context="fork"
+    ) as loader:
+        epoch(loader)
+        replace(tmp_path / "a.h5", -VALUES)
+        assert_same(epoch(loader)[0], VALUES)
+
+
+WRITER = """
+import sys, h5py
+with h5py.File(sys.argv[1], "w", libver="latest") as file:
+    rows = file.create_dataset("x", (0, 2), "i4", maxshape=(None, 2), chunks=(4, 2), compression=1)
+    file.swmr_mode = True
+    for line in sys.stdin:
+        for row in range(len(rows), int(line)):
+            rows.resize(row + 1, 0)
+            rows[row] = row
+        rows.flush()
+        print(flush=True)
+"""
+
+
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_a_file_that_a_live_writer_grows(tmp_path, start_method):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "a.h5"], **pipes) as writer:
+
+        def grow(rows):
+            writer.stdin.write(b"%d\n" % rows)
+            assert writer.stdout.readline()
+
+        grow(1)
+        dataset = Sprites(tmp_path / "a.h5")
+        options = {"num_workers": 2, "multiprocessing_context": start_method}
+        with fastloader.DataLoader(dataset, 16, **options) as loader:
+            for rows in (70, 75, 130):  # Each ends inside a chunk, which the next then moves.
+                grow(rows)
+                dataset.images.refresh()
+                assert epoch(loader)[0][:, 1].tolist() == list(range(rows))
+
+
+def test_a_large_index_does_not_hold_up_the_first_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr(hdf5_index, "QUICK_CHUNKS", 10)
+    monkeypatch.setattr(hdf5_index, "_SHARED_CHUNKS", 10)
+    gate = tmp_path / "gate"
+    waiting = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
+    monkeypatch.setattr(hdf5_index, "_RUN_HELPER", waiting + hdf5_index._RUN_HELPER)
+    dataset = Sprites(write_chunked(tmp_path / "a.h5", VALUES, 1))
+    options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+    with fastloader.DataLoader(dataset, 16, **options) as loader:
+        try:
+            values, used_h5py = epoch(loader)
+        finally:
+            gate.touch()
+        assert used_h5py.all()
+        while used_h5py.any():
+            assert_same(values, VALUES)
+            values, used_h5py = epoch(loader)
+        assert_same(values, VALUES)
+
+
+def test_members_of_a_held_file_are_indexed_only_up_to_a_total(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name in "abcdef":
+            file.create_dataset(name, (60_000,), "u1", chunks=(1,))
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert 0 < len(H5Shortcut().prepare([file])._parts) < 6
