@@ -1,0 +1,36 @@
+# The C++ core's own tests under the sanitizers: `make -j2 -C tests/cpp`.
+# Needs the build requirement blosc2 in the Python on PATH.
+
+ROOT := ../..
+BUILD ?= $(ROOT)/build/sanitizers
+BLOSC2 := $(shell python -c "import importlib.util as u; print(u.find_spec('blosc2').submodule_search_locations[0])")
+CORE := $(filter-out csrc/bindings/%,$(patsubst $(ROOT)/%,%,$(wildcard $(ROOT)/csrc/*/*.cpp)))
+TESTS := $(basename $(wildcard *_test.cpp))
+
+CXXFLAGS := -std=c++17 -Og -g1 -pthread -Wall -Wextra -Werror -fno-strict-aliasing -MMD \
+	-I$(ROOT)/csrc -isystem $(BLOSC2)/include -DFASTLOADER_HAS_BLOSC2
+LDLIBS := $(wildcard $(BLOSC2)/lib*/libblosc2.a) -ldl
+
+address_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+thread_FLAGS := -fsanitize=thread
+
+# Older sanitizer runtimes cannot place their shadow memory under a newer kernel's randomisation.
+FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+all: $(foreach sanitizer,address thread,$(TESTS:%=$(sanitizer)/%))
+.SECONDARY:
+
+define rules
+$(BUILD)/$1/%.o: $(ROOT)/%.cpp
+	@mkdir -p $$(@D)
+	@$(CXX) $(CXXFLAGS) $($1_FLAGS) -c $$< -o $$@
+
+$(BUILD)/$1/%_test: $(BUILD)/$1/tests/cpp/%_test.o $(CORE:%.cpp=$(BUILD)/$1/%.o)
+	@$(CXX) -pthread $($1_FLAGS) $$^ $(LDLIBS) -o $$@
+
+$1/%_test: $(BUILD)/$1/%_test
+	$(FIXED_ADDRESSES) $$<
+endef
+$(foreach sanitizer,address thread,$(eval $(call rules,$(sanitizer))))
+
+-include $(wildcard $(BUILD)/*/*/*/*.d)
