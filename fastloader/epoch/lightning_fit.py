@@ -41,6 +41,17 @@ def calling_loop() -> Any:
     return None
 
 
+def replaced_iterators() -> list[Any]:
+    """Those that Lightning will drop, perhaps half read, once it has the one now being made."""
+    if any(package in sys.modules for package in _PACKAGES):
+        for module, frame in callers(_MAX_CALLERS):
+            if module.startswith(_LOOPS) and module.endswith(".fetchers"):
+                combined = getattr(frame.f_locals.get("self"), "_combined_loader", None)
+                old = getattr(getattr(combined, "_iterator", None), "iterators", ())
+                return list(old) if frame.f_code.co_name == "__iter__" else []
+    return []
+
+
 def new_trail() -> "deque[Progress] | None":
     return deque(maxlen=_MAX_UNUSED) if calling_loop() else None
 

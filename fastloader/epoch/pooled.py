@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from fastloader import _core
 from fastloader._core import Kind
-from fastloader.epoch import autotune, keras_fit, trouble
+from fastloader.epoch import autotune, keras_fit, lightning_fit, trouble
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.progress import new_order, next_pass_seed
@@ -29,6 +29,10 @@ class PooledIterator(Iterator):
 
     def __init__(self, loader: "DataLoader", session: "Session") -> None:
         started = perf_counter()
+        for old in lightning_fit.replaced_iterators():
+            if isinstance(old, PooledIterator) and old._session is session:
+                old._failure = "Lightning has replaced this iterator."
+                old._release()
         resume = session.take_resume(loader)
         super().__init__(loader, session, resume)
         self.first_sampler_iterator = None  # As in torch, it is made and not used.

@@ -1,0 +1,115 @@
+"""accelerate and the Hugging Face Trainer under patch()."""
+
+import psutil
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, skip_first_batches
+from loader_kit import Calls, StockLoader, own_pid, pids_of
+
+import fastloader
+
+
+@pytest.fixture(autouse=True)
+def unpatched_afterwards():
+    yield
+    fastloader.unpatch()
+
+
+def noisy(index):
+    return index + torch.rand(2)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(noisy, range(7))
+
+
+def test_without_the_patch_accelerate_builds_torchs_loader():
+    prepared = Accelerator().prepare(fastloader.DataLoader(range(4)))
+    assert type(prepared.base_dataloader) is StockLoader
+
+
+@pytest.mark.parametrize("dataset", [Calls(noisy), Stream()], ids=["map", "stream"])
+def test_prepared_loaders_give_the_same_batches(dataset):
+    def epochs():
+        torch.manual_seed(0)
+        shuffle = isinstance(dataset, Calls)
+        prepared = Accelerator().prepare(StockLoader(dataset, 2, shuffle, num_workers=2))
+        loaders = [prepared, prepared, skip_first_batches(prepared, 1)]
+        kinds = {type(loader.base_dataloader) for loader in loaders}
+        return [[batch.tolist() for batch in loader] for loader in loaders], kinds
+
+    expected, _ = epochs()
+    fastloader.patch()
+    assert epochs() == (expected, {fastloader.DataLoader})
+
+
+def test_prepared_workers_are_kept():
+    earlier = StockLoader(Calls(own_pid), num_workers=2)
+    fastloader.patch()
+    prepared = Accelerator().prepare(earlier)
+    assert pids_of(prepared) == pids_of(prepared) == pids_of(skip_first_batches(prepared, 1))
+
+
+def test_our_arguments_survive_prepare():
+    fastloader.patch()
+    loader = fastloader.DataLoader(range(4), num_workers="auto", worker_mode="thread", max_restarts=2)
+    prepared = Accelerator().prepare(loader)
+    for each in (prepared, skip_first_batches(prepared, 1)):
+        assert (each.worker_mode, each.max_restarts) == ("thread", 2)
+        assert type(each.num_workers) is type(loader.num_workers)
+        assert list(each)[-1] == 3 and each.stats().lane == "thread"
+
+
+def test_a_prepared_loader_resumes_though_it_reads_ahead():
+    fastloader.patch()
+    first, second = (Accelerator().prepare(StockLoader(range(9), 2, True)) for _ in range(2))
+    batches = iter(first)
+    next(batches), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert [batch.tolist() for batch in second] == [batch.tolist() for batch in batches]
+
+
+def tokens(index):
+    return {"input_ids": torch.randint(0, 20, (6,)), "labels": index % 2}
+
+
+def train(folder, resume_from=None):
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=20, intermediate_size=8, **sizes)
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        num_train_epochs=3,
+        eval_strategy="epoch",
+        save_steps=5,
+        learning_rate=0.01,
+        dataloader_num_workers=2,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    model = transformers.BertForSequenceClassification(config)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=Calls(tokens), eval_dataset=Calls(tokens, 20)
+    )
+    trainer.train(resume_from)
+    return trainer, [parameter.tolist() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_trainer_reaches_the_same_weights(resumes, tmp_path):
+    _, expected = train(tmp_path / "torch")
+    checkpoint = str(tmp_path / "torch" / "checkpoint-5") if resumes else None
+    if resumes:
+        _, expected = train(tmp_path / "torch", checkpoint)
+    fastloader.patch()
+    before = set(psutil.Process().children())
+    trainer, weights = train(tmp_path / "ours", checkpoint)
+    assert weights == expected
+    loaders = [prepared.base_dataloader for prepared in trainer.accelerator._dataloaders]
+    assert {type(loader) for loader in loaders} == {fastloader.DataLoader}
+    assert loaders[-1].stats().batches >= 2 * 3  # One evaluation took over from the other.
+    assert len(set(psutil.Process().children()) - before) <= 4

@@ -1,0 +1,216 @@
+"""Lightning's Trainer and Fabric in one process."""
+
+import csv
+import logging
+import warnings
+
+import lightning.pytorch as pl
+import psutil
+import pytest
+import torch
+from lightning.fabric import Fabric
+from lightning_kit import Loaders, Model, Noisy, SaveEverywhere, trainer
+from loader_kit import StockLoader, eventually, is_running
+from torch.utils.data import IterableDataset
+
+import fastloader
+from fastloader.integrations.lightning import DataModule, StatsCallback
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+def fit(data, seed=1, ckpt_path=None, dropout=0.3, **options):
+    pl.seed_everything(seed, workers=True, verbose=False)
+    model, fitting = Model(dropout), trainer(**options)
+    fitting.fit(model, *data if isinstance(data, list) else [data], ckpt_path=ckpt_path)
+    return model, fitting
+
+
+def are_gone(model):
+    return eventually(lambda: not any(map(is_running, set().union(*model.pids.values()))))
+
+
+@pytest.mark.parametrize("fitting", [{}, {"val_check_interval": 2, "limit_train_batches": 4}])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_weights_are_torchs_and_forks_start_once(fitting, persistent):
+    options = {"num_workers": 2, "persistent_workers": persistent, "prefetch_factor": 1}
+    expected, _ = fit(Loaders(StockLoader, **options), **fitting)
+    model, _ = fit(Loaders(fastloader.DataLoader, **options), **fitting)
+    assert (model.seen, model.weights()) == (expected.seen, expected.weights())
+    assert len(model.pids["train"]) == len(model.pids["val"]) == 2
+    assert are_gone(model)
+
+
+def test_spawned_workers_start_once():
+    expected, _ = fit(Loaders(StockLoader, num_workers=1))
+    model, _ = fit(Loaders(fastloader.DataLoader, num_workers=1, multiprocessing_context="spawn"))
+    assert model.weights() == expected.weights()
+    assert len(model.pids["train"]) == len(model.pids["val"]) == 1
+    assert are_gone(model)
+
+
+class NoteChildren(pl.Callback):
+    def on_fit_start(self, trainer, model):
+        self.pids = {child.pid for child in psutil.Process().children(recursive=True)}
+
+    def on_test_start(self, trainer, model):
+        self.on_fit_start(trainer, model)
+
+
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_the_data_module_starts_its_workers_before_the_loop(start_method):
+    expected, _ = fit(Loaders(StockLoader, num_workers=1))
+    options = {"batch_size": 2, "num_workers": 1, "multiprocessing_context": start_method}
+    data, early = DataModule(Noisy(), Noisy(10), Noisy(5), **options), NoteChildren()
+    model, fitting = fit(data, callbacks=[early])
+    assert model.weights() == expected.weights()
+    assert len(model.pids["train"] | model.pids["val"]) == 2
+    assert model.pids["train"] | model.pids["val"] <= early.pids
+    assert are_gone(model)
+    if start_method == "fork":
+        fitting.test(model, data, verbose=False)
+        assert model.pids["test"] and model.pids["test"] <= early.pids
+        assert are_gone(model)
+
+
+def test_the_data_module_takes_any_of_the_splits():
+    model, fitting = fit(DataModule(Noisy(5), batch_size=2, drop_last=True), max_epochs=1)
+    assert len(model.seen) == 2
+    data = DataModule(test=[Noisy(3), Noisy(4)], predict=Noisy(5), batch_size=2, drop_last=True)
+    assert len(fitting.test(model, data, verbose=False)) == 2
+    assert fitting.predict(model, data) == [[0, 1], [2, 3], [4]]
+    with pytest.raises(ValueError, match="no train dataset"):
+        data.train_dataloader()
+    with pytest.raises(ValueError, match="worker_mode"):
+        DataModule(Noisy(), worker_mode="fibers")
+    with pytest.raises(ValueError, match="needs a train"):
+        DataModule()
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+def test_our_arguments_survive_a_rebuild(in_hook):
+    extras = {"reuse_workers": False, "worker_mode": "thread", "device": "cpu", "max_restarts": 3}
+    made = []
+
+    def make():
+        made.append(fastloader.DataLoader(Noisy(4), batch_size=2, num_workers="auto", **extras))
+        return made[-1]
+
+    data, predicting = pl.LightningDataModule(), trainer()
+    data.predict_dataloader = make
+    assert predicting.predict(Model(), data if in_hook else make()) == [[0, 1], [2, 3]]
+    rebuilt = predicting.predict_dataloaders
+    assert rebuilt is not made[-1]
+    assert {name: getattr(rebuilt, name) for name in extras} == extras
+    assert type(rebuilt.num_workers) is type(made[-1].num_workers) is not int
+    assert rebuilt.stats().lane == "thread"
+
+
+def test_fabric_trains_to_torchs_weights():
+    def train(kind):
+        fabric = Fabric(accelerator="cpu")
+        fabric.seed_everything(2, workers=True, verbose=False)
+        model = Model()
+        layers, optimizer = fabric.setup(model.layers, model.configure_optimizers())
+        loader = fabric.setup_dataloaders(kind(Noisy(), 2, shuffle=True, num_workers=2))
+        pids = set()
+        for _ in range(3):
+            for values, _, pid in loader:
+                optimizer.zero_grad()
+                fabric.backward(layers(values).square().mean())
+                optimizer.step()
+                pids.update(pid.tolist())
+        return model.weights(), len(pids)
+
+    assert train(fastloader.DataLoader) == (train(StockLoader)[0], 2)
+
+
+def test_the_callback_logs_and_prints_the_stats(tmp_path, capsys):
+    logger = pl.loggers.CSVLogger(tmp_path)
+    data = Loaders(fastloader.DataLoader, num_workers=1)
+    _, fitting = fit(data, callbacks=[StatsCallback()], logger=logger, log_every_n_steps=4)
+    assert fitting.callback_metrics["fastloader/train/batches"] == 18
+    assert fitting.callback_metrics["fastloader/val/worker_starts"] == 1
+    assert 0 < fitting.callback_metrics["fastloader/train/wait_fraction"] < 1
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        logged = [row["fastloader/train/batches"] for row in csv.DictReader(file)]
+    assert {float(value) for value in logged if value} == {4, 6, 8, 12, 16, 18}
+    assert capsys.readouterr().out.count("bottleneck") == 2
+
+
+def test_the_callback_passes_over_other_loaders():
+    _, fitting = fit(Loaders(StockLoader), callbacks=[StatsCallback()], max_epochs=1)
+    assert not fitting.callback_metrics
+
+
+class Counting(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while self.at < 6:
+            self.at += 1
+            yield torch.ones(3), self.at, 0
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def loader_of(name, workers):
+    dataset, options = Noisy(6), {"shuffle": True}
+    if name == "generator":
+        options["generator"] = torch.Generator().manual_seed(5)
+    elif name == "persistent":
+        options["persistent_workers"] = True
+    elif name == "chunks":
+        options = {"sampler": fastloader.ChunkShuffleSampler(dataset)}
+    elif name == "stream":
+        dataset, options = Counting(), {}
+    mode = "process" if name == "stream" else "thread"
+    return fastloader.DataLoader(dataset, 2, num_workers=workers, worker_mode=mode, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "options"),
+    [
+        ("shuffle", (0, 2), {}),
+        ("shuffle", (2, 0), {"validates": True}),
+        ("persistent", (2, 1), {}),
+        ("generator", (2, 1), {"validates": True, "val_check_interval": 2}),
+        ("generator", (0, 0), {"max_steps": 9, "max_epochs": -1}),
+        ("generator", (0, 0), {"limit_train_batches": 2}),
+        ("chunks", (2, 0), {"validates": True}),
+        ("stream", (0, 0), {}),
+        ("stream", (1, 1), {}),
+    ],
+    ids=str,
+)
+def test_every_checkpoint_continues_the_run(name, workers, options, tmp_path):
+    options = {"dropout": 0, "num_sanity_val_steps": 0, **options}
+    # With a generator of its own, so that validating draws nothing that the shuffle would.
+    val = [StockLoader(Noisy(2), generator=torch.Generator())] * options.pop("validates", False)
+    saver = SaveEverywhere(tmp_path)
+
+    class Quiet(Noisy):
+        def __getitem__(self, index):
+            return torch.ones(3), index, 0
+
+    def run(count, **more):
+        loader = loader_of(name, count)
+        for each in (loader, *val):
+            if isinstance(each.dataset, Noisy):
+                each.dataset.__class__ = Quiet
+        return fit([loader, *val], **options, **more)[0]
+
+    whole = run(workers[0], callbacks=[saver])
+    wrong = {}
+    for path, steps in saver.saved:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The DataLoader's saved position|You're resuming")
+            resumed = run(workers[1], seed=9, ckpt_path=path)
+        if resumed.seen != whole.seen[steps:] or resumed.weights() != whole.weights():
+            wrong[path.rpartition("/")[2]] = resumed.seen
+    assert not wrong, "\n".join(map(str, [whole.seen, *wrong.items()]))

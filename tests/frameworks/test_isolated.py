@@ -1,0 +1,39 @@
+"""Frameworks change a process when imported: threads, environment, torch's collate registry.
+
+So the tests in isolated/ get an interpreter for each file. pytest also runs one if given its path.
+"""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+RUNS = {
+    "lightning": ("lightning_fits.py", ["lightning"], {}),
+    "hugging face": ("hugging_face.py", ["accelerate", "transformers"], {"HF_HUB_OFFLINE": "1"}),
+    "pyg and monai": ("subclasses.py", ["monai", "torch_geometric"], {}),
+    "keras on torch": ("keras_fits.py", ["keras", "xarray", "dask"], {"KERAS_BACKEND": "torch"}),
+    "keras on jax": ("keras_fits.py", ["keras", "xarray", "dask", "jax"], {"KERAS_BACKEND": "jax"}),
+    "jax": ("jax_arrays.py", ["jax"], {}),
+}
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("name", RUNS)
+def test_framework(name, tmp_path):
+    file, libraries, variables = RUNS[name]
+    if missing := [library for library in libraries if not find_spec(library)]:
+        pytest.skip(f"needs {missing[0]}")
+    path = Path(__file__).with_name("isolated") / file
+    options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    ended = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, f"--basetemp={tmp_path}/inner", path],
+        env={**os.environ, **variables, "KERAS_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert ended.returncode == 0, ended.stdout + ended.stderr

@@ -1,0 +1,116 @@
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from loader_kit import Calls, own_pid, pids_of, seed_all
+from torch.utils.data import DataLoader
+
+import fastloader
+
+STOCK_MEMBERS = dict(vars(DataLoader))
+
+
+@pytest.fixture
+def patched():
+    fastloader.patch()
+    yield
+    fastloader.unpatch()
+
+
+class Graphs(DataLoader):
+    """As in PyG: its own collate_fn, and a wrapper around the iterator."""
+
+    def __init__(self, dataset, batch_size=1, **options):
+        options.pop("collate_fn", None)
+        super().__init__(dataset, batch_size, collate_fn=tuple, **options)
+
+    def _get_iterator(self):
+        return map(list, super()._get_iterator())
+
+
+class Explicit(DataLoader):
+    def __init__(self, dataset):
+        DataLoader.__init__(self, dataset, num_workers=1)
+
+
+def test_importing_patches_nothing():
+    assert type(DataLoader([1])) is DataLoader
+    assert not hasattr(DataLoader.__init__, "__wrapped__")
+
+
+def test_any_number_of_calls_is_undone_by_one():
+    fastloader.unpatch()
+    fastloader.patch()
+    fastloader.patch()
+    loader = torch.utils.data.DataLoader(Calls(own_pid), num_workers=1)
+    fastloader.unpatch()
+    assert vars(DataLoader)["__init__"] is STOCK_MEMBERS["__init__"]
+    assert type(DataLoader([1])) is DataLoader and type(Graphs([1])) is Graphs
+    assert pids_of(loader) == pids_of(loader)
+
+
+def test_a_name_that_was_imported_earlier_is_reached(patched):
+    assert type(DataLoader[int]([1])) is fastloader.DataLoader
+    assert DataLoader([1], num_workers=1, worker_mode="thread").worker_mode == "thread"
+    with pytest.raises(ValueError, match="batch_size"):
+        DataLoader([1], batch_size=0)
+
+
+def test_earlier_loaders_are_still_loaders():
+    earlier = DataLoader([1])
+    fastloader.patch()
+    try:
+        assert isinstance(earlier, torch.utils.data.DataLoader) and list(earlier) == [1]
+    finally:
+        fastloader.unpatch()
+
+
+def test_subclasses_keep_their_behaviour_and_gain_ours():
+    def epochs():
+        seed_all(0)
+        loader = Graphs(range(7), 2, shuffle=True, num_workers=2)
+        return loader, [list(loader), list(loader)]
+
+    _, expected = epochs()
+    fastloader.patch()
+    try:
+        loader, found = epochs()
+        explicit = Explicit(Calls(own_pid))
+    finally:
+        fastloader.unpatch()
+    assert found == expected and loader.stats().worker_starts == 1
+    assert isinstance(loader, Graphs) and type(loader).__name__ == "Graphs"
+    assert pids_of(explicit) == pids_of(explicit)
+    for clone in (pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader)):
+        assert type(clone) is type(loader) and len(list(clone)) == clone.stats().batches == 4
+
+
+def test_a_subclass_with_its_own_device_is_left_to_torch(patched):
+    class Moving(DataLoader):
+        def __init__(self, dataset, device):
+            self.device = device
+            super().__init__(dataset)
+
+    with pytest.warns(UserWarning, match="Moving to torch's DataLoader.*'device'"):
+        loader = Moving([1], "elsewhere")
+    assert (type(loader), loader.device, list(loader)) == (Moving, "elsewhere", [1])
+
+
+def test_it_can_be_undone_under_another_librarys_wrapper(patched):
+    ours = DataLoader.__init__
+    DataLoader.__init__ = functools.wraps(ours)(lambda *args, **kwargs: ours(*args, **kwargs))
+    try:
+        fastloader.unpatch()
+        assert type(DataLoader([1])) is DataLoader
+        fastloader.patch()
+        assert type(DataLoader([1])) is fastloader.DataLoader
+    finally:
+        DataLoader.__init__ = ours
+
+
+def test_torchdatas_loader_is_untouched(patched):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    loader = stateful.StatefulDataLoader([1, 2])
+    assert type(loader) is stateful.StatefulDataLoader and list(loader) == [1, 2]
