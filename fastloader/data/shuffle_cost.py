@@ -46,8 +46,9 @@ _judged: weakref.WeakSet[Chunked] = weakref.WeakSet()
 def warn_if_costly(readers: Iterable[Chunked], sampler: object) -> None:
     """Each reader is judged at its first shuffle only."""
     batch_size = 1
-    while isinstance(sampler, data.BatchSampler):
-        sampler, batch_size = sampler.sampler, sampler.batch_size
+    # A subclass need not have BatchSampler's attributes.
+    while isinstance(sampler, data.BatchSampler) and hasattr(sampler, "sampler"):
+        sampler, batch_size = sampler.sampler, getattr(sampler, "batch_size", None) or 1
     is_sharded_shuffle = type(sampler) is data.DistributedSampler and sampler.shuffle
     if not (isinstance(sampler, _SHUFFLES) or is_sharded_shuffle):
         return

@@ -19,6 +19,7 @@ from fastloader._core import Kind
 from fastloader.handles import lazy
 from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
 from fastloader.pool.job import Job, PassPlan, derive_seed
+from fastloader.reuse.origin import only_seeds
 from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
 
@@ -134,7 +135,10 @@ class _Shift:
                 self._cleanup.enter_context(job.context)
         rules = dict(torch_internals.collate_registry)
         pass_seed.current.value = plan.pass_seed
-        if job.worker_init_fn is not None:
+        # On a thread, a framework's seeding would reset the generators of the model itself.
+        if job.worker_init_fn is not None and not (
+            self._is_thread and only_seeds(job.worker_init_fn)
+        ):
             job.worker_init_fn(self._worker)
         if may_compact:
             job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules))

@@ -68,6 +68,8 @@ def of_module(name: object) -> Origin:
 
 
 def of_class(kind: type) -> Origin:
+    if kind.__name__ == "PyDataset" and kind.__module__.startswith("keras."):
+        return Origin.TRUSTED  # A base class with three plain attributes.
     origin = of_module(kind.__module__)
     if origin is Origin.TRUSTED and is_written_in_python(kind):
         # A class that the user made with type() or make_dataclass() carries its maker's module.

@@ -54,7 +54,9 @@ def test_prepared_workers_are_kept():
 
 def test_our_arguments_survive_prepare():
     fastloader.patch()
-    loader = fastloader.DataLoader(range(4), num_workers="auto", worker_mode="thread", max_restarts=2)
+    loader = fastloader.DataLoader(
+        range(4), num_workers="auto", worker_mode="thread", max_restarts=2
+    )
     prepared = Accelerator().prepare(loader)
     for each in (prepared, skip_first_batches(prepared, 1)):
         assert (each.worker_mode, each.max_restarts) == ("thread", 2)

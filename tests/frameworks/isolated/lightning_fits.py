@@ -106,6 +106,13 @@ def test_our_arguments_survive_a_rebuild(in_hook):
     assert rebuilt.stats().lane == "thread"
 
 
+def test_thread_workers_do_not_reseed_the_model():
+    def weights(kind, **options):
+        return fit([kind(Plain(), 2, num_workers=2, **options)])[0].weights()
+
+    assert weights(fastloader.DataLoader, worker_mode="thread") == weights(StockLoader)
+
+
 def test_fabric_trains_to_torchs_weights():
     def train(kind):
         fabric = Fabric(accelerator="cpu")
@@ -143,6 +150,11 @@ def test_the_callback_passes_over_other_loaders():
     assert not fitting.callback_metrics
 
 
+class Plain(Noisy):
+    def __getitem__(self, index):
+        return torch.ones(3), index, 0
+
+
 class Counting(IterableDataset):
     at = 0
 
@@ -160,7 +172,7 @@ class Counting(IterableDataset):
 
 
 def loader_of(name, workers):
-    dataset, options = Noisy(6), {"shuffle": True}
+    dataset, options = Plain(6), {"shuffle": True}
     if name == "generator":
         options["generator"] = torch.Generator().manual_seed(5)
     elif name == "persistent":
@@ -190,20 +202,11 @@ def loader_of(name, workers):
 )
 def test_every_checkpoint_continues_the_run(name, workers, options, tmp_path):
     options = {"dropout": 0, "num_sanity_val_steps": 0, **options}
-    # With a generator of its own, so that validating draws nothing that the shuffle would.
-    val = [StockLoader(Noisy(2), generator=torch.Generator())] * options.pop("validates", False)
+    val = [StockLoader(Plain(2))] * options.pop("validates", False)
     saver = SaveEverywhere(tmp_path)
 
-    class Quiet(Noisy):
-        def __getitem__(self, index):
-            return torch.ones(3), index, 0
-
     def run(count, **more):
-        loader = loader_of(name, count)
-        for each in (loader, *val):
-            if isinstance(each.dataset, Noisy):
-                each.dataset.__class__ = Quiet
-        return fit([loader, *val], **options, **more)[0]
+        return fit([loader_of(name, count), *val], **options, **more)[0]
 
     whole = run(workers[0], callbacks=[saver])
     wrong = {}
