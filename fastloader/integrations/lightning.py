@@ -160,7 +160,7 @@ class StatsCallback(pl.Callback):
     """Logs each loader's `stats()` as `fastloader/<loader>/<field>`, and prints them at the end.
 
     It logs with the Trainer's `log_every_n_steps` and after each epoch. The figures are totals
-    so far: rank 0's within an epoch, and the mean over the ranks after one.
+    so far, and loggers get those of rank 0.
 
     Args:
         verbose: Whether to print the table and the advice when training or testing ends.
@@ -172,18 +172,16 @@ class StatsCallback(pl.Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **more: Any) -> None:
         every = trainer.log_every_n_steps
         if every and trainer.global_step % every == 0:
-            figures = _figures("train", trainer.train_dataloader)
-            for logger in trainer.loggers:
-                logger.log_metrics(figures, step=max(trainer.global_step - 1, 0))
+            _log(trainer, "train", trainer.train_dataloader)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        _log(trainer, pl_module, "train", trainer.train_dataloader)
+        _log(trainer, "train", trainer.train_dataloader)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        _log(trainer, pl_module, "val", trainer.val_dataloaders)
+        _log(trainer, "val", trainer.val_dataloaders)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        _log(trainer, pl_module, "test", trainer.test_dataloaders)
+        _log(trainer, "test", trainer.test_dataloaders)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._print(trainer, "train", trainer.train_dataloader)
@@ -216,6 +214,10 @@ def _figures(split: str, loaders: Any) -> dict[str, float]:
     return figures
 
 
-def _log(trainer: Any, pl_module: Any, split: str, loaders: Any) -> None:
+def _log(trainer: Any, split: str, loaders: Any) -> None:
+    """Not through `LightningModule.log`, which would have the ranks meet for every figure."""
     figures = _figures(split, loaders)
-    pl_module.log_dict(figures, logger=bool(trainer.loggers), sync_dist=trainer.world_size > 1)
+    if figures and not trainer.sanity_checking:
+        trainer.callback_metrics.update({name: torch.tensor(f) for name, f in figures.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, step=max(trainer.global_step - 1, 0))

@@ -81,11 +81,24 @@ def send(channel: socket.socket, numbers: Sequence[int]) -> None:
                 socket.send_fds(channel, [b"."], group)
                 break
             except OSError as error:
-                if error.errno != errno.EBADF or channel.fileno() < 0:
+                if error.errno not in (errno.EBADF, errno.EINVAL) or channel.fileno() < 0:
                     raise
-            # Another thread has just closed one. The receiver ignores the stand-in.
-            still_open = describe(group)
-            group = [number if number in still_open else channel.fileno() for number in group]
+                # The receiver ignores the stand-in.
+                sendable = [n if _can_be_sent(n) else channel.fileno() for n in group]
+                if sendable == group and error.errno == errno.EINVAL:
+                    raise
+                group = sendable
+
+
+def _can_be_sent(number: int) -> bool:
+    """Not if another thread has just closed it, nor an io_uring, as torch.distributed holds."""
+    sender, receiver = socket.socketpair()
+    with sender, receiver:
+        try:
+            socket.send_fds(sender, [b"."], [number])
+        except OSError:
+            return False
+        return number not in (sender.fileno(), receiver.fileno())
 
 
 def receive(channel: socket.socket, count: int) -> Iterator[int]:
