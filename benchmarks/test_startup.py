@@ -123,8 +123,8 @@ def test_stopping_after_an_early_break(benchmark, method, workers, kind):
             next(running[0])
 
     def stop():
-        running.clear()
         close(loader)
+        running.clear()  # This is what stops torch's workers.
 
     workload = f"Stopping {workers} workers after an early break, {method}"
     rounds = 5 if method == "fork" else 2

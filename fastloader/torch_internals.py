@@ -50,6 +50,11 @@ def index_sampler(loader: DataLoader) -> Any:
     return loader._index_sampler
 
 
+def draws_each_sample_once(sampler: Any) -> bool:
+    """Whether a RandomSampler was given no `num_samples`."""
+    return sampler._num_samples is None
+
+
 def _worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> Any:
     return _worker.WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
 

@@ -6,6 +6,7 @@
 #include "bindings/bindings.h"
 #include "pool/exchange.h"
 #include "pool/native_worker.h"
+#include "pool/permutation.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -163,6 +164,9 @@ void bind_pool(nb::module_& module) {
   bind_ends(module);
   module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "timing"_a,
              "port"_a.none());
+  nb::class_<Permutation>(module, "Permutation")
+      .def(nb::init<std::uint32_t, std::uint64_t>(), "size"_a, "seed"_a)
+      .def("take", &Permutation::take, "count"_a);
   module.def("exit_with", &exit_with, "pid"_a);
   module.def("process_alive", &os::process_alive, "pid"_a);
   module.def("yield_to_waker", &os::yield_to_waker);

@@ -4,6 +4,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from fastloader import _core, pass_seed
+from fastloader.epoch import shuffle
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.chance import Dice
 from fastloader.epoch.lanes import plain_job
@@ -26,7 +27,10 @@ class InlineIterator(Iterator):
         self._open_pass(loader, resume, self.base_seed)
         if resume is None:
             self._progress.before_iter = before and dice.in_play(before)
-            self._order = Order(loader, self._progress, dice, self.first_sampler_iterator)
+            indices = self.first_sampler_iterator
+            if shuffle.is_drawn_here(loader):  # Then torch's iterator has done nothing so far.
+                indices = shuffle.iterate_indices(loader)
+            self._order = Order(loader, self._progress, dice, indices)
         else:
             self._order = resume.order
         self.first_sampler_iterator = None

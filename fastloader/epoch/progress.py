@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from fastloader import torch_internals
 from fastloader.epoch.chance import Chance, Dice, in_step_sampler, state_of
+from fastloader.epoch.shuffle import iterate_indices
 from fastloader.pool.fetch import StreamFetcher
 from fastloader.pool.job import StreamPosition, derive_seed
 
@@ -123,6 +124,6 @@ def dice_before_iter(loader: DataLoader, dice: Dice) -> Chance:
 def new_order(loader: DataLoader, progress: Progress) -> Order:
     dice = Dice(loader)
     before = dice_before_iter(loader, dice)
-    iterator = iter(torch_internals.index_sampler(loader))
+    iterator = iterate_indices(loader)
     progress.before_iter = before and dice.in_play(before)
     return Order(loader, progress, dice, iterator)

@@ -168,7 +168,7 @@ class Pool(ABC):
             self._give_up_on(set(range(self.size)))
             self.dismiss(reason)
 
-    def close(self, wait_s: float = 0.07) -> None:
+    def close(self, wait_s: float = 0.06) -> None:
         if self.closed or not self.is_ours():
             return
         self.closed = True
