@@ -18,6 +18,8 @@ class Fetch:
         self.dataset, self.collate = dataset, collate
 
     def __call__(self, indices):
+        if hasattr(self.dataset, "__getitems__"):
+            return self.collate(self.dataset.__getitems__(indices))
         return self.collate([self.dataset[index] for index in indices])
 
 
@@ -34,48 +36,48 @@ def _index_batches(dataset, batch_size):
 
 
 def _like_torch(kind, **options):
-    return lambda dataset, batch_size, collate: kind(
-        dataset, batch_size, collate_fn=collate, **options
+    return lambda dataset, batch_size, collate, workers: kind(
+        dataset, batch_size, collate_fn=collate, **{"num_workers": workers, **options}
     )
 
 
-def _stateful(dataset, batch_size, collate):
+def _stateful(dataset, batch_size, collate, workers):
     kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    options = {"num_workers": WORKERS, "persistent_workers": True}
+    options = {"num_workers": workers, "persistent_workers": True}
     return kind(dataset, batch_size, collate_fn=collate, **options)
 
 
-def _nodes(dataset, batch_size, collate):
+def _nodes(dataset, batch_size, collate, workers):
     nodes = pytest.importorskip("torchdata.nodes")
     source = nodes.IterableWrapper(_index_batches(dataset, batch_size))
-    return nodes.Loader(nodes.ParallelMapper(source, Fetch(dataset, collate), num_workers=WORKERS))
+    return nodes.Loader(nodes.ParallelMapper(source, Fetch(dataset, collate), num_workers=workers))
 
 
-def _spdl(dataset, batch_size, collate):
+def _spdl(dataset, batch_size, collate, workers):
     builder = pytest.importorskip("spdl.pipeline").PipelineBuilder
 
     def one_epoch():
         stages = builder().add_source(_index_batches(dataset, batch_size))
-        stages = stages.pipe(Fetch(dataset, collate), concurrency=WORKERS, output_order="input")
-        pipeline = stages.add_sink(WORKERS).build(num_threads=WORKERS)
+        stages = stages.pipe(Fetch(dataset, collate), concurrency=workers, output_order="input")
+        pipeline = stages.add_sink(workers).build(num_threads=workers)
         with pipeline.auto_stop():
             yield from pipeline
 
     return Epochs(one_epoch)
 
 
-def _grain(dataset, batch_size, collate):
+def _grain(dataset, batch_size, collate, workers):
     grain = pytest.importorskip("grain")
     batches = grain.MapDataset.source(_index_batches(dataset, batch_size))
-    options = grain.ReadOptions(num_threads=WORKERS, prefetch_buffer_size=2 * WORKERS)
+    options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=2 * workers)
     return batches.map(Fetch(dataset, collate)).to_iter_dataset(options)
 
 
 CONTENDERS = {
-    "fastloader": _like_torch(fastloader.DataLoader, num_workers=WORKERS),
-    "torch, 0 workers": _like_torch(torch.utils.data.DataLoader),
+    "fastloader": _like_torch(fastloader.DataLoader),
+    "torch, 0 workers": _like_torch(torch.utils.data.DataLoader, num_workers=0),
     "torch, 2 persistent workers": _like_torch(
-        torch.utils.data.DataLoader, num_workers=WORKERS, persistent_workers=True
+        torch.utils.data.DataLoader, persistent_workers=True
     ),
     "torchdata, StatefulDataLoader": _stateful,
     "torchdata, nodes on threads": _nodes,
@@ -85,8 +87,8 @@ CONTENDERS = {
 
 
 @contextlib.contextmanager
-def loader_of(contender, dataset, batch_size, collate=default_collate):
-    loader = CONTENDERS[contender](dataset, batch_size, collate)
+def loader_of(contender, dataset, batch_size, collate=default_collate, workers=WORKERS):
+    loader = CONTENDERS[contender](dataset, batch_size, collate, workers)
     try:
         yield loader
     finally:

@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import peer_loaders as peers
+import peers
 import pytest
 from harness import WORKERS, drain, generated, measure
+from torch.utils.data import Subset, default_collate
 
 import fastloader
 
@@ -21,19 +22,20 @@ from record_writers import streaming_formats, write_array_record, write_mds
 
 EPISODES = "Windows of 16 from 1,000 MDS streams of pickled 200-step episodes, scaled to float"
 STREAMS, EPISODE_SHAPE, WINDOW, EPISODE_BATCH = 1000, (200, 64, 64, 3), 16, 32
-EPISODE_BATCHES = peers.shuffled_batches(STREAMS, EPISODE_BATCH)
+EPISODE_ORDER = np.random.default_rng(0).permutation(STREAMS).tolist()
 SCALE = np.float32(1 / 255)
 
 BIG_RECORDS = "Uncompressed ArrayRecord, 20 MB records, batch 5"
 RECORDS, RECORD_SHAPE, RECORD_BATCH = 100, (100, 500, 99), 5
-RECORD_BATCHES = peers.shuffled_batches(RECORDS, RECORD_BATCH)
+RECORD_ORDER = np.random.default_rng(0).permutation(RECORDS).tolist()
 
+# NumPy stacks faster, but torch's workers need tensors to send a batch through shared memory.
 PEERS = {
-    "torch, 0 workers": partial(peers.torch_loader, workers=0),
-    "torch, 2 workers": peers.torch_loader,
-    "torchdata, 2 threads": peers.torchdata_nodes,
-    "SPDL, 2 threads": peers.Spdl,
-    "Grain, 2 threads": peers.grain_threads,
+    "torch, 0 workers": default_collate,
+    "torch, 2 persistent workers": default_collate,
+    "torchdata, nodes on threads": np.stack,
+    "SPDL": np.stack,
+    "Grain, threads": np.stack,
 }
 
 
@@ -75,7 +77,7 @@ def streams():
 
 def check_windows(batch):
     pixels = first_episode()
-    for number, window in zip(EPISODE_BATCHES[0], np.asarray(batch), strict=True):
+    for number, window in zip(EPISODE_ORDER[:EPISODE_BATCH], np.asarray(batch), strict=True):
         frames = (pixels + np.uint8(number % 256)) * SCALE
         (start,) = np.flatnonzero((frames[:, 0] == window[0, 0]).all(axis=(1, 2)))
         np.testing.assert_array_equal(window, frames[start : start + WINDOW], strict=True)
@@ -117,7 +119,7 @@ def test_episodes_fastloader(benchmark, streams):
     scale = fastloader.Convert(dtype="float32", scale=1 / 255)
     dataset = fastloader.RecordDataset(streams, random_window=WINDOW, transform=scale)
     with fastloader.DataLoader(
-        dataset, batch_sampler=EPISODE_BATCHES, num_workers=WORKERS
+        dataset, EPISODE_BATCH, sampler=EPISODE_ORDER, num_workers=WORKERS
     ) as loader:
         check_windows(next(iter(loader))["frames"])
         epoch = partial(drain, loader)
@@ -127,9 +129,10 @@ def test_episodes_fastloader(benchmark, streams):
 
 @pytest.mark.parametrize("peer", PEERS)
 def test_episodes_peer(benchmark, streams, peer):
-    loader = PEERS[peer](StreamingEpisodes(streams), EPISODE_BATCHES)
-    check_windows(next(iter(loader)))
-    measure(benchmark, EPISODES, peer, lambda: drain(loader), samples=STREAMS, rounds=3)
+    dataset = Subset(StreamingEpisodes(streams), EPISODE_ORDER)
+    with peers.loader_of(peer, dataset, EPISODE_BATCH, PEERS[peer]) as loader:
+        check_windows(next(iter(loader)))
+        measure(benchmark, EPISODES, peer, lambda: drain(loader), samples=STREAMS, rounds=3)
 
 
 def test_episodes_limit(benchmark, streams):
@@ -179,13 +182,13 @@ class LibraryRecords:
 
 def check_records(batch, path):
     records = LibraryRecords(path)
-    assert np.array_equal(batch, [records[index] for index in RECORD_BATCHES[0]])
+    assert np.array_equal(batch, [records[index] for index in RECORD_ORDER[:RECORD_BATCH]])
 
 
 def test_big_records_fastloader(benchmark, big_records):
     dataset = fastloader.RecordDataset(big_records, dtype="float32", shape=RECORD_SHAPE)
     with fastloader.DataLoader(
-        dataset, batch_sampler=RECORD_BATCHES, num_workers=WORKERS
+        dataset, RECORD_BATCH, sampler=RECORD_ORDER, num_workers=WORKERS
     ) as loader:
         check_records(next(iter(loader)).numpy(), big_records)
         epoch = partial(drain, loader)
@@ -195,15 +198,13 @@ def test_big_records_fastloader(benchmark, big_records):
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("peer", PEERS)
 def test_big_records_peer(benchmark, big_records, peer):
-    batches = RECORD_BATCHES[:10]
-    loader = PEERS[peer](LibraryRecords(big_records), batches)
-    first = iter(loader)
-    check_records(np.asarray(next(first)), big_records)
-    drain(first)
-    samples = len(batches) * RECORD_BATCH
-    measure(
-        benchmark, BIG_RECORDS, peer, lambda: drain(loader), samples=samples, rounds=3, warmup=0
-    )
+    dataset = Subset(LibraryRecords(big_records), RECORD_ORDER[:40])
+    with peers.loader_of(peer, dataset, RECORD_BATCH, PEERS[peer]) as loader:
+        batches = iter(loader)
+        check_records(np.asarray(next(batches)), big_records)
+        drain(batches)
+        epoch = partial(drain, loader)
+        measure(benchmark, BIG_RECORDS, peer, epoch, samples=len(dataset), rounds=3, warmup=0)
 
 
 def test_big_records_limit(benchmark, big_records):

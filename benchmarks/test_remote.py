@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import peer_loaders as peers
+import peers
 import pytest
 from harness import WORKERS, drain, generated, measure
+from torch.utils.data import Subset, default_collate
 
 import fastloader
 
@@ -22,8 +23,9 @@ FIRST = "HTTP with 20 ms of latency, 48 KB samples, batch 32: first epoch"
 SECOND = "HTTP with 20 ms of latency, 48 KB samples, batch 32: second epoch"
 ROWS, ROW_SHAPE, BATCH = 8192, (128, 128, 3), 32
 ROW_BYTES, HEADER_BYTES = int(np.prod(ROW_SHAPE)), 128
-BATCHES = peers.shuffled_batches(ROWS, BATCH)
-MORE_WORKERS = 4  # They wait for the network, so there may be more of them than cores.
+ORDER = np.random.default_rng(0).permutation(ROWS).tolist()
+SOME = ORDER[: 48 * BATCH]
+MORE_WORKERS = 6  # They wait for the network, so there may be more of them than cores.
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -47,21 +49,22 @@ def url(path):
 def measure_epochs(benchmark, workload, contender, loader, path, rounds=3):
     """The pass that checks the data is the warm-up."""
     rows, samples = np.load(path, mmap_mode="r"), 0
-    for indices, batch in zip(BATCHES, loader, strict=False):
+    for batch in loader:
+        indices = ORDER[samples : samples + BATCH]
         assert np.array_equal(batch[0] if isinstance(batch, list) else batch, rows[indices])
         samples += len(indices)
     epoch = partial(drain, loader)
     measure(benchmark, workload, contender, epoch, samples=samples, rounds=rounds, warmup=0)
 
 
-def loader_of(source, batches, workers=WORKERS, cache=None):
+def loader_of(source, order, workers=WORKERS, cache=None):
     dataset = fastloader.ArrayDataset(fastloader.open(source, cache=cache))
-    return fastloader.DataLoader(dataset, batch_sampler=batches, num_workers=workers)
+    return fastloader.DataLoader(dataset, BATCH, sampler=order, num_workers=workers)
 
 
 @pytest.mark.parametrize("workers", [WORKERS, MORE_WORKERS])
 def test_first_epoch_fastloader(benchmark, url, path, workers):
-    with loader_of(url, BATCHES[:48], workers) as loader:
+    with loader_of(url, SOME, workers) as loader:
         measure_epochs(benchmark, FIRST, f"fastloader, {workers} workers", loader, path, rounds=5)
 
 
@@ -88,28 +91,31 @@ class FsspecBatches(FsspecRows):
 
 
 def test_first_epoch_torch(benchmark, url, path):
-    loader = peers.torch_loader(FsspecRows(url), BATCHES[:4])
-    measure_epochs(benchmark, FIRST, "torch, 2 workers, a request at a time", loader, path)
+    peer, dataset = "torch, 2 persistent workers", Subset(FsspecRows(url), ORDER[: 4 * BATCH])
+    with peers.loader_of(peer, dataset, BATCH) as loader:
+        measure_epochs(benchmark, FIRST, f"{peer}, a request at a time", loader, path)
 
 
 @pytest.mark.parametrize(
-    ("peer", "make", "workers"),
+    ("name", "peer", "workers"),
     [
-        ("torch, 2 workers", peers.torch_loader, WORKERS),
-        ("torch, 4 workers", peers.torch_loader, MORE_WORKERS),
-        ("torchdata, 4 threads", peers.torchdata_nodes, MORE_WORKERS),
-        ("SPDL, 4 threads", peers.Spdl, MORE_WORKERS),
-        ("Grain, 4 threads", peers.grain_threads, MORE_WORKERS),
+        ("torch", "torch, 2 persistent workers", WORKERS),
+        ("torch", "torch, 2 persistent workers", MORE_WORKERS),
+        ("torchdata", "torchdata, nodes on threads", MORE_WORKERS),
+        ("SPDL", "SPDL", MORE_WORKERS),
+        ("Grain", "Grain, threads", MORE_WORKERS),
     ],
 )
-def test_first_epoch_peer(benchmark, url, path, peer, make, workers):
-    loader = make(FsspecBatches(url), BATCHES[:48], workers=workers)
-    measure_epochs(benchmark, FIRST, f"{peer}, a batch's requests at once", loader, path)
+def test_first_epoch_peer(benchmark, url, path, name, peer, workers):
+    dataset, collate = Subset(FsspecBatches(url), SOME), np.stack
+    if name == "torch":
+        collate = default_collate
+    contender = f"{name}, {workers} workers, a batch's requests at once"
+    with peers.loader_of(peer, dataset, BATCH, collate, workers) as loader:
+        measure_epochs(benchmark, FIRST, contender, loader, path)
 
 
 def test_first_epoch_limit(benchmark, url):
-    indices = np.concatenate(BATCHES[:48]).tolist()
-
     async def fetch_all():
         async def fetch_share(share):
             for index in share:
@@ -119,25 +125,26 @@ def test_first_epoch_limit(benchmark, url):
                     await response.read()
 
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            await asyncio.gather(*(fetch_share(indices[first::128]) for first in range(128)))
+            await asyncio.gather(*(fetch_share(SOME[first::128]) for first in range(128)))
 
     name = "limit: aiohttp alone, 128 requests in flight"
-    measure(benchmark, FIRST, name, lambda: asyncio.run(fetch_all()), samples=len(indices))
+    measure(benchmark, FIRST, name, lambda: asyncio.run(fetch_all()), samples=len(SOME))
 
 
 def test_second_epoch_fastloader(benchmark, url, path, tmp_path):
     cache = fastloader.Cache(directory=tmp_path, disk="1GiB")
-    with loader_of(url, BATCHES, cache=cache) as loader:
+    with loader_of(url, ORDER, cache=cache) as loader:
         measure_epochs(benchmark, SECOND, "fastloader, staged", loader, path, rounds=15)
 
 
 def test_second_epoch_local_torch(benchmark, path):
     """torch has no staging, so this is what copying the file by hand gives."""
-    loader = peers.torch_loader(np.load(path, mmap_mode="c"), BATCHES, workers=0)
-    measure_epochs(benchmark, SECOND, "torch, 0 workers, on a local copy", loader, path, rounds=5)
+    peer, dataset = "torch, 0 workers", Subset(np.load(path, mmap_mode="c"), ORDER)
+    with peers.loader_of(peer, dataset, BATCH) as loader:
+        measure_epochs(benchmark, SECOND, f"{peer}, on a local copy", loader, path, rounds=5)
 
 
 def test_second_epoch_limit(benchmark, path):
-    with loader_of(path, BATCHES) as loader:
+    with loader_of(path, ORDER) as loader:
         name = "limit: fastloader on the local file"
         measure_epochs(benchmark, SECOND, name, loader, path, rounds=15)
