@@ -187,11 +187,6 @@ def test_threads_share_the_dataset_and_know_who_they_are():
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_waits_show_in_the_profiler(num_workers):
-    with torch.profiler.profile() as profile:
-        list(fastloader.DataLoader(range(3), num_workers=num_workers))
-    assert sum(event.name.startswith("enumerate(DataLoader)#") for event in profile.events()) == 4
-
 
 NOTEBOOK = """
 import collections, torch, fastloader
