@@ -186,8 +186,6 @@ def test_threads_share_the_dataset_and_know_who_they_are():
     assert sorted(started) == [0, 1] and get_worker_info() is None
 
 
-@pytest.mark.parametrize("num_workers", [0, 1])
-
 NOTEBOOK = """
 import collections, torch, fastloader
 MODE = "imported"
