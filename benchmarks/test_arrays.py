@@ -75,6 +75,14 @@ def test_sprites_fastloader(benchmark, form):
         check_shuffle(loader, inputs.Sprites(path))
 
 
+def test_sprites_dataset_under_torch(benchmark):
+    dataset = fastloader.ArrayDataset(inputs.sprites())
+    loader = torch.utils.data.DataLoader(dataset, 128, shuffle=True)
+    contender = "fastloader, ArrayDataset under torch's loader, 0 workers"
+    measure(benchmark, SPRITES, contender, lambda: drain(loader), samples=len(dataset), rounds=3)
+    check_shuffle(loader, inputs.Sprites(inputs.sprites()))
+
+
 @pytest.mark.parametrize("decoder", ["libdeflate", "zlib-ng"])
 def test_sprites_limit(benchmark, tmp_path, decoder):
     source = Path(__file__).with_name("array_limits.cpp")
@@ -207,6 +215,14 @@ def measure_rows(benchmark, workload, contender, read, order, climate, rounds=3)
     measure(benchmark, workload, contender, run, samples=32 * len(order), rounds=rounds, warmup=0)
 
 
+def share_read(dataset):
+    """Below 1 if chunks stay in the cache from one epoch to the next."""
+    totals = read_counters(dataset)
+    epochs = totals["bytes_delivered"] / inputs.CLIMATE_BYTES
+    stored_bytes = sum(path.stat().st_size for path in inputs.climate().glob("c/*/0/0"))
+    return f"reads {totals['bytes_read'] / epochs / stored_bytes:.2f}x the store an epoch"
+
+
 def check_rows(loader, order, climate):
     for (batch,), rows in zip(loader, np.reshape(order, (-1, 32)), strict=True):
         assert np.array_equal(batch, climate[rows])
@@ -268,6 +284,7 @@ def test_climate_in_order_fastloader(benchmark, budget, climate):
     contender = f"fastloader, {'25%' if budget else 'default'} cache"
     with fastloader.DataLoader(dataset, 32, num_workers=WORKERS) as loader:
         measure(benchmark, IN_ORDER, contender, lambda: drain(loader), samples=ROWS, rounds=7)
+        benchmark.extra_info["notes"] = share_read(dataset)
         check_rows(loader, range(ROWS), climate)
 
 
@@ -295,10 +312,8 @@ def test_climate_shuffled_fastloader(benchmark, climate):
 
         contender = "fastloader, ChunkShuffleSampler"
         measure(benchmark, SHUFFLED, contender, epoch, samples=ROWS, rounds=7)
-        read_bytes = read_counters(dataset)["bytes_read"] / next(epochs)
+        benchmark.extra_info["notes"] = (
+            f"{share_read(dataset)}; mixes {sampler.buffer_chunks} chunks at a time, so not the "
+            "order of a full shuffle"
+        )
         check_rows(loader, list(sampler), climate)
-    stored_bytes = sum(path.stat().st_size for path in inputs.climate().glob("c/*/0/0"))
-    benchmark.extra_info["notes"] = (
-        f"reads {read_bytes / stored_bytes:.2f}x the store; mixes {sampler.buffer_chunks} chunks "
-        "at a time, so not the order of a full shuffle"
-    )

@@ -1,6 +1,7 @@
 #include "read/cache_table.h"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -9,6 +10,8 @@ namespace {
 
 constexpr std::size_t kHeaderBytes = 256;
 constexpr std::size_t kFewEntries = 256;
+// Moving this many bytes still costs less than decoding one again.
+constexpr std::size_t kMovedPerPlaced = 8;
 constexpr std::size_t kLargestPageBytes = 64 << 10;
 
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -107,48 +110,96 @@ bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
          entry.last_used_s <= victims.used_before_s;
 }
 
-// The entry to put a new one after: one with enough free room behind it, or else the one before
-// the least recently used of about this size.
-CacheTable::Index CacheTable::place_by_use(std::size_t size_bytes, Victims victims) const {
-  Index oldest = 0, index = 0;
-  do {
-    const Entry& entry = entries_[index];
-    const auto limit = entry.next ? entries_[entry.next].offset : header_->budget_bytes.load();
-    if (limit - entry.offset - entry.size_bytes >= size_bytes) return index;
-    if (entry.size_bytes >= size_bytes / 2 + 1 && gives_way(entry, victims) &&
-        (!oldest || entry.last_used_s < entries_[oldest].last_used_s)) {
-      oldest = index;
+std::uint64_t CacheTable::end_of(Index index) const {
+  return entries_[index].offset + entries_[index].size_bytes;
+}
+
+// Unaligned sizes stay so: a budget of exactly n chunks must hold n.
+std::uint64_t CacheTable::room(Stretch stretch) const {
+  const auto limit = stretch.after ? entries_[stretch.after].offset : header_->budget_bytes.load();
+  return limit - end_of(stretch.before);
+}
+
+std::optional<CacheTable::Stretch> CacheTable::next_stretch(std::size_t size_bytes,
+                                                            Victims victims) const {
+  Stretch stretch{header_->last_placed, entries_[header_->last_placed].next};
+  bool wrapped = stretch.before == 0;
+  while (room(stretch) < size_bytes) {
+    if (!stretch.after && std::exchange(wrapped, true)) return std::nullopt;
+    if (!stretch.after || !gives_way(entries_[stretch.after], victims)) {
+      stretch.before = stretch.after;
     }
-    index = entry.next;
-  } while (index);
-  return oldest ? entries_[oldest].previous : header_->last_placed;
+    stretch.after = entries_[stretch.after].next;
+  }
+  return stretch;
+}
+
+// Slides a window over the list. The best one has the fewest bytes that must be moved aside, and
+// then the victims that were used longest ago.
+std::optional<CacheTable::Stretch> CacheTable::best_stretch(std::size_t size_bytes,
+                                                            Victims victims) const {
+  std::optional<Stretch> best;
+  std::pair<std::uint64_t, double> least_cost;
+  std::deque<Index> latest;  // The victims inside that were used later than all after them.
+  std::uint64_t kept_bytes = 0;
+  for (Stretch window{0, entries_[0].next};; window.after = entries_[window.after].next) {
+    while (room(window) - kept_bytes >= size_bytes) {
+      const std::pair cost{kept_bytes, latest.empty() ? -2 : entries_[latest[0]].last_used_s};
+      if (kept_bytes <= kMovedPerPlaced * size_bytes && (!best || cost < least_cost)) {
+        best = window;
+        least_cost = cost;
+      }
+      const Index first = entries_[window.before].next;
+      if (first == window.after) return best;  // Free room.
+      if (!gives_way(entries_[first], victims)) kept_bytes -= entries_[first].size_bytes;
+      if (!latest.empty() && latest[0] == first) latest.pop_front();
+      window.before = first;
+    }
+    if (!window.after) return best;
+    const Entry& entering = entries_[window.after];
+    if (entering.pins > 0) {
+      window.before = window.after;
+      kept_bytes = 0;
+      latest.clear();
+    } else if (!gives_way(entering, victims)) {
+      kept_bytes += entering.size_bytes;
+    } else {
+      while (!latest.empty() && entries_[latest.back()].last_used_s <= entering.last_used_s) {
+        latest.pop_back();
+      }
+      latest.push_back(window.after);
+    }
+  }
+}
+
+// A process that dies in the middle of a move harms nobody: repair() drops unpinned entries.
+CacheTable::Index CacheTable::clear(Stretch stretch, Victims victims) {
+  std::byte* const arena = reinterpret_cast<std::byte*>(header_) + arena_offset_;
+  for (Index index; (index = entries_[stretch.before].next) != stretch.after;) {
+    Entry& entry = entries_[index];
+    if (gives_way(entry, victims)) {
+      evict(index);
+      continue;
+    }
+    std::memmove(arena + end_of(stretch.before), arena + entry.offset, entry.size_bytes);
+    entry.offset = end_of(std::exchange(stretch.before, index));
+  }
+  return stretch.before;
 }
 
 CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victims victims) {
-  // Unaligned sizes stay so: a budget of exactly n chunks must hold n.
-  const auto end_of = [&](Index index) {
-    return entries_[index].offset + entries_[index].size_bytes;
-  };
   Index index = find(key);
   if (!index) index = add_ghost(key);
   if (!index) return 0;
 
-  // Look for a run of entries that give way, between `before` and `after`.
-  const std::uint64_t budget_bytes = header_->budget_bytes.load();
-  const bool is_large = size_bytes >= budget_bytes / kFewEntries;
-  Index before = is_large ? place_by_use(size_bytes, victims) : header_->last_placed;
-  Index after = entries_[before].next;
-  bool wrapped = before == 0;
-  while ((after ? entries_[after].offset : budget_bytes) - end_of(before) < size_bytes) {
-    if (!after && wrapped) {
-      if (entries_[index].uses == 0) drop_ghost(index);
-      return 0;
-    }
-    wrapped |= !after;
-    if (!after || !gives_way(entries_[after], victims)) before = after;
-    after = entries_[after].next;
+  const bool is_large = size_bytes >= header_->budget_bytes.load() / kFewEntries;
+  const auto stretch =
+      is_large ? best_stretch(size_bytes, victims) : next_stretch(size_bytes, victims);
+  if (!stretch) {
+    if (entries_[index].uses == 0) drop_ghost(index);
+    return 0;
   }
-  while (entries_[before].next != after) evict(entries_[before].next);
+  const Index before = clear(*stretch, victims);
 
   Entry& placed = entries_[index];
   placed.offset = end_of(before);

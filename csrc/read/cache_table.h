@@ -3,11 +3,13 @@
 //
 // Entries with memory form a list in address order. A new one goes after the last one placed,
 // in place of the neighbours in its way, so entries leave oldest first and sizes may differ. Where
-// only a few fit, each mistake is costly, and the least recently used one is looked for instead.
+// only a few fit, each mistake is costly, so the least recently used ones are looked for instead,
+// and unpinned entries that must stay are moved to join the gaps between them.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "read/chunk_cache.h"
 
@@ -81,12 +83,22 @@ class CacheTable {
   void repair();
 
  private:
+  // The memory between two entries of the list. 0 stands for either end.
+  struct Stretch {
+    Index before, after;
+  };
+
   static constexpr Index kPins = 1 << 14;
   static Index entry_limit(std::size_t capacity_bytes);
 
   Index& bucket(CacheKey key) const;
   bool gives_way(const Entry& entry, Victims victims) const;
-  Index place_by_use(std::size_t size_bytes, Victims victims) const;
+  std::uint64_t end_of(Index index) const;
+  std::uint64_t room(Stretch stretch) const;
+  std::optional<Stretch> next_stretch(std::size_t size_bytes, Victims victims) const;
+  std::optional<Stretch> best_stretch(std::size_t size_bytes, Victims victims) const;
+  // Evicts its victims and packs the others to its front. Returns the entry before the room.
+  Index clear(Stretch stretch, Victims victims);
   void link_after(Index before, Index index);
   void evict(Index index);
 

@@ -260,7 +260,3 @@ class ArrayDataset(NativeDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sampling": None}
-
-    def _reuse_state(self) -> tuple[object, list[object]]:
-        others = {key: value for key, value in vars(self).items() if key not in self._OWN_STATE}
-        return [(key, id(value)) for key, value in others.items()], list(others.values())

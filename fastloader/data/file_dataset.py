@@ -163,7 +163,5 @@ class FileDataset(NativeDataset):
         return {**vars(self), "_native": None}
 
     def _reuse_state(self) -> tuple[object, list[object]]:
-        others = {key: value for key, value in vars(self).items() if key not in self._OWN_STATE}
-        return (self.paths, [(key, id(value)) for key, value in others.items()]), list(
-            others.values()
-        )
+        signature, others = super()._reuse_state()
+        return (self.paths, signature), others  # The paths are compared whole, not walked.

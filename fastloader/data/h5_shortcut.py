@@ -20,7 +20,8 @@ from fastloader import _core
 from fastloader.data.cache import DEFAULT_BYTES, Cache
 from fastloader.data.chunking import chunk_row_bytes
 from fastloader.data.convert import make_conversion
-from fastloader.formats.hdf5 import Hdf5Part, descriptor_of
+from fastloader.formats.hdf5 import Hdf5Part
+from fastloader.formats.hdf5_file import descriptor_of
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.formats.hdf5_listing import PositionalFile
 from fastloader.formats.storage import Store
@@ -52,9 +53,14 @@ def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | None:
     try:
         with h5py.File(file, "r") as opened:
             fresh = opened[dataset.name]
-            is_same = fresh.id.fileno == opened.id.fileno and all(
-                getattr(fresh, name) == getattr(dataset, name)
-                for name in ("shape", "dtype", "chunks")
+            addresses = {h5py.h5g.get_objinfo(each.id).objno for each in (fresh, dataset)}
+            is_same = (
+                fresh.id.fileno == opened.id.fileno
+                and len(addresses) == 1
+                and all(
+                    getattr(fresh, name) == getattr(dataset, name)
+                    for name in ("shape", "dtype", "chunks")
+                )
             )
             if not is_same or not fresh.dtype.isnative or fresh.dtype.metadata or not fresh.size:
                 return None

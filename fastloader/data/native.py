@@ -67,6 +67,7 @@ class NativeDataset(data.Dataset[Any]):
     """The base of the datasets that C++ can read."""
 
     _counters: SharedCounters
+    _OWN_STATE: tuple[str, ...]  # Attributes that only follow from the others.
 
     def _plan(self) -> NativePlan | str:
         """The plan, or in words why there is none."""
@@ -86,6 +87,10 @@ class NativeDataset(data.Dataset[Any]):
 
     def _totals(self) -> dict[str, int]:
         return self._counters.totals()
+
+    def _reuse_state(self) -> tuple[object, list[object]]:
+        others = {key: value for key, value in vars(self).items() if key not in self._OWN_STATE}
+        return [(key, id(value)) for key, value in others.items()], list(others.values())
 
 
 def _overridden(dataset: object, base: type) -> str | None:

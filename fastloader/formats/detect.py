@@ -90,9 +90,9 @@ def list_keys(store: Store, name: str) -> list[str | None]:
     """The keys of the arrays in a file or store. None stands for one that is itself an array."""
     kind, name = _identify(store, name, None)
     if kind == "hdf5":
-        from fastloader.formats import hdf5
+        from fastloader.formats import hdf5_file
 
-        return [*hdf5.keys(store, name)]
+        return [*hdf5_file.keys(store, name)]
     if kind == "npz":
         return [*npy.npz_keys(store, name)]
     root = zarr.find_node(store, name) if kind == "zarr" else None

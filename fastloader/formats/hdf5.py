@@ -6,8 +6,7 @@ import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 import h5py
@@ -15,6 +14,15 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.formats import codecs
+from fastloader.formats.hdf5_file import (
+    LIBRARY_ERRORS,
+    descriptor_of,
+    explained,
+    find_dataset,
+    keys_in,
+    may_lead_outside,
+    opened_file,
+)
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
 from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, one_chunk_table
@@ -22,100 +30,11 @@ from fastloader.formats.shared import descriptor_allowance
 from fastloader.formats.storage import Locate, Store
 from fastloader.pass_hooks import at_pass_end
 
-MAX_LISTED_KEYS = 100_000
-_LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
-
-
-@contextmanager
-def _explained(label: str) -> Iterator[None]:
-    """h5py's errors for a damaged file have many types, and none names the file."""
-    try:
-        yield
-    except (FileNotFoundError, PermissionError):
-        raise
-    except _LIBRARY_ERRORS as error:
-        if label in str(error):
-            raise
-        raise OSError(f"Cannot read {label}: {error}") from error
-
-
-def _open_by_path(path: str) -> Any:
-    # HDF5 refuses flags that differ from those of a handle that this process already has.
-    errors = []
-    for options in ({"locking": False}, {}, {"swmr": True, "locking": False}, {"swmr": True}):
-        try:
-            return h5py.File(path, "r", **options)
-        except OSError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-@contextmanager
-def _opened(store: Store, name: str, by_path: bool) -> Iterator[tuple[Any, IO[bytes] | None]]:
-    """The file in h5py, and its bytes unless it had to be opened by its path.
-
-    Through a file object, HDF5 takes no lock, and shares no cached metadata with other handles
-    on the file. But it then cannot follow links to other files, or join a live writer.
-    """
-    with ExitStack() as stack:
-        if not by_path:
-            file = stack.enter_context(store.open(name))
-            try:
-                opened = stack.enter_context(h5py.File(file, "r"))
-            except OSError:
-                if not store.is_local:
-                    raise
-            else:
-                yield opened, file
-                return
-        yield stack.enter_context(_open_by_path(name)), None
-
-
-def _is_placeholder(dataset: Any) -> bool:
-    """NetCDF stores a dimension without coordinates as a dataset that holds nothing."""
-    name = dataset.attrs.get("NAME") if "NAME" in dataset.attrs else None
-    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
-
-
-def _keys(group: Any) -> list[str]:
-    keys: list[str] = []
-    seen: set[int] = set()
-
-    # By links, not objects: for each object HDF5 would walk all of its chunk index.
-    def note(name: bytes, link: Any) -> bool | None:
-        is_new = link.type == h5py.h5l.TYPE_HARD and link.u not in seen
-        if is_new and not name.startswith(b"#"):  # MATLAB's own.
-            seen.add(link.u)
-            if h5py.h5g.get_objinfo(group.id, name).type == h5py.h5g.DATASET:
-                keys.append(name.decode(errors="surrogateescape"))
-        return len(keys) >= MAX_LISTED_KEYS or None
-
-    group.id.links.visit(note, info=True)
-    return keys if len(keys) > 1000 else [key for key in keys if not _is_placeholder(group[key])]
-
-
-def keys(store: Store, name: str) -> list[str]:
-    with _explained(repr(name)), _opened(store, name, by_path=False) as (opened, _):
-        return _keys(opened)
-
-
-def _find(opened: Any, key: str | None, name: str) -> Any:
-    with _explained(repr(name)):
-        found = opened.get(key or "/", None)
-        if isinstance(found, h5py.Dataset):
-            return found
-        is_group = isinstance(found, h5py.Group)
-        prefix = f"{key}/" if key and is_group else ""
-        listed = [prefix + inner for inner in _keys(found if is_group else opened)]
-    chosen = choose_key(listed, None if is_group else key, name)
-    with _explained(repr(name)):
-        return opened[chosen]
-
 
 def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
     try:
         values = dataset[box[: dataset.ndim]]
-    except _LIBRARY_ERRORS as error:
+    except LIBRARY_ERRORS as error:
         where = ""
         if dataset.id.valid and dataset.chunks:
             first = tuple(
@@ -188,7 +107,7 @@ class Hdf5Part(_Described):
         if self.obstacle:
             self._load_plugins()
         elif self.chunks and (self.index is None or self.index.is_abandoned):
-            with _explained(self.label), _opened(self.store, self.file, False) as (opened, file):
+            with explained(self.label), opened_file(self.store, self.file, False) as (opened, file):
                 if file is not None and self.is_current():
                     self.build_index(opened[self.key], file)
 
@@ -216,8 +135,8 @@ class Hdf5Part(_Described):
         if handle is None or handle[0] != os.getpid():
             self._load_plugins()
             stack = ExitStack()
-            with _explained(self.label), stack:
-                opened, _ = stack.enter_context(_opened(self.store, self.file, self._by_path))
+            with explained(self.label), stack:
+                opened, _ = stack.enter_context(opened_file(self.store, self.file, self._by_path))
                 dataset = opened[self.key]
                 weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
             handle = self._handle = (os.getpid(), dataset)
@@ -247,12 +166,16 @@ _with_handles: deque[weakref.ref[Hdf5Part]] = deque()  # Oldest first.
 
 
 def _note_handle(part: Hdf5Part) -> None:
-    _close_handles(keep=descriptor_allowance() - 1)
+    _close_oldest(keep=descriptor_allowance() - 1)
     _with_handles.append(weakref.ref(part))
 
 
 @at_pass_end
-def _close_handles(keep: int = 0) -> None:
+def _close_handles() -> None:
+    _close_oldest(keep=0)
+
+
+def _close_oldest(keep: int) -> None:
     with suppress(IndexError):  # Another thread took the last.
         while len(_with_handles) > keep:
             if part := _with_handles.popleft()():
@@ -268,13 +191,13 @@ def open_part(store: Store, name: str, key: str | None, by_path: bool = False) -
     key = key and key.strip("/")
     version = store.version(name)
     with ExitStack() as stack:
-        with _explained(repr(name)):
-            opened, file = stack.enter_context(_opened(store, name, by_path))
+        with explained(repr(name)):
+            opened, file = stack.enter_context(opened_file(store, name, by_path))
         may_retry = file is not None and store.is_local
         try:
-            dataset = _find(opened, key, name)
+            dataset = find_dataset(opened, key, name)
         except (KeyError, OSError):
-            if not (may_retry and key and _may_lead_outside(opened, key)):
+            if not (may_retry and key and may_lead_outside(opened, key)):
                 raise
             return open_part(store, name, key, by_path=True)
         if dataset.id.fileno != opened.id.fileno:  # Behind an external link.
@@ -283,20 +206,8 @@ def open_part(store: Store, name: str, key: str | None, by_path: bool = False) -
             if file is not None:
                 raise OSError(f"Cannot read {key!r} in {name!r}: it is a link to another file.")
             return open_part(store, os.path.abspath(dataset.file.filename), dataset.name)
-        with _explained(repr(name)):
+        with explained(repr(name)):
             return Hdf5Part(dataset, store, name, version, by_path=file is None)
-
-
-def _may_lead_outside(opened: Any, key: str) -> bool:
-    steps = key.split("/")
-    for count in range(1, len(steps) + 1):
-        try:
-            link = opened.get("/".join(steps[:count]), getlink=True)
-        except _LIBRARY_ERRORS:
-            return False
-        if isinstance(link, h5py.ExternalLink | h5py.SoftLink):
-            return True
-    return False
 
 
 class OpenDatasetPart(_Described):
@@ -325,22 +236,17 @@ class OpenDatasetPart(_Described):
         return [self.dataset]
 
 
-def descriptor_of(file: Any) -> int | None:
-    """The descriptor behind an h5py file that is plain and read-only."""
-    if file.mode != "r" or file.driver != "sec2":
-        return None
-    return int(file.id.get_vfd_handle())
-
-
 def from_object(source: Any, key: str | None, locate: Locate) -> Part:
     """An open h5py File, Group or Dataset. `locate(path)` gives the path's store and name."""
     if not source.id.valid:
         raise ValueError("This h5py object is closed. Pass the file's path and a key instead.")
     dataset = source
     if not isinstance(source, h5py.Dataset):
-        dataset = _find(source, key and key.rstrip("/"), source.file.filename) if key else None
+        dataset = (
+            find_dataset(source, key and key.rstrip("/"), source.file.filename) if key else None
+        )
         if dataset is None:
-            dataset = source[choose_key(_keys(source), None, source.file.filename)]
+            dataset = source[choose_key(keys_in(source), None, source.file.filename)]
     file = dataset.file
     descriptor = descriptor_of(file)
     if descriptor is None:

@@ -238,7 +238,7 @@ def test_far_more_files_than_descriptors(tmp_path):
     script = """
 import psutil, resource, torch, fastloader
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-separate = torch.utils.data.ConcatDataset([fastloader.ArrayDataset(f"{n}.npy") for n in range(1500)])
+separate = torch.utils.data.ConcatDataset(fastloader.ArrayDataset(f"{n}.npy") for n in range(1500))
 for dataset in (fastloader.FileDataset("."), fastloader.ArrayDataset("*.npy"), separate):
     loader = fastloader.DataLoader(dataset, 500, shuffle=True, num_workers=2)
     seen = torch.cat([batch[0] if isinstance(batch, list) else batch for batch in loader])

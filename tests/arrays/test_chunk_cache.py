@@ -164,6 +164,19 @@ def test_with_room_for_two_chunks_they_enter_in_pairs_and_resume_on_other_ranks(
         assert sorted([*halves[0], *halves[1]]) == sorted(order[consumed:])
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_chunks_of_several_sizes_are_decoded_once(tmp_path, path, shuffled):
+    others = [
+        write_chunked(tmp_path / f"{rows}.h5", VALUES[:, :width], rows, compression="lzf")
+        for rows, width in [(50, 900), (20, 1500)]
+    ]
+    cache = Cache(9 * CHUNK_BYTES)
+    dataset = ArrayDataset(*(fastloader.open(each, cache=cache) for each in (path, *others)))
+    sampler = fastloader.ChunkShuffleSampler(dataset) if shuffled else None
+    assert len(rows_of(fastloader.DataLoader(dataset, 8, sampler=sampler, num_workers=2))) == 1200
+    assert decoded_bytes(dataset) == sum(array.nbytes for array in dataset.arrays)
+
+
 def test_a_known_order_is_read_ahead(path):
     dataset = ArrayDataset(fastloader.open(path, cache=Cache(5 * CHUNK_BYTES)))
     order = iter(fastloader.ChunkShuffleSampler(dataset, buffer_chunks=2))

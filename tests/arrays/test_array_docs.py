@@ -1,0 +1,27 @@
+"""The code in the manual's pages on arrays runs."""
+
+import re
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from array_cases import numbered
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+
+
+@pytest.mark.parametrize("page", ["arrays.md", "cache.md"])
+def test_code_blocks(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.h5", "valid.h5"):
+        with h5py.File(name, "w") as file:
+            images = numbered(200, 8, 8, 3, dtype="u1")
+            file.create_dataset("images", data=images, chunks=(20, 8, 8, 3), compression="gzip")
+            file["labels"] = numbered(200)
+    Path("years").mkdir()
+    for year in range(3):
+        np.save(f"years/{year}.npy", numbered(10, 4, 4) + year)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})

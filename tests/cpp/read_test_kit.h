@@ -1,0 +1,41 @@
+// What the tests of the read engine share.
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "read/chunk_cache.h"
+
+namespace fastloader::read::test {
+
+inline void require(bool condition, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "failed: %s\n", what);
+  std::_Exit(1);
+}
+
+inline int scaled(int rounds) {
+  const char* factor = std::getenv("FASTLOADER_TEST_ROUNDS");
+  return rounds * std::max(1, factor ? std::atoi(factor) : 1);
+}
+
+inline std::shared_ptr<ChunkCache> make_cache(std::size_t budget_bytes) {
+  const std::size_t capacity = std::max<std::size_t>(1, budget_bytes);
+  auto block = std::make_shared<SharedBlock>(ChunkCache::block_bytes(capacity));
+  auto cache = std::make_shared<ChunkCache>(std::move(block), capacity);
+  cache->grow_budget(budget_bytes);
+  return cache;
+}
+
+template <class Work>
+void on_threads(int count, Work work) {
+  std::vector<std::thread> threads;
+  for (int number = 0; number < count; ++number) threads.emplace_back(work, number);
+  for (auto& thread : threads) thread.join();
+}
+
+}  // namespace fastloader::read::test
