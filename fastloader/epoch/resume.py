@@ -143,7 +143,7 @@ class _NextPass(Resume):
         super().__init__(loader, state)
         self._next = self._saved["next_pass"]
         self._dice = self._for_this_rank(loader, self._next["dice"])
-        self._last_seed: int | None = self._next["last_seed"]
+        self._last_seed = None if (seed := self._next["last_seed"]) is None else int(seed)
         self._is_empty = is_empty
 
     def apply_now(self, loader: DataLoader) -> bool:
