@@ -178,6 +178,7 @@ void bind_reader(nb::module_& module) {
                    })
       .def_ro("largest_bytes", &Grouping::largest_bytes)
       .def_ro("total_bytes", &Grouping::total_bytes)
+      .def_ro("needs_whole_groups", &Grouping::needs_whole_groups)
       .def_ro("table_bytes", &Grouping::table_bytes);
   nb::class_<RecordReader>(module, "RecordReader")
       .def_static("of", &make_reader, "shards"_a, "counters"_a)

@@ -46,7 +46,11 @@ Grouping RecordReader::grouping() const {
       grouping.starts.push_back(starts_[number] + first);
       auto unit = shard.unit(group);
       if (unit && !unit->has_records) grouping.table_bytes += unit->size_bytes;
+      if (unit && unit->has_records) grouping.needs_whole_groups = true;
       if (const auto bulk = bulk_unit(shard, group)) unit = bulk;
+      // With no cache yet, the caller is finding out how large one should be.
+      if (!cache_ && shard.bulk_unit(group) && takes_whole_records(*shard.file().schema))
+        unit = shard.bulk_unit(group);
       if (!unit || !unit->has_records) continue;
       grouping.total_bytes += unit->size_bytes;
       if (records > 1)

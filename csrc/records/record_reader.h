@@ -31,7 +31,8 @@ struct Grouping {
   std::vector<std::int64_t> starts;  // Ends with the number of records.
   std::uint64_t largest_bytes = 0;   // In the cache. Zero if the order of reading does not matter.
   std::uint64_t total_bytes = 0;
-  std::uint64_t table_bytes = 0;  // What else goes through the cache.
+  std::uint64_t table_bytes = 0;    // What else goes through the cache.
+  bool needs_whole_groups = false;  // Otherwise they only save requests, for a sampler.
 };
 
 // Threads may share one, once use_cache() has been called.

@@ -77,7 +77,10 @@ class RecordFiles:
             return None
         starts = np.frombuffer(grouping.starts, np.int64)
         sample_bytes = max(1, grouping.total_bytes // self.size)
-        return Chunking(starts, grouping.largest_bytes, self._budget_bytes, sample_bytes)
+        if not grouping.needs_whole_groups:  # A true shuffle wastes nothing.
+            sample_bytes = grouping.largest_bytes
+        sizes = grouping.largest_bytes, self._budget_bytes, sample_bytes
+        return Chunking(starts, *sizes, cache=self.cache)
 
     @cached_property
     def stored_fields(self) -> dict[str, tuple[str, tuple[int, ...]]] | str:

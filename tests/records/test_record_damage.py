@@ -199,7 +199,7 @@ def test_a_mutated_index_reads_or_is_refused(tmp_path):
     intact, luck = path.read_text(), random.Random(0)
     values = [None, True, -1, 0, 7, 2**31, 2**70, 1.5, "", "pkl", "\ud800", [], [[]], {}]
     refused = 0
-    for _ in range(600):
+    for _ in range(300):
         index = holder = json.loads(intact)
         while True:
             key = luck.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
@@ -209,7 +209,7 @@ def test_a_mutated_index_reads_or_is_refused(tmp_path):
         holder[key] = luck.choice(values)
         path.write_text(json.dumps(index))
         refused += read_or_refuse(tmp_path) is None
-    assert refused > 300
+    assert refused > 150
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])

@@ -59,6 +59,21 @@ def test_windows_follow_the_seed_and_the_epoch_in_every_lane(episodes):
     assert len(set(map(tuple, two_epochs(0, num_workers=1, persistent_workers=True)))) == 2
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_windows_are_the_same_after_a_resume(episodes, workers):
+    def new_loader(seed):
+        torch.manual_seed(seed)
+        return DataLoader(RecordDataset(episodes, random_window=4), 5, True, num_workers=workers)
+
+    interrupted = new_loader(0)
+    batches = iter(interrupted)
+    next(batches)
+    state, rest = interrupted.state_dict(), starts_in(batches)
+    resumed = new_loader(1)
+    resumed.load_state_dict(state)
+    assert starts_in(resumed) == rest
+
+
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
 def test_windows_are_new_and_reproducible_under_torchs_loader(episodes, options):
     def two_epochs():

@@ -98,6 +98,23 @@ def test_the_sampler_fetches_small_records_a_shard_at_a_time(http):
     assert http.server.take_log()["GET"] == len(list(http.folder.glob("a/*.mds"))) + first_record
 
 
+def test_the_sampler_fetches_a_shard_of_very_many_records_at_once(http):
+    write_mds(http.folder / "a", {"id": "uint8"}, [{"id": b"\7"}] * 70_000)
+    dataset = RecordDataset(f"{http.url}/a")
+    loader = DataLoader(dataset, 500, sampler=ChunkShuffleSampler(dataset), num_workers=2)
+    assert next(iter(loader))["id"].tolist() == [7] * 500
+    assert http.server.take_log()["GET"] < 8
+
+
+@pytest.mark.filterwarnings("error:This shuffle")
+def test_a_true_shuffle_of_plain_shards_reads_only_its_records_and_does_not_warn(http):
+    samples = [{"x": np.full(5000, number, "u1")} for number in range(200)]
+    write_mds(http.folder / "a", {"x": "ndarray"}, samples, size_limit=101_000)
+    dataset = RecordDataset(f"{http.url}/a", cache=fastloader.Cache(300_000))
+    assert len(list(DataLoader(dataset, 10, shuffle=True))) == 20
+    assert http.server.take_log()["bytes"] < 1.1 * 200 * 5000
+
+
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_worker_processes_read_after_the_parent_has(http, start_method):
     write_hdf5(http.folder / "a.h5")
@@ -176,6 +193,13 @@ def test_plain_web_servers_do(http, habit):
     http.server.behave(**habit)
     assert_same(fastloader.open(f"{http.url}/a.npy?token=1")[5:200:90], ROWS[5:200:90])
     assert list(RecordDataset(f"{http.url}/v1.0")) == [{"id": 7}]
+
+
+def test_a_server_without_ranges_gives_a_warning_where_that_is_costly(http):
+    write_npy(http.folder / "a.npy", np.ones((20, 1 << 20), "u1"))
+    http.server.behave(ranges=False)
+    with pytest.warns(UserWarning, match="ignores range requests"):
+        assert fastloader.open(f"{http.url}/a.npy")[19].all()
 
 
 def test_s3_reads_through_signed_urls_and_where_they_are_refused(s3):

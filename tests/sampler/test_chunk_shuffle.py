@@ -202,8 +202,9 @@ def test_an_epoch_survives_changes_in_the_number_of_ranks(tmp_path, seed):
     for batches in (luck.randrange(4), luck.randrange(12), 1, None):
         ranks, states = luck.randrange(1, 6), []
         padding += ranks - 1
+        batch_size = luck.randrange(1, 3) + size // 200
         for sampler in samplers(dataset, ranks, buffer_chunks=luck.randrange(1, 9)):
-            loader = DataLoader(dataset, 1 + size // 200, sampler=sampler)
+            loader = DataLoader(dataset, batch_size, sampler=sampler)
             if state is not None:
                 loader.load_state_dict(state)
             running = iter(loader)

@@ -1,0 +1,190 @@
+"""Workloads that are mostly the user's own code, which no loader can make faster."""
+
+import contextlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import peers
+import pytest
+import torch
+from harness import WORKERS, drain, measure
+from torch import nn
+from torch.utils.data import BatchSampler, default_collate
+
+import fastloader
+
+pytest.importorskip("PIL")
+import training_inputs as inputs
+
+JPEG = "JPEG decoding and augmentation in Python, batch 32"
+TEXT = "Text tokenised in Python, with a padding collate_fn, batch 32"
+TRAINING = "A whole training run: 8 short epochs of a small network, each with validation"
+BATCH, EPOCHS = 32, 8
+
+ON_THREADS = ["torchdata, nodes on threads", "SPDL", "Grain, threads"]
+_fetch = None  # In a process of `pool_of`.
+
+
+def _hold(fetch):
+    global _fetch
+    _fetch = fetch
+    torch.set_num_threads(1)
+
+
+def _fetch_as_numpy(indices):
+    """Arrays go through a pipe faster than small tensors through shared memory."""
+    batch = _fetch(indices)
+    return {name: values.numpy() for name, values in batch.items()}
+
+
+def _load_and_drop(indices):
+    for index in indices:
+        _fetch.dataset[index]
+
+
+def pool_of(dataset, collate):
+    context = multiprocessing.get_context("fork")
+    return ProcessPoolExecutor(WORKERS, context, _hold, (peers.Fetch(dataset, collate),))
+
+
+def index_batches(dataset):
+    return list(BatchSampler(range(len(dataset)), BATCH, drop_last=False))
+
+
+@contextlib.contextmanager
+def spdl_on_processes(dataset, collate):
+    builder = pytest.importorskip("spdl.pipeline").PipelineBuilder
+
+    def one_epoch():
+        stages = builder().add_source(index_batches(dataset))
+        stages.pipe(_fetch_as_numpy, concurrency=2 * WORKERS, executor=pool, output_order="input")
+        pipeline = stages.add_sink(WORKERS).build(num_threads=1)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    with pool_of(dataset, collate) as pool:
+        yield peers.Epochs(one_epoch)
+
+
+def loader_of(contender, dataset, collate=default_collate):
+    options = {"collate_fn": collate, "num_workers": WORKERS}
+    if contender == "SPDL, processes":
+        return spdl_on_processes(dataset, collate)
+    if contender == "fastloader, threads":
+        return fastloader.DataLoader(dataset, BATCH, worker_mode="thread", **options)
+    if contender == "torch, 2 workers":
+        return contextlib.nullcontext(torch.utils.data.DataLoader(dataset, BATCH, **options))
+    if collate is default_collate and contender in ON_THREADS:
+        collate = inputs.stack_with_numpy
+    return peers.loader_of(contender, dataset, BATCH, collate)
+
+
+def measure_epochs(benchmark, workload, contender, dataset, collate=default_collate):
+    with loader_of(contender, dataset, collate) as loader:
+        peers.check_batches(loader, dataset, BATCH, collate, count=4)
+        measure(
+            benchmark, workload, contender, lambda: drain(loader), samples=len(dataset), rounds=3
+        )
+
+
+def measure_limit(benchmark, workload, dataset, load, name):
+    batches = index_batches(dataset)
+    with pool_of(dataset, inputs.pad) as pool:
+        epoch = partial(pool.map, load, batches, chunksize=len(batches) // (4 * WORKERS))
+        measure(benchmark, workload, name, lambda: drain(epoch()), samples=len(dataset), rounds=3)
+
+
+CONTENDERS = [*peers.CONTENDERS, "torch, 2 workers"]
+
+
+@pytest.mark.parametrize("contender", [*CONTENDERS, "fastloader, threads"])
+def test_jpeg(benchmark, contender):
+    measure_epochs(benchmark, JPEG, contender, inputs.Photos(inputs.photos()[:384], 224))
+
+
+def test_jpeg_limit(benchmark):
+    name = "limit: the dataset alone in 2 processes, with no batch made"
+    measure_limit(benchmark, JPEG, inputs.Photos(inputs.photos()[:384], 224), _load_and_drop, name)
+
+
+@pytest.fixture(scope="module")
+def texts():
+    return inputs.Texts(3072)
+
+
+@pytest.mark.parametrize("contender", [*CONTENDERS, "SPDL, processes"])
+def test_text(benchmark, texts, contender):
+    measure_epochs(benchmark, TEXT, contender, texts, inputs.pad)
+
+
+def _pad_and_drop(indices):
+    _fetch(indices)
+
+
+def test_text_limit(benchmark, texts):
+    name = "limit: the dataset and collate_fn in 2 processes, with nothing sent"
+    measure_limit(benchmark, TEXT, texts, _pad_and_drop, name)
+
+
+def train(training, validation):
+    """The last validation loss."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(EPOCHS):
+        for images, labels in training:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+        with torch.no_grad():
+            loss = sum(nn.functional.cross_entropy(model(x), y).item() for x, y in validation)
+    return loss
+
+
+@pytest.fixture(scope="module")
+def splits():
+    """The model gets one thread, so that it and the loader do not spin for each other's cores."""
+    paths, threads = inputs.photos((64, 48)), torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield inputs.Photos(paths[:640], 32), inputs.Photos(paths[640:], 32)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def expected_loss(splits):
+    return train(*(torch.utils.data.DataLoader(split, BATCH) for split in splits))
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+def test_training(benchmark, splits, expected_loss, contender):
+    """Making the loaders and stopping their workers is part of the run."""
+
+    def run():
+        with (
+            loader_of(contender, splits[0]) as training,
+            loader_of(contender, splits[1]) as held_out,
+        ):
+            return train(training, held_out)
+
+    assert measure(benchmark, TRAINING, contender, run, rounds=3) == pytest.approx(expected_loss)
+
+
+def test_training_limit(benchmark, splits):
+    """Two cores' worth of the same work, divided evenly."""
+
+    def half_of_the_run():
+        train(*(torch.utils.data.DataLoader(split, BATCH) for split in halves))
+
+    halves = [inputs.Photos(split.paths[::WORKERS], split.side) for split in splits]
+
+    def run():
+        context = multiprocessing.get_context("fork")
+        processes = [context.Process(target=half_of_the_run) for _ in range(WORKERS)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+            assert process.exitcode == 0
+
+    measure(benchmark, TRAINING, "limit: half of the run in each of 2 processes", run, rounds=3)
