@@ -14,11 +14,13 @@ from harness import WORKERS, drain, measure
 import fastloader
 from fastloader import _core
 from fastloader.epoch.base import Iterator
+from fastloader.epoch.progress import Progress
+from fastloader.epoch.session import Session
 from fastloader.stats.recorder import Recorder
 
 DATASETS = {
     "CPU-bound": (lambda: inputs.Costly(2048, loops=8000), [1, 2, 4]),
-    "latency-bound": (lambda: inputs.Costly(8192, latency_s=0.005), [16, 32, 64]),
+    "latency-bound": (lambda: inputs.Costly(8192, latency_s=0.005), [32, 64]),
     "trivial": (lambda: inputs.Costly(100_000), [0, 1, 2]),
 }
 
@@ -71,7 +73,7 @@ def test_the_cost_of_stats(benchmark):
     class Bare(Iterator):
         def __init__(self):
             self._recorder, self._returned_at, self._yielded = Recorder(), None, 1
-            self._reported_length = None
+            self._reported_length, self._session, self._progress = None, Session(), Progress()
 
         def _next_batch(self):
             self._recorder.add_work(timing, indices)

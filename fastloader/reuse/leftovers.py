@@ -11,7 +11,6 @@ from typing import Any
 from fastloader.reuse import descriptors, origin, settings
 from fastloader.reuse.origin import Origin
 
-
 _users_exit_hooks: list[object] = []
 
 

@@ -174,7 +174,7 @@ def test_nothing_creeps_over_many_loaders():
 
 def test_idle_workers_use_no_cpu():
     with fastloader.DataLoader(Calls(pid_and_block), num_workers=1) as loader:
-        worker = psutil.Process(int(list(loader)[0][0]))
+        worker = psutil.Process(int(next(iter(loader))[0]))
         assert eventually(lambda: worker.status() == psutil.STATUS_SLEEPING)
         before = worker.num_ctx_switches().voluntary
         threading.Event().wait(0.5)
