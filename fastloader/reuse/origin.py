@@ -67,8 +67,13 @@ def of_module(name: object) -> Origin:
     return Origin.LIBRARY if is_installed or path.endswith(".so") else Origin.USER
 
 
+def module_of(kind: type) -> str:
+    """On the type of Cython's functions, `__module__` is its instances' descriptor and no name."""
+    return kind.__module__ if isinstance(kind.__module__, str) else ""
+
+
 def of_class(kind: type) -> Origin:
-    if kind.__name__ == "PyDataset" and kind.__module__.startswith("keras."):
+    if kind.__name__ == "PyDataset" and module_of(kind).startswith("keras."):
         return Origin.TRUSTED  # A base class with three plain attributes.
     origin = of_module(kind.__module__)
     if origin is Origin.TRUSTED and is_written_in_python(kind):

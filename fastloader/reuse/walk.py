@@ -93,9 +93,9 @@ def _visit(snapshot: Snapshot, node: Any, label: str) -> None:
 
 
 def _is_fixed(node: Any, kind: type) -> bool:
-    if issubclass(kind, _FIXED) or kind is object or kind.__module__ in _FIXED_MODULES:
+    if issubclass(kind, _FIXED) or kind is object or origin.module_of(kind) in _FIXED_MODULES:
         return True
-    if kind.__module__.startswith("ctypes"):
+    if origin.module_of(kind).startswith("ctypes"):
         return hasattr(node, "_wrapper")  # What multiprocessing's RawValue and RawArray carry.
     return any(node is known for known in (os.environ, sys.stdout, sys.stderr))
 
@@ -155,7 +155,7 @@ def _visit_instance(snapshot: Snapshot, node: Any, label: str) -> None:
 
 def _visit_opaque(snapshot: Snapshot, node: Any, label: str) -> None:
     kind = type(node)
-    if callable(node) and hasattr(node, "__qualname__") and "weak" not in kind.__module__:
+    if callable(node) and hasattr(node, "__qualname__") and "weak" not in origin.module_of(kind):
         _visit_compiled_function(snapshot, node, label)
     elif (
         snapshot.scope.doubts_libraries or hasattr(kind, "__next__") or issubclass(kind, _STATEFUL)
