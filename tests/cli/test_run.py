@@ -1,0 +1,87 @@
+"""`fastloader run`. tests/frameworks/test_ranks.py has it under torchrun and Lightning's DDP."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from fastloader.cli import main
+
+TRAIN = """
+import sys
+was_imported = "torch" in sys.modules
+from torch.utils.data import DataLoader
+import helper
+
+if __name__ == "__main__":
+    kept = DataLoader(range(6), batch_size=2, num_workers=2)
+    unused = DataLoader([1])
+    for epoch in range(9):
+        list(kept)
+        list(DataLoader([1, 2]))
+    print(sys.argv[1:], type(kept).__module__, was_imported, helper.VALUE, sys.mark)
+    sys.exit(3)
+"""
+
+
+def run(folder, *words, **variables):
+    environment = {**os.environ, **variables}
+    command = [sys.executable, "-m", "fastloader", "run", *words]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_a_script_keeps_its_arguments_output_and_status(tmp_path):
+    for name in ("code", "site"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "code/train.py").write_text(TRAIN)
+    (tmp_path / "code/helper.py").write_text("VALUE = 5")
+    (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.mark = 'own site'")
+    paths = [str(tmp_path / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    words = ["--json", "-m", "--", "--help", "a b"]
+    ended = run(tmp_path, "code/train.py", *words, PYTHONPATH=os.pathsep.join(paths))
+    assert ended.returncode == 3, ended.stderr
+    assert ended.stdout == f"{words} fastloader.loader False 5 own site\n"
+    assert "the loader of range first used at train.py:11\nbatches          27" in ended.stderr
+    assert "loader 9 of list first used at train.py:12" in ended.stderr
+    assert ended.stderr.count("bottleneck") <= 6
+
+
+def test_a_module_that_raises_has_its_own_traceback_and_a_report(tmp_path):
+    (tmp_path / "package").mkdir()
+    source = "import fastloader\nlist(fastloader.DataLoader(range(4)))\nraise KeyError('lost')"
+    (tmp_path / "package/__main__.py").write_text(source)
+    ended = run(tmp_path, "--json", "-m", "package")
+    assert ended.returncode == 1
+    assert "KeyError: 'lost'" in ended.stderr and "fastloader/cli" not in ended.stderr
+    (loader,) = json.loads(ended.stdout)["loaders"]
+    assert (loader["used_at"], loader["stats"]["batches"]) == ("__main__.py:2", 4)
+
+
+def test_a_signal_is_the_scripts_own(tmp_path):
+    (tmp_path / "die.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
+    assert run(tmp_path, "die.py").returncode == -signal.SIGTERM
+
+
+def test_it_says_so_when_no_loader_was_used(tmp_path):
+    (tmp_path / "idle.py").write_text("import torch")
+    ended = run(tmp_path, "idle.py")
+    assert ended.returncode == 0 and "no DataLoader" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(["missing.py"], "missing.py"), (["-m", "no_such.x"], "no module named")]
+)
+def test_a_missing_script_is_one_line(words, cause, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["run", *words]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_no_script_is_a_misuse(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run"])
+    assert "name a script" in capsys.readouterr().err

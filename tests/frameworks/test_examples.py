@@ -1,0 +1,40 @@
+"""Every program in examples/ runs as it stands, on the data that it generates."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# What each needs, and what it must print.
+EXPECTED = {
+    "ddp_mds_episodes.py": ([], r"epoch 1: 10 batches.*lane +native"),
+    "hdf5_sprites.py": ([], r"3: \(128, 64, 64, 1\).*process \(spawn"),
+    "hugging_face_trainer.py": (["transformers", "accelerate"], r"batches +24\n"),
+    "jax_records.py": (["jax"], r"in one go: (\S+)\nresumed: +\1\n.*lane +native"),
+    "keras_zarr.py": (["keras", "xarray", "dask", "zarr"], r"Epoch 3/3.*lane +process"),
+    "lightning_time_chunks.py": (["lightning", "xarray", "dask", "zarr"], r"train\nbatches +118\n"),
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_example(name, tmp_path):
+    libraries, pattern = EXPECTED[name]
+    if missing := [library for library in libraries if not find_spec(library)]:
+        pytest.skip(f"needs {missing[0]}")
+    variables = {"KERAS_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    ended = subprocess.run(
+        [sys.executable, EXAMPLES / name],
+        cwd=tmp_path,
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
+        timeout=170,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert re.search(pattern, ended.stdout, re.DOTALL), ended.stdout
+    assert "workers renewed" not in ended.stdout or "keras" in name or "hugging" in name
