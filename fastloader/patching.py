@@ -57,7 +57,7 @@ def _layers(function: Any) -> list[Any]:
 def _constructor(stock_init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock_init)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        given: type = type(self)  # Ours come here too, when their constructor calls torch's.
+        given: Any = type(self)  # Ours come here too, when their constructor calls torch's.
         if _is_patched and not issubclass(given, DataLoader) and (kind := _counterpart(given)):
             self.__class__ = kind
             original = _being_rebuilt_by_accelerate()

@@ -57,6 +57,13 @@ def test_its_size_does_not_grow_with_the_dataset():
     assert len(pickle.dumps(loader.state_dict())) < 10_000
 
 
+def test_a_large_shuffle_resumes():
+    state, rest = stopped(DataLoader(range(20_000), 1000, shuffle=True), 7)
+    loader = DataLoader(range(20_000), 1000, shuffle=True, num_workers=1)
+    loader.load_state_dict(state)
+    assert listed(loader) == rest
+
+
 def test_taking_and_loading_it_draw_no_random_number():
     loader = DataLoader(range(LENGTH), 2, shuffle=True)
     next(iter(loader))
@@ -80,6 +87,19 @@ def test_augmentation_is_exact_with_auto_workers_and_new_with_a_fixed_count():
         rest = listed(resumed)
         assert not any(value in received for value in rest)
         assert (rest == listed(batches)) == (workers == "auto")
+
+
+def test_random_windows_are_those_of_the_unbroken_pass(tmp_path):
+    module = pytest.importorskip("array_record.python.array_record_module")
+    writer = module.ArrayRecordWriter(path := str(tmp_path / "a.array_record"), "group_size:1")
+    for _ in range(8):
+        writer.write(torch.arange(500).numpy().tobytes())
+    writer.close()
+    dataset = fastloader.RecordDataset(path, dtype="int64", shape=(500,), random_window=2)
+    state, rest = stopped(DataLoader(dataset, 2, shuffle=True, num_workers=2), 1)
+    resumed = DataLoader(dataset, 2, shuffle=True)
+    resumed.load_state_dict(state)
+    assert listed(resumed) == rest
 
 
 def ranked(rank, ranks=2):
