@@ -73,6 +73,8 @@ def loader_of(contender, dataset, collate=default_collate):
         return spdl_on_processes(dataset, collate)
     if contender == "fastloader, threads":
         return fastloader.DataLoader(dataset, BATCH, worker_mode="thread", **options)
+    if contender == "fastloader, persistent":
+        return fastloader.DataLoader(dataset, BATCH, persistent_workers=True, **options)
     if contender == "torch, 2 workers":
         return contextlib.nullcontext(torch.utils.data.DataLoader(dataset, BATCH, **options))
     if collate is default_collate and contender in ON_THREADS:
@@ -95,7 +97,7 @@ def measure_limit(benchmark, workload, dataset, load, name):
         measure(benchmark, workload, name, lambda: drain(epoch()), samples=len(dataset), rounds=3)
 
 
-CONTENDERS = [*peers.CONTENDERS, "torch, 2 workers"]
+CONTENDERS = [*peers.CONTENDERS, "torch, 2 workers", "fastloader, persistent"]
 
 
 @pytest.mark.parametrize("contender", [*CONTENDERS, "fastloader, threads"])
