@@ -92,9 +92,8 @@ class ForkedPool(ProcessPool):
         }
         taken = take_snapshot(roots, snapshot.FORKED)
         flags = job.batched, job.drop_last, job.iterable
-        return _Origin(
-            taken.fingerprint, settings.inherited_by_fork(), job.context, flags
-        ), taken.watches
+        inherited = settings.inherited_by_fork() | settings.of_pillow()
+        return _Origin(taken.fingerprint, inherited, job.context, flags), taken.watches
 
     def _change_since_fork(self, now: _Origin) -> str | None:
         before = self._origin

@@ -18,7 +18,7 @@ class Origin(enum.Enum):
 
 
 _TRUSTED_TEXT = """
-    torch numpy h5py fastloader typing_extensions
+    torch numpy h5py PIL fastloader typing_extensions
     __future__ abc argparse array base64 binascii bisect builtins bz2 cmath codecs collections
     contextlib copy copyreg csv dataclasses datetime enum errno fnmatch fractions functools
     genericpath glob gzip hashlib heapq io itertools json logging lzma math multiprocessing numbers

@@ -68,6 +68,21 @@ def inherited_by_fork() -> Settings:
     }
 
 
+def of_pillow() -> Settings:
+    """Pillow is configured by assigning to constants of its modules, and by registering plugins."""
+    loaded = list(sys.modules) if "PIL" in sys.modules else []
+    constants = {
+        (module, name): value
+        for module in loaded
+        if module.startswith("PIL.")
+        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items())
+        if isinstance(value, int | float | str | None) and name.isupper()
+    }
+    image = sys.modules.get("PIL.Image")
+    plugins = [dict(getattr(image, table, {})) for table in ("OPEN", "DECODERS")]
+    return {"Pillow's settings": (constants, plugins)}
+
+
 def first_difference(before: Settings, after: Settings) -> str | None:
     return next((name for name in before if before[name] != after[name]), None)
 

@@ -28,16 +28,16 @@ class Doubt(Exception):
 class Scope:
     max_references: int
     max_bytes: int
-    object_cost: int  # In references: an object is visited in Python, and an atom is not.
+    step_cost: int  # In references, of each object and each watch: those take Python's time.
     follows_code: bool
     doubts_libraries: bool  # Otherwise they are passed over, with their opaque objects.
     skips_excess: bool = False  # Otherwise a graph beyond the limits is a doubt.
 
 
 # Beyond these limits a new fork is cheaper than the comparison.
-FORKED = Scope(20_000, 8 << 20, 20, follows_code=True, doubts_libraries=True)
+FORKED = Scope(20_000, 8 << 20, 6, follows_code=True, doubts_libraries=True)
 # The user's globals in a spawned worker. A new interpreter costs seconds, so look further.
-SPAWNED = Scope(3_000_000, 2 << 30, 20, follows_code=True, doubts_libraries=False)
+SPAWNED = Scope(3_000_000, 2 << 30, 6, follows_code=True, doubts_libraries=False)
 # Enough to notice `dataset.epoch = 3`, for a warning.
 GLANCE = Scope(2_000, 1 << 20, 0, follows_code=False, doubts_libraries=False, skips_excess=True)
 
@@ -155,6 +155,7 @@ class Snapshot:
         self, label: str, read: Callable[[], Any], write: Callable[[Any], object] | None = None
     ) -> None:
         """Record state that is read as a value."""
+        self.affords(label, references=self.scope.step_cost)
         saved = read()
         self.note(label, saved)
         self.watches.append(Watch(label, read, write if self.restorable else None, saved, False))
@@ -167,6 +168,7 @@ class Snapshot:
         write: Callable[[list[Any]], object] | None = None,
     ) -> None:
         """Record references that can change, and visit what they lead to."""
+        self.affords(label, references=self.scope.step_cost)
         saved = read()
         self.hold(label, kind, saved)
         self.watches.append(Watch(label, read, write if self.restorable else None, saved, True))
@@ -191,7 +193,7 @@ class Snapshot:
     def _number(self, label: str, kind: str, items: Sequence[Any], place: int) -> tuple[int]:
         item = items[place]
         if id(item) not in self._numbers:
-            self.affords(label, references=self.scope.object_cost)
+            self.affords(label, references=self.scope.step_cost)
             self._numbers[id(item)] = len(self._numbers), item
             key_place = place - len(items) // 2
             if kind in ("attributes", "dict") and key_place >= 0:

@@ -24,6 +24,7 @@ import pytest
 import reuse_config
 import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch
+from PIL import Image, ImageFile
 from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import fastloader
@@ -330,6 +331,42 @@ def test_another_library_is_a_doubt(tmp_path):
         ]
 
     assert "linecache" in three_epochs(case, starts=3)
+
+
+def first_pixel(path, index):
+    try:
+        with Image.open(path) as image:
+            return image.convert("L").getpixel((0, 0))
+    except (OSError, Image.DecompressionBombError) as error:
+        return type(error).__name__
+
+
+def tolerate_truncation(path, index):
+    pixel = first_pixel(path, index)
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
+    return str(pixel)
+
+
+@pytest.mark.parametrize(
+    ("function", "setting", "starts"),
+    [
+        (first_pixel, None, 1),
+        (tolerate_truncation, None, 1),
+        (first_pixel, (Image, "MAX_IMAGE_PIXELS", 10), 2),
+        (first_pixel, (ImageFile, "LOAD_TRUNCATED_IMAGES", True), 2),
+    ],
+)
+def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, setting, starts):
+    path = tmp_path / "cut.png"
+    Image.effect_noise((64, 64), 50).save(path)
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.MonkeyPatch.context() as patch:
+
+        def case():
+            patch.undo()
+            return functools.partial(function, path), lambda: setting and patch.setattr(*setting)
+
+        three_epochs(case, starts=starts)
 
 
 @pytest.mark.parametrize(
