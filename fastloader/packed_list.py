@@ -85,7 +85,7 @@ class PackedList(Sequence[T]):
         return data.decode("utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[T]:
-        return map(self.__getitem__, range(self._count))  # type: ignore[arg-type]
+        return map(self.__getitem__, range(self._count))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PackedList | list):

@@ -23,7 +23,7 @@ def note_users_exit_hooks() -> None:
             _users_exit_hooks.append(function)
         return register(function, *args, **kwargs)
 
-    atexit.register = register_and_note  # type: ignore[assignment]
+    atexit.register = register_and_note
 
 
 def _exit_hooks() -> int:
