@@ -5,6 +5,8 @@ import torch
 
 pytest.register_assert_rewrite("loader_kit")
 
+# Tests that name no start method hand closures to torch's loader. Python 3.14 has another default.
+multiprocessing.set_start_method("fork", force=True)
 # Workers from a fork server then start in a moment, and take the same path as spawned ones.
 multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
 

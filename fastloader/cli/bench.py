@@ -218,7 +218,7 @@ def _table(rows: list[Row]) -> str:
 
 def _check_can_plot(path: str) -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise RuntimeError("--plot needs matplotlib. Run `pip install 'fastloader[plot]'`.")
+        raise RuntimeError("--plot needs matplotlib. Run `pip install matplotlib`.")
     if not path.lower().endswith((".png", ".svg", ".pdf")):
         raise ValueError(f"--plot needs a name that ends in .png, .svg or .pdf, not {path!r}.")
     os.stat(os.path.dirname(path) or ".")

@@ -54,8 +54,7 @@ def import_extra(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs {module}, which is not installed. "
-            f"Run `pip install {module}`, or `pip install 'fastloader[{module}]'`.",
+            f"{purpose} needs {module}, which is not installed. Run `pip install {module}`.",
             name=module,
         ) from error
 

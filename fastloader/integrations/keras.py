@@ -18,7 +18,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "keras":
         raise
-    raise ImportError(f"{__name__} needs Keras 3. Run `pip install 'fastloader[keras]'`.") from None
+    raise ImportError(f"{__name__} needs Keras 3. Run `pip install keras`.") from None
 
 __all__ = ["from_pydataset"]
 

@@ -28,7 +28,7 @@ def _package() -> str:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if importlib.util.find_spec(package.partition(".")[0]):
             return package
-    raise ImportError(f"{__name__} needs Lightning. Run `pip install 'fastloader[lightning]'`.")
+    raise ImportError(f"{__name__} needs Lightning. Run `pip install lightning`.")
 
 
 if TYPE_CHECKING:

@@ -21,6 +21,7 @@ _BOOKKEEPING = frozenset(
         *("__annotations__", "__annotations_cache__", "__slotnames__", "_abc_impl", "__doc__"),
         *("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"),
         *("__dict__", "__weakref__", "__type_params__"),
+        *("__annotate__", "__annotate_func__", "__conditional_annotations__"),
     }
 )
 
