@@ -15,41 +15,31 @@ SMALL_LEAF_BYTES: int = 32768
 class Segment:
     @property
     def address(self) -> int: ...
-
     @property
     def size_bytes(self) -> int: ...
 
 class Lease:
     @property
     def address(self) -> int: ...
-
     @property
     def size_bytes(self) -> int: ...
-
     @property
     def segment(self) -> Segment: ...
 
 class Ring:
     @staticmethod
     def create() -> Ring: ...
-
     @property
     def descriptor(self) -> int: ...
-
     @property
     def size_bytes(self) -> int: ...
-
     @property
     def evictions(self) -> int: ...
-
     def holds(self, arg: Segment, /) -> bool: ...
-
     def trim(self) -> None: ...
-
     def close(self) -> None: ...
 
 def held_leases() -> int: ...
-
 def gather(target: int, sources: Sequence[int], each_bytes: int) -> None:
     """
     Copies blocks of one size to consecutive places. The caller vouches for them.
@@ -79,126 +69,96 @@ class Kind(enum.Enum):
 
 class Timing:
     def __init__(self) -> None: ...
-
     @property
     def fetch_s(self) -> float: ...
-
     @fetch_s.setter
     def fetch_s(self, arg: float, /) -> None: ...
-
     @property
     def collate_s(self) -> float: ...
-
     @collate_s.setter
     def collate_s(self, arg: float, /) -> None: ...
-
     @property
     def pack_s(self) -> float: ...
-
     @pack_s.setter
     def pack_s(self, arg: float, /) -> None: ...
-
     @property
     def slowest_s(self) -> float: ...
-
     @property
     def slowest_at(self) -> int: ...
 
 class Message:
     @property
     def kind(self) -> Kind: ...
-
     @property
     def position(self) -> int: ...
-
     @property
     def timing(self) -> Timing: ...
-
     @property
     def worker(self) -> int: ...
-
     @property
     def body(self) -> bytes: ...
-
     def take_slots(self) -> list[Lease]: ...
 
 class Port:
-    def __init__(self, exchange: int, capacity: int, ring: int, worker: int, owner: int) -> None: ...
-
+    def __init__(
+        self, exchange: int, capacity: int, ring: int, worker: int, owner: int
+    ) -> None: ...
     def receive(self, timeout_s: float) -> Message | None: ...
-
     def acquire(self, size_bytes: int) -> Lease: ...
-
-    def send(self, kind: Kind, position: int, body: bytes, slots: Sequence[Lease], timing: Timing) -> None: ...
-
+    def send(
+        self, kind: Kind, position: int, body: bytes, slots: Sequence[Lease], timing: Timing
+    ) -> None: ...
     @property
     def cancelled(self) -> bool: ...
 
 class Dispatcher:
     def __init__(self, capacity: int, ring: Ring) -> None: ...
-
     @property
     def descriptor(self) -> int: ...
-
     def open(self, worker: int) -> int: ...
-
     def watch(self, worker: int, pid: int) -> None: ...
-
     def vacate(self, worker: int) -> None: ...
-
     def local_port(self, arg: int, /) -> Port: ...
-
     def send(self, arg0: int, arg1: Kind, arg2: int, arg3: bytes, /) -> None: ...
-
     def collect(self, inbox: list, timeout_s: float) -> list[int]: ...
-
     def dead_workers(self) -> list[int]: ...
-
     def began(self, arg: int, /) -> bool: ...
-
     def sample_at(self, arg: int, /) -> int: ...
-
     def set_cancelled(self, arg: bool, /) -> None: ...
-
     def set_pinned(self) -> None: ...
-
     def close(self) -> None: ...
 
 class NativeWorker:
     def __init__(self, arg0: Dispatcher, arg1: int, /) -> None: ...
-
     def set_source(self, source: BatchSource | None) -> None: ...
-
     def join(self) -> None: ...
 
-def fetch_samples(dataset: object | None, indices: object | None, timing: Timing, port: Port | None) -> list | None: ...
+def fetch_samples(
+    dataset: object | None, indices: object | None, timing: Timing, port: Port | None
+) -> list | None: ...
 
 class Permutation:
     def __init__(self, size: int, seed: int) -> None: ...
-
     def take(self, count: int) -> list[int]: ...
 
 def exit_with(pid: int) -> None: ...
-
 def process_alive(pid: int) -> bool: ...
-
 def yield_to_waker() -> None: ...
-
 def is_own_descriptor(number: int) -> bool: ...
 
 class Descriptor:
     def fileno(self) -> int: ...
 
 def duplicate(number: int) -> Descriptor: ...
-
 def anonymous_file(label: str) -> Descriptor: ...
-
 def stack(samples: object, target: object, exchange_api: object) -> bool:
     """
     torch.stack into a dense target, if that is no more than a copy. Returns whether.
     """
 
-def scatter(source: bytes, start: int, extents: Sequence[tuple[int, int]], targets: Sequence[int]) -> None:
+def scatter(
+    source: bytes, start: int, extents: Sequence[tuple[int, int]], targets: Sequence[int]
+) -> None:
     """
     Copies each (offset, size) after `start` to an address that the caller vouches for.
     """
@@ -208,12 +168,10 @@ class FileChanged(OSError):
 
 class Storage:
     def version(self, arg: bytes, /) -> int: ...
-
     @property
     def is_slow(self) -> bool: ...
 
 def local_storage() -> Storage: ...
-
 def descriptor_storage(arg: int, /) -> Storage: ...
 
 class Codec(enum.Enum):
@@ -244,43 +202,39 @@ class Codec(enum.Enum):
     EXPECT_CRC32 = 12
 
 def load_libdeflate(arg: bytes, /) -> bool: ...
-
 def codec_is_available(arg: Codec, /) -> bool: ...
 
 class SharedBlock:
     def __init__(self, arg: int, /) -> None: ...
-
     @staticmethod
     def from_descriptor(arg: int, /) -> SharedBlock: ...
-
     @property
     def descriptor(self) -> int: ...
-
     def words(self) -> Annotated[NDArray[numpy.uint64], dict(shape=(None,))]: ...
 
 class Counters:
     @staticmethod
     def private() -> Counters: ...
-
     @staticmethod
     def in_block(arg0: SharedBlock, arg1: int, /) -> Counters: ...
-
     def totals(self) -> list[int]: ...
-
-    def add(self, bytes_read: int = 0, bytes_decoded: int = 0, bytes_delivered: int = 0, cache_hits: int = 0, cache_misses: int = 0) -> None: ...
-
+    def add(
+        self,
+        bytes_read: int = 0,
+        bytes_decoded: int = 0,
+        bytes_delivered: int = 0,
+        cache_hits: int = 0,
+        cache_misses: int = 0,
+    ) -> None: ...
     def next_generation(self) -> int: ...
 
 COUNTERS_BYTES: int = 64
 
 class ChunkCache:
     def __init__(self, arg0: SharedBlock, arg1: int, /) -> None: ...
-
     @staticmethod
     def block_bytes(arg: int, /) -> int: ...
-
     def grow_budget(self, arg: int, /) -> None: ...
-
     @property
     def budget_bytes(self) -> int: ...
 
@@ -317,56 +271,111 @@ class Element:
     def __init__(self, scalar: Scalar, size_bytes: int, swap_bytes: int) -> None: ...
 
 class Conversion:
-    def __init__(self, output: Element, scale: Sequence[float], offset: Sequence[float], fill_nan: float | None, channels_first: bool) -> None: ...
+    def __init__(
+        self,
+        output: Element,
+        scale: Sequence[float],
+        offset: Sequence[float],
+        fill_nan: float | None,
+        channels_first: bool,
+    ) -> None: ...
 
 class Converter:
     def __init__(self, arg0: Element, arg1: Conversion, arg2: Sequence[int], /) -> None: ...
-
     def convert(self, arg0: object, arg1: object, /) -> None: ...
 
 class Layout:
-    def __init__(self, name: bytes, identity: bytes, shape: Sequence[int], chunk_shape: Sequence[int], strides: Sequence[int], header_bytes: int, element: Element, fill: bytes, stages: Sequence[tuple[Codec, int]]) -> None: ...
+    def __init__(
+        self,
+        name: bytes,
+        identity: bytes,
+        shape: Sequence[int],
+        chunk_shape: Sequence[int],
+        strides: Sequence[int],
+        header_bytes: int,
+        element: Element,
+        fill: bytes,
+        stages: Sequence[tuple[Codec, int]],
+    ) -> None: ...
 
 class ChunkMap:
     @property
     def is_read_in_place(self) -> bool: ...
-
     @property
     def is_slow(self) -> bool: ...
 
-def table_map(layout: Layout, storage: Storage, file: bytes, version: int, table: object, read: object | None) -> ChunkMap: ...
-
-def zarr_map(layout: Layout, storage: Storage, metadata_file: bytes, version: int, prefix: bytes, separator: str, is_scalar: bool, chunks_per_shard: Sequence[int], index_at_end: bool, index_has_checksum: bool, read: object | None) -> ChunkMap: ...
-
+def table_map(
+    layout: Layout, storage: Storage, file: bytes, version: int, table: object, read: object | None
+) -> ChunkMap: ...
+def zarr_map(
+    layout: Layout,
+    storage: Storage,
+    metadata_file: bytes,
+    version: int,
+    prefix: bytes,
+    separator: str,
+    is_scalar: bool,
+    chunks_per_shard: Sequence[int],
+    index_at_end: bool,
+    index_has_checksum: bool,
+    read: object | None,
+) -> ChunkMap: ...
 def library_map(arg0: Layout, arg1: Callable, arg2: Counters, /) -> ChunkMap: ...
-
 def memory_map(arg0: Layout, arg1: int, arg2: object, /) -> ChunkMap: ...
-
-def list_hdf5_chunks(arg0: bytes, arg1: int, arg2: Sequence[int], arg3: Sequence[int], arg4: int, arg5: object, /) -> bool: ...
-
+def list_hdf5_chunks(
+    arg0: bytes, arg1: int, arg2: Sequence[int], arg3: Sequence[int], arg4: int, arg5: object, /
+) -> bool: ...
 def set_table_state(arg0: object, arg1: int, /) -> None: ...
 
 class JoinedArray:
-    def __init__(self, parts: Sequence[ChunkMap], cache: ChunkCache | None, keeps_all: bool) -> None: ...
+    def __init__(
+        self, parts: Sequence[ChunkMap], cache: ChunkCache | None, keeps_all: bool
+    ) -> None: ...
 
 class BoxReader:
-    def __init__(self, array: JoinedArray, shape: Sequence[int], conversion: Conversion, overlap: bool) -> None: ...
+    def __init__(
+        self, array: JoinedArray, shape: Sequence[int], conversion: Conversion, overlap: bool
+    ) -> None: ...
 
 class ArraySource(BatchSource):
-    def __init__(self, fields: Sequence[BoxReader], counts: Sequence[int], steps: Sequence[int], origin: Sequence[int], counters: Counters) -> None: ...
-
-    def read(self, arg0: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], arg1: list, /) -> None: ...
-
+    def __init__(
+        self,
+        fields: Sequence[BoxReader],
+        counts: Sequence[int],
+        steps: Sequence[int],
+        origin: Sequence[int],
+        counters: Counters,
+    ) -> None: ...
+    def read(
+        self,
+        arg0: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        arg1: list,
+        /,
+    ) -> None: ...
     def read_one(self, arg0: int, arg1: list, /) -> None: ...
-
-    def announce(self, arg: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], /) -> int: ...
-
+    def announce(
+        self,
+        arg: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        /,
+    ) -> int: ...
     def retire(self, arg: int, /) -> None: ...
 
 class FileSource(BatchSource):
-    def __init__(self, arg0: Sequence[bytes], arg1: bytes, arg2: Converter, arg3: Counters, /) -> None: ...
-
-    def read(self, arg0: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], arg1: list, /) -> None: ...
+    def __init__(
+        self, arg0: Sequence[bytes], arg1: bytes, arg2: Converter, arg3: Counters, /
+    ) -> None: ...
+    def read(
+        self,
+        arg0: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        arg1: list,
+        /,
+    ) -> None: ...
 
 class ConcatSource(BatchSource):
     def __init__(self, arg0: Sequence[BatchSource], arg1: Sequence[int], /) -> None: ...
@@ -374,8 +383,9 @@ class ConcatSource(BatchSource):
 def versions(storage: Storage, names: Sequence[bytes]) -> list[int]: ...
 
 class Staging:
-    def __init__(self, folder: bytes, index_descriptor: int, blocks_descriptor: int, ring_bytes: int) -> None: ...
-
+    def __init__(
+        self, folder: bytes, index_descriptor: int, blocks_descriptor: int, ring_bytes: int
+    ) -> None: ...
     @property
     def last_error(self) -> int: ...
 
@@ -384,9 +394,7 @@ class SlowStorage(Storage):
         """With no origin, names are paths."""
 
     def refresh(self) -> None: ...
-
     def version_and_size(self, name: bytes) -> tuple[int, int]: ...
-
     def read_bytes(self, name: bytes, version: int, offset: int, size_bytes: int) -> bytearray: ...
 
 class ColumnEncoding(enum.Enum):
@@ -401,7 +409,16 @@ class ColumnEncoding(enum.Enum):
     PICKLE = 4
 
 class RecordColumn:
-    def __init__(self, name: str, position: int, encoding: ColumnEncoding, dtype: str, item_bytes: int, shape: Sequence[int], window: int) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        position: int,
+        encoding: ColumnEncoding,
+        dtype: str,
+        item_bytes: int,
+        shape: Sequence[int],
+        window: int,
+    ) -> None: ...
 
 class RecordSchema:
     def __init__(self, stored_sizes: Sequence[int], columns: Sequence[RecordColumn]) -> None: ...
@@ -410,23 +427,37 @@ class Decompressor:
     def __init__(self, brotli_library: bytes, fallback: object) -> None: ...
 
 class ArrayRecordIndex:
-    def __init__(self, storage: Storage, name: bytes, version: int, file_bytes: int, decompressor: Decompressor) -> None: ...
-
+    def __init__(
+        self,
+        storage: Storage,
+        name: bytes,
+        version: int,
+        file_bytes: int,
+        decompressor: Decompressor,
+    ) -> None: ...
     @property
     def records(self) -> int: ...
-
     def __getstate__(self) -> tuple[bytes, bool]: ...
-
     def __setstate__(self, arg: tuple[bytes, bool], /) -> None: ...
 
 class ShardFile:
-    def __init__(self, storage: Storage, name: bytes, index_name: bytes, index_version: int, schema: RecordSchema, decompressor: Decompressor) -> None: ...
+    def __init__(
+        self,
+        storage: Storage,
+        name: bytes,
+        index_name: bytes,
+        index_version: int,
+        schema: RecordSchema,
+        decompressor: Decompressor,
+    ) -> None: ...
 
 class RecordShard:
     pass
 
 class MdsShard(RecordShard):
-    def __init__(self, file: ShardFile, records: int, raw_bytes: int, codec: str, stored_bytes: int) -> None: ...
+    def __init__(
+        self, file: ShardFile, records: int, raw_bytes: int, codec: str, stored_bytes: int
+    ) -> None: ...
 
 class ArrayRecordShard(RecordShard):
     def __init__(self, file: ShardFile, index: ArrayRecordIndex) -> None: ...
@@ -434,31 +465,27 @@ class ArrayRecordShard(RecordShard):
 class RecordGrouping:
     @property
     def starts(self) -> bytes: ...
-
     @property
     def largest_bytes(self) -> int: ...
-
     @property
     def total_bytes(self) -> int: ...
-
     @property
     def needs_whole_groups(self) -> bool: ...
-
     @property
     def table_bytes(self) -> int: ...
 
 class RecordReader:
     @staticmethod
     def of(shards: Sequence[RecordShard], counters: Counters) -> RecordReader: ...
-
     def use_cache(self, cache: ChunkCache, keeps_single_records: bool) -> None: ...
-
     def grouping(self) -> RecordGrouping: ...
-
     def read(self, indices: Sequence[int], seed: int) -> list: ...
-
-    def announce(self, indices: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> int: ...
-
+    def announce(
+        self,
+        indices: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+    ) -> int: ...
     def retire(self, ticket: int) -> None: ...
 
 class RecordField:
