@@ -1,10 +1,13 @@
 import multiprocessing
+import signal
 
 import pytest
 import torch
 
 pytest.register_assert_rewrite("loader_kit")
 
+# A shell's background job ignores Ctrl-C, and so would the scripts to which tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tests that name no start method hand closures to torch's loader. Python 3.14 has another default.
 multiprocessing.set_start_method("fork", force=True)
 # Workers from a fork server then start in a moment, and take the same path as spawned ones.
