@@ -62,7 +62,7 @@ def comparisons(grouped):
         best = {row.kind: row for row in reversed(rows)}
         ours = [row for row in rows if row.kind == "fastloader"]
         for row in ours if len(ours) < len(rows) else []:
-            variant = row.contender.removeprefix("fastloader").strip(", ")
+            variant = row.contender.removeprefix("fastloader").strip(", ") or "default"
             yield f"{name} ({variant})" if len(ours) > 1 else name, row, best
 
 
