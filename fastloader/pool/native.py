@@ -1,8 +1,10 @@
 """The native lane: C++ threads that fill whole batches, with no Python and no other process."""
 
+import ctypes
 import dataclasses
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -110,7 +112,8 @@ class NativePool(Pool):
         waiter = threading.Thread(target=join, args=(self._current,), daemon=True)
         try:
             waiter.start()
-        except RuntimeError:  # The interpreter is exiting.
-            join(None)
+        except RuntimeError:  # The interpreter is exiting, and dropping a worker would join it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((workers, self._current)))
+            time.sleep(wait_s)
         else:
             waiter.join(wait_s)

@@ -24,6 +24,8 @@ from fastloader.transport import unpack
 from fastloader.transport.stacking import Stacker, is_plain
 
 _ALIGNMENT = 64
+# As in torch. From 5 on, an array keeps a foreign byte order, and stays read-only if it was.
+_PROTOCOL = pickle.DEFAULT_PROTOCOL
 _REGISTERED: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
@@ -108,10 +110,9 @@ class Packer:
                 torch.Tensor: self._reduce_tensor,
             }
             self._reducers = {**copyreg.dispatch_table, **_REGISTERED, **ours}
-        # Protocol 4, as in torch: with 5, a read-only array would arrive read-only.
-        pickler = pickle.Pickler(stream, 4)
+        pickler = pickle.Pickler(stream, _PROTOCOL)
         if self._known:
-            pickler = _Pickler(stream, 4)
+            pickler = _Pickler(stream, _PROTOCOL)
             pickler.known = self._known
         pickler.dispatch_table = self._reducers
         return pickler
@@ -122,9 +123,10 @@ class Packer:
     def _reduce_array(self, array: np.ndarray) -> Any:
         if np.ndarray in _REGISTERED:
             return _REGISTERED[np.ndarray](array)
-        # NumPy's own pickle also turns a foreign byte order into this machine's.
         is_plain_numbers = array.dtype.kind in "biufc" and array.dtype.isnative
-        return self._as_leaf(array) if is_plain_numbers else array.__reduce__()
+        if is_plain_numbers and (array.flags.writeable or _PROTOCOL < 5):
+            return self._as_leaf(array)
+        return array.__reduce_ex__(_PROTOCOL)
 
     def _as_leaf(self, leaf: Any) -> Any:
         self._objects.append(leaf)

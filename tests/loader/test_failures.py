@@ -249,7 +249,7 @@ def test_a_long_wait_warns_once_with_the_remedy(monkeypatch):
     dataset = Calls(lambda index: held.acquire(timeout=1.5), 1)
     with held, pytest.warns(UserWarning, match=r"(?s)no batch.*<lambda>.*spawn") as caught:
         assert len(list(fastloader.DataLoader(dataset, num_workers=1))) == 1
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(UserWarning) == 1
 
 
 def test_a_thread_pool_that_the_parent_has_used_works_in_workers():

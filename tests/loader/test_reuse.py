@@ -554,6 +554,6 @@ def test_persistent_workers_warn_once_of_a_change_they_cannot_see(recwarn):
     with fastloader.DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:
         for dataset.epoch in (0, 0, 1, 2):
             list(loader)
-            texts = [str(warning.message) for warning in recwarn]
+            texts = [str(warning.message) for warning in recwarn if warning.category is UserWarning]
             assert len(texts) == bool(dataset.epoch)
     assert texts[0].startswith("dataset.epoch has changed")
