@@ -358,6 +358,7 @@ def test_ctrl_c(tmp_path, caught):
 def test_a_forked_child_leaves_its_parents_workers_alone(tmp_path):
     source = """
         import os, sys, torch, fastloader
+        torch.multiprocessing.set_start_method("fork")
         loader = fastloader.DataLoader(torch.arange(20.0).repeat(10_000, 1).T, num_workers=2)
         iterator = iter(loader)
         first = next(iterator)

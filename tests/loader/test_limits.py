@@ -21,6 +21,7 @@ from fastloader import PackedList, resources
 SCALE = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 PRELUDE = """
 import os, resource, torch, fastloader
+torch.multiprocessing.set_start_method("fork")
 class Filled:
     def __init__(self, length, size):
         self.length, self.size = length, size
