@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import signal
 
@@ -12,6 +13,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 multiprocessing.set_start_method("fork", force=True)
 # Workers from a fork server then start in a moment, and take the same path as spawned ones.
 multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_garbage_from_other_modules():
+    """A file that an earlier test left to the collector makes workers fork again when it closes."""
+    gc.collect()
 
 
 def pytest_collection_modifyitems(items):

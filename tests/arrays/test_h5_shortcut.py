@@ -161,7 +161,7 @@ def test_workers_use_it_and_are_kept(tmp_path, monkeypatch, start_method, swmr):
             values, used_h5py = epoch(loader)
             assert_same(values, VALUES)
             assert not used_h5py.any()
-        assert (loader.stats().worker_starts, len(listed)) == (1, 1)
+        assert (loader.stats().worker_starts, len(listed)) == (1, 1), loader.stats().refreshes
     assert dataset[0][1]  # The parent's h5py is as it was.
 
 
