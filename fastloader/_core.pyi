@@ -45,6 +45,20 @@ def gather(target: int, sources: Sequence[int], each_bytes: int) -> None:
     Copies blocks of one size to consecutive places. The caller vouches for them.
     """
 
+def gather_rows(
+    target: int,
+    target_rows: int,
+    row_bytes: int,
+    source: int,
+    source_rows: int,
+    step_bytes: int,
+    rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order="C", writable=False)],
+    places: Annotated[NDArray[numpy.int64], dict(shape=(None,), order="C", writable=False)] | None,
+) -> bool:
+    """
+    Copies rows to their places, or in order. Returns false for one out of range.
+    """
+
 def view_at(address: int, size_bytes: int, /) -> memoryview:
     """The bytes at an address. The caller keeps them alive."""
 
@@ -55,17 +69,25 @@ class Kind(enum.Enum):
 
     TASK = 2
 
-    END = 3
+    HELP = 3
 
-    EXIT = 4
+    PAUSE = 4
 
-    BATCH = 5
+    RESUME = 5
 
-    ERROR = 6
+    END = 6
 
-    EXHAUSTED = 7
+    EXIT = 7
 
-    DONE = 8
+    BATCH = 8
+
+    ERROR = 9
+
+    EXHAUSTED = 10
+
+    NOTE = 11
+
+    DONE = 12
 
 class Timing:
     def __init__(self) -> None: ...
@@ -104,6 +126,7 @@ class Port:
         self, exchange: int, capacity: int, ring: int, worker: int, owner: int
     ) -> None: ...
     def receive(self, timeout_s: float) -> Message | None: ...
+    def await_turn(self, answered: int, timeout_s: float) -> None: ...
     def acquire(self, size_bytes: int) -> Lease: ...
     def send(
         self, kind: Kind, position: int, body: bytes, slots: Sequence[Lease], timing: Timing
@@ -124,12 +147,19 @@ class Dispatcher:
     def dead_workers(self) -> list[int]: ...
     def began(self, arg: int, /) -> bool: ...
     def sample_at(self, arg: int, /) -> int: ...
-    def set_cancelled(self, arg: bool, /) -> None: ...
+    def set_cancelled(self, value: bool) -> None: ...
     def set_pinned(self) -> None: ...
     def close(self) -> None: ...
 
+class SharedBatch:
+    @staticmethod
+    def create() -> SharedBatch: ...
+    def expect(self, position: int, threads: int) -> None: ...
+    @property
+    def helped(self) -> int: ...
+
 class NativeWorker:
-    def __init__(self, arg0: Dispatcher, arg1: int, /) -> None: ...
+    def __init__(self, arg0: Dispatcher, arg1: int, arg2: SharedBatch, /) -> None: ...
     def set_source(self, source: BatchSource | None) -> None: ...
     def join(self) -> None: ...
 
@@ -141,6 +171,9 @@ class Permutation:
     def __init__(self, size: int, seed: int) -> None: ...
     def take(self, count: int) -> list[int]: ...
 
+def as_int64(numbers: list) -> bytearray | None:
+    """Their bytes, or None unless all are plain ints that fit."""
+
 def exit_with(pid: int) -> None: ...
 def process_alive(pid: int) -> bool: ...
 def yield_to_waker() -> None: ...
@@ -149,6 +182,7 @@ def is_own_descriptor(number: int) -> bool: ...
 class Descriptor:
     def fileno(self) -> int: ...
 
+def make_pipe() -> tuple[Descriptor, Descriptor]: ...
 def duplicate(number: int) -> Descriptor: ...
 def anonymous_file(label: str) -> Descriptor: ...
 def stack(samples: object, target: object, exchange_api: object) -> bool:
@@ -162,6 +196,70 @@ def scatter(
     """
     Copies each (offset, size) after `start` to an address that the caller vouches for.
     """
+
+class Aspect(enum.Enum):
+    INSTANCE = 0
+
+    LIST = 1
+
+    TUPLE = 2
+
+    DICT = 3
+
+    SET = 4
+
+    HELD = 5
+
+    ITEMS = 6
+
+    NAMESPACE = 7
+
+    VALUE = 8
+
+class Plan:
+    def __init__(
+        self,
+        *,
+        is_constant: bool = False,
+        is_instance: bool = False,
+        has_dict: bool = False,
+        is_visited: bool = False,
+        content: Aspect | None = None,
+        slots: tuple = (),
+    ) -> None: ...
+
+class Tape:
+    def __init__(
+        self, plan_of: object, bookkeeping: object, missing: object, budget_s: float
+    ) -> None: ...
+    def advance(self) -> list[int]: ...
+    def add(
+        self, node: int, aspect: Aspect, read: object, flags: int, followed: object | None
+    ) -> int: ...
+    def spend(self, seconds: float, node: int) -> bool: ...
+    def release(self) -> None: ...
+    def next_change(self, start: int, skipped_flags: int, required_flags: int) -> int | None: ...
+    def first_difference(self, other: Tape) -> int | None: ...
+    def items(self, entry: int, with_nodes: bool) -> list: ...
+    def item_constant(self, entry: int, place: int) -> object: ...
+    def at(self, node: int) -> object: ...
+    def source(self, node: int) -> tuple[int, int]: ...
+    def contains(self, object: object | None) -> bool: ...
+    def node_of(self, arg: int, /) -> int: ...
+    def aspect_of(self, arg: int, /) -> Aspect: ...
+    def count_of(self, arg: int, /) -> int: ...
+    def __len__(self) -> int: ...
+    @property
+    def cost_s(self) -> float: ...
+    @property
+    def oversized(self) -> int | None: ...
+
+    PARENT_ONLY: int = 1
+
+    SLOW: int = 2
+
+def digest_at(address: int, size_bytes: int, threads: int) -> int:
+    """The caller keeps the bytes alive."""
 
 class FileChanged(OSError):
     pass

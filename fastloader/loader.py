@@ -30,12 +30,17 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         num_workers: Also "auto", which finds the count while running and seeds each batch by its
             place in the epoch.
         reuse_workers: Keep workers between passes, wherever that cannot show in the results.
-            False gives torch's worker lifetimes.
+            False gives torch's worker lifetimes. "always" is your promise that the dataset, its
+            code and its files do not change: nothing is compared, and each pass is begun early.
         worker_mode: "process", "thread" (for map-style datasets that wait on I/O or release the
             GIL), or "auto": C++ threads for fastloader's own datasets, else processes.
         device: Batches arrive on this device. For CUDA they are copied ahead on a side stream.
         max_restarts: How many dead workers a pass may replace, redoing their batches.
+        shortcuts: Give the exact result of code that is recognised, such as a TensorDataset or an
+            h5py read, by a faster way. False runs all of it as written.
     """
+
+    shortcuts = True  # For a loader that an earlier release pickled.
 
     def __init__(
         self,
@@ -57,10 +62,11 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        reuse_workers: bool = True,
+        reuse_workers: bool | Literal["always"] = True,
         worker_mode: Literal["auto", "process", "thread"] = "auto",
         device: torch.device | str | int | None = None,
         max_restarts: int = 0,
+        shortcuts: bool = True,
     ) -> None:
         super().__init__(
             dataset,
@@ -86,6 +92,7 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         self.worker_mode = worker_mode
         self.device = device
         self.max_restarts = max_restarts
+        self.shortcuts = shortcuts
         self._session = Session()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -177,6 +184,11 @@ def _check_worker_mode(loader: DataLoader[Any], value: Any) -> None:
         )
 
 
+def _check_reuse_workers(loader: DataLoader[Any], value: Any) -> None:
+    if isinstance(value, str) and value != "always":
+        raise ValueError(f'reuse_workers must be True, False or "always", not {value!r}')
+
+
 def _check_max_restarts(loader: DataLoader[Any], value: Any) -> None:
     if not hasattr(value, "__index__") or operator.index(value) < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {value!r}")
@@ -191,6 +203,7 @@ def _check_device(loader: DataLoader[Any], value: Any) -> None:
 
 
 _CHECKS = {
+    "reuse_workers": _check_reuse_workers,
     "worker_mode": _check_worker_mode,
     "max_restarts": _check_max_restarts,
     "device": _check_device,

@@ -19,7 +19,7 @@ from fastloader.callers import callers
 from fastloader.epoch.chance import sampler_chain
 from fastloader.loader import DataLoader
 
-_OWN_ARGUMENTS = ("reuse_workers", "worker_mode", "device", "max_restarts")
+_OWN_ARGUMENTS = ("reuse_workers", "worker_mode", "device", "max_restarts", "shortcuts")
 _OWN_ATTRIBUTES = frozenset({*_OWN_ARGUMENTS, "_session"})
 _MAX_CALLERS = 8
 

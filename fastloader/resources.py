@@ -1,5 +1,6 @@
 """The CPUs and memory that this process may count on."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -67,6 +68,43 @@ def private_bytes(pid: int) -> int:
     return (_field(Path(f"/proc/{pid}/smaps_rollup"), "Private_Dirty:") or 0) * 1024
 
 
+def anonymous_bytes(pid: int) -> int | None:
+    """The resident memory of a process that is no file's: what a fork of it shares with it."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            _, resident, of_files, *_ = file.read(256).split()
+    except OSError:
+        return None
+    return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def shared_dirty_bytes(pid: int) -> int | None:
+    """What a process has written and shares with another. It takes about 5 ms for each GiB."""
+    size_kib = _field(Path(f"/proc/{pid}/smaps_rollup"), "Shared_Dirty:")
+    return None if size_kib is None else size_kib * 1024
+
+
+def page_faults(pid: int) -> int:
+    """Those that read no disk, so far."""
+    words = " ".join(_read(Path(f"/proc/{pid}/stat"))).rpartition(")")[2].split()
+    return int(words[7]) if words else 0
+
+
+def shared_address_bounds() -> list[int] | None:
+    """Where each mapping starts and ends, in order, that is shared or a file's and read-only."""
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            rows = [line.split(None, 5) for line in file]
+    except OSError:
+        return None
+    return [
+        int(bound, 16)
+        for bounds, access, _, _, inode, *_ in rows
+        if access.endswith(b"s") or (b"w" not in access and inode != b"0")
+        for bound in bounds.split(b"-")
+    ]
+
+
 def local_ranks() -> int:
     """The training processes on this machine, as their launcher tells."""
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
@@ -83,3 +121,9 @@ def local_ranks() -> int:
 
 def cpus_per_rank() -> int:
     return max(1, math.ceil(usable_cpus() / local_ranks()))
+
+
+@functools.cache
+def usual_cpus() -> int:
+    """`cpus_per_rank` as it was when first asked, for a hint on a path where time counts."""
+    return cpus_per_rank()

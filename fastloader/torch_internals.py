@@ -1,7 +1,8 @@
 """The only module that knows torch's private names."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 
 __all__ = ["ExceptionWrapper"]
+
+Rule = TypeVar("Rule")
 
 collate = _collate.collate
 collate_registry = _collate.default_collate_fn_map
@@ -28,9 +31,22 @@ def collates_arrays_as_stock() -> bool:
     """Whether default_collate still treats numbers, arrays and plain containers as it shipped."""
     plain = (tuple, list, dict, *np.ScalarType)
     added = collate_registry.keys() - _STOCK_REGISTRY.keys()
-    return all(collate_registry.get(kind) is rule for kind, rule in _STOCK_REGISTRY.items()) and (
-        not any(issubclass(each, kind) for kind in added for each in plain)
-    )
+    return all(
+        _stock_behind(collate_registry.get(kind)) is rule for kind, rule in _STOCK_REGISTRY.items()
+    ) and not any(issubclass(each, kind) for kind in added for each in plain)
+
+
+def _stock_behind(rule: Any) -> Any:
+    """A worker of ours puts in rules of its own, which say whose results they give."""
+    return getattr(rule, "_fastloader_stands_for", rule)
+
+
+def standing_for(stock_rule: Any) -> Callable[[Rule], Rule]:
+    def mark(rule: Rule) -> Rule:
+        vars(rule)["_fastloader_stands_for"] = stock_rule
+        return rule
+
+    return mark
 
 
 def pin(batch: Any) -> Any:
@@ -44,6 +60,11 @@ def is_profiling() -> bool:
 def active_modes() -> tuple[int, int]:
     """How many function and dispatch modes, such as `with torch.device(...)`, are in force."""
     return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+
+
+def without_subclass_hooks() -> Any:
+    """A context in which a tensor's methods ignore its subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def index_sampler(loader: DataLoader) -> Any:
@@ -114,10 +135,6 @@ class IteratorBase(StockIterator):
 def reported_length(loader: DataLoader) -> int | None:
     """What `len(loader)` was told by an iterable dataset, if anyone asked."""
     return loader._IterableDataset_len_called
-
-
-def persistent_iterator(loader: DataLoader) -> Any:
-    return loader._iterator
 
 
 # Lightning ends a loader's workers by setting this attribute to None.

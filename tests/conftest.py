@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-pytest.register_assert_rewrite("loader_kit")
+pytest.register_assert_rewrite("loader_kit", "reuse_kit", "isolation")
 
 # A shell's background job ignores Ctrl-C, and so would the scripts to which tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,6 +14,7 @@ PYTHON_LAYERS = [
     {"handles", "packed_list", "stats", "storage", "transport"},
     {"formats", "reuse"},
     {"data", "pool"},
+    {"shortcuts"},
     {"epoch"},
     {"loader"},
     {"integrations", "patching"},

@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   nb::class_<fastloader::BatchSource>(module, "BatchSource");
   bind_pool(module);
   bind_compact(module);
+  bind_reuse(module);
   bind_read(module);
   bind_records(module);
 }

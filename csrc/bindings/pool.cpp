@@ -64,16 +64,32 @@ std::optional<nb::list> fetch_samples(nb::handle dataset, nb::handle indices, Ti
   return samples;
 }
 
+std::optional<nb::bytearray> as_int64(nb::list numbers) {
+  std::vector<std::int64_t> values;
+  values.reserve(numbers.size());
+  for (nb::handle number : numbers) {
+    int overflow = 0;
+    if (!PyLong_CheckExact(number.ptr())) return std::nullopt;
+    values.push_back(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
+    if (overflow) return std::nullopt;
+  }
+  return nb::bytearray(values.data(), values.size() * sizeof(std::int64_t));
+}
+
 void bind_messages(nb::module_& module) {
   nb::enum_<Kind>(module, "Kind")
       .value("BEGIN", Kind::kBegin)
       .value("REWIND", Kind::kRewind)
       .value("TASK", Kind::kTask)
+      .value("HELP", Kind::kHelp)
+      .value("PAUSE", Kind::kPause)
+      .value("RESUME", Kind::kResume)
       .value("END", Kind::kEnd)
       .value("EXIT", Kind::kExit)
       .value("BATCH", Kind::kBatch)
       .value("ERROR", Kind::kError)
       .value("EXHAUSTED", Kind::kExhausted)
+      .value("NOTE", Kind::kNote)
       .value("DONE", Kind::kDone);
 
   nb::class_<Timing>(module, "Timing")
@@ -104,6 +120,7 @@ void bind_ends(nb::module_& module) {
           },
           "exchange"_a, "capacity"_a, "ring"_a, "worker"_a, "owner"_a)
       .def("receive", &Port::receive, "timeout_s"_a, WithoutGil())
+      .def("await_turn", &Port::await_turn, "answered"_a, "timeout_s"_a, WithoutGil())
       .def("acquire", &Port::acquire, "size_bytes"_a, WithoutGil())
       .def(
           "send",
@@ -142,15 +159,20 @@ void bind_ends(nb::module_& module) {
            [](const Dispatcher& self, int worker) {
              return self.exchange()->channel(worker).sample_at.load();
            })
-      .def("set_cancelled",
-           [](Dispatcher& self, bool value) { self.exchange()->shared().cancelled = value; })
+      .def("set_cancelled", &Dispatcher::set_cancelled, "value"_a)
       .def("set_pinned", [](Dispatcher& self) { self.exchange()->shared().pinned = true; })
       .def("close", &Dispatcher::close);
 
+  nb::class_<SharedBatch>(module, "SharedBatch")
+      .def_static("create", [] { return std::make_shared<SharedBatch>(); })
+      .def("expect", &SharedBatch::expect, "position"_a, "threads"_a)
+      .def_prop_ro("helped", &SharedBatch::helped);
+
   nb::class_<NativeWorker>(module, "NativeWorker")
       .def("__init__",
-           [](NativeWorker* self, Dispatcher& pool, int worker) {
-             new (self) NativeWorker(Port(pool.exchange(), pool.ring(), worker, pool.open(worker)));
+           [](NativeWorker* self, Dispatcher& pool, int worker, SharedBatch& first_batch) {
+             new (self) NativeWorker(Port(pool.exchange(), pool.ring(), worker, pool.open(worker)),
+                                     first_batch.shared_from_this());
            })
       .def("set_source", &NativeWorker::set_source, "source"_a.none())
       .def("join", &NativeWorker::join, WithoutGil());
@@ -167,12 +189,15 @@ void bind_pool(nb::module_& module) {
   nb::class_<Permutation>(module, "Permutation")
       .def(nb::init<std::uint32_t, std::uint64_t>(), "size"_a, "seed"_a)
       .def("take", &Permutation::take, "count"_a);
+  module.def("as_int64", &as_int64, "numbers"_a,
+             "Their bytes, or None unless all are plain ints that fit.");
   module.def("exit_with", &exit_with, "pid"_a);
   module.def("process_alive", &os::process_alive, "pid"_a);
   module.def("yield_to_waker", &os::yield_to_waker);
   module.def("is_own_descriptor", &os::is_own_descriptor, "number"_a);
 
   nb::class_<os::Descriptor>(module, "Descriptor").def("fileno", &os::Descriptor::number);
+  module.def("make_pipe", &os::make_pipe);
   module.def("duplicate", &os::duplicate, "number"_a);
   module.def("anonymous_file", &os::anonymous_file, "label"_a);
 }

@@ -1,5 +1,7 @@
 #include "ring/ring.h"
 
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -36,6 +38,34 @@ void gather(std::uintptr_t target, const std::vector<std::uintptr_t>& sources,
   }
 }
 
+using Numbers = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig>;
+
+bool gather_rows(std::uintptr_t target, std::int64_t target_rows, std::size_t row_bytes,
+                 std::uintptr_t source, std::int64_t source_rows, std::size_t step_bytes,
+                 const Numbers& rows, const std::optional<Numbers>& places) {
+  constexpr std::size_t kAhead = 8;  // Shuffled rows miss the cache, and can wait side by side.
+  const std::size_t count = rows.size(), total_bytes = row_bytes * target_rows;
+  if (places && places->size() != count) return false;
+  const auto row_at = [&](std::size_t i) {
+    const std::int64_t row = rows.data()[i];
+    return row < 0 ? row + source_rows : row;
+  };
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (total_bytes >= 1 << 20) unlocked.emplace();
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::int64_t row = row_at(i), place = places ? places->data()[i] : std::int64_t(i);
+    if (row < 0 || row >= source_rows || place < 0 || place >= target_rows) return false;
+    if (i + kAhead < count) {
+      __builtin_prefetch(reinterpret_cast<void*>(source + row_at(i + kAhead) * step_bytes));
+    }
+    if (row_bytes == 0) continue;
+    copy_into_batch(reinterpret_cast<std::byte*>(target + place * row_bytes),
+                    reinterpret_cast<const std::byte*>(source + row * step_bytes), row_bytes,
+                    total_bytes);
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_ring(nb::module_& module) {
@@ -63,6 +93,9 @@ void bind_ring(nb::module_& module) {
   module.def("held_leases", &Ring::held_leases);
   module.def("gather", &gather, "target"_a, "sources"_a, "each_bytes"_a,
              "Copies blocks of one size to consecutive places. The caller vouches for them.");
+  module.def("gather_rows", &gather_rows, "target"_a, "target_rows"_a, "row_bytes"_a, "source"_a,
+             "source_rows"_a, "step_bytes"_a, "rows"_a, "places"_a.none(),
+             "Copies rows to their places, or in order. Returns false for one out of range.");
   module.def(
       "view_at",
       [](std::uintptr_t address, Py_ssize_t size_bytes) {

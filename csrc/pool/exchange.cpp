@@ -79,6 +79,22 @@ void Port::send(Header header, std::string_view body, const std::vector<Lease*>&
     channel_.wants_room = false;
   }
   shared.consumer_bell.ring();
+  if (header.kind == Kind::kNote || header.kind == Kind::kDone) return;
+  ++shared.answered;
+  if (shared.awaiting_turns) os::wake_all(shared.answered);
+}
+
+void Port::await_turn(std::uint32_t answered, double timeout_s) {
+  auto& shared = exchange_->shared();
+  const double deadline_s = os::monotonic_s() + timeout_s;
+  ++shared.awaiting_turns;
+  for (;;) {
+    const std::uint32_t seen = shared.answered;
+    const double left_s = deadline_s - os::monotonic_s();
+    if (seen >= answered || shared.cancelled || left_s <= 0) break;
+    os::wait_while(shared.answered, seen, left_s);
+  }
+  --shared.awaiting_turns;
 }
 
 Dispatcher::Dispatcher(int capacity, std::shared_ptr<Ring> ring)
@@ -160,9 +176,17 @@ std::vector<int> Dispatcher::dead_workers_if_due(double interval_s) {
   return dead_workers();
 }
 
+void Dispatcher::set_cancelled(bool value) {
+  auto& shared = exchange_->shared();
+  shared.cancelled = value;
+  shared.answered = value ? shared.answered + 1 : 0;  // A sleeper wakes only for a new value.
+  if (value && shared.awaiting_turns) os::wake_all(shared.answered);
+}
+
 void Dispatcher::close() {
   auto& shared = exchange_->shared();
-  shared.cancelled = shared.closed = true;
+  shared.closed = true;
+  set_cancelled(true);
   for (int worker = 0; worker < used_seats_; ++worker)
     exchange_->channel(worker).worker_bell.ring();
   shared.consumer_bell.ring();

@@ -33,9 +33,11 @@ class Exchange {
   struct Shared {
     Doorbell consumer_bell;
     std::atomic<std::uint64_t> arrivals;
-    std::atomic<bool> cancelled;  // Workers drop their tasks, between samples.
-    std::atomic<bool> closed;     // Nobody will read or send again.
-    std::atomic<bool> pinned;     // The ring is registered with a GPU: do not trim it when idle.
+    std::atomic<std::uint32_t> answered;        // Tasks, since the consumer began the pass.
+    std::atomic<std::uint32_t> awaiting_turns;  // Workers that sleep on `answered`.
+    std::atomic<bool> cancelled;                // Workers drop their tasks, between samples.
+    std::atomic<bool> closed;                   // Nobody will read or send again.
+    std::atomic<bool> pinned;  // The ring is registered with a GPU: do not trim it when idle.
   };
 
   int descriptor() const { return file_.number(); }
@@ -57,6 +59,8 @@ class Port {
   // Empty after the timeout; a negative one is no limit. kExit once the pool is closed.
   std::optional<Message> receive(double timeout_s);
   void send(Header header, std::string_view body, const std::vector<Lease*>& slots);
+  // Sleeps until `answered` tasks of the pass have been, it is cancelled, or the time is up.
+  void await_turn(std::uint32_t answered, double timeout_s);
   Lease acquire(std::size_t size_bytes) { return ring_->acquire(size_bytes, owner_); }
 
   const std::atomic<bool>& cancelled() const { return exchange_->shared().cancelled; }
@@ -97,6 +101,8 @@ class Dispatcher {
   // The same, but none if the last look was less than `interval_s` ago.
   std::vector<int> dead_workers_if_due(double interval_s);
 
+  // True makes workers drop their tasks. False begins a pass.
+  void set_cancelled(bool value);
   // Makes every worker's next receive a kExit.
   void close();
 

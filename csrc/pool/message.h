@@ -15,12 +15,16 @@ enum class Kind : std::uint32_t {
   kBegin,   // Start a pass.
   kRewind,  // Start another pass with the state that the last one left.
   kTask,
-  kEnd,  // End the pass, and answer kDone.
+  kHelp,    // To a native worker: take a share of the pass's first batch.
+  kPause,   // The pass was begun on a guess, and its next task may be long in coming.
+  kResume,  // The guess was right.
+  kEnd,     // End the pass, and answer kDone.
   kExit,
   // From a worker.
   kBatch,
   kError,
   kExhausted,  // Its iterable dataset has no batch for this task or any later one.
+  kNote,       // Something that the consumer should know. It belongs to no task.
   kDone,       // It is ready, or has acted on kRewind or kEnd. The body says why it now exits.
 };
 

@@ -2,12 +2,18 @@
 
 namespace fastloader {
 
-NativeWorker::NativeWorker(Port port)
-    : port_(std::move(port)), thread_(std::make_unique<std::thread>([this] { run(); })) {}
+NativeWorker::NativeWorker(Port port, std::shared_ptr<SharedBatch> first_batch)
+    : port_(std::move(port)),
+      first_batch_(std::move(first_batch)),
+      thread_(std::make_unique<std::thread>([this] { run(); })) {}
 
 void NativeWorker::join() {
   // A fork copies this object, but not its thread.
-  if (pid_ != os::process_id()) static_cast<void>(thread_.release());
+  if (pid_ != os::process_id()) {
+    static_cast<void>(thread_.release());
+    // Nor the waiters on its condition variable, for which the destructor would wait.
+    static_cast<void>(new auto(first_batch_));
+  }
   if (thread_ && thread_->joinable()) thread_->join();
 }
 
@@ -25,9 +31,14 @@ void NativeWorker::run() {
         if (!port_.cancelled()) fill(message, pass_seed);
         continue;
       }
+      if (header.kind == Kind::kHelp) {
+        first_batch_->help(port_.cancelled());
+        continue;
+      }
       pass_seed = static_cast<std::uint64_t>(header.position);
       if (header.kind != Kind::kBegin) port_.send({Kind::kDone, header.position, 0, {}}, {}, {});
     } catch (const std::exception& error) {
+      first_batch_->give_up(header.position);
       const std::string_view cause = error.what();
       port_.send({Kind::kError, header.position, 0, {}}, cause.substr(0, 4096), {});
     }
@@ -56,7 +67,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
                                   ? small.emplace_back(size_bytes).data()
                                   : large.emplace_back(port_.acquire(size_bytes)).data());
   }
-  source.fill(request);
+  first_batch_->fill(task.header.position, source, request);
   if (port_.cancelled()) return;
 
   std::string body;

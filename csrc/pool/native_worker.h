@@ -9,12 +9,14 @@
 
 #include "pool/batch_source.h"
 #include "pool/exchange.h"
+#include "pool/shared_batch.h"
 
 namespace fastloader {
 
 class NativeWorker {
  public:
-  explicit NativeWorker(Port port);
+  // `first_batch` is the same for all workers of a pool.
+  NativeWorker(Port port, std::shared_ptr<SharedBatch> first_batch);
   ~NativeWorker() { join(); }
 
   // The pool must be closed by now. Waits for the batch being filled, if any.
@@ -28,6 +30,7 @@ class NativeWorker {
   void fill(const Message& task, std::uint64_t pass_seed);
 
   Port port_;
+  std::shared_ptr<SharedBatch> first_batch_;
   std::atomic<BatchSource*> source_{nullptr};
   const int pid_ = os::process_id();
   std::unique_ptr<std::thread> thread_;

@@ -12,7 +12,7 @@ from typing import Any
 from fastloader.callers import callers
 from fastloader.loader import DataLoader
 from fastloader.patching import patch
-from fastloader.reuse.origin import Origin, of_module
+from fastloader.reuse.origin import is_local
 from fastloader.stats.recorder import Recorder
 from fastloader.stats.report import Stats, report
 
@@ -61,7 +61,7 @@ def _note(loader: DataLoader[Any]) -> None:
     if sighting := _by_recorder.get(recorder):
         sighting.loader = weakref.ref(loader)
         return
-    users = (frame for name, frame in callers(_MAX_CALLERS) if of_module(name) is Origin.USER)
+    users = (frame for name, frame in callers(_MAX_CALLERS) if _is_users(name))
     frame = next(users, None)
     place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "?"
     seen = _sightings[place, type(loader.dataset).__name__]
@@ -103,3 +103,8 @@ def _describe(loader: dict[str, Any]) -> str:
     which = "the loader" if loader["number"] == 1 else f"loader {loader['number']}"
     heading = f"fastloader{rank}: {which} of {loader['dataset']} first used at {loader['used_at']}"
     return f"\n{heading}\n{loader['stats']}\n"
+
+
+def _is_users(module_name: str) -> bool:
+    is_ours = module_name.partition(".")[0] == "fastloader"
+    return module_name == "__main__" or (is_local(module_name) and not is_ours)

@@ -59,9 +59,6 @@ class NativePlan:
             return list(tensors)
         return dict(zip(self.keys, tensors, strict=True))
 
-    def begin(self, sampler: object) -> None:
-        """Nothing to do: the engine notices reading in order, and samplers announce theirs."""
-
 
 class NativeDataset(data.Dataset[Any]):
     """The base of the datasets that C++ can read."""

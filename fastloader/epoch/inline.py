@@ -1,5 +1,6 @@
 """The iterator for num_workers=0."""
 
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,15 @@ from fastloader.epoch.chance import Dice
 from fastloader.epoch.lanes import plain_job
 from fastloader.epoch.progress import Order, dice_before_iter
 from fastloader.pool.fetch import StreamFetcher, make_fetcher
+from fastloader.stats.recorder import Recorder
 
 if TYPE_CHECKING:
     from fastloader.epoch.session import Session
     from fastloader.loader import DataLoader
+
+
+def _deliver(recorder: Recorder, note: Any) -> None:
+    note.deliver(recorder)
 
 
 class InlineIterator(Iterator):
@@ -34,7 +40,13 @@ class InlineIterator(Iterator):
         else:
             self._order = resume.order
         self.first_sampler_iterator = None
-        self._fetcher = make_fetcher(plain_job(loader), None, self._progress.streams.get(0))
+        job = plain_job(loader)
+        session.add_shortcuts(loader, job, in_processes=False)
+        if job.shortcuts is not None:
+            job.make_batch = job.shortcuts.batch_maker(
+                job, partial(_deliver, session.recorder), None
+            )
+        self._fetcher = make_fetcher(job, None, self._progress.streams.get(0))
         if isinstance(self._fetcher, StreamFetcher):
             self._progress.live_stream = self._fetcher
         session.recorder.describe_pool("inline", "", 0)

@@ -48,6 +48,11 @@ def is_tuned(loader: "DataLoader") -> bool:
     return isinstance(loader.num_workers, AutoWorkers) and not is_stream
 
 
+def is_promised(loader: "DataLoader") -> bool:
+    """Persistent workers are torch's own kind of promise, and keep their state."""
+    return loader.reuse_workers == "always" and not loader.persistent_workers
+
+
 @dataclass
 class Lane:
     job: Job
@@ -69,7 +74,7 @@ def choose_lane(loader: "DataLoader") -> Lane:
         name = (loader.multiprocessing_context or multiprocessing).get_start_method()
         remark = f"{name}; not native: {remark}" if remark else name
     capacity = MAX_WORKERS if is_tuned(loader) else int(loader.num_workers)
-    return Lane(job, Spec(name, capacity, loader.reuse_workers), remark)
+    return Lane(job, Spec(name, capacity, bool(loader.reuse_workers), is_promised(loader)), remark)
 
 
 def _native_job(loader: "DataLoader", job: Job) -> NativeJob | str:

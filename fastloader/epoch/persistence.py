@@ -2,17 +2,25 @@
 
 from typing import Any
 
-from fastloader.reuse import snapshot
+from fastloader.reuse.snapshot import Scope, Snapshot
 from fastloader.reuse.walk import take_snapshot
+
+# Enough to notice `dataset.epoch = 3`.
+_GLANCE = Scope(
+    0.0005, follows_classes=False, follows_functions=False, doubts_libraries=False, is_lenient=True
+)
 
 
 class ChangeWatch:
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._before: snapshot.Fingerprint | None = self._glance()
+        self._roots = {"dataset": dataset}
+        self._before: Snapshot | None = take_snapshot(self._roots, _GLANCE)
+        self._before.release()
 
     def warning(self) -> str | None:
-        changed = self._before and snapshot.first_difference(self._before, self._glance())
+        if self._before is None or self._before.is_unchanged(self._roots):
+            return None
+        changed = take_snapshot(self._roots, _GLANCE).first_difference(self._before)
         if not changed:
             return None
         self._before = None
@@ -21,6 +29,3 @@ class ChangeWatch:
             "that they started with. Leave persistent_workers off: workers are kept anyway, and "
             "see changes."
         )
-
-    def _glance(self) -> snapshot.Fingerprint:
-        return take_snapshot({"dataset": self._dataset}, snapshot.GLANCE).fingerprint

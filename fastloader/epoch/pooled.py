@@ -4,7 +4,7 @@ import threading
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fastloader import _core
+from fastloader import _core, resources
 from fastloader._core import Kind
 from fastloader.epoch import autotune, keras_fit, lightning_fit, trouble
 from fastloader.epoch.base import Iterator
@@ -12,7 +12,7 @@ from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.progress import new_order, next_pass_seed
 from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
-from fastloader.pool.base import Pool
+from fastloader.pool.base import Opening, Pool
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
 from fastloader.transport.delivery import Parcel
 
@@ -34,6 +34,7 @@ class PooledIterator(Iterator):
                 old._failure = "Lightning has replaced this iterator."
                 old._release()
         resume = session.take_resume(loader)
+        session.lookahead.note_iter(loader)
         super().__init__(loader, session, resume)
         self.first_sampler_iterator = None  # As in torch, it is made and not used.
         if not loader.prefetch_factor:
@@ -88,20 +89,26 @@ class PooledIterator(Iterator):
             self._is_stream,
             bool(self._tuner),
             dict(progress.streams),
+            resources.usual_cpus() if self._in_order else None,
         )
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
+        self._forecast = session.lookahead.forecast(loader, self._lane, self._plan)
+        checks_guess = False
         try:
             if self._pool is not None:
                 self._rewind_workers(self._pool, loader)
             elif keras_fit.is_making_spare_iterator():
                 self._deferred = True
+            elif session.crew.has_guessed(self._lane.spec):
+                checks_guess = True  # Against the first tasks, so they are drawn first.
             elif session.crew.is_fully_booked(self._lane.spec) and self._lane.spec.pickles_job:
                 self._defer()
             else:
                 self._lease()
             self._order = resume.order if resume else new_order(loader, progress)
-            session.announce(loader, self._lane)
             self._top_up()
+            if checks_guess:
+                self._lease()
         except BaseException:
             self._failure = "The DataLoader failed to start this pass. Call iter() again."
             self._release()
@@ -117,10 +124,13 @@ class PooledIterator(Iterator):
     def _lease(self) -> Pool:
         self._pool = pool = self._session.crew.lease(self._lane.spec, self)
         self._unproven = set(range(pool.size))
-        pool.begin(self._lane.job, self._plan, self._schedule.workers)
+        had_guessed = pool.guess is not None
+        was_right = pool.open(self._lane.job, Opening(self._plan, self._schedule.assignments()))
         self._deferred = False
-        for task in self._schedule.tasks.values():
-            pool.send(task.worker, task.position, task.indices)
+        if had_guessed:
+            self._session.lookahead.note_outcome(was_right)
+        if was_right:
+            self._unproven.clear()
         self._delivery.connect(pool.outlet)
         if pool.outlet.pinned:
             pool.keep_ring_when_idle()
@@ -170,7 +180,12 @@ class PooledIterator(Iterator):
         self._lane.job.shipment = None
         if self._is_hung:
             pool.abort("a worker hung")
-        self._session.crew.give_back(pool, reusable=not keeps_state)
+        self._session.crew.give_back(pool, not keeps_state, self._guess_next_pass)
+
+    def _guess_next_pass(self, pool: Pool) -> None:
+        forecast, self._forecast = self._forecast, None
+        if forecast and not self._failure and (opening := forecast.opening()):
+            pool.open_on_guess(self._lane.job, opening)
 
     def _fail(self, text: str) -> NoReturn:
         self._failure = text
@@ -201,6 +216,11 @@ class PooledIterator(Iterator):
                 if self._tuner:
                     self._tune(self._tuner, self._pool, task, waited_s)
                 self._top_up()
+                if self._forecast and self._order.is_exhausted():
+                    self._pool.collect(
+                        0
+                    )  # The sooner this pass lets go, the sooner the next starts.
+                    self._absorb(self._pool)
                 self._release_if_idle()
         return self._hand_over(task)
 
@@ -233,6 +253,8 @@ class PooledIterator(Iterator):
             except BaseException as error:
                 self._failure = f"The indices of a batch could not be sent to a worker: {error!r}"
                 raise
+        if self._forecast and order.is_exhausted():
+            self._forecast.mark()
 
     def _wait(self) -> Task:
         """Returns the next task once it is complete. Raises StopIteration if there is none."""

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from fastloader import torch_internals
-from fastloader.epoch import chance, checkpoint
+from fastloader.epoch import chance, checkpoint, shuffle
 from fastloader.epoch.chance import SAMPLER_STATE, Chance, Dice, sparing_generators, without
 from fastloader.epoch.checkpoint import FORMAT, VERSION, State
 from fastloader.epoch.progress import Order, Progress, new_order, next_pass_seed
@@ -126,8 +126,7 @@ class Resume:
         if seed is not None:
             return new_order(loader, Progress(seed, seed))
         order = new_order(loader, progress := Progress())
-        drawn = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        progress.base_seed = progress.pass_seed = int(drawn)
+        progress.base_seed = progress.pass_seed = shuffle.draw_seed(loader.generator)
         return new_order(loader, progress) if loader.num_workers else order
 
 

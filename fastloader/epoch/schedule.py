@@ -83,6 +83,9 @@ class Schedule:
     def pop(self) -> None:
         self._forget(self._line.popleft())
 
+    def assignments(self) -> list[tuple[int, int, Any]]:
+        return [(task.worker, task.position, task.indices) for task in self.tasks.values()]
+
     def awaited_from(self, worker: int) -> list[Task]:
         return [task for task in self.tasks.values() if task.worker == worker and not task.parcel]
 

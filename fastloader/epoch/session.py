@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from fastloader.epoch import lightning_fit
 from fastloader.epoch.autotune import Tuner
-from fastloader.epoch.lanes import Lane, choose_lane, is_tuned
+from fastloader.epoch.lanes import Lane, choose_lane, is_promised, is_tuned
+from fastloader.epoch.lookahead import Lookahead
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Misfit, Resume, warn_misfit
-from fastloader.handles import hdf5
 from fastloader.pool.crew import Crew
-from fastloader.pool.native import NativeJob
+from fastloader.pool.job import Job
+from fastloader.shortcuts.mechanism import Recogniser
 from fastloader.stats.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()
-        self.crew = Crew(self.recorder.note_start)
+        self.crew = Crew(self.recorder)
+        self.lookahead = Lookahead(self.recorder)
         self.progress: Progress | None = None
         self.resume: Resume | None = None
         self._tuner: Tuner | None = None
-        self._shortcut: Any = None
+        self._shortcuts = Recogniser()
         self._reads_before: dict[str, int] | None = None
         self._warned: set[str] = set()
 
@@ -50,20 +52,14 @@ class Session:
 
     def lane(self, loader: "DataLoader") -> Lane:
         lane = choose_lane(loader)
-        if lane.spec.lane not in ("native", "thread") and "h5py" in sys.modules:
-            lane.job.context = self._prepare_shortcut(hdf5.find_handles(loader.dataset))
+        if lane.spec.lane != "native":
+            self.add_shortcuts(loader, lane.job, in_processes=lane.spec.lane != "thread")
         return lane
 
-    def _prepare_shortcut(self, handles: list[Any]) -> Any:
-        from fastloader.data.h5_shortcut import H5Shortcut  # It imports h5py.
-
-        self._shortcut = self._shortcut or H5Shortcut()
-        return self._shortcut.prepare(handles)
-
-    def announce(self, loader: "DataLoader", lane: Lane) -> None:
-        """Let a dataset of ours know what order is coming."""
-        if isinstance(lane.job, NativeJob) and lane.job.native is not None:
-            lane.job.native.begin(loader.sampler)
+    def add_shortcuts(self, loader: "DataLoader", job: Job, in_processes: bool) -> None:
+        job.shortcuts = self._shortcuts.recognise(
+            job, self.recorder, loader.shortcuts, in_processes, is_promised(loader)
+        )
 
     def note_reads(self, loader: "DataLoader") -> None:
         """At each iter(). Without the data package imported, no dataset can be one of ours."""
@@ -97,6 +93,4 @@ class Session:
 
     def close(self) -> None:
         self.crew.close()
-        if self._shortcut is not None:
-            self._shortcut.close()
-            self._shortcut = None
+        self._shortcuts = Recogniser()

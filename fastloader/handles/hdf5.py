@@ -11,13 +11,20 @@ from typing import Any
 _SEARCH_LIMIT = 2000
 
 
-def is_handle(candidate: object) -> bool:
+def is_handle_type(kind: type) -> bool:
     h5py = sys.modules.get("h5py")
-    return h5py is not None and type(candidate) in (h5py.File, h5py.Group, h5py.Dataset)
+    return h5py is not None and kind in (h5py.File, h5py.Group, h5py.Dataset)
+
+
+def is_handle(candidate: object) -> bool:
+    return is_handle_type(type(candidate))
 
 
 def find_handles(dataset: object) -> list[Any]:
     """The open files, groups and datasets among the first objects that `dataset` holds."""
+    h5f = sys.modules["h5py"].h5f
+    if not h5f.get_obj_count(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
+        return []
     found, seen, queue = [], {id(dataset)}, deque([dataset])
     while queue and len(seen) < _SEARCH_LIMIT:
         node = queue.popleft()

@@ -1,4 +1,4 @@
-"""Pickles open h5py objects, memmaps and .npz archives as the way to open them again."""
+"""Pickles open files (h5py's, memmaps, .npz archives and more) as the way to open them again."""
 
 import io
 import mmap
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from fastloader.handles import hdf5
+from fastloader.handles import hdf5, netcdf, plain_files
+from fastloader.handles.plain_files import path_of
 
 
 class Reopener:
@@ -28,7 +29,9 @@ class Reopener:
             return _reduce_npz(candidate)
         if hdf5.is_handle(candidate):
             return self._reduce_hdf5(candidate)
-        return NotImplemented
+        if netcdf.is_handle(candidate):
+            return netcdf.reduce(candidate)
+        return plain_files.reduce(candidate)
 
     def _reduce_hdf5(self, handle: Any) -> Any:
         if not handle.id:
@@ -65,17 +68,6 @@ class _Call:
         self.function, self.arguments = function, arguments
 
 
-def _path_of(descriptor: int, name: str) -> str:
-    """The file's name may be relative to a directory that the parent has left."""
-    try:
-        path = os.readlink(f"/proc/self/fd/{descriptor}")
-    except OSError:
-        return os.path.abspath(name)
-    if os.path.realpath(name) == path:
-        return name
-    return path if os.path.exists(path) else path.removesuffix(" (deleted)")
-
-
 def _describe_hdf5(file: Any) -> _Call:
     is_writable = file.mode != "r"
     if is_writable:
@@ -91,7 +83,7 @@ def _describe_hdf5(file: Any) -> _Call:
         options["locking"] = False
         if not file.swmr_mode and file.id.get_create_plist().get_version()[0] >= 3:
             return _Call(_open_image, (file.id.get_file_image(),))
-    return _Call(_open_hdf5, (_path_of(file.id.get_vfd_handle(), file.filename), options))
+    return _Call(_open_hdf5, (path_of(file.id.get_vfd_handle(), file.filename), options))
 
 
 def _open_hdf5(path: str, options: dict[str, Any]) -> Any:
@@ -160,7 +152,7 @@ def _reduce_npz(archive: Any) -> Any:
         return _closed_npz, ()
     if isinstance(source, io.BytesIO):
         return _open_npz, (source.getvalue(), options)
-    return _open_npz, (_path_of(source.fileno(), os.fsdecode(source.name)), options)
+    return _open_npz, (path_of(source.fileno(), os.fsdecode(source.name)), options)
 
 
 def _open_npz(source: str | bytes, options: dict[str, Any]) -> NpzFile:

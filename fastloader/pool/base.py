@@ -1,6 +1,8 @@
 """What the pools of all lanes share: a ring, queues, and the protocol of a pass.
 
 begin -> (send, collect)* -> [rewind -> (send, collect)*]* -> end -> begin ... -> close
+
+In place of `begin`, a pass may be begun on a guess, which the next pass confirms or ends.
 """
 
 import itertools
@@ -9,9 +11,9 @@ import pickle
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -28,19 +30,33 @@ _PLAIN_INDICES = frozenset({int, type(None)})
 open_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
+class Listener(Protocol):
+    """Hears of a pool's events. A note that is not for the pool has `deliver(listener)`."""
+
+    def note_start(self, reason: str) -> None: ...
+
+
+class Opening(NamedTuple):
+    """How a pass starts."""
+
+    plan: PassPlan
+    tasks: list[tuple[int, int, Any]]  # Each one's worker, position and indices.
+
+
 class Pool(ABC):
     lane: str
     has_state = True  # Whether workers can differ from new ones, so that persistence matters.
 
-    def __init__(self, capacity: int, note_start: Callable[[str], None]) -> None:
+    def __init__(self, capacity: int, listener: Listener) -> None:
         self.capacity = capacity
         self.outlet = Outlet()
         self.inbox: list[_core.Message] = []
         self.size = 0  # Workers 0 to size - 1 exist.
         self.closed = False
+        self.guess: Opening | None = None
         self.known_definitions: Sequence[Any] = ()
         self._pid = os.getpid()
-        self._note_start = note_start
+        self._listener = listener
         self._start_reason = "first use"
         self._dispatcher = _core.Dispatcher(capacity, self.outlet.ring)
         self._tokens = itertools.count(1)
@@ -60,12 +76,22 @@ class Pool(ABC):
     def _stop_workers(self, wait_s: float) -> None:
         """The dispatcher is closed by now, which tells them to exit."""
 
-    def _take_job(self, job: Job) -> None:
+    def _take_job(self, job: Job, size: int) -> None:
         """Called before the workers begin. May dismiss those that do not fit the job."""
         self._job = job
 
     def _drop_job(self) -> None:
         self._job = self._plan = None
+
+    def _pause(self) -> None:  # noqa: B027
+        """Called once a guess's tasks are sent."""
+
+    def _resume(self, job: Job) -> bool:
+        """Whether workers that were begun on a guess fit the job as it is now. If so, go on."""
+        return False
+
+    def _hear(self, note: Any) -> None:
+        note.deliver(self._listener)
 
     def describe_death(self, worker: int) -> str:
         raise NotImplementedError(f"a worker of the {self.lane} lane cannot die alone")
@@ -92,12 +118,34 @@ class Pool(ABC):
             raise RuntimeError(problem)
 
     def begin(self, job: Job, plan: PassPlan, size: int) -> None:
-        self._take_job(job)
+        self._take_job(job, size)
         self._plan = plan
         self._dispatcher.set_cancelled(False)
         self._launch_up_to(size)
         for worker in range(self.size):
             self._begin_worker(worker, plan)
+
+    def open(self, job: Job, opening: Opening) -> bool:
+        """Begin a pass and send its first tasks. Returns whether a guess had done that already."""
+        if self.guess is not None:
+            if _is_same(self.guess, opening) and self._resume(job):
+                self.guess = None
+                return True
+            self.end()
+        self.begin(job, opening.plan, opening.plan.num_workers)
+        for task in opening.tasks:
+            self.send(*task)
+        return False
+
+    def open_on_guess(self, job: Job, opening: Opening) -> None:
+        try:
+            self.open(job, opening)
+            self._pause()
+            self.guess = opening
+        except BaseException:
+            self.dismiss("the next pass could not be begun early")
+            self._drop_job()
+            raise
 
     def grow(self, size: int) -> None:
         for worker in range(self.size, size):
@@ -113,6 +161,7 @@ class Pool(ABC):
     def rewind(self, plan: PassPlan, timeout_s: float | None) -> str | None:
         """Let persistent workers finish their tasks and start over. Returns what went wrong."""
         self._plan = plan
+        self._dispatcher.set_cancelled(False)
         return self._handshake(Kind.REWIND, pickle.dumps(plan), timeout_s)
 
     def send(self, worker: int, position: int, indices: Any) -> None:
@@ -124,7 +173,12 @@ class Pool(ABC):
 
     def collect(self, timeout_s: float) -> list[int]:
         """Wait for something to arrive in `inbox`. Returns the workers found dead."""
-        return self._dispatcher.collect(self.inbox, timeout_s)
+        inbox = self.inbox
+        dead = self._dispatcher.collect(inbox, timeout_s)
+        for note in [message for message in inbox if message.kind is Kind.NOTE]:
+            inbox.remove(note)
+            self._hear(pickle.loads(note.body))
+        return dead
 
     def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
         return unpack(message.body, buffers, self.known_definitions)
@@ -145,6 +199,7 @@ class Pool(ABC):
     def end(self) -> None:
         """Returns when the workers have dropped their tasks and closed their files."""
         problem: str | None = "ending a pass was interrupted"
+        self.guess = None
         try:
             self._dispatcher.set_cancelled(True)
             problem = self._handshake(Kind.END, b"", END_WAIT_S)
@@ -184,11 +239,14 @@ class Pool(ABC):
         self._dispatcher.close()
         self._stop_workers(wait_s)
         self.inbox.clear()
-        self.size = 0
+        self.size, self.guess = 0, None
 
     def _launch_up_to(self, size: int) -> None:
         if self.size == 0:
-            self._note_start(self._start_reason)
+            self._listener.note_start(self._start_reason)
+        self._launch_more(size)
+
+    def _launch_more(self, size: int) -> None:
         while self.size < size:
             self._launch(self.size)
             self.size += 1
@@ -217,6 +275,13 @@ class Pool(ABC):
 
     def _give_up_on(self, workers: set[int]) -> None:  # noqa: B027
         """Stop workers that are stuck, where the lane can."""
+
+
+def _is_same(guess: Opening, actual: Opening) -> bool:
+    try:
+        return bool(guess == actual)
+    except (RuntimeError, ValueError):  # An index is an array.
+        return False
 
 
 def dumps_indices(indices: Any) -> bytes:

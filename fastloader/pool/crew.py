@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fastloader.pool.base import END_WAIT_S, Pool, open_pools
+from fastloader.pool.base import END_WAIT_S, Listener, Pool, open_pools
 from fastloader.pool.job import Job
 
 _MAX_IDLE_POOLS = 3
@@ -22,37 +22,38 @@ class Spec:
     lane: str  # "native", "thread", or the start method of worker processes.
     capacity: int
     keeps: bool
+    is_promised: bool  # The user has promised that nothing changes between passes.
 
     @property
     def pickles_job(self) -> bool:
         return self.lane in ("spawn", "forkserver")
 
 
-def _create(spec: Spec, note_start: Callable[[str], None]) -> Pool:
+def _create(spec: Spec, listener: Listener) -> Pool:
     # Imported here because together they take a while, and a program needs one.
     if spec.lane == "native":
         from fastloader.pool.native import NativePool
 
-        return NativePool(spec.capacity, note_start)
+        return NativePool(spec.capacity, listener)
     if spec.lane == "thread":
         from fastloader.pool.threads import ThreadPool
 
-        return ThreadPool(spec.capacity, note_start)
+        return ThreadPool(spec.capacity, listener)
     context = multiprocessing.get_context(spec.lane)
     if spec.lane == "fork":
         from fastloader.pool.forked import ForkedPool
 
-        return ForkedPool(spec.capacity, note_start, context, spec.keeps)
+        return ForkedPool(spec.capacity, listener, context, spec.keeps, spec.is_promised)
     from fastloader.pool.spawned import SpawnedPool
 
-    return SpawnedPool(spec.capacity, note_start, context)
+    return SpawnedPool(spec.capacity, listener, context, spec.is_promised)
 
 
 class Crew:
     """Takes no lock, since the collector may return a pool in the middle of any method here."""
 
-    def __init__(self, note_start: Callable[[str], None]) -> None:
-        self._note_start = note_start
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
         self._pid = os.getpid()
         self._spec: Spec | None = None
         self._idle: list[Pool] = []
@@ -65,7 +66,7 @@ class Crew:
         try:
             pool = self._idle.pop()
         except IndexError:
-            pool = _create(spec, self._note_start)
+            pool = _create(spec, self._listener)
         self._leased[pool] = weakref.ref(holder)
         if spec.keeps:
             self._to_keep.add(pool)
@@ -83,24 +84,37 @@ class Crew:
         pool = self.lease(spec, self)
         self._to_keep.add(pool)
         try:
-            pool.start(job, size, wait)
+            if pool.guess is None:
+                pool.start(job, size, wait)
         finally:
             self._put_away(pool)
 
-    def give_back(self, pool: Pool, reusable: bool) -> None:
-        """End the pool's pass. Either way its workers have let go of their files on return."""
+    def has_guessed(self, spec: Spec) -> bool:
+        """Whether the pool that a lease would get has begun a pass on a guess."""
+        self._adopt(spec)
+        return any(pool.guess for pool in self._idle[-1:])
+
+    def give_back(self, pool: Pool, reusable: bool, then: Callable[[Pool], None]) -> None:
+        """End the pool's pass, which has its workers let go of their files.
+
+        Args:
+            then: Called if workers are kept, and no other pool is waiting for the next pass.
+        """
         if not reusable:
             self._to_keep.discard(pool)
         try:
             if pool in self._to_keep:
                 pool.end()
+                if pool.size and not pool.closed and not any(p.guess for p in self._idle):
+                    then(pool)
         finally:
             self._put_away(pool)
 
     def _put_away(self, pool: Pool) -> None:
         self._leased.pop(pool, None)
         if pool in self._to_keep and not pool.closed and len(self._idle) < _MAX_IDLE_POOLS:
-            self._idle.append(pool)
+            is_behind_a_guess = any(other.guess for other in self._idle)
+            self._idle.insert(0 if is_behind_a_guess else len(self._idle), pool)
         else:
             pool.close(wait_s=END_WAIT_S)
         self._to_keep.discard(pool)

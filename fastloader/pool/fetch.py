@@ -20,6 +20,9 @@ class Fetcher:
 
     def fetch(self, indices: Any, timing: _core.Timing) -> Any:
         started = perf_counter()
+        if self._job.make_batch and (batch := self._job.make_batch(indices)) is not None:
+            timing.fetch_s = perf_counter() - started
+            return batch
         samples = self._samples(indices, timing)
         fetched = perf_counter()
         batch = self._job.collate_fn(samples)

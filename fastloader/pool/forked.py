@@ -1,179 +1,363 @@
 """Forked workers: kept while a snapshot proves that a new fork would be the same, else replaced."""
 
+import contextlib
 import gc
+import signal
 import socket
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fastloader import torch_internals
+from fastloader import _core, torch_internals
+from fastloader._core import Kind
 from fastloader.handles import hdf5
 from fastloader.pool import thread_pools
-from fastloader.pool.job import Job, PassPlan
-from fastloader.pool.process import ProcessPool, flush_streams, wind_up_process
-from fastloader.reuse import descriptors, settings, snapshot
+from fastloader.pool.base import END_WAIT_S, Listener
+from fastloader.pool.hatchery import Egg, Hatchery
+from fastloader.pool.job import Job, Likeness, PassPlan
+from fastloader.pool.process import (
+    ProcessPool,
+    Worker,
+    blocking,
+    flush_streams,
+    see_out,
+    wind_up_process,
+)
+from fastloader.pool.worker import Host, Tell
+from fastloader.reuse import adapters, comparison, descriptors, settings, stale_memory, unpickled
+from fastloader.reuse.comparison import Original
 from fastloader.reuse.leftovers import Baseline
-from fastloader.reuse.walk import take_snapshot
+from fastloader.reuse.snapshot import Doubt, Snapshot
 
-# An idle fork keeps alive memory that the parent has freed, and forking again is cheap.
-_IDLE_LIMIT_S = 30.0
-# A doubt that took this long a walk to find is not looked for again.
-_COSTLY_REFERENCES = 5000
+_ADDED_LATE = "a worker was added or replaced during a pass"
+_BIRTH_POLL_S = 0.02
 
 
 @dataclass
 class _Origin:
     """The parent as the workers were forked from it."""
 
-    fingerprint: snapshot.Fingerprint
-    settings: settings.Settings
-    context: object
+    objects: Original | None  # None if they are in doubt.
+    job: Likeness
     flags: tuple[bool, bool, bool]
+    shortcuts: object
+    settings: settings.Settings
+    inherited: descriptors.Table
+    updated_files: set[int]
+    memory: stale_memory.StaleMemory
 
 
 class ForkedPool(ProcessPool):
     def __init__(
-        self, capacity: int, note_start: Callable[[str], None], context: Any, keeps: bool
+        self, capacity: int, listener: Listener, context: Any, keeps: bool, is_promised: bool
     ) -> None:
-        super().__init__(capacity, note_start, context)
-        self._standing_doubt = None if keeps else "reuse_workers=False"
+        super().__init__(capacity, listener, context)
+        self._keeps, self._is_promised = keeps, is_promised
+        self._examiner = comparison.Examiner()
         self._origin: _Origin | None = None
-        self._inherited: descriptors.Table = {}
         # For the workers forked next: how to undo a pass, or why they must exit after it.
-        self._undo: list[snapshot.Watch] | str = ""
+        self._undo: Original | str = _ADDED_LATE
         self._to_send_back: dict[int, list[int]] = {}
+        self._has_loaded = False
+        self._unborn: set[int] = set()  # Workers whose pid the hatchery has yet to tell.
+        self._set_aside: list[tuple[_core.Dispatcher, dict[int, Worker]]] = []
 
     def start(self, job: Job, size: int, wait: bool) -> None:
         try:
-            self._take_job(job)
-            if self._origin:  # Otherwise the pass must fork for itself.
+            self._take_job(job, size)
+            if self._origin and self._origin.objects:  # Otherwise the pass must fork for itself.
                 super().start(job, size, wait)
         finally:
+            self._release_snapshot()
             self._drop_job()
+            self._see_out_earlier_workers()
 
     def begin(self, job: Job, plan: PassPlan, size: int) -> None:
         try:
             super().begin(job, plan, size)
         finally:
-            self._undo = "a worker was added or replaced during a pass"
+            self._release_snapshot()
 
-    def _drop_job(self) -> None:
-        super()._drop_job()
-        self._undo = ""
+    def _release_snapshot(self) -> None:
+        undo, self._undo = self._undo, _ADDED_LATE
+        if isinstance(undo, Original):
+            undo.release()
 
-    def _take_job(self, job: Job) -> None:
-        super()._take_job(job)
-        now: _Origin | None = None
+    # Whether the workers may stay
+
+    def _take_job(self, job: Job, size: int) -> None:
+        super()._take_job(job, size)
+        origin, roots = self._origin, self._roots(job)
+        before = origin.objects if origin and self.size else None
+        may_unpickle = self._has_unpickled or not self._has_loaded
+        change = self._change_around(job) if self.size else None
+        if before and not change:
+            is_same = self._is_promised or before.is_unchanged(roots, may_unpickle)
+            if is_same and not (change := self._audit(before)):
+                return
         try:
-            now, self._undo = self._examine(job)
-            change = self._change_since_fork(now) if self.size else None
-        except snapshot.Doubt as doubt:
+            self._undo = now = self._examine(roots, size)
+            if origin and before and not change:
+                change = now.change_since(before, may_unpickle) or self._audit(before)
+                if not change:
+                    origin.objects = now
+                    return
+        except Doubt as doubt:
             change = self._undo = str(doubt)
-            if doubt.references > _COSTLY_REFERENCES:
-                self._standing_doubt = change
         if change:
-            self.dismiss(change)
-        if self.size == 0:
-            self._origin, self._to_send_back = now, {}
-            self._inherited = descriptors.describe(descriptors.open_numbers())
+            self._put_workers_aside(change)
+        self._origin, self._to_send_back = self._describe_parent(job, roots), {}
 
-    def _examine(self, job: Job) -> tuple[_Origin, list[snapshot.Watch]]:
-        if self._standing_doubt:
-            raise snapshot.Doubt(self._standing_doubt)
-        if hdf5.writable_files():
-            raise snapshot.Doubt("an HDF5 file is open for writing")
-        roots = {
+    def _roots(self, job: Job) -> dict[str, object]:
+        return {
             "dataset": job.dataset,
             "collate_fn": job.collate_fn,
             "worker_init_fn": job.worker_init_fn,
             "default_collate_fn_map": torch_internals.collate_registry,
+            **{".".join(name): unpickled.look_up(name) for name in self._unpickled},
         }
-        taken = take_snapshot(roots, snapshot.FORKED)
-        flags = job.batched, job.drop_last, job.iterable
-        inherited = settings.inherited_by_fork() | settings.of_pillow()
-        return _Origin(taken.fingerprint, inherited, job.context, flags), taken.watches
 
-    def _change_since_fork(self, now: _Origin) -> str | None:
-        before = self._origin
-        if before is None or before.flags != now.flags:
+    def _examine(self, roots: comparison.Roots, size: int) -> Original:
+        if not self._keeps:
+            raise Doubt("reuse_workers=False")
+        if self._is_promised:
+            return comparison.take_promised(roots)
+        if hdf5.writable_files():
+            raise Doubt("an HDF5 file is open for writing")
+        return self._examiner.take(roots, size)
+
+    def _describe_parent(self, job: Job, roots: comparison.Roots) -> _Origin:
+        objects = self._undo if isinstance(self._undo, Original) else None
+        inherited = descriptors.describe(descriptors.open_numbers())
+        updated_files = objects.graph.updated_files if objects else set()
+        if not objects and any(file.is_regular and not file.version for file in inherited.values()):
+            updated_files = comparison.updated_files(roots)
+        return _Origin(
+            objects,
+            Likeness(job),
+            job.flags(),
+            job.shortcuts,
+            settings.inherited_by_fork(),
+            inherited,
+            updated_files,
+            stale_memory.StaleMemory(),
+        )
+
+    def _change_around(self, job: Job) -> str | None:
+        """In anything but the job's objects."""
+        origin = self._origin
+        if origin is None or origin.objects is None or origin.flags != job.flags():
             return "the workers were forked for another job"
+        if origin.memory.was_freed():
+            return stale_memory.REASON
+        if changed := settings.first_difference(origin.settings, settings.inherited_by_fork()):
+            return f"{changed} changed"
         if self._dispatcher.dead_workers():
             return "idle workers had exited"
-        changed = snapshot.first_difference(before.fingerprint, now.fingerprint)
-        changed = changed or settings.first_difference(before.settings, now.settings)
-        if changed:
-            return f"{changed} changed"
-        shared = descriptors.still_shared(self._inherited)
+        if not self._is_promised and hdf5.writable_files():
+            return "an HDF5 file is open for writing"
+        shared = descriptors.still_shared(origin.inherited)
         if isinstance(shared, str):
             return shared
         self._to_send_back = dict.fromkeys(range(self.size), shared)
-        return None if before.context == now.context else "the dataset's files changed"
+        if origin.shortcuts != job.shortcuts:
+            return "the dataset's files, or the shortcuts for it, changed"
+        if self._is_promised and origin.job != Likeness(job):
+            return "collate_fn or worker_init_fn was replaced"
+        return None
+
+    def _audit(self, objects: Original) -> str | None:
+        """Ask for what the workers have checked since the last pass ended."""
+        problem = objects.graph.has_slow_entries and self._handshake(Kind.END, b"", END_WAIT_S)
+        if not problem:
+            self._examiner.note_success()
+        return problem or None
+
+    def dismiss(self, reason: str) -> None:
+        self._note_failure(reason)
+        super().dismiss(reason)
+
+    def _note_failure(self, reason: str) -> None:
+        if self.size and self._origin and self._origin.objects:
+            self._examiner.note_failure(reason, self._origin.objects.graph.tape.cost_s)
+
+    def _put_workers_aside(self, reason: str) -> None:
+        """Dismiss them only once a batch has come: an exit takes as much CPU time as a fork."""
+        if self.size:
+            self._note_failure(reason)
+            self._set_aside.append((self._dispatcher, self._workers))
+            self._workers, self.size, self._start_reason = {}, 0, reason
+            self._dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
+
+    def _see_out_earlier_workers(self) -> None:
+        while self._set_aside:
+            see_out(*self._set_aside.pop(), wait_s=0)
+
+    def _stop_workers(self, wait_s: float) -> None:
+        self._see_out_earlier_workers()
+        self._unborn.clear()
+        super()._stop_workers(wait_s)
+
+    # Forking
+
+    def _launch_more(self, size: int) -> None:
+        numbers = range(self.size, size)
+        if len(numbers) < 2:
+            return super()._launch_more(size)
+        workers: list[Worker] = []
+        try:
+            with self._forking(size) as host_of:
+                workers += (self._prepare_worker(n, host_of(n)) for n in numbers)
+                flush_streams()
+                eggs = [Egg(it.process, it.close_our_ends, it.close_their_ends) for it in workers]
+                with blocking(signal.valid_signals()):
+                    hatchery = Hatchery(eggs)
+                    for place, (number, worker) in enumerate(zip(numbers, workers, strict=True)):
+                        worker.process, self._workers[number] = hatchery.worker(place), worker
+                        self._dispatcher.watch(number, hatchery.pid)
+                    self._unborn, self.size = {*numbers}, size
+        finally:
+            for worker in workers:
+                worker.close_their_ends() if self.size == size else worker.hang_up()
 
     def _launch(self, worker: int) -> None:
-        assert self._job is not None
+        self._unborn.discard(worker)
+        with self._forking(worker + 1) as host_of:
+            self._start_process(worker, host_of(worker))
+
+    @contextlib.contextmanager
+    def _forking(self, size: int) -> Iterator[Callable[[int], Callable[[socket.socket], Host]]]:
+        job, origin, starts_idle = self._job, self._origin, self._plan is None
+        assert job is not None and origin is not None
         writable = hdf5.writable_files()
         hdf5.flush(writable)
-        self._to_send_back.pop(worker, None)
-        host = partial(
-            _ForkedHost, self._job, self._undo, self._inherited, writable, self._plan is None
-        )
+        undo = self._undo.graph if isinstance(self._undo, Original) else self._undo
         # A collection in the child would copy every page that holds an object of the parent's, and
         # could close what the parent merely has not collected yet. So it starts with none due.
-        was_collecting = gc.isenabled()
+        collects = gc.isenabled()
+
+        def host_of(worker: int) -> Callable[[socket.socket], Host]:
+            self._to_send_back.pop(worker, None)
+            # The last worker's first batch is the least urgent.
+            minds_memory = worker == size - 1
+            return partial(
+                _ForkedHost, job, undo, origin, writable, starts_idle, collects, minds_memory
+            )
+
         gc.disable()
         try:
-            self._start_process(worker, partial(host, was_collecting))
+            yield host_of
         finally:
-            if was_collecting:
+            if collects:
                 gc.enable()
+
+    # A pass
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
         numbers = self._to_send_back.pop(worker, [])
-        self._send_begin(worker, plan, numbers, numbers)
+        self._send_with(worker, Kind.BEGIN, (plan, numbers), numbers)
+
+    def _pause(self) -> None:
+        self._job = None
+        for worker in range(self.size):
+            self._dispatcher.send(worker, Kind.PAUSE, 0, b"")
+
+    def _resume(self, job: Job) -> bool:
+        if self._change_around(job):
+            return False
+        self._job = job
+        for worker in range(self.size):
+            numbers = self._to_send_back.pop(worker)
+            self._send_with(worker, Kind.RESUME, numbers, numbers)
+        return True
+
+    def collect(self, timeout_s: float) -> list[int]:
+        dead = super().collect(min(timeout_s, _BIRTH_POLL_S) if self._unborn else timeout_s)
+        for worker in list(self._unborn):
+            process = self._workers[worker].process
+            if process.pid:
+                self._dispatcher.watch(worker, process.pid)
+                self._unborn.discard(worker)
+                dead = [other for other in dead if other != worker]  # That was the hatchery.
+            elif process.exitcode is not None and worker not in dead:
+                dead.append(worker)
+        if self.inbox and self._set_aside:
+            self._see_out_earlier_workers()
+        return dead
+
+    def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
+        self._has_loaded = True
+        return super().unpack(message, buffers, indices)
 
 
-class _ForkedHost:
-    is_thread = False
-    idle_limit_s = _IDLE_LIMIT_S
+class _ForkedHost(Host):
+    # After this long a fork costs nothing by comparison, and the program may have moved on.
+    idle_limit_s = 3600.0
 
     def __init__(
         self,
         job: Job,
-        undo: list[snapshot.Watch] | str,
-        inherited: descriptors.Table,
+        undo: Snapshot | str,
+        origin: _Origin,
         writable_hdf5: list[Any],
         starts_idle: bool,
         collects: bool,
+        minds_memory: bool,
         channel: socket.socket,
     ) -> None:
         gc.freeze()
         if collects:
             gc.enable()
         self._job, self._undo, self._channel = job, undo, channel
+        self._memory, self._minds_memory = origin.memory, minds_memory
+        # The parent's handlers would act on its state as it was at the fork, epochs ago.
+        may_set_timers = isinstance(undo, str) or "signal" in undo.libraries
+        for number in settings.handled_signals() - {*adapters.TIMER_SIGNALS * may_set_timers}:
+            signal.signal(number, lambda *_: None)
         hdf5.shield(writable_hdf5)
         thread_pools.revive_after_fork()
-        self._inherited = descriptors.Inherited(inherited)
+        self._inherited = descriptors.Inherited(origin.inherited, origin.updated_files)
         self._open_numbers = set(descriptors.describe(descriptors.open_numbers()))
-        if starts_idle:
-            self._inherited.park()
+        self._problem = self._inherited.park() if starts_idle else None
 
-    def enter(self, parcel: list[int]) -> tuple[Job, Sequence[Any]]:
-        self._inherited.take_back(self._channel, parcel)
-        self._baseline = Baseline(self._open_numbers, tolerates_libraries=False)
+    def enter(self, parcel: list[int], tell: Tell) -> tuple[Job, Sequence[Any]]:
+        self.resume(parcel)
+        self._baseline = Baseline(self._open_numbers)
         return self._job, ()
 
-    def leave(self) -> str | None:
-        if isinstance(self._undo, str):
-            return self._undo
+    def pause(self) -> None:
+        flush_streams()
+        self._problem = self._problem or self._inherited.park(spares_readers=True)
+
+    def resume(self, parcel: list[int]) -> None:
+        self._inherited.take_back(self._channel, parcel)
+
+    def leave(self, tell: Tell) -> str | None:
+        undo = self._undo
+        if isinstance(undo, str):
+            return undo
         try:
-            if changed := snapshot.restore(self._undo):
+            if problem := self._problem or unpickled.report([undo], tell):
+                return problem
+            if changed := undo.restore():
                 return f"a worker changed {changed}"
+            if self._minds_memory and self._memory.was_replaced():
+                return stale_memory.REASON
             flush_streams()
-            return self._baseline.restore() or self._inherited.park()
-        except Exception:
-            return f"a worker could not undo its pass: {sys.exc_info()[1]!r}"
+            is_lenient = undo.scope.is_lenient
+            problem = self._baseline.restore(undo.libraries, undo.user_packages, is_lenient)
+            return problem or self._inherited.park()
+        except Exception as error:
+            return f"a worker could not undo its pass: {error!r}"
+
+    def audit(self) -> str | None:
+        assert isinstance(self._undo, Snapshot)
+        changed = self._undo.slow_change() if self._undo.has_slow_entries else None
+        return changed and f"a worker changed {changed}"
+
+    def is_outdated(self) -> bool:
+        return self._memory.was_freed()
 
     def wind_up(self) -> None:
         wind_up_process()

@@ -1,8 +1,26 @@
 """What workers are told at the start of a pass."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
+
+from fastloader.reuse.snapshot import Identity
+
+# Makes a whole batch from its indices, or returns None to leave it to the dataset and collate_fn.
+BatchMaker = Callable[[Any], Any]
+
+
+class Shortcuts(Protocol):
+    """Forked workers are kept only while these stay equal."""
+
+    def patches(self, tell: Callable[[Any], None]) -> AbstractContextManager[Any]:
+        """For the length of a pass, in a worker process. What it tells reaches the loader."""
+
+    def batch_maker(
+        self, job: "Job", tell: Callable[[Any], None], allocate: Callable[..., Any] | None
+    ) -> BatchMaker | None:
+        """`allocate(shape, dtype)` gives a tensor in the ring, if the batch is bound for it."""
 
 
 @dataclass
@@ -15,10 +33,28 @@ class Job:
     batched: bool
     drop_last: bool
     iterable: bool
-    # Entered by each worker process for the pass. Forked workers are kept only while it is equal.
-    context: AbstractContextManager[Any] | None = None
+    shortcuts: Shortcuts | None = None
+    make_batch: BatchMaker | None = None  # From the shortcuts, once they are applied.
     # The job as it was pickled earlier, if its pass had to wait for a pool.
     shipment: Any = None
+
+    def parts(self) -> tuple[Any, Any, Any]:
+        return self.dataset, self.collate_fn, self.worker_init_fn
+
+    def flags(self) -> tuple[bool, bool, bool]:
+        return self.batched, self.drop_last, self.iterable
+
+
+class Likeness:
+    """Equal for jobs that are made of the same objects, which it does not keep alive."""
+
+    def __init__(self, job: Job) -> None:
+        self._key = [*map(Identity, job.parts())], job.flags(), job.shortcuts
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Likeness) and self._key == other._key
+
+    __hash__ = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -38,6 +74,8 @@ class PassPlan:
     is_stream: bool
     seeds_by_batch: bool = False
     streams: dict[int, StreamPosition] = field(default_factory=dict)  # Where to resume.
+    # How many workers can run at once, if they are to take turns over the first batches.
+    cpus: int | None = None
 
 
 def derive_seed(seed: int, salt: int) -> int:

@@ -13,9 +13,9 @@ import torch
 
 from fastloader import _core, pass_seed, torch_internals
 from fastloader._core import Kind
-from fastloader.pool.base import Pool
+from fastloader.pool.base import Listener, Pool
 from fastloader.pool.fetch import Fetcher
-from fastloader.pool.job import Job, PassPlan
+from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.transport.stacking import TORCH_DTYPES
 from fastloader.transport.unpack import copied_tensor, tensor_on
 
@@ -27,7 +27,6 @@ class Source(Protocol):
     def source(self) -> _core.BatchSource: ...
     @property
     def fields(self) -> Sequence[tuple[np.dtype, tuple[int, ...]]]: ...
-    def begin(self, sampler: Any) -> None: ...
     def locate(self, indices: Any) -> np.ndarray: ...
     def assemble(self, tensors: list[torch.Tensor]) -> Any: ...
 
@@ -42,21 +41,27 @@ class NativePool(Pool):
     lane = "native"
     has_state = False
 
-    def __init__(self, capacity: int, note_start: Callable[[str], None]) -> None:
-        super().__init__(capacity, note_start)
+    def __init__(self, capacity: int, listener: Listener) -> None:
+        super().__init__(capacity, listener)
+        self.first_batch = _core.SharedBatch.create()
+        self._awaits_first_task = False
         self._workers: list[_core.NativeWorker] = []
         self._current: tuple[NativeJob, Source] | None = None
 
-    def _take_job(self, job: Job) -> None:
+    def _take_job(self, job: Job, size: int) -> None:
         assert isinstance(job, NativeJob) and job.native is not None
-        self._current = job, job.native
+        self._current, self._awaits_first_task = (job, job.native), True
+
+    def _resume(self, job: Job) -> bool:
+        assert self._current is not None
+        return Likeness(job) == Likeness(self._current[0])
 
     def _drop_job(self) -> None:
         super()._drop_job()
         self._current = None
 
     def _launch(self, worker: int) -> None:
-        self._workers.append(_core.NativeWorker(self._dispatcher, worker))
+        self._workers.append(_core.NativeWorker(self._dispatcher, worker, self.first_batch))
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
         assert self._current is not None
@@ -69,7 +74,13 @@ class NativePool(Pool):
             body = self._current[1].locate(indices).tobytes()
         except Exception:
             body = b""  # The worker refuses an empty task, and recover() takes it from there.
+        helpers = set(range(self.size)) - {worker} if self._awaits_first_task else ()
+        if self._awaits_first_task:
+            self._awaits_first_task = False
+            self.first_batch.expect(position, self.size)
         self._dispatcher.send(worker, Kind.TASK, position, body)
+        for helper in helpers:
+            self._dispatcher.send(helper, Kind.HELP, position, b"")
 
     def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
         assert self._current is not None

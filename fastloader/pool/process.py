@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import DupFd
@@ -19,11 +19,11 @@ from typing import Any
 
 from fastloader import _core, resources
 from fastloader._core import Kind
-from fastloader.pool.base import Pool
-from fastloader.pool.job import PassPlan
+from fastloader.pool.base import Listener, Pool
+from fastloader.pool.hatchery import Hatched
 from fastloader.pool.reaper import disown, reap
 from fastloader.pool.worker import Host, serve
-from fastloader.reuse import descriptors
+from fastloader.reuse import descriptors, unpickled
 
 # Asks a worker for its stack. Its default action is none, so it is harmless to one still starting.
 _STACK_SIGNAL = signal.SIGURG
@@ -54,6 +54,7 @@ class _Boot:
     channel: _Passed
     stacks: _Passed
     make_host: Callable[[socket.socket], Host]
+    blocked: set[int]  # The parent's signal mask. A worker starts with more, until it has handlers.
 
 
 def _main(boot: _Boot) -> None:
@@ -64,7 +65,6 @@ def _main(boot: _Boot) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, _STACK_SIGNAL])
     channel = socket.socket(fileno=boot.channel.number)
     channel.setblocking(True)
     channel.set_inheritable(False)
@@ -77,8 +77,22 @@ def _main(boot: _Boot) -> None:
     port = _core.Port(
         boot.exchange.number, boot.capacity, boot.ring.number, boot.worker, boot.owner
     )
-    serve(port, boot.worker, boot.make_host(channel))
+    host = boot.make_host(channel)
+    unpickled.listen()
+    signal.pthread_sigmask(signal.SIG_SETMASK, boot.blocked - {signal.SIGINT, _STACK_SIGNAL})
+    serve(port, boot.worker, host)
     os._exit(0)  # The host has run the exit hooks, and unloading torch takes half a second.
+
+
+@contextlib.contextmanager
+def blocking(signals: Iterable[int]) -> Iterator[None]:
+    """Around a start. A child inherits the mask, so nothing reaches it before it has its handlers,
+    and Ctrl-C does not reach the parent before the child is on record."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def flush_streams() -> None:
@@ -96,25 +110,57 @@ def wind_up_process() -> None:
 
 
 @dataclass
-class _Worker:
-    process: BaseProcess
+class Worker:
+    process: BaseProcess | Hatched
     channel: socket.socket  # Carries descriptors to the worker.
     stacks: io.FileIO  # A pipe from it: a socket fills up after a few hundred small writes.
+    close_their_ends: Callable[[], None]
 
-    def hang_up(self) -> None:
+    def close_our_ends(self) -> None:
         self.channel.close()
         self.stacks.close()
+
+    def hang_up(self) -> None:
+        self.close_their_ends()
+        self.close_our_ends()
+
+
+def see_out(dispatcher: _core.Dispatcher, workers: dict[int, Worker], wait_s: float) -> None:
+    """Close the dispatcher, which tells its workers to exit, and reap them."""
+
+    def take_back_slots() -> None:
+        for number, worker in workers.items():
+            worker.hang_up()
+            dispatcher.vacate(number)
+
+    dispatcher.close()
+    reap([worker.process for worker in workers.values()], wait_s, take_back_slots)
 
 
 class ProcessPool(Pool):
     lane = "process"
 
-    def __init__(self, capacity: int, note_start: Callable[[str], None], context: Any) -> None:
-        super().__init__(capacity, note_start)
+    def __init__(self, capacity: int, listener: Listener, context: Any) -> None:
+        if multiprocessing.current_process().daemon:
+            raise AssertionError(
+                "daemonic processes are not allowed to have children, so a DataLoader cannot start "
+                'worker processes in this one. Pass worker_mode="thread", or num_workers=0.'
+            )
+        super().__init__(capacity, listener)
         self._context = context
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Worker] = {}
+        self._has_unpickled = False
+        self._unpickled: list[unpickled.Name] = []  # The user's own that workers came across.
 
-    def _start_process(self, worker: int, make_host: Callable[[socket.socket], Host]) -> None:
+    def _hear(self, note: Any) -> None:
+        if isinstance(note, unpickled.Report):
+            self._has_unpickled = True
+            self._unpickled = sorted({*self._unpickled, *note.uncovered})
+        else:
+            super()._hear(note)
+
+    def _prepare_worker(self, worker: int, make_host: Callable[[socket.socket], Host]) -> Worker:
+        """With a process that is yet to start."""
         if previous := self._workers.pop(worker, None):
             previous.hang_up()
             reap([previous.process], 0, lambda: None)
@@ -135,34 +181,33 @@ class ProcessPool(Pool):
                 _Passed(their_channel.fileno()),
                 _Passed(write_end),
                 make_host,
+                {*signal.pthread_sigmask(signal.SIG_BLOCK, [])},
             )
             process = self._context.Process(target=_main, args=(boot,), daemon=True)
-            # The child inherits the mask, so Ctrl-C cannot reach it before it has its handler.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            try:
+            ours.pop_all()
+            return Worker(process, channel, stacks, theirs.pop_all().close)
+
+    def _start_process(self, worker: int, make_host: Callable[[socket.socket], Host]) -> None:
+        prepared = self._prepare_worker(worker, make_host)
+        process: Any = prepared.process
+        try:
+            with blocking([signal.SIGINT]):
                 process.start()
                 disown(process)
-                self._workers[worker] = _Worker(process, channel, stacks)
-                ours.pop_all()
+                self._workers[worker] = prepared
                 self._dispatcher.watch(worker, process.pid)
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        finally:
+            prepared.close_their_ends() if worker in self._workers else prepared.hang_up()
 
-    def _send_begin(self, worker: int, plan: PassPlan, parcel: Any, numbers: Sequence[int]) -> None:
-        self._dispatcher.send(worker, Kind.BEGIN, 0, pickle.dumps((plan, parcel)))
+    def _send_with(self, worker: int, kind: Kind, content: Any, numbers: Sequence[int]) -> None:
+        """A message, and descriptors to go with it."""
+        self._dispatcher.send(worker, kind, 0, pickle.dumps(content))
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # collect() will tell.
             descriptors.send(self._workers[worker].channel, numbers)
 
     def _stop_workers(self, wait_s: float) -> None:
         workers, self._workers = self._workers, {}
-        dispatcher = self._dispatcher
-
-        def take_back_slots() -> None:
-            for number, worker in workers.items():
-                worker.hang_up()
-                dispatcher.vacate(number)
-
-        reap([worker.process for worker in workers.values()], wait_s, take_back_slots)
+        see_out(self._dispatcher, workers, wait_s)
 
     def _give_up_on(self, workers: set[int]) -> None:
         for worker in workers:
@@ -171,9 +216,9 @@ class ProcessPool(Pool):
     def cpu_s(self) -> float:
         total_s = super().cpu_s()
         if sys.platform == "linux":
-            for worker in self._workers.values():
+            for pid in filter(None, [worker.process.pid for worker in self._workers.values()]):
                 with contextlib.suppress(OSError):  # The clock id is clock_getcpuclockid's.
-                    total_s += time.clock_gettime(~(worker.process.pid or 0) << 3 | 2)
+                    total_s += time.clock_gettime(~pid << 3 | 2)
         return total_s
 
     def worker_bytes(self) -> int:
@@ -184,6 +229,8 @@ class ProcessPool(Pool):
         deadline = time.monotonic() + 0.5  # A fork server takes a moment to pass the status on.
         while process.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.002)
+        if isinstance(process, Hatched) and (error := process.fork_error()):
+            return f"DataLoader worker {worker} could not be forked: {error}"
         status = process.exitcode
         cause = f"with exit code {status}"
         if status is not None and status < 0:

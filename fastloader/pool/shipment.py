@@ -7,6 +7,7 @@ a notebook) travels by value, through cloudpickle.
 
 import ast
 import functools
+import importlib
 import io
 import mmap
 import multiprocessing.context
@@ -18,7 +19,7 @@ import threading
 from collections import ChainMap
 from collections.abc import Sequence
 from multiprocessing.reduction import DupFd, ForkingPickler
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -27,8 +28,10 @@ import numpy as np
 from fastloader import _core
 from fastloader.handles.reopen import Reopener
 from fastloader.pool.job import Job
+from fastloader.reuse.origin import is_written_in_python
 
 _ALIGNMENT = 64
+_CACHED_FUNCTION = type(functools.cache(print))
 _Extent = tuple[int, int]
 _arrived = threading.local()
 
@@ -47,6 +50,7 @@ class Shipment:
         try:
             self._pickler.dump(job)
             self.by_value = list(self._pickler.by_value)
+            self.named = list(self._pickler.named)  # What a worker will import, in that order.
             self._pickler.dump(self.by_value)
         finally:
             context.set_spawning_popen(previous)
@@ -123,22 +127,52 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
         super().__init__(stream, 5, buffer_callback=buffers.append)
         self.by_value: list[Any] = []
+        self.named: dict[tuple[str, str], None] = {}
         self._reopener = Reopener()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is FunctionType or issubclass(kind, type):
-            if _main_defines(obj):
-                return NotImplemented
-            reduced = super().reducer_override(obj)
-            if reduced is not NotImplemented:
+            reduced = NotImplemented if _main_defines(obj) else super().reducer_override(obj)
+            if reduced is not NotImplemented and (home := _home_of_compiled_class(obj)):
+                return _member_of, (home, obj.__name__)
+            if reduced is NotImplemented:
+                self.named[obj.__module__, obj.__qualname__] = None
+            else:
                 self.by_value.append(obj)
             return reduced
-        if kind is np.ndarray and not obj.flags.writeable:
-            return obj.__reduce__()  # Under torch it arrives as a writable copy.
+        if kind is ModuleType:
+            self.named[obj.__name__, ""] = None
+        elif kind is _CACHED_FUNCTION and hasattr(obj, "__qualname__"):
+            self.named[obj.__module__, obj.__qualname__] = None
+        if kind is np.ndarray and _changes_on_the_way(obj):
+            return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if kind is multiprocessing.heap.Arena:
             return _map_arena, (obj.size, DupFd(obj.fd))
         return self._reopener.reduce(obj)
+
+
+def _home_of_compiled_class(kind: Any) -> str | None:
+    """One that names no module, as LMDB's do not, cannot be sent by value."""
+    if not isinstance(kind, type) or is_written_in_python(kind):
+        return None
+    homes = [
+        name
+        for name, module in list(sys.modules.items())
+        if getattr(module, "__dict__", {}).get(kind.__name__) is kind and not name.startswith("__")
+    ]
+    return (
+        homes[0] if homes else None
+    )  # The first imported is the one that the others took it from.
+
+
+def _member_of(module_name: str, name: str) -> Any:
+    return getattr(importlib.import_module(module_name), name)
+
+
+def _changes_on_the_way(array: np.ndarray) -> bool:
+    """Under torch's older pickle protocol an array arrives writable, and in native order."""
+    return not (array.flags.writeable and array.dtype.isnative)
 
 
 def _map_arena(size_bytes: int, duplicate: Any) -> Any:

@@ -3,26 +3,45 @@
 import atexit
 import contextlib
 import gc
+import importlib
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fastloader.pool.job import Job, PassPlan
+from fastloader._core import Kind
+from fastloader.pool.base import Listener
+from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.pool.process import ProcessPool, flush_streams, wind_up_process
 from fastloader.pool.shipment import Shipment, main_script, unship
-from fastloader.reuse import descriptors, settings, snapshot
+from fastloader.pool.worker import Host, Tell
+from fastloader.reuse import descriptors, entropy, settings, unpickled
 from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
+from fastloader.reuse.snapshot import Doubt, Scope, Snapshot
 from fastloader.reuse.walk import take_snapshot
+
+# For the user's globals in a worker. A new interpreter costs seconds, so look far.
+_BUDGET_S = 0.5
+
+
+class _Parcel(NamedTuple):
+    extents: Sequence[tuple[int, int]]
+    descriptor_count: int
+    named: list[unpickled.Name]
+    unseeded: set[str]
+    is_promised: bool
 
 
 class SpawnedPool(ProcessPool):
-    def __init__(self, capacity: int, note_start: Callable[[str], None], context: Any) -> None:
-        super().__init__(capacity, note_start, context)
+    def __init__(self, capacity: int, listener: Listener, context: Any, is_promised: bool) -> None:
+        super().__init__(capacity, listener, context)
+        self._is_promised = is_promised
         self._settings: settings.Settings = {}
         self._shipment: Shipment | None = None
+        self._shipped: Likeness | None = None  # Only under the promise, which keeps the shipment.
+        self._verdicts = entropy.Verdicts()
 
     def start(self, job: Job, size: int, wait: bool) -> None:
         self._dismiss_if_outdated()
@@ -32,22 +51,44 @@ class SpawnedPool(ProcessPool):
         self.start(job, size, wait=False)  # They import torch while the job is being pickled.
         super().begin(job, plan, size)
 
+    def end(self) -> None:
+        super().end()
+        if objection := self._verdicts.objection():
+            self.dismiss(objection)
+
+    def _hear(self, note: Any) -> None:
+        if isinstance(note, entropy.Report):
+            self._verdicts.add(note)
+        else:
+            super()._hear(note)
+
     def _dismiss_if_outdated(self) -> None:
         now = settings.inherited_by_spawn()
-        if self.size and (changed := settings.first_difference(self._settings, now)):
+        if self._settings and (changed := settings.first_difference(self._settings, now)):
             self.dismiss(f"{changed} changed")
+            self._verdicts = entropy.Verdicts()  # An import may rightly give other values now.
         self._settings = now
         for worker in self._dispatcher.dead_workers():
-            self._note_start("an idle worker had died")
+            self._listener.note_start("an idle worker had died")
             self._launch(worker)
 
-    def _take_job(self, job: Job) -> None:
-        self._shipment = job.shipment or Shipment(job)
+    def _take_job(self, job: Job, size: int) -> None:
+        if self._shipment is None or self._shipped != Likeness(job):
+            self._shipment = job.shipment or Shipment(job)
+            self._shipped = Likeness(job) if self._is_promised else None
         self.known_definitions = self._shipment.by_value
 
     def _drop_job(self) -> None:
         super()._drop_job()
-        self._shipment, self.known_definitions = None, ()
+        if self.closed or not self._is_promised:
+            self._shipment, self.known_definitions = None, ()
+
+    def _resume(self, job: Job) -> bool:
+        return (
+            self._shipped == Likeness(job)
+            and self._settings == settings.inherited_by_spawn()
+            and not self._dispatcher.dead_workers()
+        )
 
     def _launch(self, worker: int) -> None:
         # These helpers serve the whole program, so they must not inherit a worker's signal mask.
@@ -58,9 +99,12 @@ class SpawnedPool(ProcessPool):
             self._start_process(worker, _SpawnedHost)
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
-        assert self._shipment is not None
-        numbers = self._shipment.descriptors
-        self._send_begin(worker, plan, (self._shipment.extents, len(numbers)), numbers)
+        shipment = self._shipment
+        assert shipment is not None
+        named, numbers = [*shipment.named, *self._unpickled], shipment.descriptors
+        unseeded = self._verdicts.unseeded
+        parcel = _Parcel(shipment.extents, len(numbers), named, unseeded, self._is_promised)
+        self._send_with(worker, Kind.BEGIN, (plan, parcel), numbers)
 
 
 @contextlib.contextmanager
@@ -77,45 +121,79 @@ def _without_unreadable_main() -> Iterator[None]:
         members["__file__"] = path
 
 
-class _SpawnedHost:
-    is_thread = False
-    idle_limit_s = -1.0
-
+class _SpawnedHost(Host):
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._open_numbers = set(descriptors.describe(descriptors.open_numbers()))
-        self._undo: list[snapshot.Watch] | str = []
+        self._named: list[unpickled.Name] | None = None
+        # The user's modules as their imports left them, and then what came with the job.
+        self._undo: list[Snapshot] = []
+        self._doubt: str | None = None
         note_users_exit_hooks()
         gc.freeze()
 
-    def enter(self, parcel: Any) -> tuple[Job, Sequence[Any]]:
-        extents, count = parcel
-        self._undo = "a worker could not unpickle the dataset"
-        job, by_value, imported = unship(extents, list(descriptors.receive(self._channel, count)))
-        # After the imports, whose effects a new worker would have too. The job's own objects need
-        # no watching, since they are dropped.
-        self._baseline = Baseline(self._open_numbers, tolerates_libraries=True)
+    def enter(self, parcel: _Parcel, tell: Tell) -> tuple[Job, Sequence[Any]]:
+        numbers = list(descriptors.receive(self._channel, parcel.descriptor_count))
+        scope = Scope(_BUDGET_S, doubts_libraries=False, is_lenient=parcel.is_promised)
+        # Unpickling runs the user's code too, so the imports come first, and then the snapshot.
+        if parcel.named != self._named:
+            self._named, self._undo = parcel.named, []
+            if self._watch([_import(name) for name in parcel.named], scope):
+                self._imported = entropy.Imported(self._undo[0])
+                tell(entropy.Report(self._imported.draws, []))
+        if not self._doubt:
+            self._imported.draw_again(parcel.unseeded)
+        self._baseline = Baseline(self._open_numbers)
         try:
-            roots = {"the code of the dataset": [*imported, *by_value]}
-            self._undo = take_snapshot(roots, snapshot.SPAWNED).watches
-        except snapshot.Doubt as doubt:
-            self._undo = str(doubt)
+            job, by_value, imported = unship(parcel.extents, numbers)
+        except BaseException:
+            self._doubt = "a worker could not unpickle the dataset"
+            raise
+        # The job's own objects need no watching, since they are dropped.
+        if not self._doubt:
+            known = self._undo[0].tape.contains
+            if unwatched := [each for each in [*imported, *by_value] if not known(each)]:
+                self._watch(unwatched, scope)
         return job, by_value
 
-    def leave(self) -> str | None:
-        if isinstance(self._undo, str):
-            return self._undo
+    def _watch(self, definitions: list[Any], scope: Scope) -> bool:
         try:
-            changed, self._undo = snapshot.restore(self._undo), []
-            flush_streams()
-            problem = f"a worker changed {changed}" if changed else self._baseline.restore()
+            self._undo.append(take_snapshot({"the code of the dataset": definitions}, scope))
+        except Doubt as doubt:
+            self._doubt = str(doubt)
+        return not self._doubt
+
+    def leave(self, tell: Tell) -> str | None:
+        if self._doubt:
+            return self._doubt
+        try:
+            problem = unpickled.report(self._undo, tell) or self._restore(tell)
         except Exception as error:
             return f"a worker could not undo its pass: {error!r}"
         gc.freeze()  # What the pass imported, so that the next collection need not walk it.
         return problem
+
+    def _restore(self, tell: Tell) -> str | None:
+        libraries = {name for snapshot in self._undo for name in snapshot.libraries}
+        packages = {name for snapshot in self._undo for name in snapshot.user_packages}
+        for snapshot in reversed(self._undo):
+            restored: list[int] = []
+            if changed := snapshot.restore(restored) or snapshot.slow_change():
+                return f"a worker changed {changed}"
+        del self._undo[1:]
+        if used := self._imported.generators_among(restored):
+            tell(entropy.Report([], used))
+        flush_streams()
+        return self._baseline.restore(libraries, packages, tolerates_libraries=True)
 
     def wind_up(self) -> None:
         self._undo = []
         gc.collect()  # A file that the dataset opened is flushed when it goes.
         atexit._run_exitfuncs()
         wind_up_process()
+
+
+def _import(name: unpickled.Name) -> Any:
+    with contextlib.suppress(Exception):  # Unpickling will raise it again, where torch does.
+        importlib.import_module(name[0])
+    return unpickled.look_up(name)

@@ -5,43 +5,36 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fastloader._core import Kind
-from fastloader.pool.base import Pool
+from fastloader.pool.base import Listener, Pool
 from fastloader.pool.job import Job, PassPlan
-from fastloader.pool.worker import serve
+from fastloader.pool.worker import Host, Tell, serve
 
 
-class _ThreadHost:
+class _ThreadHost(Host):
     is_thread = True
-    idle_limit_s = -1.0
 
     def __init__(self) -> None:
         self.job: Job | None = None
 
-    def enter(self, parcel: None) -> tuple[Job, Sequence[Any]]:
+    def enter(self, parcel: None, tell: Tell) -> tuple[Job, Sequence[Any]]:
         if self.job is None:
             raise RuntimeError("The pass ended before this worker began it.")
         return self.job, ()
-
-    def leave(self) -> None:
-        return None
-
-    def wind_up(self) -> None:
-        return None
 
 
 class ThreadPool(Pool):
     lane = "thread"
 
-    def __init__(self, capacity: int, note_start: Callable[[str], None]) -> None:
-        super().__init__(capacity, note_start)
+    def __init__(self, capacity: int, listener: Listener) -> None:
+        super().__init__(capacity, listener)
         self._host = _ThreadHost()
         self._threads: list[threading.Thread] = []
 
-    def _take_job(self, job: Job) -> None:
+    def _take_job(self, job: Job, size: int) -> None:
         self._host.job = job
 
     def _drop_job(self) -> None:

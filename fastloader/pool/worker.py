@@ -1,14 +1,15 @@
 """The loop of a Python worker, in a process or a thread."""
 
 import dataclasses
+import math
 import pickle
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,48 +20,79 @@ from fastloader._core import Kind
 from fastloader.handles import lazy
 from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
 from fastloader.pool.job import Job, PassPlan, derive_seed
+from fastloader.pool.pace import Pace
 from fastloader.reuse.origin import only_seeds
 from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
 
+# How often an idle worker asks its host whether it is still wanted.
+_IDLE_CHECK_S = 30.0
 
-class Host(Protocol):
+Tell = Callable[[Any], None]  # Sends the consumer a note.
+
+
+class Host:
     """Where a worker lives, and how it comes by its job there."""
 
-    is_thread: bool
-    idle_limit_s: float  # Negative for none.
+    is_thread = False
+    idle_limit_s = math.inf
 
-    def enter(self, parcel: Any) -> tuple[Job, Sequence[Any]]:
+    def enter(self, parcel: Any, tell: Tell) -> tuple[Job, Sequence[Any]]:
         """Returns the job, and the classes and functions that came with it by value."""
+        raise NotImplementedError
 
-    def leave(self) -> str | None:
+    def pause(self) -> None:
+        """Let go of the parent's descriptors, in a pass that may never be wanted."""
+
+    def resume(self, parcel: Any) -> None:
+        pass
+
+    def leave(self, tell: Tell) -> str | None:
         """Undo the pass. Returns why the worker must exit instead, if so."""
+
+    def audit(self) -> str | None:
+        """The slow rest of `leave`, whose answer the consumer asks for at its next pass."""
+
+    def is_outdated(self) -> bool:
+        """Whether an idle worker had better exit."""
+        return False
 
     def wind_up(self) -> None:
         """Do all that the worker's exit does, short of exiting."""
 
 
 def serve(port: _core.Port, worker: int, host: Host) -> None:
+    def tell(note: Any) -> None:
+        port.send(Kind.NOTE, 0, pickle.dumps(note), [], _core.Timing())
+
     shift: _Shift | None = None
-    while True:
-        message = port.receive(-1 if shift else host.idle_limit_s)
-        if message is None or message.kind is Kind.EXIT:
-            break
+    pace, reason = Pace(port, worker), None
+    while message := _receive(port, host, shift is None):
         kind, position = message.kind, message.position
         if kind is Kind.BEGIN:
-            shift = _Shift(port, worker, host, message.body)
+            plan, parcel = pickle.loads(message.body)
+            pace.begin(plan)
+            shift = _Shift(port, worker, host, plan, parcel, tell)
         elif shift and kind is Kind.TASK:
+            pace.await_task()
             shift.work(position, message.body)
         elif shift and kind is Kind.REWIND:
             port.send(Kind.DONE, position, b"", [], _core.Timing())
             if not host.is_thread:
                 pass_hooks.run()
-            shift.rewind(pickle.loads(message.body))
+            plan = pickle.loads(message.body)
+            pace.begin(plan)
+            shift.rewind(plan)
+        elif shift and kind is Kind.PAUSE:
+            host.pause()
+        elif shift and kind is Kind.RESUME:
+            host.resume(pickle.loads(message.body))
         elif kind is Kind.END:
-            reason = None
+            had_pass = shift is not None
             if shift:
+                pace.end()
                 reason, shift = shift.close(), None
-                reason = host.leave() or reason
+                reason = host.leave(tell) or reason
             if reason:
                 host.wind_up()
             port.send(
@@ -68,9 +100,23 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             )
             if reason:
                 return
+            reason = host.audit() if had_pass else None
     if shift:
         shift.close()
     host.wind_up()
+
+
+def _receive(port: _core.Port, host: Host, is_idle: bool) -> _core.Message | None:
+    """None when the worker is to exit."""
+    left_s = host.idle_limit_s
+    if not is_idle or left_s == math.inf:
+        message = port.receive(-1)
+    else:
+        while not (message := port.receive(min(left_s, _IDLE_CHECK_S))):
+            left_s -= _IDLE_CHECK_S
+            if left_s <= 0 or host.is_outdated():
+                break
+    return message if message and message.kind is not Kind.EXIT else None
 
 
 def _seed_worker(base_seed: int, worker: int) -> None:
@@ -89,7 +135,9 @@ def _seed_batch(seed: int) -> None:
 class _Shift:
     """One worker from a BEGIN to its END: one pass, or all passes of persistent workers."""
 
-    def __init__(self, port: _core.Port, worker: int, host: Host, body: bytes) -> None:
+    def __init__(
+        self, port: _core.Port, worker: int, host: Host, plan: PassPlan, parcel: Any, tell: Tell
+    ) -> None:
         self._port = port
         self._worker = worker
         self._is_thread = host.is_thread
@@ -99,17 +147,16 @@ class _Shift:
         self._fetcher: Fetcher | None = None
         self._start_error: bytes | None = None
         self._reported = False
-        self._plan: PassPlan
-        self._plan, parcel = pickle.loads(body)
+        self._plan = plan
         try:
-            job, known_definitions = host.enter(parcel)
+            job, known_definitions = host.enter(parcel, tell)
             self._packer = Packer(port, known_definitions)
-            self._job = self._prepare(job)
+            self._job = self._prepare(job, tell)
         except Exception:
             self._start_error = self._describe_error()
         self.rewind(self._plan)
 
-    def _prepare(self, job: Job) -> Job:
+    def _prepare(self, job: Job, tell: Tell) -> Job:
         plan, stacker = self._plan, self._packer.stacker
         identity = self._worker, plan.num_workers, plan.base_seed + self._worker, job.dataset
         self._cleanup.callback(torch_internals.clear_worker_info, self._is_thread)
@@ -131,8 +178,8 @@ class _Shift:
             # In the registry itself, so that a collate_fn that calls default_collate gains too.
             stacker.adopt_rules(torch_internals.collate_registry)
             self._cleanup.callback(stacker.withdraw_rules, torch_internals.collate_registry)
-            if job.context is not None:
-                self._cleanup.enter_context(job.context)
+            if job.shortcuts is not None:
+                self._cleanup.enter_context(job.shortcuts.patches(tell))
         rules = dict(torch_internals.collate_registry)
         pass_seed.current.value = plan.pass_seed
         # On a thread, a framework's seeding would reset the generators of the model itself.
@@ -140,6 +187,9 @@ class _Shift:
             self._is_thread and only_seeds(job.worker_init_fn)
         ):
             job.worker_init_fn(self._worker)
+        if job.shortcuts is not None:
+            make_batch = job.shortcuts.batch_maker(job, tell, stacker.empty)
+            job = dataclasses.replace(job, make_batch=make_batch)
         if may_compact:
             job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules))
         return job

@@ -1,110 +1,156 @@
-"""Snapshots of arrays, tensors and random generators."""
+"""Snapshots of arrays and tensors. Their bytes are hashed: a write need leave no other sign."""
 
+import bisect
 import mmap
-import pickle
-import random
+import multiprocessing
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastloader import _core
-from fastloader.reuse.snapshot import Doubt, Identity, Snapshot
+from fastloader import _core, resources, torch_internals
+from fastloader.reuse.snapshot import Identity, Read, Spot
 from fastloader.transport.pack import span_bytes
 
-
-def _checksums(buffer: Any) -> tuple[int, int]:
-    import deflate  # Both of its checksums are vectorised; together they make 64 bits.
-
-    return deflate.crc32(buffer), deflate.adler32(buffer)
-
-
-def visit_bytes(snapshot: Snapshot, buffer: Any, label: str) -> None:
-    if snapshot.affords(label, size_bytes=memoryview(buffer).nbytes):
-        snapshot.probe(label, lambda: (len(buffer), _checksums(buffer)))
+_HASHED_BYTES_PER_S = 10e9
+# From here on a worker checks a buffer after it has let the loop go on.
+_SLOW_BYTES = 1 << 20
+# Hashing less than this is quicker than asking the system whether it is shared.
+_WORTH_ASKING_BYTES = 1 << 16
 
 
-def visit_array(snapshot: Snapshot, array: np.ndarray, label: str) -> None:
-    if array.dtype.hasobject:
-        if snapshot.affords(label, references=array.size):
-            snapshot.probe(label, lambda: array.shape)
-            snapshot.track(label, "list", lambda: list(array.flat))
+def _digest(address: int, size_bytes: int) -> int:
+    # Workers check side by side as it is.
+    is_alone = size_bytes >= _SLOW_BYTES and multiprocessing.parent_process() is None
+    threads = min(resources.usual_cpus(), 8) if is_alone else 1
+    return _core.digest_at(address, size_bytes, threads)
+
+
+def _probe_content(spot: Spot, size_bytes: int, read: Read) -> None:
+    is_slow = size_bytes >= _SLOW_BYTES
+    if is_slow and spot.scope.is_lenient:
         return
+    spot.spend(size_bytes / _HASHED_BYTES_PER_S)
+    spot.probe(read, flags=_core.Tape.SLOW * is_slow, drawn="content")
+
+
+def _is_shared(spot: Spot, address: int) -> bool | None:
+    """Whether all forks see the same bytes there at all times. None if the system does not say."""
+    scratch = spot.snapshot.scratch
+    if "shared" not in scratch:
+        scratch["shared"] = resources.shared_address_bounds()
+    bounds = scratch["shared"]
+    return None if bounds is None else bisect.bisect_right(bounds, address) % 2 == 1
+
+
+def _address(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _digest_buffer(buffer: Any) -> tuple[int, int]:
+    array = np.frombuffer(buffer, np.uint8)
+    return array.size, _digest(_address(array), array.size)
+
+
+def visit_bytes(spot: Spot, buffer: Any) -> None:
+    _probe_content(spot, memoryview(buffer).nbytes, _digest_buffer)
+
+
+def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:
+    spot.probe(Identity)
+    spot.probe(
+        lambda it: None if it.closed else (len(it), it.tell()), lambda it, saved: it.seek(saved[1])
+    )
+    if not mapping.closed and not _is_shared(spot, _address(np.frombuffer(mapping, np.uint8))):
+        visit_bytes(spot, mapping)
+
+
+def _owner(array: np.ndarray) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _array_layout(array: np.ndarray) -> object:
     # The address tells which arrays overlap, and which part of a shared file this one shows.
-    snapshot.probe(
-        label,
-        lambda: (array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable),
+    return array.__array_interface__["data"], array.shape, array.strides, array.dtype
+
+
+def _digest_array(array: np.ndarray) -> int:
+    array = np.asarray(array)
+    if not array.flags.forc:
+        start, end = _byte_bounds(array)
+        if end - start <= 4 * array.nbytes:
+            return _digest(start, end - start)
+        array = array.copy("K")
+    return _digest(_address(array), array.nbytes)
+
+
+def _byte_bounds(array: np.ndarray) -> tuple[int, int]:
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    first = _address(array) + sum(reach for reach in reaches if reach < 0)
+    return first, first + sum(map(abs, reaches)) + array.itemsize
+
+
+def _objects(array: np.ndarray) -> Any:
+    array = np.asarray(array)
+    return array if array.dtype.kind == "O" and array.flags.forc else array.ravel().tolist()
+
+
+def visit_array(spot: Spot, array: np.ndarray) -> None:
+    spot.probe(_array_layout)
+    if array.dtype.hasobject:
+        if not (array.dtype.kind == "O" and array.flags.forc):
+            spot.spend(array.size * 100e-9)
+        spot.track(_objects, layout="list")
+        return
+    owner = _owner(array)
+    is_memmap = isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
+    may_be_shared = (
+        is_memmap
+        or (isinstance(owner.base, torch.Tensor) and owner.base.is_shared())
+        or (owner.base is not None and array.nbytes >= _WORTH_ASKING_BYTES)
     )
-    owner: Any = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    if _is_shared(owner, maybe=snapshot.scope.skips_excess):
-        snapshot.note(label, Identity(owner))
-    elif snapshot.affords(label, size_bytes=array.nbytes):
-        snapshot.probe(label, lambda: _checksums(np.asarray(array).tobytes("A")))
-
-
-def _is_shared(owner: np.ndarray, maybe: bool) -> bool:
-    """Whether workers see the parent's writes. `maybe` is the answer when that is unknown."""
-    if isinstance(owner.base, mmap.mmap) and isinstance(owner, np.memmap):
-        return owner.mode != "c"
-    if isinstance(owner.base, torch.Tensor):
-        return owner.base.is_shared()
-    return maybe and owner.base is not None
-
-
-def visit_tensor(snapshot: Snapshot, tensor: torch.Tensor, label: str) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Doubt(f"{label} is not a dense tensor")
-    if not tensor.is_cpu or tensor.grad_fn is not None or tensor.grad is not None:
-        raise Doubt(f"{label} is on a device or has gradients")
-    snapshot.probe(
-        label,
-        lambda: (
-            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype),
-            (tensor.requires_grad, tensor.grad is None, tensor.is_conj(), tensor.is_neg()),
-        ),
-    )
-    if tensor.is_shared():
-        snapshot.note(label, Identity(tensor))
-    elif snapshot.affords(label, size_bytes=span_bytes(tensor)):
-        snapshot.probe(
-            label, lambda: _checksums(_core.view_at(tensor.data_ptr(), span_bytes(tensor)))
-        )
-
-
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_RESEEDED = (
-    random.random.__self__,  # type: ignore[attr-defined]
-    np.random.get_state.__self__,  # type: ignore[attr-defined]
-    torch.default_generator,
-)
-
-
-def visit_generator(snapshot: Snapshot, generator: Any, label: str) -> None:
-    if any(generator is reseeded for reseeded in _RESEEDED):
-        snapshot.note(label, Identity(generator))
-    elif isinstance(generator, random.Random):
-        snapshot.probe(label, generator.getstate, generator.setstate)
-    elif isinstance(generator, torch.Generator):
-        snapshot.probe(
-            label,
-            lambda: generator.get_state().numpy().tobytes(),
-            lambda saved: generator.set_state(
-                torch.frombuffer(bytearray(saved), dtype=torch.uint8)
-            ),
-        )
-    elif isinstance(generator, np.random.RandomState):
-        snapshot.probe(
-            label,
-            lambda: pickle.dumps(generator.get_state(legacy=False)),
-            lambda saved: generator.set_state(pickle.loads(saved)),
-        )
+    is_shared = may_be_shared and _is_shared(spot, _address(array))
+    if is_shared or (is_shared is None and is_memmap and owner.mode != "c"):
+        spot.probe(lambda it: Identity(_owner(it)))
     else:
-        bits = generator.bit_generator
-        snapshot.probe(
-            label,
-            lambda: pickle.dumps(bits.state),
-            lambda saved: setattr(bits, "state", pickle.loads(saved)),
-        )
-        snapshot.probe(label, lambda: repr(bits.seed_seq))  # spawn() counts its children there.
+        start, end = _byte_bounds(array) if array.size else (0, 0)
+        _probe_content(spot, min(end - start, 4 * array.nbytes), _digest_array)
+
+
+def _plainly(read: Read, tensor: torch.Tensor) -> Any:
+    """A subclass may intercept every method of a tensor."""
+    if type(tensor) is torch.Tensor:
+        return read(tensor)
+    with torch_internals.without_subclass_hooks():
+        return read(tensor)
+
+
+def _tensor_layout(tensor: torch.Tensor) -> object:
+    return (
+        (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu),
+        (tensor.requires_grad, tensor.grad is None, tensor.is_conj(), tensor.is_neg()),
+    )
+
+
+def _digest_tensor(tensor: torch.Tensor) -> int:
+    if not tensor.is_cpu or tensor.untyped_storage().nbytes() < span_bytes(tensor):
+        raise ValueError("its storage is not there to be read")
+    return _digest(tensor.data_ptr(), span_bytes(tensor))
+
+
+def visit_tensor(spot: Spot, tensor: torch.Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise spot.doubt("is not a dense tensor")
+    if not tensor.is_cpu or tensor.grad_fn is not None or tensor.grad is not None:
+        raise spot.doubt("is on a device or has gradients")
+    spot.probe(partial(_plainly, _tensor_layout))
+    # is_shared() is also true of a private map of a file, and false of a tensor on NumPy's memmap.
+    size_bytes = span_bytes(tensor)
+    is_borrowed = size_bytes >= _WORTH_ASKING_BYTES and not tensor.untyped_storage().resizable()
+    if (tensor.is_shared() or is_borrowed) and _is_shared(spot, tensor.data_ptr()):
+        spot.probe(Identity)
+    else:
+        _probe_content(spot, size_bytes, partial(_plainly, _digest_tensor))

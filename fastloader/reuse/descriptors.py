@@ -10,7 +10,7 @@ import fcntl
 import os
 import socket
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fastloader import _core
@@ -113,8 +113,10 @@ def receive(channel: socket.socket, count: int) -> Iterator[int]:
 class Inherited:
     """In a forked worker: the descriptors that came from the parent."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, updated: Collection[int]) -> None:
+        """`updated` are open for reading and writing, and need an offset of their own too."""
         self._table = table
+        self._updated = updated
         self._held = [number for number in table if self._is_original(number, number)]
         self._inheritable = {number: os.get_inheritable(number) for number in self._held}
         self._offsets: dict[int, int] = {}
@@ -122,18 +124,25 @@ class Inherited:
         for number in self._offsets:
             self._install(number, number)
 
-    def park(self) -> str | None:
-        """Returns why the descriptors cannot be given back later, if so."""
+    def park(self, spares_readers: bool = False) -> str | None:
+        """Returns why the descriptors cannot be given back later, if so.
+
+        Args:
+            spares_readers: Keep the files that are being read, which are open apart from the
+            parent.
+        """
         if not all(self._is_original(number, number) for number in self._held):
             return "a worker closed a file of the parent's"
         self._note_offsets()
-        point_at_null(self._held)
-        self._held = []
+        spared = [number for number in self._held if spares_readers and number in self._offsets]
+        point_at_null(set(self._held).difference(spared))
+        self._held = spared
         return None
 
     def take_back(self, channel: socket.socket, numbers: Sequence[int]) -> None:
         for number, received in zip(numbers, receive(channel, len(numbers)), strict=True):
-            if number in self._inheritable and self._is_original(number, received):
+            is_parked = number in self._inheritable and number not in self._held
+            if is_parked and self._is_original(number, received):
                 self._install(number, received)
                 self._held.append(number)
             os.close(received)
@@ -148,19 +157,20 @@ class Inherited:
 
     def _note_offsets(self) -> None:
         for number in self._held:
-            if self._table[number].version:
+            if self._table[number].version or number in self._updated:
                 with contextlib.suppress(OSError):
                     self._offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
 
     def _install(self, number: int, source: int) -> None:
-        """Open a read-only file anew, which gives it an offset of its own and none of the locks.
+        """Open a file that is read anew, which gives it an offset of its own and none of the locks.
 
         The number stays, so the libraries that hold it notice nothing and keep their caches.
         """
         inheritable = self._inheritable[number]
         if number in self._offsets:
             with contextlib.suppress(OSError):
-                private = os.open(f"/proc/self/fd/{source}", os.O_RDONLY)
+                flags = fcntl.fcntl(source, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                private = os.open(f"/proc/self/fd/{source}", flags)
                 os.lseek(private, self._offsets[number], os.SEEK_SET)
                 os.dup2(private, number, inheritable)
                 os.close(private)

@@ -9,6 +9,7 @@ import threading
 from typing import Any
 
 from fastloader.reuse import descriptors, origin, settings
+from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.origin import Origin
 
 _users_exit_hooks: list[object] = []
@@ -37,37 +38,54 @@ def _runs_users_code(thread: threading.Thread) -> bool:
 
 
 class Baseline:
-    """The process as a pass found it.
+    """The process as a pass found it."""
 
-    A library's own threads and sockets (dask's pool, Zarr's event loop) are tolerated in a spawned
-    worker, which costs seconds to replace.
-    """
-
-    def __init__(self, open_numbers: set[int], tolerates_libraries: bool) -> None:
+    def __init__(self, open_numbers: set[int]) -> None:
         self._open_numbers = open_numbers
-        self._tolerates_libraries = tolerates_libraries
         self._settings = settings.inherited_by_fork()
         self._threads = set(threading.enumerate())
         self._exit_hooks = _exit_hooks()
         self._module_count = len(sys.modules)
 
-    def restore(self) -> str | None:
-        """Returns why the worker cannot be made as new, if so."""
+    def restore(
+        self, libraries: set[str], user_packages: set[str], tolerates_libraries: bool
+    ) -> str | None:
+        """Returns why the worker cannot be made as new, if so.
+
+        The idle threads of the trusted `libraries` are let be, with their sockets.
+        `tolerates_libraries` extends that to all libraries, for a worker that costs seconds to
+        replace.
+        """
         # It serves the descriptors of tensors that torch's own reducers sent, which have arrived.
         multiprocessing.resource_sharer.stop()
         gc.collect()  # Cheap: everything older than the pass is frozen.
         if changed := settings.restore(self._settings):
             return f"a worker changed {changed}"
-        for name in list(sys.modules)[self._module_count :]:
-            if origin.of_module(name) is Origin.USER and hasattr(sys.modules[name], "__file__"):
-                return f"a worker imported {name}"
-        for thread in set(threading.enumerate()) - self._threads:
-            if not self._tolerates_libraries or _runs_users_code(thread):
+        if len(sys.modules) > self._module_count:
+            for name in list(sys.modules)[self._module_count :]:
+                if _is_users_import(name, user_packages):
+                    return f"a worker imported {name}"
+        harmless = tuple(p for name in libraries for p in TRUSTED[name].threads.split())
+        threads = threading.enumerate()
+        has_sockets = tolerates_libraries or any(it.name.startswith(harmless) for it in threads)
+        for thread in set(threads) - self._threads:
+            if _runs_users_code(thread) or not (
+                tolerates_libraries or thread.name.startswith(harmless)
+            ):
                 return f"a worker left the thread {thread.name!r} running"
         if _exit_hooks() > self._exit_hooks:
             return "a worker registered an exit hook"
         opened = descriptors.describe(set(descriptors.open_numbers()) - self._open_numbers)
         for number, file in opened.items():
-            if file.is_named or not self._tolerates_libraries:
+            if file.is_named or not has_sockets:
                 return f"a worker left {descriptors.name_of(number)} open"
         return None
+
+
+def _is_users_import(name: str, user_packages: set[str]) -> bool:
+    """Not an installed package that the dataset's code never names: a library imported that."""
+    return (
+        origin.of_module(name) is Origin.USER
+        and hasattr(sys.modules.get(name), "__file__")
+        and (origin.is_local(name) or origin.package_of(name) in user_packages)
+    )

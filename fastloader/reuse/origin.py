@@ -1,14 +1,18 @@
-"""Whose code is this: the user's, a library's that we trust to hide no state, or another's?"""
+"""Whose code is this: the user's, a library's that we trust to hide no state, or another's?
 
-import dis
+The user's is whatever is not a known library, wherever it is installed.
+"""
+
 import enum
 import functools
 import os
 import site
 import sys
 import sysconfig
-from types import BuiltinFunctionType, CodeType
-from typing import NamedTuple
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import BuiltinFunctionType, FunctionType
+
+from fastloader.reuse.libraries import TRUSTED, UNTRUSTED
 
 
 class Origin(enum.Enum):
@@ -16,16 +20,6 @@ class Origin(enum.Enum):
     TRUSTED = enum.auto()
     LIBRARY = enum.auto()
 
-
-_TRUSTED_TEXT = """
-    torch numpy h5py PIL fastloader typing_extensions
-    __future__ abc argparse array base64 binascii bisect builtins bz2 cmath codecs collections
-    contextlib copy copyreg csv dataclasses datetime enum errno fnmatch fractions functools
-    genericpath glob gzip hashlib heapq io itertools json logging lzma math multiprocessing numbers
-    operator os pathlib pickle posix posixpath random re reprlib shutil signal stat string struct
-    sys tarfile thread threading time types typing warnings zipfile zlib
-"""
-_TRUSTED = frozenset(_TRUSTED_TEXT.split())
 
 # The `worker_init_fn`s that frameworks add. They only seed, from torch's seed.
 _SEEDING_FUNCTIONS = frozenset(
@@ -39,11 +33,27 @@ _SEEDING_FUNCTIONS = frozenset(
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
 
 
+def module_of_function(function: FunctionType) -> object:
+    """Not `__module__`, which a decorator's wrapper copies from the function that it wraps."""
+    return function.__globals__.get("__name__")
+
+
 def only_seeds(function: object) -> bool:
     if isinstance(function, functools.partial):
         function = function.func
-    name = getattr(function, "__module__", None), getattr(function, "__qualname__", None)
-    return name in _SEEDING_FUNCTIONS
+    return (
+        isinstance(function, FunctionType)
+        and (module_of_function(function), function.__code__.co_name) in _SEEDING_FUNCTIONS
+    )
+
+
+def package_of(module_name: object) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+
+
+def _path_of(name: str) -> str:
+    members = getattr(sys.modules.get(name) or sys.modules.get(package_of(name)), "__dict__", {})
+    return str(members.get("__file__") or next(iter(members.get("__path__") or ()), ""))
 
 
 @functools.cache
@@ -53,18 +63,45 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
+def is_installed(name: str) -> bool:
+    path = _path_of(name)
+    return path.startswith(_library_folders()) or "-packages/" in path
+
+
+def is_local(name: str) -> bool:
+    """Whether the module is a file outside the places where packages are installed."""
+    return bool(_path_of(name)) and not is_installed(name)
+
+
+def _is_users_namesake(name: str) -> bool:
+    """Many projects have a `datasets.py` of their own, and some a `parser.py`."""
+    package = package_of(name)
+    # A library that is used from its checkout has a version.
+    is_checkout = "__version__" in getattr(sys.modules.get(package), "__dict__", {})
+    return package != "fastloader" and is_local(package) and not is_checkout
+
+
 def of_module(name: object) -> Origin:
     if not isinstance(name, str) or name in ("__main__", "__mp_main__"):
         return Origin.USER
-    package = name.partition(".")[0]
-    if package in _TRUSTED or (package[:1] == "_" and package[1:] in _TRUSTED):
-        return Origin.TRUSTED
-    if package in sys.builtin_module_names:
-        return Origin.LIBRARY
-    members = getattr(sys.modules.get(name) or sys.modules.get(package), "__dict__", {})
-    path = members.get("__file__") or next(iter(members.get("__path__") or ()), "")
-    is_installed = path.startswith(_library_folders()) or "-packages/" in path
-    return Origin.LIBRARY if is_installed or path.endswith(".so") else Origin.USER
+    known = _known.get(name)
+    if known is None or known[0] is not sys.modules.get(name):
+        known = _known[name] = sys.modules.get(name), _decide(name)
+    return known[1]
+
+
+_known: dict[str, tuple[object, Origin]] = {}
+
+
+def _decide(name: str) -> Origin:
+    package = package_of(name)
+    if _path_of(name).endswith(tuple(EXTENSION_SUFFIXES)) or not _is_users_namesake(name):
+        if package in TRUSTED or (package[:1] == "_" and package[1:] in TRUSTED):
+            return Origin.TRUSTED
+        if package in UNTRUSTED or package in sys.stdlib_module_names:
+            return Origin.LIBRARY
+    is_compiled = _path_of(name).endswith(tuple(EXTENSION_SUFFIXES))
+    return Origin.LIBRARY if is_compiled or package in sys.builtin_module_names else Origin.USER
 
 
 def module_of(kind: type) -> str:
@@ -88,34 +125,3 @@ def is_written_in_python(kind: type) -> bool:
     """Whether the class adds nothing to its instances but a dict and slots."""
     flags = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANCES)
     return flags == _HEAP_TYPE and not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
-
-
-class Mentions(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: tuple[str, ...]
-    imports: tuple[tuple[str, int], ...]  # A module's name, and the dots before it.
-
-
-@functools.lru_cache(maxsize=4096)
-def mentions(code: CodeType) -> Mentions:
-    """What a function names, in its own body and in the functions nested in it."""
-    global_names: dict[str, None] = {}
-    attributes = dict.fromkeys(code.co_names)
-    imports = []
-    level = 0
-    for instruction in dis.get_instructions(code):
-        operation, argument = instruction.opname, instruction.argval
-        if operation.endswith(("_GLOBAL", "_GLOBALS")) or operation == "LOAD_NAME":
-            if argument.isidentifier():  # pytest's rewritten asserts add names that no user wrote.
-                global_names[argument] = None
-        elif operation == "IMPORT_NAME":
-            imports.append((argument, level))
-        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT") and type(argument) is int:
-            level = argument
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = mentions(constant)
-            global_names.update(dict.fromkeys(inner.globals))
-            attributes.update(dict.fromkeys(inner.attributes))
-            imports += inner.imports
-    return Mentions(tuple(global_names), tuple(attributes), tuple(imports))

@@ -1,7 +1,10 @@
 """Process-wide settings that a new worker takes from its parent."""
 
+import _signal
 import logging
 import os
+import resource
+import signal
 import sys
 import warnings
 from typing import Any
@@ -12,6 +15,13 @@ import torch
 from fastloader import torch_internals
 
 Settings = dict[str, Any]
+
+_LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
+# A worker sets these for itself, whatever the parent does with them.
+_WORKERS_OWN_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGURG}
+_INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - _WORKERS_OWN_SIGNALS))
+# Not signal.getsignal, which takes twenty times as long to make an enum of the answer.
+_handler_of = _signal.getsignal
 
 
 def _environment() -> dict[Any, Any]:
@@ -38,6 +48,25 @@ def _affinity() -> set[int] | None:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
 
 
+def _umask() -> bytes:
+    """os.umask would have to change it for a moment, under any thread that is creating a file."""
+    try:
+        with open("/proc/self/status", "rb", buffering=0) as file:
+            return file.read(128).partition(b"Umask:")[2][:6]
+    except OSError:
+        return b""
+
+
+def handled_signals() -> set[int]:
+    """Those with a handler that is written in Python."""
+    return {number for number in _INHERITED_SIGNALS if callable(_handler_of(number))}
+
+
+def _signal_actions() -> list[Any]:
+    """Which handler does not matter: a worker runs none that its snapshot does not cover."""
+    return [callable(action) or action for action in map(_handler_of, _INHERITED_SIGNALS)]
+
+
 def inherited_by_spawn() -> Settings:
     return {
         "the environment": _environment(),
@@ -47,6 +76,9 @@ def inherited_by_spawn() -> Settings:
         "the standard streams": (_stream(1), _stream(2)),
         "the niceness": os.getpriority(os.PRIO_PROCESS, 0),
         "the CPU affinity": _affinity(),
+        "a resource limit": [*map(resource.getrlimit, _LIMITS)],
+        "the umask": _umask(),
+        "the user or group": (os.geteuid(), os.getegid()),
     }
 
 
@@ -54,6 +86,7 @@ def inherited_by_fork() -> Settings:
     return {
         **inherited_by_spawn(),
         "sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
+        "the handling of a signal": _signal_actions(),
         "the grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
         "torch's default dtype": torch.get_default_dtype(),
@@ -66,21 +99,6 @@ def inherited_by_fork() -> Settings:
         ),
         "the warnings that are errors": [rule for rule in warnings.filters if rule[0] == "error"],
     }
-
-
-def of_pillow() -> Settings:
-    """Pillow is configured by assigning to constants of its modules, and by registering plugins."""
-    loaded = list(sys.modules) if "PIL" in sys.modules else []
-    constants = {
-        (module, name): value
-        for module in loaded
-        if module.startswith("PIL.")
-        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items())
-        if isinstance(value, int | float | str | None) and name.isupper()
-    }
-    image = sys.modules.get("PIL.Image")
-    plugins = [dict(getattr(image, table, {})) for table in ("OPEN", "DECODERS")]
-    return {"Pillow's settings": (constants, plugins)}
 
 
 def first_difference(before: Settings, after: Settings) -> str | None:

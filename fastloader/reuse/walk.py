@@ -2,303 +2,313 @@
 
 import array
 import datetime
-import enum
+import decimal
 import functools
+import gc
 import io
 import logging
+import mmap
 import operator
 import os
 import pathlib
+import random
 import re
 import struct
 import sys
 import threading
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.lib.npyio import NpzFile
 
+from fastloader._core import Aspect, Plan, Tape
 from fastloader.handles import hdf5
-from fastloader.reuse import buffers, code, origin
+from fastloader.reuse import adapters, buffers, code, files, generators, origin
+from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.origin import Origin
-from fastloader.reuse.snapshot import Doubt, Identity, Scope, Snapshot
-
-Visitor = Callable[[Snapshot, Any, str], None]
-
-# Immutable, and told apart by their repr.
-_VALUES = (
-    *(np.bool_, np.number, np.character, np.datetime64, np.timedelta64, np.dtype, range),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath),
-    *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
+from fastloader.reuse.snapshot import (
+    Doubt,
+    Identity,
+    Scope,
+    Snapshot,
+    Spot,
+    Visitor,
+    pairs,
+    refill,
+    slots_of,
 )
-# Without state that shows in a sample.
-_FIXED = (
+
+_VISIT_S = 8e-6
+
+# They cannot change, or have no state that shows in a sample.
+_CONSTANTS = (
+    *(np.bool_, np.number, np.character, np.datetime64, np.timedelta64, np.dtype, range, complex),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone, decimal.Decimal),
     *(type(threading.Lock()), type(threading.RLock()), re.Pattern, struct.Struct, np.ufunc),
     *(operator.itemgetter, operator.attrgetter, types.GenericAlias, types.UnionType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
-    *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(NotImplemented)),
-    type(vars(namedtuple("Pair", "first"))["first"]),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(NotImplemented), type(...)),
+    *(type(vars(namedtuple("Pair", "first"))["first"]), type(os.environ), random.SystemRandom),
 )
-# Their instances live in shared memory, or are only annotations.
-_FIXED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize", "typing")
+# Their instances live in shared memory.
+_SHARED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize")
 _CACHED_FUNCTION = type(functools.lru_cache(print))
+_STATEFUL = (threading.local, io.IOBase, np.random.Generator, *generators.TYPES)
 
 
-def take_snapshot(roots: Mapping[str, object], scope: Scope) -> Snapshot:
-    """Raises Doubt."""
-    snapshot = Snapshot(scope)
-    label = "the dataset"
+def take_snapshot(
+    roots: Mapping[str, object], scope: Scope, add_more: Callable[[Spot], None] = lambda _: None
+) -> Snapshot:
+    """Raises Doubt. `add_more` may record state that no object leads to."""
+    snapshot = Snapshot(scope, _plan_of)
+    tape, spot = snapshot.tape, Spot(snapshot, 0)
+    held = snapshot.roots
+    held += [*roots, *roots.values()]
     try:
-        snapshot.hold("", "attributes", [*roots, *roots.values()])
-        while snapshot.to_visit:
-            node, label, snapshot.restorable = snapshot.to_visit.popleft()
-            try:
-                _visit(snapshot, node, label)
-            except Doubt:
-                if not scope.skips_excess:
-                    raise
+        spot.track(lambda _: held, layout="attributes", title="")
+        add_more(spot)
+        while nodes := tape.advance():
+            for node in nodes:
+                spot = Spot(snapshot, node)
+                _visit(spot, tape.at(node))
+        if tape.oversized is not None and not scope.is_lenient:
+            raise Spot(snapshot, tape.oversized).doubt("is too large to compare")
     except Exception as error:
-        if scope.skips_excess:
+        if scope.is_lenient:
             return snapshot
-        text = str(error) if isinstance(error, Doubt) else f"{label} cannot be examined ({error!r})"
-        raise Doubt(text, snapshot.references) from None
+        doubt = Doubt(str(error if isinstance(error, Doubt) else spot.doubt(_failure(error))))
+        doubt.cost_s = tape.cost_s
+        raise doubt from None
+    finally:
+        snapshot.scratch.clear()
     return snapshot
 
 
-def _visit(snapshot: Snapshot, node: Any, label: str) -> None:
-    kind = type(node)
+def _failure(error: Exception) -> str:
+    return f"cannot be examined ({error!r})"
+
+
+def _visit(spot: Spot, node: Any) -> None:
+    try:
+        spot.spend(_VISIT_S)
+        visitor = _treatment(type(node)).visitor
+        assert visitor is not None
+        visitor(spot, node)
+    except Exception:
+        if not spot.scope.is_lenient:
+            raise
+
+
+class _Treatment(NamedTuple):
+    """Of a type's instances."""
+
+    visitor: Visitor | None = None
+    content: Aspect | None = None
+    is_instance: bool = False  # Its class, attributes and slots are followed.
+
+
+_CONSTANT = _Treatment()
+_treatments: "weakref.WeakKeyDictionary[type, _Treatment]" = weakref.WeakKeyDictionary()
+
+
+def _plan_of(kind: type) -> Plan:
+    visitor, content, is_instance = treatment = _treatment(kind)
+    return Plan(
+        is_constant=treatment is _CONSTANT,
+        is_instance=is_instance,
+        has_dict=is_instance and kind.__dictoffset__ != 0,
+        is_visited=visitor is not None,
+        content=content,
+        slots=slots_of(kind) if is_instance else (),
+    )
+
+
+def _treatment(kind: type) -> _Treatment:
+    try:
+        return _treatments[kind]
+    except KeyError:
+        return _treatments.setdefault(kind, _choose_treatment(kind))
+    except TypeError:  # Its metaclass has made it unhashable.
+        return _Treatment(_visit_opaque)
+
+
+def _choose_treatment(kind: type) -> _Treatment:
     if kind in _EXACT:
-        if snapshot.scope.follows_code or kind not in _CODE:
-            _EXACT[kind](snapshot, node, label)
-    elif issubclass(kind, type | types.ModuleType):
-        if snapshot.scope.follows_code:
-            visit = code.visit_class if issubclass(kind, type) else code.visit_module
-            visit(snapshot, node, label)
-    elif _is_fixed(node, kind):
-        snapshot.note(label, Identity(node))
-    elif issubclass(kind, _VALUES) and origin.of_class(kind) is Origin.TRUSTED:
-        snapshot.note(label, (kind, node.tobytes() if isinstance(node, np.generic) else node))
-    elif issubclass(kind, logging.Logger):
-        snapshot.probe(label, lambda: (node.level, node.disabled, [*map(id, node.handlers)]))
-    elif hdf5.is_handle(node) or kind is NpzFile:
-        _visit_open_file(snapshot, node, label)
-    elif hasattr(kind, "_reuse_state"):
-        _visit_own(snapshot, node, label)
+        return _EXACT[kind]
+    if issubclass(kind, type | types.ModuleType):
+        return _Treatment(code.visit_class if issubclass(kind, type) else code.visit_module)
+    is_trusted = origin.of_class(kind) is Origin.TRUSTED
+    if kind is object or origin.module_of(kind) == "typing":
+        return _CONSTANT
+    if is_trusted and issubclass(kind, _CONSTANTS):
+        return _CONSTANT
+    if origin.module_of(kind) in _SHARED_MODULES or origin.module_of(kind).startswith("ctypes"):
+        return _Treatment(_visit_shared)
+    if issubclass(kind, logging.Logger):
+        return _Treatment(_visit_logger)
+    if hdf5.is_handle_type(kind) or kind is NpzFile:
+        return _Treatment(files.visit_handle)
+    if hasattr(kind, "_reuse_state"):
+        return _Treatment(_visit_own)
+    return _treatment_by_base(kind, is_trusted)
+
+
+def _treatment_by_base(kind: type, is_trusted: bool) -> _Treatment:
+    """The nearest base that is known decides."""
+    # An adapter speaks for its library's own classes. A subclass of the user's may hold more.
+    for base in kind.__mro__ if is_trusted else ():
+        for package, library in TRUSTED.items():
+            adapter = library.adapters.get(base.__name__)
+            if adapter and _belongs_to(base, package):
+                visitor = functools.partial(_visit_adapted, adapter, package)
+                return _CONSTANT if adapter is adapters.visit_constant else _Treatment(visitor)
+    if is_trusted and issubclass(kind, np.random.BitGenerator):
+        return _Treatment(generators.visit)
+    base = next(
+        base for base in kind.__mro__ if base in _BASES or not origin.is_written_in_python(base)
+    )
+    return _BASES[base]._replace(is_instance=True) if base in _BASES else _Treatment(_visit_opaque)
+
+
+def _belongs_to(kind: type, package: str) -> bool:
+    if kind.__module__ == "builtins":  # LMDB's types name no module.
+        return getattr(sys.modules.get(package), "__dict__", {}).get(kind.__name__) is kind
+    return origin.package_of(kind.__module__) == package
+
+
+def _visit_adapted(adapter: Visitor, module_name: str, spot: Spot, node: Any) -> None:
+    code.note_origin(spot, Origin.TRUSTED, module_name)
+    adapter(spot, node)
+
+
+def _visit_shared(spot: Spot, node: Any) -> None:
+    # `_wrapper` is what multiprocessing's RawValue and RawArray carry.
+    if origin.module_of(type(node)) in _SHARED_MODULES or hasattr(node, "_wrapper"):
+        spot.probe(Identity)
     else:
-        _visit_instance(snapshot, node, label)
+        _visit_opaque(spot, node)
 
 
-def _is_fixed(node: Any, kind: type) -> bool:
-    if issubclass(kind, _FIXED) or kind is object or origin.module_of(kind) in _FIXED_MODULES:
-        return True
-    if origin.module_of(kind).startswith("ctypes"):
-        return hasattr(node, "_wrapper")  # What multiprocessing's RawValue and RawArray carry.
-    return any(node is known for known in (os.environ, sys.stdout, sys.stderr))
+def _visit_logger(spot: Spot, _: logging.Logger) -> None:
+    spot.probe(lambda it: (it.name, it.level, it.disabled, [*map(id, it.handlers)]))
 
 
-def _visit_open_file(snapshot: Snapshot, handle: Any, label: str) -> None:
-    """The file's own changes are seen through its descriptor: see descriptors.py."""
-    if not snapshot.scope.doubts_libraries and snapshot.scope.follows_code:
-        raise Doubt(f"{label} is a file that a module keeps open")
-    snapshot.note(label, Identity(handle))
-    if type(handle) is NpzFile:
-        snapshot.probe(label, lambda: handle.zip is None)
-    elif handle.id and not hdf5.reads_plain_file(handle):
-        raise Doubt(f"{label} is an HDF5 file opened with another driver")
+def _visit_stream(spot: Spot, stream: Any) -> None:
+    if stream is sys.stdout or stream is sys.stderr:
+        spot.probe(Identity)
     else:
-        snapshot.probe(label, lambda: hdf5.state(handle))
+        files.visit_stream(spot, stream)
 
 
-def _visit_own(snapshot: Snapshot, node: Any, label: str) -> None:
+def _visit_own(spot: Spot, node: Any) -> None:
     """An object of fastloader's says itself what matters in it."""
-    if origin.of_class(type(node)) is not Origin.TRUSTED and snapshot.scope.doubts_libraries:
-        raise Doubt(f"{label} is a subclass whose attributes cannot be told from fastloader's")
-    signature, children = node._reuse_state()
-    snapshot.note(label, Identity(node))
-    snapshot.note(label, signature)
-    snapshot.hold(label, "parts", children)
-    members = getattr(node, "__dict__", {})
+    if origin.of_class(type(node)) is not Origin.TRUSTED and spot.scope.doubts_libraries:
+        raise spot.doubt("is a subclass whose attributes cannot be told from fastloader's")
+    spot.probe(Identity)
+    # A worker's reading changes none of this, and asking again would have it look at every file.
+    spot.probe(lambda it: it._reuse_state()[0], flags=Tape.PARENT_ONLY)
+    if node._reuse_state()[1]:
+        spot.track(lambda it: it._reuse_state()[1], flags=Tape.PARENT_ONLY)
     # Its private attributes are caches. A public one may be assigned, as on any dataset.
-    snapshot.track(label, "attributes", lambda: _public_items(members))
+    spot.track(_public_items, layout="attributes")
 
 
-def _public_items(members: dict[str, Any]) -> list[Any]:
+def _public_items(node: Any) -> list[Any]:
+    members = getattr(node, "__dict__", {})
     names = [name for name in members if not name.startswith("_")]
     return [*names, *[members[name] for name in names]]
 
 
-def _visit_instance(snapshot: Snapshot, node: Any, label: str) -> None:
+def _visit_opaque(spot: Spot, node: Any) -> None:
     kind = type(node)
-    base = next(
-        base for base in kind.__mro__ if base in _BASES or not origin.is_written_in_python(base)
+    if node is sys.stdout or node is sys.stderr:
+        spot.probe(Identity)
+    elif callable(node) and hasattr(node, "__qualname__") and "weak" not in origin.module_of(kind):
+        code.visit_compiled_function(spot, node)
+    elif spot.scope.doubts_libraries or hasattr(kind, "__next__") or issubclass(kind, _STATEFUL):
+        raise spot.doubt(f"is a {kind.__qualname__}, whose state cannot be seen")
+
+
+def _fill_in_order(mapping: Any, saved: list[Any]) -> None:
+    for key, value in pairs(saved):
+        OrderedDict.__setitem__(mapping, key, value)
+
+
+def _visit_ordered_dict(spot: Spot, mapping: Any) -> None:
+    spot.spend(dict.__len__(mapping) * 100e-9)
+    spot.track(
+        lambda it: [*OrderedDict.keys(it), *OrderedDict.values(it)] if dict.__len__(it) else (),
+        refill(OrderedDict, _fill_in_order),
+        "dict",
     )
-    if base not in _BASES:
-        _visit_opaque(snapshot, node, label)
-        return
-    if origin.of_class(kind) is Origin.LIBRARY:
-        code.pass_over_library(snapshot, kind.__module__, label)
-        snapshot.restorable = False
-    has_dict = any("__dict__" in vars(parent) for parent in kind.__mro__)
-    members = object.__getattribute__(node, "__dict__") if has_dict else None
-    snapshot.track(label, "parts", lambda: [type(node)])
-    if members is not None:
-        snapshot.probe(label, lambda: object.__getattribute__(node, "__dict__") is members)
-        _track_mapping(snapshot, members, label, "attributes")
-    if not issubclass(kind, enum.Enum):
-        _track_slots(snapshot, node, label)
-    _BASES[base](snapshot, node, label)
 
 
-def _visit_opaque(snapshot: Snapshot, node: Any, label: str) -> None:
-    kind = type(node)
-    if callable(node) and hasattr(node, "__qualname__") and "weak" not in origin.module_of(kind):
-        _visit_compiled_function(snapshot, node, label)
-    elif (
-        snapshot.scope.doubts_libraries or hasattr(kind, "__next__") or issubclass(kind, _STATEFUL)
-    ):
-        raise Doubt(f"{label} is a {kind.__qualname__}, whose state cannot be seen")
-
-
-def _visit_compiled_function(snapshot: Snapshot, function: Any, label: str) -> None:
-    owner = getattr(function, "__self__", None)
-    if owner is not None and not isinstance(owner, types.ModuleType):
-        snapshot.hold(label, "parts", [function.__name__, owner])
-        return
-    snapshot.note(label, Identity(function))
-    module_name = getattr(function, "__module__", None) or "builtins"
-    if origin.of_module(module_name) is not Origin.TRUSTED:
-        code.pass_over_library(snapshot, module_name, label)
-
-
-def _visit_cached_function(snapshot: Snapshot, function: Any, label: str) -> None:
-    snapshot.hold(label, "parts", [function.__wrapped__])
-    if origin.of_module(function.__module__) is not Origin.USER:
-        return
-    if function.cache_info().currsize:
-        raise Doubt(f"{label} has cached results, which cannot be seen")
-    snapshot.probe(label, function.cache_info, lambda _: function.cache_clear())
-
-
-def _track_slots(snapshot: Snapshot, node: Any, label: str) -> None:
-    slots = [
-        member
-        for parent in type(node).__mro__
-        if "__slots__" in vars(parent)
-        for member in vars(parent).values()
-        if type(member) is types.MemberDescriptorType
-    ]
-    if not slots:
-        return
-    names = [slot.__name__ for slot in slots]
-
-    def value(slot: Any) -> Any:
-        try:
-            return slot.__get__(node)
-        except AttributeError:
-            return slot  # Stands for "not set".
-
-    def write(saved: list[Any]) -> None:
-        for slot, wanted in zip(slots, saved[len(slots) :], strict=True):
-            if wanted is not slot:
-                slot.__set__(node, wanted)
-            elif value(slot) is not slot:
-                slot.__delete__(node)
-
-    snapshot.track(label, "attributes", lambda: [*names, *map(value, slots)], write)
-
-
-def _track_mapping(snapshot: Snapshot, mapping: Any, label: str, kind: str = "dict") -> None:
-    # The base's own methods: a subclass's may do anything.
-    base: Any = OrderedDict if issubclass(type(mapping), OrderedDict) else dict
-
-    def write(saved: list[Any]) -> None:
-        half = len(saved) // 2
-        base.clear(mapping)
-        for key, value in zip(saved[:half], saved[half:], strict=True):
-            base.__setitem__(mapping, key, value)
-
-    if snapshot.fits(label, 2 * dict.__len__(mapping)):
-        snapshot.track(label, kind, lambda: [*base.keys(mapping), *base.values(mapping)], write)
-
-
-def _visit_defaultdict(snapshot: Snapshot, mapping: Any, label: str) -> None:
-    snapshot.track(label, "parts", lambda: [mapping.default_factory])
-    _track_mapping(snapshot, mapping, label)
-
-
-def _collection(base: Any, fill: Any = None) -> Visitor:
-    """The visitor of a sequence or set. `fill` refills an emptied one, if it is mutable."""
-
-    def visit(snapshot: Snapshot, node: Any, label: str) -> None:
-        def write(saved: list[Any]) -> None:
-            base.clear(node)
-            fill(node, saved)
-
-        if not snapshot.fits(label, base.__len__(node)):
-            return
-        if fill is None:
-            snapshot.hold(label, base.__name__, list(base.__iter__(node)))
-        else:
-            snapshot.track(label, base.__name__, lambda: list(base.__iter__(node)), write)
-
-    return visit
-
-
-def _visit_deque(snapshot: Snapshot, node: Any, label: str) -> None:
-    snapshot.note(label, node.maxlen)
-    _collection(deque, deque.extend)(snapshot, node, label)
+def _visit_deque(spot: Spot, queue: Any) -> None:
+    spot.spend(deque.__len__(queue) * 20e-9)
+    spot.probe(lambda it: it.maxlen)
+    spot.track(lambda it: [*deque.__iter__(it)], refill(deque, deque.extend), "list")
 
 
 def _parts(*names: str) -> Visitor:
-    """The visitor of an immutable object that holds only these attributes."""
-    return lambda snapshot, node, label: snapshot.hold(
-        label, "parts", [type(node).__name__, *[getattr(node, name) for name in names]]
-    )
+    """The visitor of an object that holds only these attributes."""
+    return lambda spot, _: spot.track(lambda it: [getattr(it, name) for name in names])
 
 
-def _scalar(base: Any) -> Visitor:
-    return lambda snapshot, node, label: snapshot.note(label, base.__repr__(node))
+def _scalar(base: Any) -> _Treatment:
+    return _Treatment(lambda spot, _: spot.probe(base.__repr__))
 
 
-_CONTAINERS: dict[type, Visitor] = {
-    dict: _track_mapping,
-    OrderedDict: _track_mapping,
-    defaultdict: _visit_defaultdict,
-    list: _collection(list, list.extend),
-    set: _collection(set, set.update),
-    deque: _visit_deque,
-    tuple: _collection(tuple),
-    frozenset: _collection(frozenset),
-    bytearray: buffers.visit_bytes,
-    array.array: buffers.visit_bytes,
-    np.ndarray: buffers.visit_array,
-}
 # What an instance of a Python class may be built on.
-_BASES: dict[type, Visitor] = {
-    **_CONTAINERS,
+_BASES: dict[type, _Treatment] = {
+    dict: _Treatment(content=Aspect.DICT),
+    defaultdict: _Treatment(_parts("default_factory"), Aspect.DICT),
+    OrderedDict: _Treatment(_visit_ordered_dict),
+    list: _Treatment(content=Aspect.LIST),
+    tuple: _Treatment(content=Aspect.TUPLE),
+    set: _Treatment(content=Aspect.SET),
+    frozenset: _Treatment(content=Aspect.SET),
+    deque: _Treatment(_visit_deque),
+    bytearray: _Treatment(buffers.visit_bytes),
+    array.array: _Treatment(buffers.visit_bytes),
+    np.ndarray: _Treatment(buffers.visit_array),
+    torch.Tensor: _Treatment(buffers.visit_tensor),
+    property: _Treatment(_parts("fget", "fset", "fdel")),
+    functools.partial: _Treatment(_parts("func", "args", "keywords")),
+    **dict.fromkeys(generators.TYPES, _Treatment(generators.visit)),
     **{base: _scalar(base) for base in (int, float, str, bytes)},
-    object: lambda *_: None,
-    types.SimpleNamespace: lambda *_: None,
-    torch.Tensor: buffers.visit_tensor,
+    types.SimpleNamespace: _Treatment(),
+    object: _Treatment(),
 }
-_CODE = (types.FunctionType, types.CellType, _CACHED_FUNCTION)
-_STATEFUL = (threading.local, io.IOBase, np.random.BitGenerator, *buffers.GENERATORS)
-_EXACT: dict[type, Visitor] = {
-    **_CONTAINERS,
-    **dict.fromkeys(buffers.GENERATORS, buffers.visit_generator),
-    np.memmap: buffers.visit_array,
-    torch.Size: _collection(tuple),
-    slice: _parts("start", "stop", "step"),
-    functools.partial: _parts("func", "args", "keywords"),
-    property: _parts("fget", "fset", "fdel"),
-    staticmethod: _parts("__func__"),
-    classmethod: _parts("__func__"),
-    types.MethodType: _parts("__func__", "__self__"),
-    types.FunctionType: code.visit_function,
-    types.CellType: code.visit_cell,
-    _CACHED_FUNCTION: _visit_cached_function,
+_EXACT: dict[type, _Treatment] = {
+    **{
+        base: _BASES[base]
+        for base in (
+            *(dict, defaultdict, OrderedDict, list, tuple, set, frozenset, deque, bytearray),
+            *(array.array, np.ndarray, property, *generators.TYPES),
+        )
+    },
+    **dict.fromkeys(
+        (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper),
+        _Treatment(_visit_stream),
+    ),
+    **dict.fromkeys((io.BytesIO, io.StringIO), _Treatment(files.visit_memory_stream)),
+    np.random.Generator: _Treatment(generators.visit_numpy_generator),
+    np.memmap: _BASES[np.ndarray],
+    mmap.mmap: _Treatment(buffers.visit_mmap),
+    torch.Size: _BASES[tuple],
+    slice: _Treatment(_parts("start", "stop", "step")),
+    staticmethod: _Treatment(_parts("__func__")),
+    classmethod: _Treatment(_parts("__func__")),
+    weakref.ref: _Treatment(lambda spot, _: spot.track(lambda it: [it()])),
+    types.MappingProxyType: _Treatment(lambda spot, _: spot.track(gc.get_referents)),
+    types.MethodType: _Treatment(_parts("__func__", "__self__")),
+    types.FunctionType: _Treatment(code.visit_function),
+    types.CellType: _Treatment(code.visit_cell),
+    _CACHED_FUNCTION: _Treatment(code.visit_cached_function),
 }

@@ -20,6 +20,9 @@ class Recorder:
         self.slowest: dict[Any, float] = {}  # Seconds, by sample index.
         self._slowest_threshold_s = 0.0
         self.starts: Counter[str] = Counter()
+        self.shortcuts: dict[str, str] = {}
+        self.passes_loaded_ahead = self.wrong_guesses = 0
+        self.lookahead_obstacle = ""
         self.lane, self.lane_detail, self.workers, self.pinning = "not started", "", 0, "off"
 
     def add_work(self, timing: _core.Timing, indices: Any) -> None:

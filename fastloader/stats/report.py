@@ -33,6 +33,9 @@ class Stats:
     pinning: str
     worker_starts: int
     refreshes: dict[str, int]
+    shortcuts: dict[str, str]
+    passes_loaded_ahead: int
+    lookahead: str
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -68,6 +71,10 @@ class Stats:
             yield "reads", f"{self.read_amplification:.2f}x the bytes delivered; {cache}"
         for reason, count in self.refreshes.items():
             yield "workers renewed", f"{count}x: {reason}"
+        if self.lookahead != "off":
+            yield "loading ahead", self.lookahead
+        for name, outcome in self.shortcuts.items():
+            yield "shortcut", f"{name}: {outcome}"
 
 
 def report(recorder: Recorder, ring_bytes: int, reads: Mapping[str, int] | None) -> Stats:
@@ -97,8 +104,18 @@ def report(recorder: Recorder, ring_bytes: int, reads: Mapping[str, int] | None)
         refreshes={
             why: count for why, count in recorder.starts.most_common() if why != "first use"
         },
+        shortcuts=dict(recorder.shortcuts),
+        passes_loaded_ahead=recorder.passes_loaded_ahead,
+        lookahead=_lookahead(recorder),
     )
     return dataclasses.replace(stats, advice=_advice(stats))
+
+
+def _lookahead(recorder: Recorder) -> str:
+    right, wrong = recorder.passes_loaded_ahead, recorder.wrong_guesses
+    parts = [f"{right} of {right + wrong} guesses were right"] if right + wrong else []
+    parts += [f"not now: {recorder.lookahead_obstacle}"] if recorder.lookahead_obstacle else []
+    return "; ".join(parts) or "off"
 
 
 def _verdict(recorder: Recorder, seconds: dict[str, float], wait_fraction: float) -> str:

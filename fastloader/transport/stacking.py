@@ -1,5 +1,6 @@
 """default_collate's two stacking rules, writing straight into the ring."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -71,12 +72,13 @@ class Stacker:
         if registry.get(np.ndarray) == self.stack_arrays:
             registry[np.ndarray] = torch_internals.stock_stack_arrays
 
+    @torch_internals.standing_for(torch_internals.stock_stack_tensors)
     def stack_tensors(self, samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
         first = samples[0]
         if not is_plain(first):
             return torch_internals.stock_stack_tensors(samples, collate_fn_map=collate_fn_map)
         shape, dtype, each_bytes = first.shape, first.dtype, first.nbytes
-        out = self._empty((len(samples), *shape), dtype, each_bytes * len(samples))
+        out = self.empty((len(samples), *shape), dtype)
         if each_bytes >= _GATHER_SAMPLE_BYTES and all(
             is_plain(sample)
             and sample.dtype is dtype
@@ -91,12 +93,13 @@ class Stacker:
         except TypeError:  # Not all are tensors, for which torch's rule has an error of its own.
             return torch_internals.stock_stack_tensors(samples, collate_fn_map=collate_fn_map)
 
+    @torch_internals.standing_for(torch_internals.stock_stack_arrays)
     def stack_arrays(self, samples: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
         first = samples[0]
         shape, dtype = first.shape, first.dtype
         if collate_fn_map.get(torch.Tensor) != self.stack_tensors or not are_alike_arrays(samples):
             return torch_internals.stock_stack_arrays(samples, collate_fn_map=collate_fn_map)
-        out = self._empty((len(samples), *shape), TORCH_DTYPES[dtype], first.nbytes * len(samples))
+        out = self.empty((len(samples), *shape), TORCH_DTYPES[dtype])
         if first.nbytes >= _GATHER_SAMPLE_BYTES:
             _core.gather(out.data_ptr(), [sample.ctypes.data for sample in samples], first.nbytes)
         else:
@@ -104,7 +107,8 @@ class Stacker:
             np.concatenate(samples, out=rows.reshape(len(samples) * shape[0], *shape[1:]))
         return out
 
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype, size_bytes: int) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size_bytes = math.prod(shape) * dtype.itemsize
         if size_bytes < _core.SMALL_LEAF_BYTES or len(self.slots) >= _MAX_SLOTS:
             return torch.empty(shape, dtype=dtype, device="cpu")
         lease = self._port.acquire(size_bytes)

@@ -21,8 +21,9 @@ from array_cases import (
 )
 
 import fastloader
-from fastloader.data.h5_shortcut import H5Shortcut
 from fastloader.formats import hdf5_index, hdf5_listing
+from fastloader.shortcuts.base import Witness
+from fastloader.shortcuts.h5py_reads import H5pyShortcut
 
 VALUES = numbered(300, 4, 3)
 
@@ -33,11 +34,21 @@ def library_reads(monkeypatch):
     keys, original = [], h5py.Dataset.__getitem__
 
     def getitem(dataset, key, *more, **options):
-        keys.append(key)
+        if not dataset.file.filename.endswith("check.h5"):  # The shortcut's own fixed cases.
+            keys.append(key)
         return original(dataset, key, *more, **options)
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", getitem)
     return keys
+
+
+def shortcut_for(handles):
+    """As in a worker, but also over the fixture's patch. A difference from h5py fails the test."""
+
+    def tell(outcome):
+        assert not outcome.is_wrong, outcome
+
+    return H5pyShortcut().prepare(handles).replacing_getitem(Witness("h5py", tell))
 
 
 def outcome(dataset, key):
@@ -59,7 +70,7 @@ def test_every_key_gives_what_h5py_gives(tmp_path, seed):
     with h5py.File(tmp_path / "a.h5") as file:
         dataset = file["x"]
         expected = [outcome(dataset, key) for key in keys]
-        with H5Shortcut().prepare([dataset]):
+        with shortcut_for([dataset]):
             for key, wanted in zip(keys, expected, strict=True):
                 got = outcome(dataset, key)
                 assert type(got) is type(wanted), key
@@ -72,41 +83,42 @@ def test_every_key_gives_what_h5py_gives(tmp_path, seed):
 def test_simple_reads_do_not_reach_h5py(tmp_path, library_reads, swmr, held):
     with h5py.File(write_chunked(tmp_path / "a.h5", VALUES, 1), swmr=swmr) as file:
         handles = {"dataset": [file["x"]], "file": [file], "nothing": []}[held]
-        with H5Shortcut().prepare(handles):
+        with shortcut_for(handles):
             for row in range(300):
                 assert_same(file["x"][row], VALUES[row])
             assert_same(file["x"][5:9], VALUES[5:9])
-        assert len(library_reads) < (30 if held == "nothing" else 1)
+        # The first read is made both ways.
+        assert len(library_reads) < 30 if held == "nothing" else library_reads == [0]
         file["x"][-5]
         assert library_reads[-1] == -5
 
 
 def test_the_index_is_built_once_for_each_version_of_the_file(tmp_path):
-    path, shortcut = write_chunked(tmp_path / "a.h5", VALUES, 1), H5Shortcut()
+    path, shortcut = write_chunked(tmp_path / "a.h5", VALUES, 1), H5pyShortcut()
     with h5py.File(path) as file:
         first, second = (shortcut.prepare([file["x"]]) for _ in range(2))
     assert first == second
-    assert list(map(id, first._parts.values())) == list(map(id, second._parts.values())) != []
+    assert list(map(id, first.parts.values())) == list(map(id, second.parts.values())) != []
     with h5py.File(write_chunked(path, VALUES + 1, 1)) as file:
         assert shortcut.prepare([file["x"]]) != first
 
 
 def test_writable_closed_replaced_and_changed_files_are_left_to_h5py(tmp_path, library_reads):
     path = write_chunked(tmp_path / "a.h5", VALUES, 1)
-    with h5py.File(path, "r+") as file, H5Shortcut().prepare([file["x"]]):
+    with h5py.File(path, "r+") as file, shortcut_for([file["x"]]):
         for value in range(40):
             file["x"][0] = value
             assert file["x"][0].max() == value
     with h5py.File(path) as file:
         dataset = file["x"]
-        with H5Shortcut().prepare([dataset]):
+        with shortcut_for([dataset]):
             assert_same(dataset[1], VALUES[1])
             os.replace(write_chunked(tmp_path / "new.h5", VALUES + 1, 2), path)
             assert_same(dataset[2], VALUES[2])  # An open file stays the old one, as in h5py.
             assert library_reads[-1] == 2
     with h5py.File(path) as file:
         dataset = file["x"]
-        with H5Shortcut().prepare([dataset]):
+        with shortcut_for([dataset]):
             assert_same(dataset[1], VALUES[1] + 1)
             file.close()
             assert outcome(dataset, 1) in (ValueError, RuntimeError)
@@ -264,4 +276,4 @@ def test_members_of_a_held_file_are_indexed_only_up_to_a_total(tmp_path):
         for name in "abcdef":
             file.create_dataset(name, (60_000,), "u1", chunks=(1,))
     with h5py.File(tmp_path / "a.h5") as file:
-        assert 0 < len(H5Shortcut().prepare([file])._parts) < 6
+        assert 0 < len(H5pyShortcut().prepare([file]).parts) < 6

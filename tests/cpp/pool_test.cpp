@@ -78,9 +78,10 @@ void batches_arrive_once_and_stay_intact() {
   Dispatcher pool(kWorkers, ring);
   Filler source;
   Keeper keeper;
+  const auto first_batch = std::make_shared<SharedBatch>();
   std::deque<NativeWorker> workers;
   for (int worker = 0; worker < kWorkers; ++worker) {
-    workers.emplace_back(Port(pool.exchange(), ring, worker, pool.open(worker)))
+    workers.emplace_back(Port(pool.exchange(), ring, worker, pool.open(worker)), first_batch)
         .set_source(&source);
   }
   std::mt19937 random(0);
@@ -112,6 +113,60 @@ void batches_arrive_once_and_stay_intact() {
   pool.close();
   workers.clear();
   ring->close();
+}
+
+// A sample is its index in one byte. It takes long enough for helpers to arrive.
+class Slow : public BatchSource {
+ public:
+  std::vector<std::size_t> field_bytes() const override { return {1}; }
+  void fill(const BatchRequest& request) override {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    for (std::size_t i = 0; i < request.indices.size(); ++i) {
+      if (request.indices[i] == 99) throw std::runtime_error("planted");
+      request.outputs[0][i] = static_cast<std::byte>(request.indices[i]);
+    }
+  }
+};
+
+void a_first_batch_is_shared_whatever_becomes_of_it() {
+  const auto ring = Ring::create();
+  Dispatcher pool(kWorkers, ring);
+  Slow source;
+  const auto first_batch = std::make_shared<SharedBatch>();
+  std::deque<NativeWorker> workers;
+  for (int worker = 0; worker < kWorkers; ++worker) {
+    workers.emplace_back(Port(pool.exchange(), ring, worker, pool.open(worker)), first_batch)
+        .set_source(&source);
+  }
+  std::mt19937 random(3);
+  for (int pass = 0; pass < 300; ++pass) {
+    std::vector<std::int64_t> indices(random() % 9);  // An empty task is refused.
+    for (auto& index : indices) index = random() % 100;
+    const bool is_cancelled = pass % 5 == 0;
+    pool.set_cancelled(false);
+    first_batch->expect(pass, kWorkers);
+    for (int worker = 0; worker < kWorkers; ++worker) {
+      const std::string_view body(reinterpret_cast<const char*>(indices.data()),
+                                  8 * indices.size());
+      pool.send(worker, worker == pass % kWorkers ? Kind::kTask : Kind::kHelp, pass, body);
+      pool.send(worker, Kind::kEnd, pass, {});
+    }
+    pool.set_cancelled(is_cancelled);
+    int done = 0, answers = 0;
+    while (done < kWorkers) {
+      pool.wait(-1);
+      for (const Message& message : pool.receive()) {
+        ++(message.header.kind == Kind::kDone ? done : answers);
+        if (message.header.kind == Kind::kDone) continue;
+        const bool is_bad = indices.empty() || std::count(indices.begin(), indices.end(), 99);
+        require((message.header.kind == Kind::kError) == is_bad, "a helper's error arrives");
+        require(is_bad || message.body == std::string(indices.begin(), indices.end()), "a batch");
+      }
+    }
+    require(answers == 1 || is_cancelled, "one answer for a shared batch");
+  }
+  require(first_batch->helped() > 0, "helpers took part");
+  pool.close();
 }
 
 void a_backlog_of_long_tasks_does_not_deadlock() {
@@ -188,6 +243,7 @@ void a_damaged_queue_is_refused() {
 
 int main() {
   batches_arrive_once_and_stay_intact();
+  a_first_batch_is_shared_whatever_becomes_of_it();
   a_backlog_of_long_tasks_does_not_deadlock();
   a_damaged_message_is_refused_or_stays_in_bounds();
   a_damaged_queue_is_refused();

@@ -3,13 +3,11 @@
 So the tests in isolated/ get an interpreter for each file. pytest also runs one if given its path.
 """
 
-import os
-import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from isolation import run_isolated
 
 RUNS = {
     "lightning": ("lightning_fits.py", ["lightning"], {}),
@@ -28,12 +26,4 @@ def test_framework(name, tmp_path):
     if missing := [library for library in libraries if not find_spec(library)]:
         pytest.skip(f"needs {missing[0]}")
     path = Path(__file__).with_name("isolated") / file
-    options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
-    ended = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, f"--basetemp={tmp_path}/inner", path],
-        env={**os.environ, **variables, "KERAS_HOME": str(tmp_path)},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert ended.returncode == 0, ended.stdout + ended.stderr
+    run_isolated(path, tmp_path, {**variables, "KERAS_HOME": str(tmp_path)})

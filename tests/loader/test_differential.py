@@ -34,3 +34,21 @@ def test_same_as_torch(method, seed):
         persistent = options["persistent_workers"]
         starts = scenarios.expected_starts(script, method == "fork", persistent)
         assert stats.worker_starts == starts, stats.refreshes
+
+
+@pytest.mark.parametrize(("method", "seed"), CASES[::2])
+def test_same_as_torch_under_the_promise_that_nothing_changes(method, seed):
+    def play(kind, **ours):
+        rng = random.Random(seed)
+        dataset, options = scenarios.random_arguments(rng)
+        script = scenarios.random_script(rng, options, isinstance(dataset, scenarios.Stream))
+        script = ["epoch" if action in scenarios.CHANGES else action for action in script]
+        loader = kind(dataset, **options, **(ours if options["num_workers"] else {}))
+        return scenarios.play(loader, script), loader
+
+    played, loader = play(
+        fastloader.DataLoader, reuse_workers="always", multiprocessing_context=method
+    )
+    loader.close()
+    assert played == play(StockLoader)[0]
+    assert not loader.stats().refreshes

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import io
 import itertools
 import linecache
 import logging
@@ -25,6 +26,7 @@ import reuse_config
 import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch
 from PIL import Image, ImageFile
+from reuse_kit import changed_in_parent, changed_in_worker, nothing, three_epochs
 from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import fastloader
@@ -34,25 +36,6 @@ LEVEL = 0
 SEEN = []
 RNG = np.random.default_rng(3)
 TICKETS = itertools.count()
-
-
-def three_epochs(make_case, starts, **ours):
-    """`make_case()` gives a sample function, and what the parent does before the third epoch."""
-
-    def program(make_loader):
-        function, change = make_case()
-        loader = make_loader(Calls(function, 6), batch_size=2, num_workers=2)
-        epochs = [list(loader), list(loader)]
-        with change() or contextlib.nullcontext():
-            return [*epochs, list(loader)]
-
-    with same_as_torch(program, **ours) as loader:
-        assert loader.stats().worker_starts == starts, loader.stats().refreshes
-        return " ".join(loader.stats().refreshes)
-
-
-def nothing():
-    return None
 
 
 @dataclasses.dataclass
@@ -110,6 +93,32 @@ STATE = {
     "random": (lambda: random.Random(1), lambda s: s.getstate()[1][-1], lambda s: s.random()),
     "RandomState": (lambda: np.random.RandomState(1), lambda s: s.randn(), lambda s: s.randn()),
     "Generator": (lambda: np.random.default_rng(1), lambda s: s.random(), lambda s: s.random()),
+    "bit generator": (
+        lambda: np.random.PCG64(1),
+        lambda s: s.random_raw() % 99,
+        lambda s: s.random_raw(),
+    ),
+    "BytesIO": (lambda: io.BytesIO(bytes(99)), lambda s: s.tell(), lambda s: s.read(1)),
+    "long list": (
+        lambda: [(f"{i}.jpg", i) for i in range(300_000)],
+        lambda s: s[200_000],
+        lambda s: s.__setitem__(200_000, ("new", s[200_000][1] + 1)),
+    ),
+    "many paths": (
+        lambda: [pathlib.Path(str(i)) for i in range(30_000)],
+        lambda s: str(s[-1]),
+        lambda s: s.append(s[-1] / "x"),
+    ),
+    "many dicts": (
+        lambda: [{"id": i, "box": [0.5, i]} for i in range(30_000)],
+        lambda s: s[-2]["box"][1],
+        lambda s: s[-2]["box"].insert(1, len(s[-2]["box"])),
+    ),
+    "many instances": (
+        lambda: [Settings() for _ in range(30_000)],
+        lambda s: s[-2].rate,
+        lambda s: setattr(s[-2], "rate", s[-2].rate + 1),
+    ),
     "torch generator": (
         lambda: torch.Generator().manual_seed(1),
         lambda s: torch.rand((), generator=s),
@@ -121,6 +130,23 @@ BUFFERS = {
     "array": (lambda: np.zeros(9), lambda s: s[4], lambda s: s.__iadd__(1)),
     "array view": (lambda: np.zeros((3, 3))[:, 1], lambda s: s[2], lambda s: s.__iadd__(1)),
     "tensor": (lambda: torch.zeros(9), lambda s: float(s[4]), lambda s: s.numpy().__iadd__(1)),
+    "large tensor": (
+        lambda: torch.zeros(5_000_001),
+        lambda s: float(s[2_345_678]),
+        lambda s: s.numpy()[2_345_678:2_345_679].__iadd__(1),
+    ),
+    "end of a large array": (
+        lambda: np.zeros(1_000_001),
+        lambda s: s[-1],
+        lambda s: s[-1:].__iadd__(1),
+    ),
+    "reversed array": (lambda: np.zeros(9)[::-2], lambda s: s[-1], lambda s: s[-1:].__iadd__(1)),
+    "column": (lambda: np.zeros((9, 99))[:, 7], lambda s: s[-1], lambda s: s[-1:].__iadd__(1)),
+    "object array": (
+        lambda: np.array(["a"] * 50_000, object),
+        lambda s: s[-1],
+        lambda s: s.__setitem__(-1, s[-1] + "b"),
+    ),
     "bytearray": (lambda: bytearray(3), len, lambda s: s.append(1)),
     "weights": (
         lambda: torch.nn.Linear(1, 1).requires_grad_(False),
@@ -137,24 +163,12 @@ BUFFERS = {
 
 @pytest.mark.parametrize("name", [*STATE, *BUFFERS])
 def test_a_change_in_the_parent_is_seen(name):
-    make, read, change = {**STATE, **BUFFERS}[name]
-
-    def case():
-        state = make()
-        return (lambda index: read(state)), (lambda: (change(state), None)[1])
-
-    assert "changed" in three_epochs(case, starts=2)
+    assert "changed" in changed_in_parent(*{**STATE, **BUFFERS}[name])
 
 
 @pytest.mark.parametrize("name", [*STATE, *BUFFERS])
 def test_a_change_in_a_worker_is_gone(name):
-    make, read, change = {**STATE, **BUFFERS}[name]
-
-    def case():
-        state = make()
-        return (lambda index: (read(state), change(state))[0]), nothing
-
-    three_epochs(case, starts=1 if name in STATE else 3)
+    changed_in_worker(*{**STATE, **BUFFERS}[name], starts=1 if name in STATE else 3)
 
 
 def test_the_refresh_names_the_attribute():
@@ -373,8 +387,8 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
     ("function", "reason"),
     [
         (lambda i: globals()["LEVEL"], "globals()"),
-        (functools.partial(lambda big, i: big[i], np.zeros(2**21)), "too large"),
-        (functools.partial(lambda big, i: big[i], [0] * 50_000), "too large"),
+        (functools.partial(lambda big, i: big[i], np.zeros(2**29)), "too large"),
+        (lambda i: len(Dataset.__subclasses__()) > 0, "__subclasses__()"),
         (functools.partial(lambda local, i: i, threading.local()), "cannot be seen"),
     ],
 )

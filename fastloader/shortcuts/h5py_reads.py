@@ -7,9 +7,11 @@ keeps the version that was indexed. Anything else, and anything that fails, goes
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,6 +27,9 @@ from fastloader.formats.hdf5_file import descriptor_of
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.formats.hdf5_listing import PositionalFile
 from fastloader.formats.storage import Store
+from fastloader.handles import hdf5
+from fastloader.pool.job import Job
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
 
 # The version of a file, and a dataset's name and shape.
 Key = tuple[int, str, tuple[int, ...]]
@@ -47,8 +52,11 @@ def _identify(dataset: Any) -> tuple[Key, int] | None:
     return (version, dataset.name, dataset.shape), descriptor
 
 
-def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | None:
-    """From the file as it is now: the user's handle may have cached metadata of an older one."""
+def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | str:
+    """From the file as it is now: the user's handle may have cached metadata of an older one.
+
+    Returns what stands in the way, if anything does.
+    """
     file: Any = PositionalFile(descriptor)
     try:
         with h5py.File(file, "r") as opened:
@@ -62,15 +70,17 @@ def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | None:
                     for name in ("shape", "dtype", "chunks")
                 )
             )
-            if not is_same or not fresh.dtype.isnative or fresh.dtype.metadata or not fresh.size:
-                return None
+            if not is_same:
+                return "its file has changed since it was opened"
+            if not fresh.dtype.isnative or fresh.dtype.metadata or not fresh.size:
+                return "it is empty, or not of plain numbers in this machine's byte order"
             part = Hdf5Part(fresh, Store(), dataset.file.filename, key[0], by_path=False)
             if part.values is not None or chunk_row_bytes(part) * part.is_decoded > DEFAULT_BYTES:
-                return None
+                return "it is stored in its header, or a row of its chunks is too large to cache"
             part.build_index(fresh, file)
-    except _ERRORS:
-        return None
-    return None if part.obstacle else part
+    except _ERRORS as error:
+        return f"it cannot be indexed ({error})"
+    return part.obstacle or part
 
 
 class _Reader:
@@ -120,17 +130,19 @@ class _Candidate:
 
     def __init__(self, reads_to_wait: float) -> None:
         self.reader: _Reader | None = None
+        self.unchecked: Key | None = None
         self.reads_to_wait = reads_to_wait  # Before the next attempt to make a reader.
         self.has_waited_for_listing = False
 
 
 # What this worker described by itself, so that it does not list chunks again each epoch.
-_described_here: dict[Key, Hdf5Part | None] = {}
+_described_here: dict[Key, Hdf5Part | str] = {}
+_checked: set[Key] = set()  # Those of which this worker has compared a read with h5py's.
 
 
 def _forget_older_versions(key: Key, file: str) -> None:
     for other, part in list(_described_here.items()):
-        is_older = part is not None and part.file == file and other[0] != key[0]
+        is_older = isinstance(part, Hdf5Part) and part.file == file and other[0] != key[0]
         if is_older or len(_described_here) >= _REMEMBERED:
             del _described_here[other]
 
@@ -142,8 +154,8 @@ def _empty_cache(pid: int) -> Cache:
 
 
 class _Pass:
-    def __init__(self, parts: dict[Key, Hdf5Part]) -> None:
-        self._parts = parts
+    def __init__(self, parts: dict[Key, Hdf5Part], witness: Witness) -> None:
+        self._parts, self._witness = parts, witness
         self._names = {name for _, name, _ in parts}
         self._by_id: dict[int, _Candidate] = {}  # HDF5 never gives out an id twice.
         self._by_object: dict[Any, _Candidate] = {}
@@ -166,9 +178,10 @@ class _Pass:
         candidate.reads_to_wait = math.inf
         identified = _identify(dataset)
         if identified is None:
+            self._witness.gave_way("a dataset is a scalar, or its file is writable or not on disk")
             return
         key, descriptor = identified
-        part = self._parts.get(key)
+        part: Hdf5Part | str | None = self._parts.get(key)
         if part is None and key not in _described_here:
             chunks = dataset.size / math.prod(dataset.chunks or dataset.shape)
             if not candidate.has_waited_for_listing:
@@ -178,12 +191,26 @@ class _Pass:
             _forget_older_versions(key, dataset.file.filename)
             _described_here[key] = _describe(dataset, key, descriptor)
         part = part or _described_here[key]
-        if part is None or (part.index is not None and part.index.has_failed):
+        if isinstance(part, str) or (part.index is not None and part.index.has_failed):
+            obstacle = part if isinstance(part, str) else "its chunks cannot be listed"
+            self._witness.gave_way(f"{key[1]} is left to h5py: {obstacle}")
             return
         if not part.is_indexed:
             candidate.reads_to_wait = 8 * _READS_TO_ADOPT
             return
-        candidate.reader = _Reader(part, descriptor, self._cache_for(part))
+        if passes_fixed_cases(_agrees_on_fixed_cases, self._witness):
+            candidate.reader = _Reader(part, descriptor, self._cache_for(part))
+            candidate.unchecked = key
+
+    def _check(self, key: Key, read_both_ways: Callable[[], bool]) -> bool:
+        if key not in _checked and not read_both_ways():
+            self._witness.differed("on your data")
+            return False
+        if len(_checked) >= _REMEMBERED:
+            _checked.clear()
+        _checked.add(key)
+        self._witness.used()
+        return True
 
     def _cache_for(self, part: Hdf5Part) -> Cache:
         if not part.is_decoded or part.chunk_shape[0] == 1:
@@ -194,11 +221,13 @@ class _Pass:
         return self._cache
 
     def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        witness = self._witness
+
         @functools.wraps(original)
         def getitem(dataset: Any, args: Any, *more: Any, **options: Any) -> Any:
             values = candidate = None
             try:
-                if not more and not options:
+                if not (more or options or witness.is_off) and type(dataset) is h5py.Dataset:
                     candidate = self._by_id.get(dataset.id.id) or self._candidate(dataset)
                     if candidate.reader is None:
                         candidate.reads_to_wait -= 1
@@ -206,7 +235,17 @@ class _Pass:
                             self._adopt(dataset, candidate)
                     if candidate.reader is not None:
                         values = candidate.reader.read(args)
-            except _ERRORS:
+                        if values is None:
+                            witness.gave_way("a selection is not a row or a range of rows")
+                        elif key := candidate.unchecked:
+                            candidate.unchecked = None
+                            if not self._check(
+                                key, lambda: _is_as_h5py(values, original, dataset, args)
+                            ):
+                                values = None
+            except _ERRORS as error:
+                values = None
+                witness.gave_way(f"a read failed with {type(error).__name__}")
                 # The file changed, or is damaged. h5py decides what the user sees.
                 if candidate is not None:
                     candidate.reader, candidate.reads_to_wait = None, math.inf
@@ -215,22 +254,60 @@ class _Pass:
         return getitem
 
 
-class Token:
-    """What the parent has indexed. A worker enters it for the length of a pass."""
+def _is_as_h5py(values: Any, h5pys_read: Callable[..., Any], dataset: Any, selection: Any) -> bool:
+    # On a Python object of its own, so that the user's is left as it was.
+    wanted = h5pys_read(h5py.Dataset(dataset.id, readonly=True), selection)
+    forms = [(type(each), each.dtype, each.shape, each.tobytes()) for each in (values, wanted)]
+    return forms[0] == forms[1]
+
+
+def _agrees_on_fixed_cases() -> bool:
+    values = np.arange(60, dtype="f4").reshape(10, 3, 2)
+    layouts = {"whole": {}, "packed": {"chunks": (4, 2, 2), "compression": "gzip", "shuffle": True}}
+    h5pys_read = getattr(h5py.Dataset.__getitem__, "h5pys_own", h5py.Dataset.__getitem__)
+    with tempfile.TemporaryDirectory() as folder:
+        with h5py.File(path := os.path.join(folder, "check.h5"), "w") as file:
+            for name, layout in layouts.items():
+                file.create_dataset(name, data=values, **layout)
+        with h5py.File(path, "r") as file:
+            for dataset in file.values():
+                identified = _identify(dataset)
+                part = _describe(dataset, *identified) if identified else "it has no descriptor"
+                if isinstance(part, str) or not identified:
+                    continue  # Such datasets are left to h5py, then.
+                reader = _Reader(part, identified[1], _empty_cache(os.getpid()))
+                for selection in (0, -1, slice(3, 9), (5, ...)):
+                    if not _is_as_h5py(reader.read(selection), h5pys_read, dataset, selection):
+                        return False
+    return True
+
+
+class H5pyPlan(Plan):
+    """What the parent has indexed."""
+
+    name = "h5py"
 
     def __init__(self, parts: dict[Key, Hdf5Part]) -> None:
-        self._parts = parts
-        self._original: Any = None
+        self.parts = parts
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Token) and self._parts.keys() == other._parts.keys()
+        return isinstance(other, H5pyPlan) and self.parts.keys() == other.parts.keys()
 
-    def __enter__(self) -> None:
-        self._original = h5py.Dataset.__getitem__
-        h5py.Dataset.__getitem__ = _Pass(self._parts).replacement(self._original)
+    def patches(self, witness: Witness) -> contextlib.AbstractContextManager[None]:
+        if obstacle := patched_method(h5py.Dataset, "__getitem__"):
+            witness.gave_way(obstacle)
+            return contextlib.nullcontext()
+        return self.replacing_getitem(witness)
 
-    def __exit__(self, *_: object) -> None:
-        h5py.Dataset.__getitem__, self._original = self._original, None
+    @contextlib.contextmanager
+    def replacing_getitem(self, witness: Witness) -> Iterator[None]:
+        original = h5py.Dataset.__getitem__
+        h5py.Dataset.__getitem__ = _Pass(self.parts, witness).replacement(original)
+        vars(h5py.Dataset.__getitem__)["h5pys_own"] = original
+        try:
+            yield
+        finally:
+            h5py.Dataset.__getitem__ = original
 
 
 def _datasets_in(group: Any, depth: int = 2) -> Iterator[Any]:
@@ -246,13 +323,21 @@ def _datasets_in(group: Any, depth: int = 2) -> Iterator[Any]:
             yield from _datasets_in(member, depth - 1)
 
 
-class H5Shortcut:
+class H5pyShortcut(Shortcut):
     """One loader's indexes of the h5py datasets that its dataset holds."""
 
     def __init__(self) -> None:
         self._found: dict[Any, dict[Key, Hdf5Part]] = {}
+        self._holds_files: bool | None = None
 
-    def prepare(self, handles: Iterable[Any]) -> Token:
+    def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
+        if in_processes:  # Also with no handle in sight: a worker may open a file by itself.
+            return self.prepare(hdf5.find_handles(job.dataset))
+        if self._holds_files is None:
+            self._holds_files = bool(hdf5.find_handles(job.dataset))
+        return "h5py is patched only in worker processes" if self._holds_files else None
+
+    def prepare(self, handles: Iterable[Any]) -> H5pyPlan:
         """In the parent, before each pass. Large indexes are finished in the background."""
         found: dict[Any, dict[Key, Hdf5Part]] = {}
         for handle in list(handles)[:_LISTED_MEMBERS]:
@@ -266,20 +351,17 @@ class H5Shortcut:
             except _ERRORS:
                 continue
         self._found = found
-        return Token({key: part for parts in found.values() for key, part in parts.items()})
+        return H5pyPlan({key: part for parts in found.values() for key, part in parts.items()})
 
     @staticmethod
     def _index(handle: Any) -> dict[Key, Hdf5Part]:
         parts, listed_chunks = {}, 0
         for dataset in [handle] if isinstance(handle, h5py.Dataset) else _datasets_in(handle):
             identified = _identify(dataset)
-            if identified and (part := _describe(dataset, *identified)):
+            if identified and isinstance(part := _describe(dataset, *identified), Hdf5Part):
                 parts[identified[0]] = part
                 # Of a file's many members, few may be read. A helper's listing costs no time here.
                 listed_chunks += math.prod(part.grid) * part.is_indexed
                 if listed_chunks > QUICK_CHUNKS:
                     break
         return parts
-
-    def close(self) -> None:
-        self._found = {}

@@ -1,0 +1,81 @@
+// What reuse/ compares with: the tape, and a digest of memory.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+#include <structmember.h>
+
+#include "bindings/tape.h"
+#include "storage/digest.h"
+
+namespace fastloader::bindings {
+namespace {
+
+using namespace nb::literals;
+
+void make_plan(Plan* self, bool is_constant, bool is_instance, bool has_dict, bool is_visited,
+               std::optional<Aspect> content, nb::tuple slots) {
+  Plan plan{is_constant, is_instance, has_dict, is_visited, content, {}};
+  for (nb::handle slot : slots) {
+    const auto* descriptor = reinterpret_cast<PyMemberDescrObject*>(slot.ptr());
+    if (Py_TYPE(slot.ptr()) != &PyMemberDescr_Type || descriptor->d_member->type != T_OBJECT_EX) {
+      throw nb::type_error("expected the descriptors of __slots__");
+    }
+    plan.slot_offsets.push_back(descriptor->d_member->offset);
+  }
+  new (self) Plan(std::move(plan));
+}
+
+}  // namespace
+
+void bind_reuse(nb::module_& module) {
+  nb::enum_<Aspect>(module, "Aspect")
+      .value("INSTANCE", Aspect::kInstance)
+      .value("LIST", Aspect::kList)
+      .value("TUPLE", Aspect::kTuple)
+      .value("DICT", Aspect::kDict)
+      .value("SET", Aspect::kSet)
+      .value("HELD", Aspect::kHeld)
+      .value("ITEMS", Aspect::kItems)
+      .value("NAMESPACE", Aspect::kNamespace)
+      .value("VALUE", Aspect::kValue);
+
+  nb::class_<Plan>(module, "Plan")
+      .def("__init__", &make_plan, nb::kw_only(), "is_constant"_a = false, "is_instance"_a = false,
+           "has_dict"_a = false, "is_visited"_a = false, "content"_a = nb::none(),
+           "slots"_a = nb::tuple());
+
+  auto tape =
+      nb::class_<Tape>(module, "Tape")
+          .def(nb::init<nb::object, nb::object, nb::object, double>(), "plan_of"_a, "bookkeeping"_a,
+               "missing"_a, "budget_s"_a)
+          .def("advance", &Tape::advance)
+          .def("add", &Tape::add, "node"_a, "aspect"_a, "read"_a, "flags"_a, "followed"_a.none())
+          .def("spend", &Tape::spend, "seconds"_a, "node"_a)
+          .def("release", &Tape::release)
+          .def("next_change", &Tape::next_change, "start"_a, "skipped_flags"_a, "required_flags"_a)
+          .def("first_difference", &Tape::first_difference, "other"_a)
+          .def("items", &Tape::items, "entry"_a, "with_nodes"_a)
+          .def("item_constant", &Tape::item_constant, "entry"_a, "place"_a)
+          .def("at", &Tape::object, "node"_a)
+          .def("source", &Tape::source, "node"_a)
+          .def("contains", &Tape::contains, "object"_a.none())
+          .def("node_of", [](const Tape& self, std::size_t at) { return self.entry(at).node; })
+          .def("aspect_of", [](const Tape& self, std::size_t at) { return self.entry(at).aspect; })
+          .def("count_of", [](const Tape& self, std::size_t at) { return self.entry(at).count; })
+          .def("__len__", &Tape::size)
+          .def_prop_ro("cost_s", &Tape::cost_s)
+          .def_prop_ro("oversized", &Tape::oversized);
+  tape.attr("PARENT_ONLY") = static_cast<int>(Tape::kParentOnly);
+  tape.attr("SLOW") = static_cast<int>(Tape::kSlow);
+
+  module.def(
+      "digest_at",
+      [](std::uintptr_t address, std::size_t size_bytes, std::size_t threads) {
+        std::optional<nb::gil_scoped_release> unlocked;
+        if (size_bytes >= 1 << 20) unlocked.emplace();
+        return storage::digest({reinterpret_cast<const std::byte*>(address), size_bytes}, threads);
+      },
+      "address"_a, "size_bytes"_a, "threads"_a, "The caller keeps the bytes alive.");
+}
+
+}  // namespace fastloader::bindings

@@ -1,0 +1,373 @@
+#include "bindings/tape.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace fastloader::bindings {
+namespace {
+
+// What the budget is charged. They are well above the cost of a check, to pay for recording too.
+constexpr double kItemS = 8e-9, kNodeS = 80e-9, kCallS = 2e-6;
+// A larger or deeper tuple is a node, so that one that is named often is looked at once.
+constexpr Py_ssize_t kConstantTupleItems = 64;
+constexpr int kConstantTupleDepth = 4;
+
+bool is_scalar(PyObject* object) {
+  const PyTypeObject* type = Py_TYPE(object);
+  return type == &PyUnicode_Type || type == &PyLong_Type || type == &PyFloat_Type ||
+         object == Py_None || type == &PyBool_Type || type == &PyBytes_Type;
+}
+
+// Unlike ==, it tells 1 from 1.0 and 0.0 from -0.0, and runs no Python code.
+bool is_same_constant(PyObject* saved, PyObject* now, int depth = 0) {
+  if (saved == now) return true;
+  if (Py_TYPE(saved) != Py_TYPE(now)) return false;
+  if (PyFloat_CheckExact(saved)) {
+    const double values[] = {PyFloat_AS_DOUBLE(saved), PyFloat_AS_DOUBLE(now)};
+    return std::memcmp(values, values + 1, sizeof(double)) == 0;
+  }
+  if (is_scalar(saved)) return PyObject_RichCompareBool(saved, now, Py_EQ) == 1;
+  if (!PyTuple_CheckExact(saved) || PyTuple_GET_SIZE(saved) != PyTuple_GET_SIZE(now) ||
+      depth > kConstantTupleDepth) {
+    return false;
+  }
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(saved); ++i) {
+    if (!is_same_constant(PyTuple_GET_ITEM(saved, i), PyTuple_GET_ITEM(now, i), depth + 1)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool are_equal(PyObject* one, PyObject* other) {
+  const int result = PyObject_RichCompareBool(one, other, Py_EQ);
+  if (result < 0) throw nb::python_error();
+  return result == 1;
+}
+
+bool is_among(PyObject* item, nb::handle objects) {
+  for (nb::handle each : objects) {
+    if (each.ptr() == item) return true;
+  }
+  return false;
+}
+
+// A collection could run finalizers between two steps that count on no Python code running.
+class CollectorPause {
+ public:
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  const bool was_enabled_ = PyGC_Disable();
+};
+
+}  // namespace
+
+// Borrowed references, good until Python code next runs.
+struct Tape::Items {
+  PyObject* const* data = nullptr;
+  std::size_t count = 0;
+  std::vector<PyObject*> gathered;
+  nb::object result;
+
+  void use(PyObject* const* first, std::size_t size) {
+    data = first;
+    count = size;
+  }
+
+  void gather_dict(PyObject* dict, PyObject* skipped_keys) {
+    const std::size_t size = PyDict_GET_SIZE(dict);
+    gathered.resize(2 * size);
+    std::size_t kept = 0;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
+      if (skipped_keys && PyUnicode_CheckExact(key) && PySet_Contains(skipped_keys, key)) continue;
+      gathered[kept] = key;
+      gathered[size + kept++] = value;
+    }
+    gathered.erase(gathered.begin() + kept, gathered.begin() + size);
+    use(gathered.data(), 2 * kept);
+  }
+
+  void use_objects_of(PyObject* array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_FORMAT | PyBUF_ANY_CONTIGUOUS) != 0) {
+      throw nb::python_error();
+    }
+    const bool has_objects = view.format && std::strcmp(view.format, "O") == 0;
+    use(static_cast<PyObject* const*>(view.buf), view.len / sizeof(PyObject*));
+    PyBuffer_Release(&view);
+    if (!has_objects || std::find(data, data + count, nullptr) != data + count) {
+      throw nb::type_error("expected an array of objects");
+    }
+  }
+};
+
+Tape::Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s)
+    : plan_of_(std::move(plan_of)),
+      bookkeeping_(std::move(bookkeeping)),
+      missing_(std::move(missing)),
+      budget_s_(budget_s),
+      nodes_{{Py_None, Py_TYPE(Py_None), nullptr, 0, 0}} {
+  if (!PyAnySet_Check(bookkeeping_.ptr())) throw nb::type_error("bookkeeping must be a set");
+}
+
+Tape::~Tape() {
+  for (std::size_t i = 0; i < items_.size(); ++i) {
+    if (owns_nodes_ || targets_[i] == kConstant) Py_DECREF(items_[i]);
+  }
+}
+
+void Tape::release() {
+  if (!std::exchange(owns_nodes_, false)) return;
+  numbers_ = {};
+  for (const Entry& entry : entries_) {
+    for (std::size_t i = entry.first; entry.has_nodes && i < entry.first + entry.count; ++i) {
+      if (targets_[i] != kConstant) Py_DECREF(items_[i]);
+    }
+  }
+}
+
+const Plan& Tape::plan_for(PyTypeObject* type) {
+  if (const auto found = plan_by_type_.find(type); found != plan_by_type_.end()) {
+    return *found->second;
+  }
+  const nb::object& held = types_.emplace_back(nb::borrow(reinterpret_cast<PyObject*>(type)));
+  return *(plan_by_type_[type] = &plans_.emplace_back(nb::cast<Plan>(plan_of_(held))));
+}
+
+bool Tape::is_constant(PyObject* object, int depth) {
+  if (is_scalar(object) || object == missing_.ptr()) return true;
+  if (!PyTuple_CheckExact(object)) return plan_for(Py_TYPE(object)).is_constant;
+  if (depth == kConstantTupleDepth || PyTuple_GET_SIZE(object) > kConstantTupleItems) return false;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i) {
+    if (!is_constant(PyTuple_GET_ITEM(object, i), depth + 1)) return false;
+  }
+  return true;
+}
+
+void Tape::read(const Entry& entry, Items& into) const {
+  const Node& node = nodes_[entry.node];
+  PyObject* object = node.object;
+  into.gathered.clear();
+  if (entry.read.is_valid()) {
+    into.result = entry.read(nb::handle(object));
+    object = into.result.ptr();
+  }
+  switch (entry.aspect) {
+    case Aspect::kInstance:
+      into.gathered.push_back(reinterpret_cast<PyObject*>(Py_TYPE(object)));
+      if (node.plan->has_dict) {
+        PyObject* members = PyObject_GenericGetDict(object, nullptr);
+        if (!members) throw nb::python_error();
+        into.gathered.push_back(members);
+        Py_DECREF(members);  // The instance keeps it.
+      }
+      for (const Py_ssize_t offset : node.plan->slot_offsets) {
+        PyObject* value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
+        into.gathered.push_back(value ? value : missing_.ptr());
+      }
+      break;
+    case Aspect::kItems:
+      if (!PyList_Check(object) && !PyTuple_Check(object)) return into.use_objects_of(object);
+      [[fallthrough]];
+    case Aspect::kList:
+    case Aspect::kTuple:
+      return into.use(PySequence_Fast_ITEMS(object), PySequence_Fast_GET_SIZE(object));
+    case Aspect::kDict:
+      return into.gather_dict(object, nullptr);
+    case Aspect::kNamespace:
+      if (PyType_Check(object)) object = reinterpret_cast<PyTypeObject*>(object)->tp_dict;
+      if (!object || !PyDict_Check(object)) throw nb::type_error("expected a dict or a class");
+      return into.gather_dict(object, bookkeeping_.ptr());
+    case Aspect::kSet:
+      PySet_Type.tp_traverse(
+          object,
+          [](PyObject* member, void* gathered) {
+            static_cast<std::vector<PyObject*>*>(gathered)->push_back(member);
+            return 0;
+          },
+          &into.gathered);
+      break;
+    case Aspect::kValue:
+      into.gathered.push_back(object);
+      break;
+    case Aspect::kHeld:
+      break;
+  }
+  into.use(into.gathered.data(), into.gathered.size());
+}
+
+bool Tape::spend(double seconds, std::uint32_t node) {
+  if (cost_s_ + seconds > budget_s_) {
+    oversized_ = oversized_.value_or(node);
+    return false;
+  }
+  cost_s_ += seconds;
+  return true;
+}
+
+void Tape::record(Entry entry, nb::handle followed) {
+  Items now;
+  read(entry, now);
+  const double call_s = entry.read.is_valid() ? kCallS : 0;
+  if (!spend(call_s + kItemS * static_cast<double>(now.count), entry.node)) return;
+  entry.first = items_.size();
+  entry.count = now.count;
+  // Owned before any is looked at, since a plan is made by Python code.
+  targets_.resize(entry.first + now.count, kConstant);
+  items_.insert(items_.end(), now.data, now.data + now.count);
+  std::for_each(now.data, now.data + now.count, [](PyObject* item) { Py_INCREF(item); });
+  const auto number = static_cast<std::uint32_t>(entries_.size());
+  Entry& added = entries_.emplace_back(std::move(entry));
+
+  for (std::uint32_t place = 0; added.aspect != Aspect::kValue && place < added.count; ++place) {
+    PyObject* item = items_[added.first + place];
+    if (is_constant(item, 0)) continue;
+    if (followed.is_valid() && !is_among(item, followed)) continue;
+    auto found = numbers_.find(item);
+    if (found == numbers_.end()) {
+      const Plan& plan = plan_for(Py_TYPE(item));
+      nodes_.push_back({item, Py_TYPE(item), &plan, number, place});
+      found = numbers_.emplace(item, static_cast<std::uint32_t>(nodes_.size() - 1)).first;
+    }
+    targets_[added.first + place] = found->second;
+    added.has_nodes = true;
+  }
+}
+
+std::vector<std::uint32_t> Tape::advance() {
+  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  const CollectorPause pause;
+  std::vector<std::uint32_t> for_python;
+  while (next_node_ < nodes_.size()) {
+    const auto node = static_cast<std::uint32_t>(next_node_++);
+    const Plan& plan = *nodes_[node].plan;
+    if (!spend(kNodeS, node)) continue;
+    if (plan.is_instance) record({node, Aspect::kInstance, 0, false, 0, 0, {}}, {});
+    if (plan.content) record({node, *plan.content, 0, false, 0, 0, {}}, {});
+    if (plan.is_visited) {
+      record({node, Aspect::kHeld, 0, false, 0, 0, {}}, {});
+      for_python.push_back(node);
+    }
+  }
+  return for_python;
+}
+
+std::size_t Tape::add(std::uint32_t node, Aspect aspect, nb::object read, std::uint8_t flags,
+                      nb::handle followed) {
+  if (!owns_nodes_ || aspect <= Aspect::kHeld || node >= next_node_ ||
+      (node != 0 && !nodes_[node].plan->is_visited)) {
+    throw std::logic_error("this entry could not be checked safely");
+  }
+  const std::size_t number = entries_.size();
+  record({node, aspect, flags, false, 0, 0, std::move(read)},
+         followed.is_none() ? nb::handle() : followed);
+  // A check that leaves the entry out would not prove its nodes alive.
+  if (number < size() && flags & kSlow && entries_[number].has_nodes) {
+    throw std::logic_error("a slow entry must name no node");
+  }
+  return number;
+}
+
+bool Tape::matches(const Entry& entry, const Items& now) const {
+  if (now.count != entry.count) return false;
+  if (entry.count == 0) return true;
+  PyObject* const* saved = &items_[entry.first];
+  if (entry.aspect == Aspect::kValue) return are_equal(saved[0], now.data[0]);
+  if (std::memcmp(saved, now.data, entry.count * sizeof(PyObject*)) == 0) return true;
+  for (std::size_t i = 0; i < entry.count; ++i) {
+    if (saved[i] == now.data[i]) continue;
+    if (targets_[entry.first + i] != kConstant || !is_same_constant(saved[i], now.data[i])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<std::size_t> Tape::next_change(std::size_t start, std::uint8_t skipped_flags,
+                                             std::uint8_t required_flags) {
+  if (!owns_nodes_ && (start != 0 || required_flags || skipped_flags & ~kSlow)) {
+    throw std::logic_error("only a whole check proves that released nodes are alive");
+  }
+  const CollectorPause pause;
+  std::vector<nb::object> held;
+  Items now;
+  for (std::size_t number = start; number < entries_.size(); ++number) {
+    const Entry& entry = entries_[number];
+    if (entry.flags & skipped_flags || (entry.flags & required_flags) != required_flags) continue;
+    const Node& node = nodes_[entry.node];
+    if (Py_TYPE(node.object) != node.type) return number;
+    try {
+      read(entry, now);
+      if (!matches(entry, now)) return number;
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      return number;
+    } catch (const nb::builtin_exception&) {
+      return number;
+    }
+    if (owns_nodes_) continue;
+    if (entry.aspect == Aspect::kHeld) held.push_back(nb::borrow(node.object));
+    for (std::size_t i = 0; entry.read.is_valid() && entry.has_nodes && i < entry.count; ++i) {
+      if (targets_[entry.first + i] != kConstant) held.push_back(nb::borrow(now.data[i]));
+    }
+    now.result.reset();
+  }
+  return std::nullopt;
+}
+
+std::optional<std::size_t> Tape::first_difference(const Tape& other) const {
+  for (std::size_t number = 0; number < std::min(size(), other.size()); ++number) {
+    const Entry &mine = entries_[number], &theirs = other.entries_[number];
+    if (mine.node != theirs.node || mine.aspect != theirs.aspect || mine.count != theirs.count ||
+        nodes_[mine.node].type != other.nodes_[mine.node].type) {
+      return number;
+    }
+    for (std::size_t i = mine.first; i < mine.first + mine.count; ++i) {
+      if (targets_[i] != other.targets_[i]) return number;
+      if (targets_[i] != kConstant) continue;
+      const bool is_same = mine.aspect == Aspect::kValue
+                               ? are_equal(items_[i], other.items_[i])
+                               : is_same_constant(items_[i], other.items_[i]);
+      if (!is_same) return number;
+    }
+  }
+  if (size() == other.size()) return std::nullopt;
+  return std::min(size(), other.size());
+}
+
+nb::list Tape::items(std::size_t number, bool with_nodes) const {
+  if (with_nodes && !owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  const Entry& listed = entry(number);
+  nb::list result;
+  for (std::size_t i = listed.first; i < listed.first + listed.count; ++i) {
+    if (with_nodes || targets_[i] == kConstant) {
+      result.append(nb::handle(items_[i]));
+    } else {
+      nb::list stand_in;
+      stand_in.append(targets_[i]);
+      result.append(stand_in);
+    }
+  }
+  return result;
+}
+
+nb::object Tape::item_constant(std::size_t number, std::size_t place) const {
+  const std::size_t at = entry(number).first + place;
+  return targets_.at(at) == kConstant ? nb::borrow(items_[at]) : missing_;
+}
+
+nb::object Tape::object(std::uint32_t node) const {
+  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  return nb::borrow(nodes_.at(node).object);
+}
+
+std::pair<std::size_t, std::size_t> Tape::source(std::uint32_t node) const {
+  return {nodes_.at(node).entry, nodes_[node].place};
+}
+
+}  // namespace fastloader::bindings

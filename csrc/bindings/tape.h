@@ -1,0 +1,140 @@
+// A record of a graph of Python objects, which tells at the speed of memory whether it has changed.
+//
+// A node is an object that can change. An entry lists what one aspect of a node refers to: other
+// nodes, and constants (strings, numbers, tuples of them). Checking compares pointers, and looks at
+// a constant's value only where they differ. So it touches few pages and no reference count.
+//
+// The tape always owns its constants. It owns its nodes only until release(), so that it keeps
+// alive no file or array that the user has let go of. It can still be checked after that, because
+// entries are in order of discovery: an entry that matches proves that the nodes it names are
+// alive. Python code may free them again, so any node that must outlast a call into Python is held
+// first. A new object at the address of an old one does no harm, as its content is checked too.
+//
+// Everything here needs the GIL. reuse/snapshot.py is the only user.
+#pragma once
+
+#include <tsl/robin_map.h>
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "bindings/bindings.h"
+
+namespace fastloader::bindings {
+
+enum class Aspect : std::uint8_t {
+  // Read here.
+  kInstance,  // Its class, its __dict__ and its slots.
+  kList,
+  kTuple,
+  kDict,  // Keys, then values.
+  kSet,
+  kHeld,  // Nothing: the node is held for the entries below, which come later.
+  // Read by calling Python with the node.
+  kItems,      // It returns a list, a tuple or a contiguous array of objects.
+  kNamespace,  // It returns a dict or a class. Like kDict, without Python's own bookkeeping.
+  kValue,      // It returns anything that has ==.
+};
+
+// How to treat the instances of one type.
+struct Plan {
+  bool is_constant = false;
+  bool is_instance = false;
+  bool has_dict = false;
+  bool is_visited = false;  // By Python, which may add entries.
+  std::optional<Aspect> content;
+  std::vector<Py_ssize_t> slot_offsets;
+};
+
+class Tape {
+ public:
+  static constexpr std::uint32_t kConstant = UINT32_MAX;
+
+  // What a check leaves out.
+  enum Flag : std::uint8_t { kParentOnly = 1, kSlow = 2 };
+
+  struct Entry {
+    std::uint32_t node;
+    Aspect aspect;
+    std::uint8_t flags = 0;
+    bool has_nodes = false;
+    std::size_t first = 0, count = 0;  // In items_.
+    nb::object read;
+  };
+
+  // `plan_of(type)` returns a Plan. `missing` stands for an unset slot. Node 0 is None, on which
+  // the roots hang.
+  Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s);
+  Tape(const Tape&) = delete;
+  ~Tape();
+
+  // Records all that can be reached without Python, and returns the nodes that need it. A container
+  // that the budget cannot pay for is left out, and oversized() names the first.
+  std::vector<std::uint32_t> advance();
+  // Adds an entry that Python reads. Only the objects in `followed` become nodes, if it is given.
+  std::size_t add(std::uint32_t node, Aspect aspect, nb::object read, std::uint8_t flags,
+                  nb::handle followed);
+  // Returns whether the budget allows it. Otherwise nothing is spent.
+  bool spend(double seconds, std::uint32_t node);
+  void release();
+
+  // The first entry that no longer matches. `start` must be 0 once the nodes are released.
+  std::optional<std::size_t> next_change(std::size_t start, std::uint8_t skipped_flags,
+                                         std::uint8_t required_flags);
+  // The first entry in which the two graphs differ. Which objects hold the values does not count.
+  std::optional<std::size_t> first_difference(const Tape& other) const;
+
+  // An entry's items. Without `with_nodes`, which needs them unreleased, a node is `[its number]`.
+  nb::list items(std::size_t entry, bool with_nodes) const;
+  nb::object item_constant(std::size_t entry, std::size_t place) const;
+  nb::object object(std::uint32_t node) const;
+  // The entry that first named the node, and its place there.
+  std::pair<std::size_t, std::size_t> source(std::uint32_t node) const;
+  bool contains(nb::handle object) const { return numbers_.contains(object.ptr()); }
+
+  const Entry& entry(std::size_t number) const { return entries_.at(number); }
+  std::size_t size() const { return entries_.size(); }
+  double cost_s() const { return cost_s_; }
+  std::optional<std::uint32_t> oversized() const { return oversized_; }
+
+ private:
+  struct Node {
+    PyObject* object;
+    PyTypeObject* type;
+    const Plan* plan;
+    std::uint32_t entry, place;
+  };
+  struct Items;
+  // Addresses are multiples of 16, and the table's size is a power of two.
+  struct AddressHash {
+    std::size_t operator()(const void* address) const {
+      return reinterpret_cast<std::uintptr_t>(address) * 0x9E3779B97F4A7C15ull >> 28;
+    }
+  };
+
+  const Plan& plan_for(PyTypeObject* type);
+  bool is_constant(PyObject* object, int depth);
+  void read(const Entry& entry, Items& into) const;
+  void record(Entry entry, nb::handle followed);
+  bool matches(const Entry& entry, const Items& now) const;
+
+  nb::object plan_of_, bookkeeping_, missing_;
+  double budget_s_, cost_s_ = 0;
+  std::optional<std::uint32_t> oversized_;
+  bool owns_nodes_ = true;
+
+  std::vector<Entry> entries_;
+  std::vector<PyObject*> items_;
+  std::vector<std::uint32_t> targets_;  // For each item, its node or kConstant.
+  std::vector<Node> nodes_;
+  std::size_t next_node_ = 1;  // Those before it have been recorded.
+  tsl::robin_map<PyObject*, std::uint32_t, AddressHash> numbers_;
+
+  std::deque<Plan> plans_;
+  std::vector<nb::object> types_;
+  tsl::robin_map<PyTypeObject*, const Plan*, AddressHash> plan_by_type_;
+};
+
+}  // namespace fastloader::bindings

@@ -1,0 +1,45 @@
+"""With more workers than CPUs, a pass's first batches are loaded in the order of need.
+
+All at once, 8 workers on 2 CPUs deliver the first batch after four batches' time. So a worker holds
+each of its first tasks back while as many earlier ones are unanswered as there are CPUs. It waits
+no longer than those should take by its own CPU time in the last pass, so workers that mostly wait
+for storage are hardly held up.
+"""
+
+import time
+
+from fastloader import _core
+from fastloader.pool.job import PassPlan
+
+_PACED_TASKS = 2
+_PATIENCE = 1.25
+
+
+class Pace:
+    def __init__(self, port: _core.Port, worker: int) -> None:
+        self._port, self._worker = port, worker
+        self._task_cpu_s = 0.0
+        self._tasks = self._cpus = self._workers = 0
+        self._began_at = self._cpu_at_begin_s = 0.0
+
+    def begin(self, plan: PassPlan) -> None:
+        self.end()
+        self._cpus, self._workers = plan.cpus or 0, plan.num_workers
+        self._began_at, self._cpu_at_begin_s = time.monotonic(), time.thread_time()
+        self._await_turn()  # Beginning takes CPU time too.
+
+    def await_task(self) -> None:
+        if self._tasks < _PACED_TASKS:
+            self._await_turn()
+        self._tasks += 1
+
+    def end(self) -> None:
+        if self._tasks:
+            self._task_cpu_s = (time.thread_time() - self._cpu_at_begin_s) / self._tasks
+        self._tasks = 0
+
+    def _await_turn(self) -> None:
+        place = self._tasks * self._workers + self._worker
+        if 0 < self._cpus <= place and self._cpus < self._workers:
+            due_at = self._began_at + place // self._cpus * self._task_cpu_s * _PATIENCE
+            self._port.await_turn(place - self._cpus + 1, due_at - time.monotonic())

@@ -1,0 +1,174 @@
+"""What the state is of the libraries' objects that keep it in C or beside caches: see libraries.py.
+
+Nothing here imports a library. An adapter runs only on an object that the user has made.
+"""
+
+import signal
+import sys
+from types import ModuleType
+from typing import Any
+
+from fastloader._core import Tape
+from fastloader.reuse.snapshot import Identity, Spot, pairs
+
+# A process sends these to itself, so a dataset may count on the handler that it inherits.
+TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+
+
+def visit_constant(spot: Spot, _: object) -> None:
+    """Of a type whose instances cannot change."""
+    spot.track(lambda it: [it], followed=())
+
+
+def _probe_constants(spot: Spot, title: str, modules: list[ModuleType]) -> None:
+    """For a library that is configured by assigning to the constants of its modules."""
+    places = [
+        (vars(module), name)
+        for module in modules
+        for name, value in list(vars(module).items())
+        if name.isupper() and isinstance(value, int | float | str | None)
+    ]
+    spot.probe(
+        lambda _: [members.get(name) for members, name in places],
+        title=title,
+        flags=Tape.PARENT_ONLY,
+    )
+
+
+def timer_handlers(spot: Spot, _: object) -> None:
+    spot.track(
+        lambda _: [*map(signal.getsignal, TIMER_SIGNALS)], title="the handler of a timer's signal"
+    )
+
+
+def pillow_plugin_options(spot: Spot, _: object) -> None:
+    # A plugin that is imported later shows in the registries.
+    names = [f"PIL.{kind}ImagePlugin" for kind in ("Bmp", "Gif", "Jpeg", "Png", "Tiff", "Avif")]
+    _probe_constants(spot, "Pillow's settings", [sys.modules[n] for n in names if n in sys.modules])
+
+
+def opencv_options(spot: Spot, cv2: Any) -> None:
+    def write(_: object, saved: tuple[int, bool, bool]) -> None:
+        cv2.setNumThreads(saved[0])
+        cv2.setUseOptimized(saved[1])
+        cv2.ipp.setUseIPP(saved[2])
+
+    spot.probe(
+        lambda _: (cv2.getNumThreads(), cv2.useOptimized(), cv2.ipp.useIPP()),
+        write,
+        title="OpenCV's settings",
+    )
+
+
+def datasets_options(spot: Spot, datasets: Any) -> None:
+    _probe_constants(spot, "datasets.config", [datasets.config])
+
+
+def visit_stream_of_datasets(spot: Spot, _: object) -> None:
+    """It holds the Hub's table of file systems, only so that a pickle takes that along."""
+
+    def names(stream: Any) -> list[str]:
+        return [name for name in vars(stream) if not name.endswith("__hffs_cache")]
+
+    def write(stream: Any, saved: list[Any]) -> None:
+        for name in names(stream):
+            del vars(stream)[name]
+        vars(stream).update(pairs(saved))
+
+    spot.track(lambda it: [*names(it), *map(vars(it).get, names(it))], write, "attributes")
+    spot.track(lambda it: [type(it)])
+
+
+def zarr_options(spot: Spot, zarr: Any) -> None:
+    if hasattr(zarr, "config"):  # From zarr 3 on.
+        spot.track(lambda _: [zarr.config.config], title="zarr.config")
+
+
+def visit_frame(spot: Spot, _: object) -> None:
+    """A DataFrame or Series, without the caches that reading it fills."""
+
+    def parts(frame: Any) -> list[Any]:
+        manager = frame._mgr
+        own = [value for name, value in vars(frame).items() if not name.startswith("_")]
+        own = [value for value in own if not type(value).__module__.startswith("pandas.core.")]
+        values = [block.values for block in manager.blocks]
+        return [*manager.axes, *values, frame.attrs, vars(frame).get("_name"), *own]
+
+    def places(frame: Any) -> object:
+        columns = [block.mgr_locs for block in frame._mgr.blocks] if frame.ndim == 2 else []
+        return [each.as_array.tobytes() for each in columns], frame.flags.allows_duplicate_labels
+
+    spot.track(parts)
+    spot.probe(places)
+
+
+def visit_index(spot: Spot, index: Any) -> None:
+    if hasattr(index, "_range"):
+        spot.probe(lambda it: (it.start, it.stop, it.step))
+    elif hasattr(index, "_codes"):
+        spot.track(lambda it: [*it._levels, *it._codes])
+    else:
+        spot.track(lambda it: [it._data])
+    spot.track(lambda it: list(it.names))
+
+
+def visit_pandas_array(spot: Spot, array: Any) -> None:
+    for names in (("_pa_array",), ("_ndarray",), ("_data", "_mask"), ("_left", "_right")):
+        if all(hasattr(array, name) for name in names):
+            break
+    else:
+        raise spot.doubt(f"is a {type(array).__name__}, whose state cannot be seen")
+    spot.track(lambda it: [it.dtype, *(getattr(it, name) for name in names)])
+
+
+def visit_categories(spot: Spot, _: object) -> None:
+    spot.track(lambda it: [it.categories, it.ordered])
+
+
+def _use(tokenizer: Any) -> tuple[Any, ...]:
+    """What transformers sets anew for each call."""
+    return tokenizer.truncation, tokenizer.padding, tokenizer.encode_special_tokens
+
+
+def _set_use(tokenizer: Any, saved: tuple[Any, ...]) -> None:
+    truncation, padding, tokenizer.encode_special_tokens = saved
+    tokenizer.enable_truncation(**truncation) if truncation else tokenizer.no_truncation()
+    tokenizer.enable_padding(**padding) if padding else tokenizer.no_padding()
+
+
+def visit_tokenizer(spot: Spot, tokenizer: Any) -> None:
+    def steps(it: Any) -> object:
+        parts = it.normalizer, it.pre_tokenizer, it.post_processor, it.decoder
+        added = {
+            number: token.__getstate__() for number, token in it.get_added_tokens_decoder().items()
+        }
+        # A part that is written in Python refuses this, which makes it a doubt.
+        return [None if part is None else part.__getstate__() for part in parts], added
+
+    spot.probe(_use, _set_use)
+    spot.probe(steps)
+    spot.spend(tokenizer.get_vocab_size(with_added_tokens=False) * 0.2e-6)
+    spot.probe(lambda it: it.model.__getstate__(), flags=Tape.SLOW)
+
+
+def visit_added_token(spot: Spot, _: object) -> None:
+    spot.probe(lambda it: it.__getstate__())
+
+
+def visit_lmdb_environment(spot: Spot, _: object) -> None:
+    # Its data is a shared map, so workers see what is written. They cannot follow a new size.
+    spot.probe(Identity)
+    spot.probe(lambda it: it.info()["map_size"])
+
+
+def visit_lmdb_transaction(spot: Spot, transaction: Any) -> None:
+    lmdb = sys.modules["lmdb"]
+    try:
+        transaction.delete(b"")  # It does not say whether it may write. No key is empty.
+    except lmdb.ReadonlyError:
+        spot.probe(Identity)
+        spot.probe(lambda it: it.id())
+        return
+    except lmdb.BadValsizeError:
+        pass
+    raise spot.doubt("is an LMDB transaction that may write")

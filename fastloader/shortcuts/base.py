@@ -1,0 +1,121 @@
+"""What a shortcut is. mechanism.py is the one way in which they are all chosen and applied."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NamedTuple
+
+from fastloader.pool.job import BatchMaker, Job
+from fastloader.stats.recorder import Recorder
+
+USED = "used"
+
+# By name, those that have given another result than their library in this process, and how.
+switched_off: dict[str, str] = {}
+
+
+class Outcome(NamedTuple):
+    """A note to the loader, from wherever a shortcut runs."""
+
+    name: str
+    obstacle: str | None = None
+    is_wrong: bool = False
+
+    def deliver(self, recorder: Recorder) -> None:
+        text = USED if self.obstacle is None else f"not used: {self.obstacle}"
+        before = recorder.shortcuts.get(self.name, text)
+        if self.name in switched_off:
+            text = f"not used: {switched_off[self.name]}"
+        elif not self.is_wrong and (before.startswith(USED) or text == USED) and before != text:
+            obstacle = self.obstacle or before.partition(": ")[2]
+            text = f"{USED} in part: {obstacle}"
+        recorder.shortcuts[self.name] = text
+        if self.is_wrong and self.name not in switched_off:
+            switched_off[self.name] = str(self.obstacle)
+            warnings.warn(
+                f"fastloader's shortcut for {self.name} is switched off, since {self.obstacle}. "
+                "The batches are right, and take longer. Please report this.",
+                stacklevel=2,
+            )
+
+
+class Witness:
+    """How a running shortcut says what became of it. It says each thing once."""
+
+    def __init__(self, name: str, tell: Callable[[Outcome], None]) -> None:
+        self._name, self._tell = name, tell
+        self._told: set[Outcome] = set()
+        self.is_off = False
+
+    def used(self) -> None:
+        self._say(Outcome(self._name))
+
+    def gave_way(self, obstacle: str) -> None:
+        self._say(Outcome(self._name, obstacle))
+
+    def differed(self, where: str) -> None:
+        self.is_off = True
+        self._say(Outcome(self._name, f"its result differed from the library's {where}", True))
+
+    def _say(self, outcome: Outcome) -> None:
+        if outcome not in self._told:
+            self._told.add(outcome)
+            self._tell(outcome)
+
+
+class Plan:
+    """A shortcut as recognised for one job. It travels with the job, so it pickles and compares.
+
+    Before it first gives a result it must pass `passes_fixed_cases`, and then give the user's first
+    samples both ways, without drawing from any generator.
+    """
+
+    name: ClassVar[str]
+
+    def patches(self, witness: Witness) -> AbstractContextManager[Any]:
+        """Entered only in a worker process, for one pass."""
+        return contextlib.nullcontext()
+
+    def batch_maker(
+        self, job: Job, witness: Witness, allocate: Callable[..., Any] | None
+    ) -> BatchMaker | None:
+        return None
+
+
+class Shortcut:
+    """One loader's. It may remember what it found from one pass to the next."""
+
+    def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
+        """A plan, or what stands in the way, or None if the job has nothing to do with it."""
+        raise NotImplementedError
+
+
+_verdicts: dict[Callable[[], bool], bool] = {}
+
+
+def passes_fixed_cases(agrees: Callable[[], bool], witness: Witness) -> bool:
+    """Run a shortcut's check against the installed library, once in each process."""
+    if agrees not in _verdicts:
+        try:
+            _verdicts[agrees] = agrees()
+        except OSError as error:
+            witness.gave_way(f"its self-check cannot run here: {error}")
+            return False
+        except Exception:
+            _verdicts[agrees] = False
+    if not _verdicts[agrees]:
+        witness.differed("on fixed cases")
+    return _verdicts[agrees]
+
+
+def patched_method(kind: type, *names: str) -> str | None:
+    """The first of these methods that the class has, but not as its own package wrote it."""
+    package = kind.__module__.partition(".")[0]
+    for name in names:
+        method = getattr(kind, name, None)
+        # Not __module__, which a wrapper copies from the function that it wraps.
+        home = getattr(method, "__globals__", {}).get("__name__", "")
+        if method is not None and home.partition(".")[0] != package:
+            return f"{kind.__name__}.{name} has been replaced"
+    return None

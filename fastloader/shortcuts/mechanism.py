@@ -1,0 +1,87 @@
+"""Chooses the shortcuts for a job, and applies them where its batches are made.
+
+- Recognised: by exact type. A subclass or a patched method means none for that step.
+- Checked: on fixed cases and on the user's first samples. A difference switches it off.
+- Contained: a library is patched only in a worker process, during a pass, and never imported here.
+- Visible: every outcome ends in `stats().shortcuts`.
+"""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fastloader.pool.job import BatchMaker, Job, Likeness
+from fastloader.shortcuts.base import Outcome, Plan, Shortcut, Witness, switched_off
+from fastloader.stats.recorder import Recorder
+
+# By name: the library that the program must have imported, and the module and class here.
+_SHORTCUTS = {
+    "TensorDataset": ("torch", "tensor_dataset", "TensorDatasetShortcut"),
+    "h5py": ("h5py", "h5py_reads", "H5pyShortcut"),
+}
+
+
+@dataclass
+class Chosen:
+    """What travels with a job."""
+
+    plans: list[Plan]
+
+    @contextlib.contextmanager
+    def patches(self, tell: Callable[[Outcome], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for plan in self.plans:
+                stack.enter_context(plan.patches(Witness(plan.name, tell)))
+            yield
+
+    def batch_maker(
+        self, job: Job, tell: Callable[[Outcome], None], allocate: Callable[..., Any] | None
+    ) -> BatchMaker | None:
+        makers = (plan.batch_maker(job, Witness(plan.name, tell), allocate) for plan in self.plans)
+        return next(filter(None, makers), None)
+
+
+class Recogniser:
+    """One loader's."""
+
+    def __init__(self) -> None:
+        self._shortcuts: dict[str, Shortcut] = {}
+        self._promised: tuple[object, Chosen | None] | None = None
+
+    def recognise(
+        self, job: Job, recorder: Recorder, is_wanted: bool, in_processes: bool, is_promised: bool
+    ) -> Chosen | None:
+        """At each iter(). Under the user's promise, what was found once is not looked for again."""
+        refusal = _refusal(is_wanted)
+        if refusal:
+            recorder.shortcuts = dict.fromkeys(_SHORTCUTS, f"not used: {refusal}")
+            return None
+        key = is_promised and (Likeness(job), in_processes, len(switched_off))
+        if key and self._promised and self._promised[0] == key:
+            return self._promised[1]
+        plans = []
+        for name, (library, module, kind) in _SHORTCUTS.items():
+            if library not in sys.modules:
+                continue
+            if name not in self._shortcuts:
+                found = importlib.import_module(f"fastloader.shortcuts.{module}")
+                self._shortcuts[name] = getattr(found, kind)()
+            plan = self._shortcuts[name].recognise(job, in_processes)
+            if isinstance(plan, str) or (plan and name in switched_off):
+                recorder.shortcuts.pop(name, None)
+                Outcome(name, switched_off.get(name) or str(plan)).deliver(recorder)
+            elif plan:
+                plans.append(plan)
+        chosen = Chosen(plans) if plans else None
+        self._promised = (key, chosen) if key else None
+        return chosen
+
+
+def _refusal(is_wanted: bool) -> str | None:
+    if not is_wanted:
+        return "shortcuts=False"
+    return "FASTLOADER_SHORTCUTS=0" if os.environ.get("FASTLOADER_SHORTCUTS") == "0" else None

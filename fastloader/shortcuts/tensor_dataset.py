@@ -1,0 +1,227 @@
+"""A `TensorDataset`, also in `Subset` and `ConcatDataset`: one gather of each tensor a batch.
+
+The dataset is looked at anew for each batch, since a loop without workers may change it at any
+time. Whatever is unusual, a bad index included, is left to torch, which gives its own result or
+error.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+
+from fastloader import _core, torch_internals
+from fastloader.pool.job import BatchMaker, Job
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.transport.stacking import is_plain
+
+_KINDS = (TensorDataset, Subset, ConcatDataset)
+_CHECKED_SAMPLES = 8
+_MAX_DEPTH = 32
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+# The tensors of one TensorDataset, rows of theirs, and those rows' places in the batch (None: all).
+Share = tuple[tuple[torch.Tensor, ...], np.ndarray, np.ndarray | None]
+
+
+class _Unusual(Exception):
+    """The text says what."""
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _as_rows(indices: Any) -> np.ndarray:
+    if type(indices) is list and (packed := _core.as_int64(indices)) is not None:
+        return np.frombuffer(packed, np.int64)
+    if type(indices) is torch.Tensor and is_plain(indices):
+        indices = indices.numpy()
+    elif type(indices) in (list, tuple, range) and all(map(_is_integer, indices)):
+        indices = np.array([int(index) for index in indices])
+    # torch takes uint8 for a mask.
+    if type(indices) is not np.ndarray or indices.ndim != 1 or indices.dtype.kind != "i":
+        raise _Unusual("its indices are not plain integers")
+    return indices.astype(np.int64)
+
+
+def _is_integer(index: Any) -> bool:
+    if type(index) is torch.Tensor:
+        return index.ndim == 0 and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int or isinstance(index, np.signedinteger)
+
+
+def _from_the_start(rows: np.ndarray, length: int) -> np.ndarray:
+    lowest = rows.min()
+    if lowest < -length or rows.max() >= length:
+        raise _Unusual("an index is out of range")
+    return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)
+
+
+def _shares(dataset: Any, rows: np.ndarray, places: np.ndarray | None) -> Iterator[Share]:
+    kind = type(dataset)
+    if kind not in _KINDS or "__getitems__" in vars(dataset):
+        raise _Unusual(f"{kind.__name__} is not exactly a TensorDataset, Subset or ConcatDataset")
+    if kind is TensorDataset:
+        yield dataset.tensors, rows, places
+    elif kind is Subset:
+        chosen = dataset.indices
+        rows = _from_the_start(rows, len(chosen))
+        if type(chosen) is np.ndarray:
+            picked = chosen[rows]
+        elif type(chosen) is torch.Tensor and is_plain(chosen):
+            picked = chosen.numpy()[rows]
+        elif type(chosen) in (list, tuple, range):
+            picked = list(map(chosen.__getitem__, rows.tolist()))
+        else:
+            raise _Unusual(f"a Subset's indices are a {type(chosen).__name__}")
+        yield from _shares(dataset.dataset, _as_rows(picked), places)
+    else:
+        firsts = np.array([0, *dataset.cumulative_sizes])
+        rows = _from_the_start(rows, firsts[-1])
+        members = np.searchsorted(firsts, rows, "right") - 1
+        for member in np.unique(members).tolist():
+            at = np.flatnonzero(members == member)
+            inner = at if places is None else places[at]
+            yield from _shares(dataset.datasets[member], rows[at] - firsts[member], inner)
+
+
+def _form(tensors: Any) -> list[tuple[torch.dtype, torch.Size]]:
+    if type(tensors) not in (tuple, list) or not tensors:
+        raise _Unusual("it holds no plain tuple of tensors")
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor or not is_plain(tensor) or not tensor.ndim:
+            raise _Unusual("a tensor is on a device, sparse, a subclass, or needs gradients")
+        if tensor.ndim > 3 and not tensor.is_contiguous() and not tensor[:1].is_contiguous():
+            raise _Unusual("torch would keep the memory format of a tensor's strided samples")
+    return [(tensor.dtype, tensor.shape[1:]) for tensor in tensors]
+
+
+def _gather(dataset: Any, indices: Any, allocate: Allocate) -> list[torch.Tensor]:
+    if torch_internals.active_modes() != (0, 0):
+        raise _Unusual("a torch mode, such as a default device, is in force")
+    if not len(rows := _as_rows(indices)):
+        raise _Unusual("a batch is empty")
+    shares = list(_shares(dataset, rows, None))
+    form = _form(shares[0][0])
+    if any(_form(tensors) != form for tensors, _, _ in shares[1:]):
+        raise _Unusual("the concatenated datasets differ in shapes or dtypes")
+    batch = [allocate((len(rows), *shape), dtype) for dtype, shape in form]
+    for tensors, own_rows, places in shares:
+        for tensor, target in zip(tensors, batch, strict=True):
+            _copy_rows(tensor, own_rows, target, places)
+    return batch
+
+
+def _copy_rows(
+    tensor: torch.Tensor, rows: np.ndarray, target: torch.Tensor, places: np.ndarray | None
+) -> None:
+    length = tensor.shape[0]
+    if not tensor.is_contiguous() and not tensor[:1].is_contiguous():
+        tensor = tensor.index_select(
+            0, torch.from_numpy(_from_the_start(rows, length))
+        ).contiguous()
+        rows, length = np.arange(len(rows)), len(rows)
+    row_bytes, step_bytes = target.nbytes // len(target), tensor.stride(0) * tensor.itemsize
+    source = tensor.data_ptr(), length, step_bytes
+    if not _core.gather_rows(target.data_ptr(), len(target), row_bytes, *source, rows, places):
+        raise _Unusual("an index is out of range")
+
+
+def _is_as_torch_gives(batch: list[torch.Tensor], samples: list[Any]) -> bool:
+    def content(tensor: torch.Tensor) -> object:
+        return tensor.shape, tensor.dtype, bytes(_core.view_at(tensor.data_ptr(), tensor.nbytes))
+
+    columns = [torch.stack(column) for column in zip(*samples, strict=True)]
+    return all(column.is_contiguous() for column in columns) and [*map(content, columns)] == [
+        content(tensor[: len(samples)]) for tensor in batch
+    ]
+
+
+def _agrees_on_fixed_cases() -> bool:
+    numbers = torch.arange(24, device="cpu")
+    plain = TensorDataset(numbers.reshape(6, 2, 2).float(), numbers.reshape(4, 6).T, numbers[::4])
+    nested: Any = Subset(ConcatDataset([plain, Subset(plain, [5, -2])]), [7, 0, -2, 3, 6])
+    for dataset in (plain, nested):
+        samples = [dataset[index] for index in (4, 0, -1, 0)]
+        is_list = type(torch_internals.collate([(0,)], collate_fn_map={int: _nothing})) is list
+        if not (is_list and _is_as_torch_gives(_gather(dataset, [4, 0, -1, 0], _empty), samples)):
+            return False
+    return True
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+class _Maker:
+    def __init__(self, dataset: Any, witness: Witness, allocate: Allocate) -> None:
+        self._dataset, self._witness, self._allocate = dataset, witness, allocate
+        self._rules = dict(torch_internals.collate_registry)
+        self._is_checked = False
+
+    def __call__(self, indices: Any) -> list[torch.Tensor] | None:
+        witness = self._witness
+        if witness.is_off:
+            return None
+        try:
+            if torch_internals.collate_registry != self._rules:
+                raise _Unusual("default_collate_fn_map has been changed")
+            batch = _gather(self._dataset, indices, self._allocate)
+        except _Unusual as unusual:
+            witness.gave_way(str(unusual))
+            return None
+        return batch if self._is_checked or self._check(batch, indices) else None
+
+    def _check(self, batch: list[torch.Tensor], indices: Any) -> bool:
+        if not passes_fixed_cases(_agrees_on_fixed_cases, self._witness):
+            return False
+        samples = [self._dataset[index] for index in indices[:_CHECKED_SAMPLES]]
+        self._is_checked = _is_as_torch_gives(batch, samples)
+        self._witness.used() if self._is_checked else self._witness.differed("on your samples")
+        return self._is_checked
+
+
+def _patch_obstacle() -> str | None:
+    patched = (patched_method(kind, "__getitem__", "__getitems__") for kind in _KINDS)
+    return next(filter(None, patched), None)
+
+
+@dataclass
+class TensorDatasetPlan(Plan):
+    name = "TensorDataset"
+
+    def batch_maker(
+        self, job: Job, witness: Witness, allocate: Allocate | None
+    ) -> BatchMaker | None:
+        # Asked again here: a worker's imports and its worker_init_fn have run by now.
+        obstacle = _patch_obstacle()
+        if not torch_internals.collates_arrays_as_stock():
+            obstacle = "default_collate_fn_map has been changed"
+        if obstacle:
+            witness.gave_way(obstacle)
+            return None
+        return _Maker(job.dataset, witness, allocate or _empty)
+
+
+def _holds_tensors(dataset: Any, depth: int = 0) -> bool:
+    if isinstance(dataset, TensorDataset) or depth == _MAX_DEPTH:
+        return depth < _MAX_DEPTH
+    if isinstance(dataset, Subset):
+        return _holds_tensors(vars(dataset).get("dataset"), depth + 1)
+    members = vars(dataset).get("datasets", ()) if isinstance(dataset, ConcatDataset) else ()
+    return any(_holds_tensors(member, depth + 1) for member in members)
+
+
+class TensorDatasetShortcut(Shortcut):
+    def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
+        if not _holds_tensors(job.dataset):
+            return None
+        if not job.batched:
+            return "batch_size is None"
+        if job.collate_fn is not default_collate:
+            return "collate_fn is not default_collate"
+        return TensorDatasetPlan()

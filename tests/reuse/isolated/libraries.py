@@ -1,0 +1,500 @@
+"""Each trusted library's objects and options, changed between epochs by the parent or a worker."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from loader_kit import describe, seed_all
+from ordinary import Setting, data, text
+from PIL import Image
+from reuse_kit import changed_in_parent, changed_in_worker, nothing, three_epochs
+
+from fastloader.reuse import libraries
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)
+RESTORED, REPLACED = 1, 3  # How often workers start if they make the change themselves.
+OBJECTS, OPTIONS = {}, {}
+
+
+def objects(libraries, in_worker=RESTORED):
+    """The function gives how to make some state, read it, and change it."""
+    return lambda case: OBJECTS.setdefault(case.__name__, (libraries.split(), in_worker, case))
+
+
+def option(libraries):
+    """The function gives a sample function, and a context in which an option has another value."""
+    return lambda case: OPTIONS.setdefault(case.__name__, (libraries.split(), case))
+
+
+@pytest.fixture(scope="module")
+def setting(tmp_path_factory):
+    return Setting(None, tmp_path_factory.mktemp("data"), None)
+
+
+@contextlib.contextmanager
+def assigned(holder, name, value):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(holder, name, value)
+        yield
+
+
+@contextlib.contextmanager
+def calling(setter, value, usual):
+    setter(value)
+    yield
+    setter(usual)
+
+
+@objects("torchvision")
+def image_folder_samples(setting, torchvision):
+    return (
+        lambda: torchvision.datasets.ImageFolder(data.image_folder(setting, 24)),
+        lambda s: s[0][1],
+        lambda s: s.samples.reverse(),
+    )
+
+
+@objects("torchvision.transforms")
+def v1_crop_size(setting, v1):
+    return (
+        lambda: v1.Compose([v1.RandomCrop(4), v1.ToTensor()]),
+        lambda s: s(Image.fromarray(PIXELS)).sum(),
+        lambda s: setattr(s.transforms[0], "size", (s.transforms[0].size[0] + 1, 4)),
+    )
+
+
+@objects("torchvision.transforms.v2")
+def v2_steps(setting, v2):
+    return (
+        lambda: v2.Compose([v2.ToImage(), v2.RandAugment(), v2.ToDtype(torch.float32)]),
+        lambda s: float(s(PIXELS).sum()),
+        lambda s: s.transforms.append(v2.Normalize([1.0] * 3, [2.0] * 3)),
+    )
+
+
+@objects("torchvision.tv_tensors", REPLACED)
+def boxes_in_place(setting, tv_tensors):
+    return (
+        lambda: tv_tensors.BoundingBoxes([[0, 0, 2, 2]], format="XYXY", canvas_size=(9, 9)),
+        lambda s: s.tolist(),
+        lambda s: s.add_(1),
+    )
+
+
+@option("torchvision")
+def image_backend(setting, torchvision):
+    backend = torchvision.get_image_backend
+    return lambda i: backend(), lambda: calling(torchvision.set_image_backend, "accimage", "PIL")
+
+
+@option("torchvision.tv_tensors")
+def return_type(setting, tv_tensors):
+    image = tv_tensors.Image(torch.ones(1, 2, 2))
+    return lambda i: type(image + 1).__name__, lambda: tv_tensors.set_return_type("TVTensor")
+
+
+@option("torchvision.transforms")
+def patched_method(setting, v1):
+    step, image = v1.ToTensor(), lambda: Image.fromarray(PIXELS)
+    return lambda i: step(image()), lambda: assigned(v1.ToTensor, "__call__", lambda *_: 1)
+
+
+@option("torchvision.datasets")
+def pillow_through_torchvision(setting, datasets):
+    folder = datasets.ImageFolder(data.image_folder(setting, 24))
+
+    def sample(index):
+        try:
+            return folder[index][0].size[0]
+        except Exception:
+            return -1
+
+    return sample, lambda: assigned(Image, "MAX_IMAGE_PIXELS", 10)
+
+
+@objects("timm.data")
+def timm_magnitude(setting, timm):
+    def change(transform):
+        for step in transform.transforms[2].ops:
+            step.magnitude, step.prob = step.magnitude + 3, 1
+
+    return (
+        lambda: timm.create_transform(8, is_training=True, auto_augment="rand-m1-n4", re_prob=0.5),
+        lambda s: s(Image.fromarray(PIXELS)),
+        change,
+    )
+
+
+@objects("albumentations")
+def albumentations_generators(setting, A):
+    def make():
+        return A.Compose([A.RandomCrop(8, 8), A.GaussNoise(p=1), A.Affine(rotate=(-9, 9))], seed=1)
+
+    return make, lambda s: s(image=PIXELS)["image"], lambda s: s(image=PIXELS)
+
+
+@objects("albumentations albucore")
+def albumentations_probability(setting, A, albucore):
+    return (
+        lambda: A.Compose([A.HorizontalFlip(p=0)], seed=1),
+        lambda s: albucore.add(s(image=PIXELS)["image"], 1),
+        lambda s: setattr(s.transforms[0], "p", 1 - s.transforms[0].p),
+    )
+
+
+@option("cv2")
+def opencv_optimisation(setting, cv2):
+    return lambda i: cv2.useOptimized(), lambda: calling(cv2.setUseOptimized, False, True)
+
+
+@objects("cv2")
+def opencv_threads(setting, cv2):
+    return (
+        lambda: cv2.setNumThreads(1),
+        lambda _: cv2.getNumThreads(),
+        lambda _: cv2.setNumThreads(cv2.getNumThreads() + 1),
+    )
+
+
+@objects("scipy.sparse scipy.ndimage", REPLACED)
+def sparse_matrix(setting, sparse, ndimage):
+    return (
+        lambda: sparse.csr_matrix(np.eye(4)),
+        lambda s: ndimage.gaussian_filter(s[1].toarray(), 1),
+        lambda s: s.data.__iadd__(1),
+    )
+
+
+def frame(pd):
+    return pd.DataFrame(
+        {
+            "name": [f"{row}.jpg" for row in range(9)],
+            "object": pd.Series([[row] for row in range(9)], dtype=object),
+            "weight": np.arange(9.0),
+            "count": pd.array([1, None, 3] * 3, "Int64"),
+            "kind": pd.Categorical(list("abc") * 3),
+            "time": pd.date_range("2000", periods=9, tz="UTC"),
+        }
+    )
+
+
+def read_frame(table):
+    return repr([table.iloc[1].to_dict(), table["weight"].iloc[1], table.index[1], table.attrs])
+
+
+FRAME_CHANGES = {
+    "a_number": lambda s: s.loc.__setitem__((1, "weight"), s.at[1, "weight"] + 1),
+    "a_string": lambda s: s.loc.__setitem__((1, "name"), s.at[1, "name"] + "x"),
+    "a_null": lambda s: s.loc.__setitem__((1, "count"), 5),
+    "a_category": lambda s: s.loc.__setitem__((1, "kind"), "c"),
+    "a_time": lambda s: s.loc.__setitem__((1, "time"), s.at[5, "time"]),
+    "a_new_column": lambda s: s.__setitem__(f"new{s.shape[1]}", 1),
+    "its_order": lambda s: s.sort_values("weight", ascending=False, inplace=True),
+    "its_index": lambda s: setattr(s, "index", s.index + 1),
+    "a_column_name": lambda s: s.rename(columns={"name": "path"}, inplace=True),
+}
+for _name, _change in FRAME_CHANGES.items():
+    OBJECTS[f"frame_{_name}"] = (
+        ["pandas"],
+        REPLACED,
+        lambda setting, pd, change=_change: (lambda: frame(pd), read_frame, change),
+    )
+
+
+@objects("pandas")
+def frame_object_in_a_cell(setting, pd):
+    return lambda: frame(pd), read_frame, lambda s: s.at[1, "object"].append(1)
+
+
+@objects("pandas")
+def frame_attrs(setting, pd):
+    return lambda: frame(pd), read_frame, lambda s: s.attrs.update({len(s.attrs): 1})
+
+
+@objects("pandas", REPLACED)
+def series_with_levels(setting, pd):
+    return (
+        lambda: pd.Series(np.arange(4.0), pd.MultiIndex.from_product([["a", "b"], [1, 2]])),
+        lambda s: repr([s.loc["b", 1], s.index.names]),
+        lambda s: s.index.set_names([f"{s.index.names[0]}x", "y"], inplace=True),
+    )
+
+
+@option("pandas")
+def pandas_precision(setting, pd):
+    series = pd.Series([1 / 3])
+    return lambda i: series.to_string(), lambda: pd.option_context("display.precision", 2)
+
+
+@objects("pyarrow")
+def arrow_table(setting, pa):
+    return (
+        lambda: [pa.table({"x": range(99)})],
+        lambda s: s[0]["x"][0].as_py(),
+        lambda s: s.__setitem__(0, s[0].slice(1)),
+    )
+
+
+@objects("datasets")
+def arrow_dataset_format(setting, datasets):
+    return (
+        lambda: datasets.Dataset.from_dict({"x": [[1, 2]] * 4, "y": range(4)}),
+        lambda s: repr(s[1]),
+        lambda s: s.set_format("numpy" if s.format["type"] is None else "torch", ["x"]),
+    )
+
+
+@objects("datasets fsspec")
+def stream_position(setting, datasets, fsspec):
+    def advance(stream):
+        next(iter(stream))
+        stream.load_state_dict(stream.state_dict())
+
+    files = data.parquet_files(setting, 64)
+    return (
+        lambda: datasets.IterableDataset.from_parquet(files),
+        lambda s: next(iter(s))["text"],
+        advance,
+    )
+
+
+@option("datasets")
+def datasets_config(setting, datasets):
+    images = datasets.Dataset.from_dict({"x": [Image.fromarray(PIXELS)]})
+
+    def decoded(index):
+        try:
+            return images[0]["x"].size[0]
+        except ImportError:
+            return -1
+
+    return decoded, lambda: assigned(datasets.config, "PIL_AVAILABLE", False)
+
+
+@option("fsspec")
+def fsspec_config(setting, fsspec):
+    @contextlib.contextmanager
+    def changed():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})
+            yield
+
+    return lambda i: fsspec.filesystem("file").auto_mkdir, changed
+
+
+def encode(tokenizer):
+    return repr(tokenizer(["w1 W2 new0", "w3"], padding=True, truncation=True)["input_ids"])
+
+
+@objects("transformers")
+def tokenizer_padding_side(setting, transformers):
+    return (
+        lambda: text.load_tokenizer(setting),
+        encode,
+        lambda s: setattr(s, "padding_side", {"left": "right", "right": "left"}[s.padding_side]),
+    )
+
+
+@objects("transformers", REPLACED)
+def tokenizer_new_token(setting, transformers):
+    return lambda: text.load_tokenizer(setting), encode, lambda s: s.add_tokens(["new0"])
+
+
+def bare_tokenizer(setting, tokenizers):
+    path = str(data.tokenizer_folder(setting) / "tokenizer.json")
+    return lambda: tokenizers.Tokenizer.from_file(path), lambda s: repr(s.encode("w1 W2 w3 ?").ids)
+
+
+@objects("tokenizers transformers")
+def tokenizer_truncation(setting, tokenizers, _):
+    return *bare_tokenizer(setting, tokenizers), lambda s: s.enable_truncation(3)
+
+
+@objects("tokenizers transformers", REPLACED)
+def tokenizer_normalizer(setting, tokenizers, _):
+    return *bare_tokenizer(setting, tokenizers), lambda s: setattr(s.normalizer, "lowercase", False)
+
+
+@objects("tokenizers transformers", REPLACED)
+def tokenizer_model(setting, tokenizers, _):
+    return *bare_tokenizer(setting, tokenizers), lambda s: setattr(s.model, "unk_token", "w5")
+
+
+@objects("webdataset")
+def shard_pipeline(setting, wds):
+    shards = data.tar_shards(setting, 32)
+    return (
+        lambda: wds.WebDataset(shards, shardshuffle=False).decode("pil").to_tuple("cls"),
+        lambda s: next(iter(s))[0],
+        lambda s: s.pipeline.append(wds.map_tuple(abs_plus_one)),
+    )
+
+
+def abs_plus_one(label):
+    return abs(label) + 1
+
+
+@objects("soundfile")
+def clip_paths(setting, sf):
+    folder = data.wav_folder(setting, 24)
+    return (
+        lambda: sorted(folder.iterdir()),
+        lambda s: sf.read(s[0], frames=9)[0],
+        lambda s: s.append(s.pop(0)),
+    )
+
+
+@objects("xarray", REPLACED)
+def xarray_values(setting, xr):
+    return (
+        lambda: xr.Dataset({"x": ("t", np.arange(4.0))}, {"t": [5, 6, 7, 8]}),
+        lambda s: s["x"].sel(t=6).item(),
+        lambda s: s["x"].values.__iadd__(1),
+    )
+
+
+def open_weather(setting, xr, chunks):
+    return xr.open_zarr(data.weather_store(setting, 17), chunks=chunks, consolidated=False)
+
+
+@objects("xarray zarr")
+def xarray_attrs(setting, xr, _):
+    return (
+        lambda: open_weather(setting, xr, None),
+        lambda s: s["t2m"].isel(time=1, lat=0).values + len(s.attrs),
+        lambda s: s.attrs.update({f"a{len(s.attrs)}": 1}),
+    )
+
+
+@objects("xarray zarr dask")
+def xarray_on_dask(setting, xr, *_):
+    return (
+        lambda: [open_weather(setting, xr, {})["t2m"]],
+        lambda s: s[0].isel(time=1, lat=0).compute(scheduler="synchronous").values,
+        lambda s: s.__setitem__(0, s[0] + 1),
+    )
+
+
+@option("xarray")
+def xarray_join(setting, xr):
+    one, other = (xr.DataArray([1.0, 2.0], {"t": [at, at + 1]}) for at in (0, 1))
+    return lambda i: (one + other).size, lambda: xr.set_options(arithmetic_join="outer")
+
+
+@option("dask.array")
+def dask_chunk_size(setting, da):
+    config = importlib.import_module("dask.config")
+    return lambda i: da.zeros(9999).npartitions, lambda: config.set({"array.chunk-size": "1KiB"})
+
+
+@objects("zarr numcodecs")
+def zarr_shape(setting, zarr, numcodecs):
+    def make():
+        options = {"shape": (4,), "dtype": "i4", "zarr_format": 2, "overwrite": True}
+        return zarr.create_array(setting.folder / "z", compressors=numcodecs.Zstd(), **options)
+
+    return make, lambda s: len(s[:]), lambda s: s.resize((s.shape[0] + 1,))
+
+
+@option("zarr")
+def zarr_order(setting, zarr):
+    def sample(index):
+        return zarr.zeros((2, 2))[:].flags.f_contiguous
+
+    return sample, lambda: zarr.config.set({"array.order": "F"})
+
+
+def load(setting, names, case):
+    modules = [pytest.importorskip(name) for name in names]
+    seed_all(0)
+    return case(setting, *modules)
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_change_in_the_parent_is_seen(name, setting):
+    names, _, case = OBJECTS[name]
+    make, read, change = load(setting, names, case)
+
+    def read_twice(change):
+        state = make()
+        seed_all(0)
+        change(state)
+        seed_all(0)
+        return describe(read(state))
+
+    assert read_twice(change) != read_twice(id), "the change must show in a sample"
+    assert "changed" in changed_in_parent(make, read, change)
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_change_in_a_worker_is_gone(name, setting):
+    names, starts, case = OBJECTS[name]
+    changed_in_worker(*load(setting, names, case), starts)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_is_seen(name, setting):
+    sample, changed = load(setting, *OPTIONS[name])
+    usual = describe(sample(0))
+    with changed():
+        assert describe(sample(0)) != usual, "the option must show in a sample"
+    assert "changed" in three_epochs(lambda: (sample, changed), starts=2)
+
+
+def test_opencvs_own_generator_is_a_doubt():
+    cv2 = pytest.importorskip("cv2")
+    randu = cv2.randu
+    for sample in (lambda i: cv2.randu(np.zeros(2), 0, 1), lambda i: randu(np.zeros(2), 0, 1)):
+        assert "generator inside cv2" in three_epochs(lambda f=sample: (f, nothing), starts=3)
+
+
+def test_a_compiled_type_with_no_adapter_is_a_doubt(setting):
+    sf = pytest.importorskip("soundfile")
+    with sf.SoundFile(data.wav_folder(setting, 24) / "000000.wav") as clip:
+        assert "cannot be seen" in three_epochs(lambda: (lambda i: clip.frames, nothing), starts=3)
+
+
+@pytest.mark.parametrize(("held", "starts"), [("environment", 1), ("reader", 2), ("writer", 3)])
+def test_lmdb_is_written_between_epochs(tmp_path, held, starts):
+    lmdb = pytest.importorskip("lmdb")
+    opened = []
+
+    def case():
+        env = lmdb.open(str(tmp_path / str(len(opened))), lock=False)
+        with env.begin(write=True) as txn:
+            txn.put(b"key", pickle.dumps(1))
+        holder = [env if held == "environment" else env.begin(write=held == "writer")]
+        opened.append(env)
+
+        def sample(index):
+            return pickle.loads((env.begin() if held == "environment" else holder[0]).get(b"key"))
+
+        def write():
+            if held == "writer":
+                holder[0].put(b"key", pickle.dumps(2))
+                return
+            with env.begin(write=True) as txn:
+                txn.put(b"key", pickle.dumps(2))
+            if held == "reader":
+                holder[0] = env.begin()
+
+        return sample, write
+
+    three_epochs(case, starts)
+
+
+def test_every_trusted_library_is_tested():
+    tested = {
+        name.partition(".")[0]
+        for case in (*OBJECTS.values(), *OPTIONS.values())
+        for name in case[0]
+    }
+    tested |= {"lmdb", "torch", "numpy", "h5py", "PIL", "fastloader", "typing_extensions"}
+    assert set(libraries.TRUSTED) - sys.stdlib_module_names - {"thread"} == tested

@@ -1,0 +1,60 @@
+"""Each ordinary program gives torch's batches, and keeps its workers."""
+
+import functools
+
+import pytest
+import torch
+from loader_kit import StockLoader, describe, seed_all
+from ordinary import PROGRAMS, Setting, Watcher
+
+import fastloader
+
+EPOCHS = 4
+BUILD_THEIR_LOADER = ("timm's create_loader", "Hugging Face Trainer")
+
+
+class Recording(Watcher):
+    def __init__(self):
+        self.batches = []
+
+    def epochs(self):
+        yield from range(EPOCHS)
+
+    def step(self, batch):
+        self.batches.append(batch)
+        return True
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+def compare(name, folder, kind=fastloader.DataLoader):
+    """Returns the stats of fastloader's training loader."""
+    if missing := PROGRAMS[name].missing():
+        pytest.skip(f"needs {missing[0]}")
+    results, loaders = [], []
+    for each in (StockLoader, kind):
+        seed_all(0)
+        setting = Setting(each, folder, Recording(), {"num_workers": 2})
+        loaders.append(PROGRAMS[name].run(setting))
+        results.append([describe(setting.watcher.batches), describe(torch.get_rng_state())])
+        assert len(setting.watcher.batches) >= 3 * EPOCHS
+    assert results[1] == results[0]
+    stats = loaders[1].stats()
+    loaders[1].close()
+    return stats
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_with_default_arguments(name, folder):
+    stats = compare(name, folder)
+    assert (stats.lane, stats.worker_starts) == ("process", 1), stats.refreshes
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in BUILD_THEIR_LOADER])
+def test_under_the_promise(name, folder):
+    stats = compare(name, folder, functools.partial(fastloader.DataLoader, reuse_workers="always"))
+    assert stats.worker_starts == 1, stats.refreshes
+    assert stats.passes_loaded_ahead >= EPOCHS - 3, stats.lookahead
