@@ -1,11 +1,47 @@
+import functools
+import json
+import os
+
+import pytest
 import report
+from harness import run_rounds
+
+# Otherwise asking whether there is a GPU would keep the forked contenders from using it.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+_measured = {}
 
 
-def pytest_benchmark_update_machine_info(machine_info):
-    machine_info["packages"] = report.package_versions()
+def pytest_addoption(parser):
+    parser.addoption("--results", help="write the measurements to this JSON file")
+
+
+@pytest.fixture
+def compare():
+    """`compare(workload, (function, names), ...)` times `function(clock, name)` for each name."""
+
+    def run(workload, *groups, rounds=5):
+        contenders = {
+            name: functools.partial(_call, function, name)
+            for function, names in groups
+            for name in ([names] if isinstance(names, str) else names)
+        }
+        if not (rows := run_rounds(contenders, rounds)):
+            pytest.skip("no contender can run here")
+        _measured[workload] = rows
+
+    return run
+
+
+def _call(function, name, clock):
+    function(clock, name)
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    measured = [each for each in config._benchmarksession.benchmarks if each and each.group]
-    entries = [each.as_dict(include_data=False) for each in measured]
-    terminalreporter.write_line(report.figures(report.workloads(entries)))
+    if not _measured:
+        return
+    grouped = report.workloads(_measured)
+    terminalreporter.write_line(f"{report.figures(grouped)}\n\n{report.ratios(grouped)}")
+    if path := config.getoption("--results", None):
+        with open(path, "w") as file:
+            json.dump({"machine": report.machine(), "workloads": _measured}, file)

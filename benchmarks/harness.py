@@ -1,10 +1,28 @@
-"""What every benchmark shares: naming a contender, and timing whole epochs."""
+"""What every benchmark shares: generated inputs, and timing contenders in alternating rounds.
 
+Each contender runs in a fork of its own, so that no other's threads, heap or workers touch it. They
+take turns within each round, and a ratio is the median of those of the rounds. So a machine that
+changes speed for seconds at a time moves both sides of a ratio alike.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
 import os
+import resource
 import tempfile
+import time
+import traceback
 from pathlib import Path
 
+import psutil
+import pytest
+
 WORKERS = 2
+# A contender's name begins with its kind. This one is the only peer whose malloc is not tuned.
+AS_RUN = "torch, as people run it"
+
+_QUIET_S, _QUIET_SHARE, _LONGEST_SETTLING_S = 0.015, 0.05, 10
 
 
 def data_path(name):
@@ -24,18 +42,137 @@ def generated(name, write):
     return path
 
 
-def measure(benchmark, workload, contender, run, *, samples=None, rounds=5, warmup=1, setup=None):
-    """Time `run()` as one contender's row of a workload.
-
-    Contenders are named "fastloader ...", "limit ..." or after their library, and the report
-    sets the first kind against the others. With `samples` (those of one call) it shows a rate,
-    otherwise a time.
-    """
-    benchmark.group = workload
-    benchmark.extra_info.update(contender=contender, samples=samples)
-    return benchmark.pedantic(run, setup=setup, rounds=rounds, warmup_rounds=warmup)
-
-
 def drain(batches):
     for _ in batches:
         pass
+
+
+def tune_malloc():
+    """Have glibc keep the memory that is freed, here and in spawned workers."""
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 30), MALLOC_TRIM_THRESHOLD_=str(2**31 - 1))
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    with contextlib.suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        if not mallopt(mmap_threshold, 1 << 30):  # Before 2.35 it stops at 32 MiB.
+            mallopt(mmap_max, 0)
+
+
+def tree_cpu_s():
+    """Of this process and its descendants, living or reaped."""
+    reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+    total_s = time.process_time() + reaped.ru_utime + reaped.ru_stime
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            times = child.cpu_times()
+            total_s += times.children_user + times.children_system
+            try:
+                total_s += time.clock_gettime(~child.pid << 3 | 2)  # Finer than its ticks.
+            except OSError:
+                total_s += times.user + times.system
+    return total_s
+
+
+def settle():
+    """Wait until the tree is idle. Returns its CPU time, less what the waiting itself took."""
+    deadline, looking_s, before_s = time.monotonic() + _LONGEST_SETTLING_S, 0.0, None
+    while True:
+        started_s = time.thread_time()
+        now_s = tree_cpu_s()
+        looking_s += time.thread_time() - started_s
+        now_s -= looking_s
+        is_quiet = before_s is not None and abs(now_s - before_s) < _QUIET_SHARE * _QUIET_S
+        if is_quiet or time.monotonic() > deadline:
+            return now_s
+        before_s = now_s
+        time.sleep(_QUIET_S)
+
+
+class Clock:
+    """A contender's end. `measure` serves most; a program with its own loop calls the rest."""
+
+    def __init__(self, pipe):
+        self._pipe = pipe
+        self.row = {"seconds": [], "cpu_s": [], "samples": None, "notes": ""}
+
+    def rounds(self):
+        """Yields when it is this contender's turn, and ends when it may finish."""
+        while True:
+            cpu_s = settle()  # What a round left running counts as its work, and disturbs nobody.
+            if len(self.row["cpu_s"]) < len(self.row["seconds"]):
+                self.row["cpu_s"].append(max(0.0, cpu_s - self._cpu_at_start_s))
+            self._pipe.send("ready")
+            if self._pipe.recv() == "finish":
+                return
+            yield
+
+    def start(self):
+        self._cpu_at_start_s, self._started = tree_cpu_s(), time.perf_counter()
+
+    def stop(self, samples=None):
+        """With `samples` the report shows a rate, and otherwise a time."""
+        self.row["seconds"].append(time.perf_counter() - self._started)
+        self.row["samples"] = samples
+
+    def measure(self, run, *, samples=None, warmup=1, setup=lambda: None):
+        """Returns the last result of `run()`, before each call of which `setup()` runs untimed."""
+        for _ in range(warmup):
+            setup()
+            run()
+        for _ in self.rounds():
+            setup()
+            self.start()
+            result = run()
+            self.stop(samples)
+        return result
+
+    def note(self, text):
+        self.row["notes"] = text
+
+
+def _contend(pipe, drivers_ends, name, function):
+    for end in drivers_ends:  # Or it would wait for ever for a driver that has been killed.
+        end.close()
+    if not name.startswith(("fastloader", "a fixed count", "limit: fastloader", AS_RUN)):
+        tune_malloc()
+    clock = Clock(pipe)
+    try:
+        function(clock)
+        pipe.send(clock.row)
+    except pytest.skip.Exception:
+        pipe.send(None)
+    except BaseException:
+        pipe.send(RuntimeError(f"{name}:\n{traceback.format_exc()}"))
+
+
+def run_rounds(contenders, rounds):
+    """`contenders` maps a name to a function of a Clock. Returns the rows of those not skipped."""
+    context, running, rows = multiprocessing.get_context("fork"), {}, []
+
+    def answer(name):
+        if isinstance(message := running[name][1].recv(), Exception):
+            raise message
+        return message
+
+    try:
+        for name, function in contenders.items():
+            ours, theirs = context.Pipe()
+            arguments = theirs, [ours, *(end for _, end in running.values())], name, function
+            running[name] = context.Process(target=_contend, args=arguments), ours
+            running[name][0].start()
+            theirs.close()
+            if answer(name) is None:
+                running.pop(name)[0].join()
+        for number in range(rounds):
+            for name in list(running)[:: -1 if number % 2 else 1]:
+                running[name][1].send("go")
+                assert answer(name) == "ready"
+        for name, (process, pipe) in running.items():
+            pipe.send("finish")
+            rows.append({"contender": name, **answer(name)})
+            process.join(10)
+    finally:
+        for process, _ in running.values():
+            process.kill()
+            process.join()
+    return rows

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 
+import numpy as np
 import pytest
 import torch
-from harness import WORKERS
+from harness import AS_RUN, WORKERS
 from torch.utils.data import BatchSampler, default_collate
 
 import fastloader
@@ -41,6 +42,18 @@ def _like_torch(kind, **options):
     )
 
 
+def stack_with_numpy(samples):
+    """Faster than default_collate on large samples: it gets huge pages, and starts no threads."""
+    first = samples[0]
+    if isinstance(first, dict):
+        return {key: stack_with_numpy([sample[key] for sample in samples]) for key in first}
+    if isinstance(first, tuple):
+        return [stack_with_numpy(column) for column in zip(*samples, strict=True)]
+    return torch.from_numpy(
+        np.stack([s.numpy() for s in samples] if torch.is_tensor(first) else samples)
+    )
+
+
 def _stateful(dataset, batch_size, collate, workers):
     kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     options = {"num_workers": workers, "persistent_workers": True}
@@ -73,22 +86,32 @@ def _grain(dataset, batch_size, collate, workers):
     return batches.map(Fetch(dataset, collate)).to_iter_dataset(options)
 
 
-CONTENDERS = {
+PERSISTENT = "torch, 2 persistent workers"
+STACKING = ", np.stack"
+_LOADERS = {
     "fastloader": _like_torch(fastloader.DataLoader),
+    AS_RUN: _like_torch(torch.utils.data.DataLoader),
     "torch, 0 workers": _like_torch(torch.utils.data.DataLoader, num_workers=0),
-    "torch, 2 persistent workers": _like_torch(
-        torch.utils.data.DataLoader, persistent_workers=True
-    ),
+    PERSISTENT: _like_torch(torch.utils.data.DataLoader, persistent_workers=True),
     "torchdata, StatefulDataLoader": _stateful,
     "torchdata, nodes on threads": _nodes,
     "SPDL": _spdl,
     "Grain, threads": _grain,
 }
+ON_THREADS = ["torchdata, nodes on threads", "SPDL", "Grain, threads"]
+# For a workload with a collate_fn of its own, and for one where that is the loader's to choose.
+PLAIN_PEERS = [name for name in _LOADERS if name != "fastloader"]
+PEERS = [*PLAIN_PEERS, "torch, 0 workers" + STACKING, PERSISTENT + STACKING]
 
 
 @contextlib.contextmanager
-def loader_of(contender, dataset, batch_size, collate=default_collate, workers=WORKERS):
-    loader = CONTENDERS[contender](dataset, batch_size, collate, workers)
+def loader_of(contender, dataset, batch_size, collate=None, workers=WORKERS):
+    """The contender's name may go on after one of those above."""
+    if collate is None:
+        stacks = STACKING in contender or contender.startswith(tuple(ON_THREADS))
+        collate = stack_with_numpy if stacks else default_collate
+    make = next(make for name, make in _LOADERS.items() if contender.startswith(name))
+    loader = make(dataset, batch_size, collate, workers)
     try:
         yield loader
     finally:

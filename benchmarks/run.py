@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their tables and chart into docs/performance.md.
+"""Runs the benchmarks, and writes their tables and chart into the docs.
 
 Each file runs in a process of its own, since a peer's imports and threads would slow the forks of
 the others. Naming files runs only those, and keeps the last results of the rest.
@@ -25,7 +25,7 @@ def main():
     status = 0
     for file in [] if args.report_only else args.files:
         results = data_path(f"{file.stem}.json")
-        options = ["-q", "--timeout=900", "--benchmark-quiet", f"--benchmark-json={results}"]
+        options = ["-q", "--timeout=900", f"--results={results}"]
         status |= subprocess.run([sys.executable, "-m", "pytest", file, *options]).returncode
     if status:
         sys.exit("A benchmark failed, so the docs were left as they are.")

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import array_inputs as inputs
 import psutil
 import pytest
-from harness import WORKERS, drain, measure
+from harness import WORKERS, drain
 
 import fastloader
 
@@ -22,11 +23,9 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("factor", [1, 10])
-@pytest.mark.parametrize("name", SOURCES)
-def test_first_batch(benchmark, name, factor):
-    count, generate, make_dataset = SOURCES[name]
-    path, loaders = generate(count * factor), []
+def opening(name, clock, contender):
+    _, generate, make_dataset = SOURCES[name]
+    path, loaders = generate(int(contender.split()[-1].replace(",", ""))), []
 
     def forget_everything():
         while loaders:
@@ -39,15 +38,20 @@ def test_first_batch(benchmark, name, factor):
         loaders.append(fastloader.DataLoader(dataset, 128, shuffle=True, num_workers=WORKERS))
         next(iter(loaders[0]))
 
-    workload = f"10x the {name}: from opening to the first shuffled batch"
-    contender = f"fastloader, {count * factor:,}"
-    measure(benchmark, workload, contender, first_batch, setup=forget_everything, rounds=3)
+    clock.measure(first_batch, setup=forget_everything)
     with loaders[0] as loader:
         drain(loader)
         started_s = time.thread_time()
         drain(loader)
         each_s = (time.thread_time() - started_s) / len(loader)
-    benchmark.extra_info["notes"] = f"then {each_s * 1e6:.0f} µs a batch in the parent"
+    clock.note(f"then {each_s * 1e6:.0f} µs a batch in the parent")
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_first_batch(compare, name):
+    names = [f"fastloader, {SOURCES[name][0] * factor:,}" for factor in (1, 10)]
+    workload = f"10x the {name}: from opening to the first shuffled batch"
+    compare(workload, (partial(opening, name), names), rounds=3)
 
 
 BUDGET = 256 << 20
@@ -80,34 +84,45 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory accounting")
-@pytest.mark.parametrize("times", [10, 100])
-@pytest.mark.parametrize("lane", ["native", "process"])
-def test_peak_memory(benchmark, lane, times):
+CASES = {
+    f"fastloader, {lane} lane, data {times}x the cache": (lane, times)
+    for lane in ("native", "process")
+    for times in (10, 100)
+}
+
+
+def peak_memory(clock, contender):
+    lane, times = CASES[contender]
     chunks = times * BUDGET // (CHUNK_ROWS << 15)
     path = inputs.tiled(chunks, CHUNK_ROWS)
-    evict(path)
     transform = "None" if lane == "native" else "tuple"
     source = EPOCH.format(budget=BUDGET, transform=transform, workers=WORKERS)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with psutil.Popen([sys.executable, "-c", source, path], **pipes) as script:
         script.stdout.readline()
-        sizes = [tree_bytes(script)]
+        sizes = []
+
+        def start_cold():
+            evict(path)
+            sizes.append(tree_bytes(script))
 
         def epoch():
             script.stdin.write(b"\n")
             while not select.select([script.stdout], [], [], 0.1)[0]:
                 sizes.append(tree_bytes(script))
+            sizes.append(tree_bytes(script))
 
-        workload = "Zarr far larger than a 256 MiB cache, cold, ChunkShuffleSampler: peak memory"
-        contender = f"fastloader, {lane} lane, data {times}x the cache"
-        samples = chunks * CHUNK_ROWS
-        measure(benchmark, workload, contender, epoch, samples=samples, rounds=1, warmup=0)
-        allowed = BUDGET + int(script.stdout.readline())
-        grown = max(*sizes, tree_bytes(script)) - sizes[0]
+        clock.measure(epoch, samples=chunks * CHUNK_ROWS, setup=start_cold, warmup=0)
+        allowed, grown = BUDGET + int(script.stdout.readline()), max(sizes) - sizes[0]
         script.stdin.write(b"\n")
     assert script.returncode == 0
-    benchmark.extra_info["notes"] = (
+    clock.note(
         f"{grown >> 20} MiB above the {sizes[0] >> 20} MiB of the imports: "
         f"{grown / allowed:.2f}x cache + ring"
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory accounting")
+def test_peak_memory(compare):
+    workload = "Zarr far larger than a 256 MiB cache, cold, ChunkShuffleSampler: peak memory"
+    compare(workload, (peak_memory, CASES), rounds=1)

@@ -3,8 +3,8 @@
 import ctypes
 import itertools
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,8 +14,8 @@ import numpy as np
 import peers
 import pytest
 import torch
-from harness import WORKERS, drain, measure
-from torch.utils.data import Subset, default_collate
+from harness import AS_RUN, WORKERS, drain, generated, settle
+from torch.utils.data import Subset
 
 import fastloader
 from fastloader.data.native import read_counters
@@ -28,18 +28,12 @@ IN_ORDER = "Zarr with 49 MB chunks, in order, batch 32"
 SHUFFLED = "Zarr with 49 MB chunks, shuffled, batch 32, cache of a quarter of the data"
 
 
-PEERS = [name for name in peers.CONTENDERS if name != "fastloader"]
-
-
-def measure_peer(benchmark, workload, peer, dataset, batch_size, count, variant=""):
+def measure_peer(clock, peer, dataset, batch_size, count):
     """An epoch over `count` samples in a random order."""
     shuffled = Subset(dataset, np.random.default_rng(0).permutation(len(dataset))[:count].tolist())
-    # On threads, NumPy's stack is much faster than torch's. In workers, torch's saves a copy.
-    collate = default_collate if "persistent" in peer or "Stateful" in peer else np.stack
-    with peers.loader_of(peer, shuffled, batch_size, collate) as loader:
+    with peers.loader_of(peer, shuffled, batch_size) as loader:
         peers.check_batches(loader, shuffled, batch_size)
-        run = lambda: drain(loader)  # noqa: E731
-        measure(benchmark, workload, peer + variant, run, samples=count, rounds=3, warmup=0)
+        clock.measure(lambda: drain(loader), samples=count, warmup=0)
 
 
 def check_shuffle(loader, plain_dataset, batches=20):
@@ -60,37 +54,28 @@ def on_threads(work, items):
 # Sprites
 
 
-@pytest.mark.parametrize("peer", PEERS)
-def test_sprites_peer(benchmark, peer):
-    measure_peer(benchmark, SPRITES, peer, inputs.Sprites(inputs.sprites()), 128, 12_800)
+def sprites_peer(clock, peer):
+    measure_peer(clock, peer, inputs.Sprites(inputs.sprites()), 128, 12_800)
 
 
-@pytest.mark.parametrize("form", ["class unchanged", "ArrayDataset"])
-def test_sprites_fastloader(benchmark, form):
+def sprites_ours(clock, contender):
     path = inputs.sprites()
-    dataset = inputs.Sprites(path) if form == "class unchanged" else fastloader.ArrayDataset(path)
-    with fastloader.DataLoader(dataset, 128, shuffle=True, num_workers=WORKERS) as loader:
-        contender = f"fastloader, {form}"
-        measure(benchmark, SPRITES, contender, lambda: drain(loader), samples=len(dataset))
-        check_shuffle(loader, inputs.Sprites(path))
+    dataset = inputs.Sprites(path) if "unchanged" in contender else fastloader.ArrayDataset(path)
+    if "torch's loader" in contender:
+        loader = torch.utils.data.DataLoader(dataset, 128, shuffle=True)
+    else:
+        loader = fastloader.DataLoader(dataset, 128, shuffle=True, num_workers=WORKERS)
+    clock.measure(lambda: drain(loader), samples=len(dataset))
+    check_shuffle(loader, inputs.Sprites(path))
 
 
-def test_sprites_dataset_under_torch(benchmark):
-    dataset = fastloader.ArrayDataset(inputs.sprites())
-    loader = torch.utils.data.DataLoader(dataset, 128, shuffle=True)
-    contender = "fastloader, ArrayDataset under torch's loader, 0 workers"
-    measure(benchmark, SPRITES, contender, lambda: drain(loader), samples=len(dataset), rounds=3)
-    check_shuffle(loader, inputs.Sprites(inputs.sprites()))
-
-
-@pytest.mark.parametrize("decoder", ["libdeflate", "zlib-ng"])
-def test_sprites_limit(benchmark, tmp_path, decoder):
+def sprites_limit(tmp_path, clock, contender):
     source = Path(__file__).with_name("array_limits.cpp")
     archive = next(Path(pytest.importorskip("blosc2").__file__).parent.glob("lib*/libblosc2.a"))
     built = tmp_path / "limits.so"
     subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, archive, "-o", built], check=True)
     inflate_all = ctypes.CDLL(built).inflate_all
-    library = find_spec("deflate._deflate").origin.encode() if decoder == "libdeflate" else None
+    library = find_spec("deflate._deflate").origin.encode() if "libdeflate" in contender else None
     with h5py.File(inputs.sprites()) as file:
         images = file["images"].id
         chunks = [images.read_direct_chunk((row, 0, 0, 0))[1] for row in range(inputs.SPRITES)]
@@ -101,33 +86,41 @@ def test_sprites_limit(benchmark, tmp_path, decoder):
         sizes = ctypes.c_int64(len(order)), ctypes.c_size_t(64 * 64)
         assert inflate_all(library, packed, offsets.ctypes, order.ctypes, *sizes) == 0
 
-    contender = f"limit: {decoder} on 2 threads"
-    measure(benchmark, SPRITES, contender, lambda: on_threads(inflate, shares), samples=len(chunks))
+    clock.measure(lambda: on_threads(inflate, shares), samples=len(chunks))
 
 
-@pytest.mark.parametrize(
-    ("contender", "kind", "workers"),
-    [
-        ("torch, 0 workers", torch.utils.data.DataLoader, 0),
-        ("torch, 2 workers", torch.utils.data.DataLoader, WORKERS),
-        ("fastloader, class unchanged", fastloader.DataLoader, WORKERS),
-    ],
-)
-def test_peek(benchmark, contender, kind, workers):
-    loader = kind(inputs.Sprites(inputs.sprites()), 128, shuffle=True, num_workers=workers)
-    measure(benchmark, PEEK, contender, lambda: next(iter(loader)), rounds=30, warmup=2)
-    check_shuffle(loader, loader.dataset, 1)
+def test_sprites(compare, tmp_path):
+    forms = ["class unchanged", "ArrayDataset", "ArrayDataset under torch's loader, 0 workers"]
+    limits = [f"limit: {decoder} on 2 threads" for decoder in ("libdeflate", "zlib-ng")]
+    compare(
+        SPRITES,
+        (sprites_ours, [f"fastloader, {form}" for form in forms]),
+        (sprites_peer, peers.PEERS),
+        (partial(sprites_limit, tmp_path), limits),
+    )
 
 
-@pytest.mark.parametrize(
-    ("contender", "kind", "make_dataset"),
-    [
-        ("torch, 2 workers", torch.utils.data.DataLoader, inputs.Sprites),
-        ("fastloader, class unchanged", fastloader.DataLoader, inputs.Sprites),
-        ("fastloader, ArrayDataset", fastloader.DataLoader, fastloader.ArrayDataset),
-    ],
-)
-def test_first_batch(benchmark, contender, kind, make_dataset):
+def shuffling_loader(contender, path):
+    kind = fastloader.DataLoader if "fastloader" in contender else torch.utils.data.DataLoader
+    dataset = fastloader.ArrayDataset(path) if "ArrayDataset" in contender else inputs.Sprites(path)
+    options = {"persistent_workers": "persistent" in contender}
+    return kind(dataset, 128, True, num_workers=WORKERS * ("0 workers" not in contender), **options)
+
+
+TORCHS = [AS_RUN, "torch, 0 workers", peers.PERSISTENT]
+
+
+def test_peek(compare):
+    def run(clock, contender):
+        loader = shuffling_loader(contender, inputs.sprites())
+        clock.measure(lambda: next(iter(loader)), warmup=2)
+        if "persistent" not in contender:  # They draw one number fewer.
+            check_shuffle(loader, loader.dataset, 1)
+
+    compare(PEEK, (run, ["fastloader, class unchanged", *TORCHS]), rounds=21)
+
+
+def opening(clock, contender):
     path, running = inputs.sprites(inputs.ALL_SPRITES), []
 
     def forget_everything():
@@ -136,43 +129,40 @@ def test_first_batch(benchmark, contender, kind, make_dataset):
             loader, batches = running.pop()
             del batches
             getattr(loader, "close", lambda: None)()
-        time.sleep(1)  # Meanwhile the indexing ends.
+        settle()  # Meanwhile the indexing ends.
         path.touch()
 
     def first_batch():
-        loader = kind(make_dataset(path), 128, shuffle=True, num_workers=WORKERS)
+        loader = shuffling_loader(contender, path)
         running.append((loader, iter(loader)))
         next(running[0][1])
 
-    measure(benchmark, FIRST_BATCH, contender, first_batch, setup=forget_everything)
-    check_shuffle(running[0][0], inputs.Sprites(path), 1)
+    clock.measure(first_batch, setup=forget_everything)
     forget_everything()
+    check_shuffle(shuffling_loader(contender, path), inputs.Sprites(path), 1)
+
+
+def test_first_batch(compare):
+    ours = ["fastloader, class unchanged", "fastloader, ArrayDataset"]
+    compare(FIRST_BATCH, (opening, [*ours, *TORCHS]), rounds=3)
 
 
 # Records
 
 
-@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
-@pytest.mark.parametrize(
-    ("peer", "mmap_mode"), [*((peer, "r") for peer in PEERS), *((peer, None) for peer in PEERS[:2])]
-)
-def test_records_peer(benchmark, peer, mmap_mode):
-    dataset = inputs.NpyFiles(inputs.records(), mmap_mode)
-    variant = ", memory-mapped" if mmap_mode else ", np.load"
-    measure_peer(benchmark, RECORDS, peer, dataset, 5, len(dataset), variant)
+def records_peer(clock, peer):
+    dataset = inputs.NpyFiles(inputs.records(), "r" if "memory-mapped" in peer else None)
+    measure_peer(clock, peer, dataset, 5, 50)
 
 
-def test_records_fastloader(benchmark):
+def records_ours(clock, _):
     dataset = fastloader.FileDataset(inputs.records())
     with fastloader.DataLoader(dataset, 5, shuffle=True, num_workers=WORKERS) as loader:
-        contender = "fastloader, FileDataset"
-        measure(
-            benchmark, RECORDS, contender, lambda: drain(loader), samples=len(dataset), warmup=2
-        )
+        clock.measure(lambda: drain(loader), samples=len(dataset), warmup=2)
         check_shuffle(loader, inputs.NpyFiles(inputs.records()), 3)
 
 
-def test_records_limit(benchmark):
+def records_limit(clock, _):
     paths = inputs.records()
     batches = np.zeros((WORKERS, 5, paths[0].stat().st_size), np.uint8)
 
@@ -184,7 +174,19 @@ def test_records_limit(benchmark):
     def epoch():
         on_threads(read_share, range(WORKERS))
 
-    measure(benchmark, RECORDS, "limit: readinto on 2 threads", epoch, samples=len(paths))
+    clock.measure(epoch, samples=len(paths))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_records(compare):
+    mapped = [f"{peer}, memory-mapped" for peer in peers.PEERS if peer != AS_RUN]
+    compare(
+        RECORDS,
+        (records_ours, "fastloader, FileDataset"),
+        (records_peer, [f"{AS_RUN}, np.load", "torch, 0 workers, np.stack, np.load", *mapped]),
+        (records_limit, "limit: readinto on 2 threads"),
+        rounds=3,
+    )
 
 
 # Climate
@@ -203,16 +205,17 @@ def tensorstore_climate(cache_bytes):
     return tensorstore.open(spec, context=context, recheck_cached_data=False).result()
 
 
-@pytest.fixture(scope="module")
-def climate():
-    return pytest.importorskip("zarr").open_array(inputs.climate(), mode="r")[...]
+def climate_values():
+    def write(path):
+        np.save(path, pytest.importorskip("zarr").open_array(inputs.climate(), mode="r")[...])
+
+    return np.load(generated("array-climate.npy", write), mmap_mode="r")
 
 
-def measure_rows(benchmark, workload, contender, read, order, climate, rounds=3):
+def measure_rows(clock, read, order):
     """`read(rows)` gives a whole batch, which is the kindest way to use a chunked library."""
-    np.testing.assert_array_equal(read(order[0]), climate[order[0]])
-    run = lambda: drain(map(read, order))  # noqa: E731
-    measure(benchmark, workload, contender, run, samples=32 * len(order), rounds=rounds, warmup=0)
+    np.testing.assert_array_equal(read(order[0]), climate_values()[order[0]])
+    clock.measure(lambda: drain(map(read, order)), samples=32 * len(order), warmup=0)
 
 
 def share_read(dataset):
@@ -223,7 +226,8 @@ def share_read(dataset):
     return f"reads {totals['bytes_read'] / epochs / stored_bytes:.2f}x the store an epoch"
 
 
-def check_rows(loader, order, climate):
+def check_rows(loader, order):
+    climate = climate_values()
     for (batch,), rows in zip(loader, np.reshape(order, (-1, 32)), strict=True):
         assert np.array_equal(batch, climate[rows])
 
@@ -232,8 +236,7 @@ def climate_dataset(cache):
     return fastloader.ArrayDataset(fastloader.open(inputs.climate(), cache=cache))
 
 
-@pytest.mark.parametrize("workload", [IN_ORDER, SHUFFLED], ids=["in_order", "shuffled"])
-def test_climate_limit(benchmark, workload):
+def climate_limit(clock, _):
     numcodecs = pytest.importorskip("numcodecs")
     packed = [path.read_bytes() for path in inputs.climate().glob("c/*/0/0")]
     decoded = np.zeros((WORKERS, *inputs.CLIMATE_CHUNK), np.float32)
@@ -242,65 +245,47 @@ def test_climate_limit(benchmark, workload):
         for chunk in packed[thread::WORKERS]:
             numcodecs.Zstd().decode(chunk, out=decoded[thread])
 
-    def epoch():
-        on_threads(decode_share, range(WORKERS))
-
-    measure(benchmark, workload, "limit: each chunk decoded once on 2 threads", epoch, samples=ROWS)
+    clock.measure(lambda: on_threads(decode_share, range(WORKERS)), samples=ROWS)
 
 
-@pytest.mark.parametrize("workload", [IN_ORDER, SHUFFLED], ids=["in_order", "shuffled"])
-def test_climate_torch(benchmark, workload, climate):
-    dataset = inputs.ZarrBatches(inputs.climate())
-    order = PERMUTED[:2] if workload == SHUFFLED else SLICES[:8]
-    options = {"num_workers": WORKERS, "persistent_workers": True}
+def climate_torch(order, clock, contender):
+    dataset, climate = inputs.ZarrBatches(inputs.climate()), climate_values()
+    options = {"num_workers": WORKERS, "persistent_workers": "persistent" in contender}
     loader = torch.utils.data.DataLoader(dataset, None, sampler=order, **options)
     assert all(np.array_equal(b, climate[rows]) for b, rows in zip(loader, order, strict=True))
-    contender = "torch, 2 workers over zarr" + ", full shuffle" * (workload == SHUFFLED)
-    run = lambda: drain(loader)  # noqa: E731
-    measure(benchmark, workload, contender, run, samples=32 * len(order), rounds=3, warmup=0)
+    clock.measure(lambda: drain(loader), samples=32 * len(order), warmup=0)
 
 
-def test_climate_in_order_tensorstore(benchmark, climate):
+def climate_tensorstore(clock, contender):
+    batches = PERMUTED[:2] if "full shuffle" in contender else SLICES
+    if "ChunkShuffleSampler" in contender:
+        sampler = fastloader.ChunkShuffleSampler(climate_dataset(fastloader.Cache(QUARTER)))
+        batches = np.reshape(list(sampler), (-1, 32))
+        del sampler
     array = tensorstore_climate(QUARTER + SLACK)
-    read = lambda rows: array[rows].read().result()  # noqa: E731
-    measure_rows(benchmark, IN_ORDER, "tensorstore, 25% cache", read, SLICES, climate)
+    measure_rows(clock, lambda rows: array[rows].read().result(), batches)
 
 
-def test_climate_in_order_tensorstore_by_chunks(benchmark, climate):
+def climate_tensorstore_by_chunks(clock, _):
     array, step = tensorstore_climate(0), inputs.CLIMATE_CHUNK[0]
 
     def chunks():
         reads = (array[first : first + step].read() for first in range(0, ROWS, step))
         return (read.result() for read, _ in itertools.pairwise(itertools.chain(reads, [None])))
 
-    assert np.array_equal(np.concatenate(list(chunks())), climate)
-    contender = "tensorstore, whole chunks, one read ahead"
-    measure(benchmark, IN_ORDER, contender, lambda: drain(chunks()), samples=ROWS, warmup=0)
+    assert np.array_equal(np.concatenate(list(chunks())), climate_values())
+    clock.measure(lambda: drain(chunks()), samples=ROWS, warmup=0)
 
 
-@pytest.mark.parametrize("budget", [None, QUARTER], ids=["default", "quarter"])
-def test_climate_in_order_fastloader(benchmark, budget, climate):
-    dataset = climate_dataset(budget and fastloader.Cache(budget))
-    contender = f"fastloader, {'25%' if budget else 'default'} cache"
+def climate_in_order(clock, contender):
+    dataset = climate_dataset(fastloader.Cache(QUARTER) if "25%" in contender else None)
     with fastloader.DataLoader(dataset, 32, num_workers=WORKERS) as loader:
-        measure(benchmark, IN_ORDER, contender, lambda: drain(loader), samples=ROWS, rounds=7)
-        benchmark.extra_info["notes"] = share_read(dataset)
-        check_rows(loader, range(ROWS), climate)
+        clock.measure(lambda: drain(loader), samples=ROWS)
+        clock.note(share_read(dataset))
+        check_rows(loader, range(ROWS))
 
 
-@pytest.mark.parametrize("order", ["full shuffle", "in ChunkShuffleSampler's order"])
-def test_climate_shuffled_tensorstore(benchmark, order, climate):
-    batches = PERMUTED[:2]
-    if order != "full shuffle":
-        sampler = fastloader.ChunkShuffleSampler(climate_dataset(fastloader.Cache(QUARTER)))
-        batches = np.reshape(list(sampler), (-1, 32))
-        del sampler
-    array = tensorstore_climate(QUARTER + SLACK)
-    read = lambda rows: array[rows].read().result()  # noqa: E731
-    measure_rows(benchmark, SHUFFLED, f"tensorstore, {order}", read, batches, climate)
-
-
-def test_climate_shuffled_fastloader(benchmark, climate):
+def climate_shuffled(clock, _):
     dataset = climate_dataset(fastloader.Cache(QUARTER))
     sampler = fastloader.ChunkShuffleSampler(dataset)
     epochs = itertools.count()
@@ -310,10 +295,35 @@ def test_climate_shuffled_fastloader(benchmark, climate):
             sampler.set_epoch(next(epochs))
             drain(loader)
 
-        contender = "fastloader, ChunkShuffleSampler"
-        measure(benchmark, SHUFFLED, contender, epoch, samples=ROWS, rounds=7)
-        benchmark.extra_info["notes"] = (
+        clock.measure(epoch, samples=ROWS)
+        clock.note(
             f"{share_read(dataset)}; mixes {sampler.buffer_chunks} chunks at a time, so not the "
             "order of a full shuffle"
         )
-        check_rows(loader, list(sampler), climate)
+        check_rows(loader, list(sampler))
+
+
+CLIMATE_LIMIT = climate_limit, "limit: each chunk decoded once on 2 threads"
+OVER_ZARR = [f"{name}, over zarr" for name in (AS_RUN, peers.PERSISTENT)]
+
+
+def test_climate_in_order(compare):
+    compare(
+        IN_ORDER,
+        (climate_in_order, ["fastloader, default cache", "fastloader, 25% cache"]),
+        (partial(climate_torch, SLICES[:8]), OVER_ZARR),
+        (climate_tensorstore, "tensorstore, 25% cache"),
+        (climate_tensorstore_by_chunks, "tensorstore, whole chunks, one read ahead"),
+        CLIMATE_LIMIT,
+    )
+
+
+def test_climate_shuffled(compare):
+    orders = ["full shuffle", "in ChunkShuffleSampler's order"]
+    compare(
+        SHUFFLED,
+        (climate_shuffled, "fastloader, ChunkShuffleSampler"),
+        (partial(climate_torch, PERMUTED[:2]), [f"{name}, full shuffle" for name in OVER_ZARR]),
+        (climate_tensorstore, [f"tensorstore, {order}" for order in orders]),
+        CLIMATE_LIMIT,
+    )

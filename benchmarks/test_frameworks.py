@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from harness import WORKERS, generated, measure
+from harness import AS_RUN, WORKERS, generated
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 keras = pytest.importorskip("keras")
@@ -47,13 +47,16 @@ def write_store(path):
     fields.chunk(time=16).to_zarr(path, mode="w", consolidated=False)
 
 
-@pytest.fixture(scope="module")
-def maps():
+def open_maps():
     return xr.open_zarr(generated("keras-maps.zarr", write_store), consolidated=False)["maps"]
 
 
 def checksums(batches):
     return sorted(zlib.crc32(np.ascontiguousarray(x)) for x, _ in batches)
+
+
+def stock_loader(maps, **options):
+    return torch.utils.data.DataLoader(Maps(maps), None, True, num_workers=WORKERS, **options)
 
 
 CONTENDERS = {
@@ -66,21 +69,20 @@ CONTENDERS = {
     ),
     "Keras, threads": lambda maps: Maps(maps, workers=WORKERS),
     "Keras, processes": lambda maps: Maps(maps, workers=WORKERS, use_multiprocessing=True),
-    # It calls no hook, so it has less to do.
-    "torch": lambda maps: torch.utils.data.DataLoader(
-        Maps(maps), batch_size=None, shuffle=True, num_workers=WORKERS
-    ),
+    # These call no hook, so they have less to do.
+    AS_RUN: lambda maps: stock_loader(maps, persistent_workers=False),
+    "torch, persistent workers": lambda maps: stock_loader(maps, persistent_workers=True),
 }
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
-def test_pause_between_epochs(benchmark, maps, contender):
+def between_epochs(clock, contender):
+    maps, is_torch = open_maps(), contender.startswith("torch")
     # Their forks hang on dask's threads, so they must do without them.
-    forks = contender in ("torch", "Keras, processes")
+    forks = is_torch or contender == "Keras, processes"
     with dask.config.set(scheduler="synchronous") if forks else contextlib.nullcontext():
         expected = checksums(Maps(maps))
         data = CONTENDERS[contender](maps)
-        epochs = TorchEpochIterator(data, shuffle=contender != "torch")  # What fit() loops over.
+        epochs = TorchEpochIterator(data, shuffle=not is_torch)  # What fit() loops over.
         assert checksums([steps[0] for _, _, steps in epochs]) == expected
         next(iter(epochs))
 
@@ -92,13 +94,19 @@ def test_pause_between_epochs(benchmark, maps, contender):
             assert next(epochs, None) is None
             next(iter(epochs))
 
-        measure(benchmark, WORKLOAD, contender, pause, setup=rest_of_epoch, rounds=7)
+        clock.measure(pause, setup=rest_of_epoch)
         epochs.reset()
     if contender.startswith("fastloader"):
-        benchmark.extra_info["notes"] = f"{data.stats().worker_starts} worker starts"
+        clock.note(f"{data.stats().worker_starts} worker starts")
         data.close()
 
 
-def test_one_batch(benchmark, maps):
-    dataset = Maps(maps)
-    measure(benchmark, WORKLOAD, "limit, loading one batch", lambda: dataset[3], rounds=15)
+def one_batch(clock, _):
+    dataset = Maps(open_maps())
+    clock.measure(lambda: dataset[3])
+
+
+def test_pause_between_epochs(compare):
+    compare(
+        WORKLOAD, (between_epochs, CONTENDERS), (one_batch, "limit: loading one batch"), rounds=7
+    )

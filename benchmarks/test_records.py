@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import peers
 import pytest
-from harness import WORKERS, drain, generated, measure
-from torch.utils.data import Subset, default_collate
+from harness import WORKERS, drain, generated
+from torch.utils.data import Subset
 
 import fastloader
 
@@ -29,14 +29,7 @@ BIG_RECORDS = "Uncompressed ArrayRecord, 20 MB records, batch 5"
 RECORDS, RECORD_SHAPE, RECORD_BATCH = 100, (100, 500, 99), 5
 RECORD_ORDER = np.random.default_rng(0).permutation(RECORDS).tolist()
 
-# NumPy stacks faster, but torch's workers need tensors to send a batch through shared memory.
-PEERS = {
-    "torch, 0 workers": default_collate,
-    "torch, 2 persistent workers": default_collate,
-    "torchdata, nodes on threads": np.stack,
-    "SPDL": np.stack,
-    "Grain, threads": np.stack,
-}
+PEERS = [name for name in peers.PEERS if "Stateful" not in name]
 
 
 def in_threads(work, count):
@@ -115,27 +108,25 @@ def tail_of_waits(loader, epochs):
     )
 
 
-def test_episodes_fastloader(benchmark, streams):
+def episodes_ours(streams, clock, _):
     scale = fastloader.Convert(dtype="float32", scale=1 / 255)
     dataset = fastloader.RecordDataset(streams, random_window=WINDOW, transform=scale)
     with fastloader.DataLoader(
         dataset, EPISODE_BATCH, sampler=EPISODE_ORDER, num_workers=WORKERS
     ) as loader:
         check_windows(next(iter(loader))["frames"])
-        epoch = partial(drain, loader)
-        measure(benchmark, EPISODES, "fastloader", epoch, samples=STREAMS, rounds=15, warmup=2)
-        benchmark.extra_info["notes"] = tail_of_waits(loader, 30)
+        clock.measure(partial(drain, loader), samples=STREAMS, warmup=2)
+        clock.note(tail_of_waits(loader, 30))
 
 
-@pytest.mark.parametrize("peer", PEERS)
-def test_episodes_peer(benchmark, streams, peer):
+def episodes_peer(streams, clock, peer):
     dataset = Subset(StreamingEpisodes(streams), EPISODE_ORDER)
-    with peers.loader_of(peer, dataset, EPISODE_BATCH, PEERS[peer]) as loader:
+    with peers.loader_of(peer, dataset, EPISODE_BATCH) as loader:
         check_windows(next(iter(loader)))
-        measure(benchmark, EPISODES, peer, lambda: drain(loader), samples=STREAMS, rounds=3)
+        clock.measure(lambda: drain(loader), samples=STREAMS)
 
 
-def test_episodes_limit(benchmark, streams):
+def episodes_limit(streams, clock, _):
     paths = [str(folder / "shard.00000.mds") for folder in streams]
     window_bytes = WINDOW * int(np.prod(EPISODE_SHAPE[1:]))
     stored = np.zeros((WORKERS, window_bytes), np.uint8)
@@ -151,8 +142,16 @@ def test_episodes_limit(benchmark, streams):
             os.close(file)
             np.multiply(source, SCALE, out=row)
 
-    name = "limit: read only the window, scale with NumPy"
-    measure(benchmark, EPISODES, name, lambda: in_threads(work, STREAMS), samples=STREAMS)
+    clock.measure(lambda: in_threads(work, STREAMS), samples=STREAMS)
+
+
+def test_episodes(compare, streams):
+    compare(
+        EPISODES,
+        (partial(episodes_ours, streams), "fastloader"),
+        (partial(episodes_peer, streams), PEERS),
+        (partial(episodes_limit, streams), "limit: read only the window, scale with NumPy"),
+    )
 
 
 # Large records
@@ -185,29 +184,25 @@ def check_records(batch, path):
     assert np.array_equal(batch, [records[index] for index in RECORD_ORDER[:RECORD_BATCH]])
 
 
-def test_big_records_fastloader(benchmark, big_records):
+def records_ours(big_records, clock, _):
     dataset = fastloader.RecordDataset(big_records, dtype="float32", shape=RECORD_SHAPE)
     with fastloader.DataLoader(
         dataset, RECORD_BATCH, sampler=RECORD_ORDER, num_workers=WORKERS
     ) as loader:
         check_records(next(iter(loader)).numpy(), big_records)
-        epoch = partial(drain, loader)
-        measure(benchmark, BIG_RECORDS, "fastloader", epoch, samples=RECORDS, warmup=2)
+        clock.measure(partial(drain, loader), samples=RECORDS, warmup=2)
 
 
-@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
-@pytest.mark.parametrize("peer", PEERS)
-def test_big_records_peer(benchmark, big_records, peer):
+def records_peer(big_records, clock, peer):
     dataset = Subset(LibraryRecords(big_records), RECORD_ORDER[:40])
-    with peers.loader_of(peer, dataset, RECORD_BATCH, PEERS[peer]) as loader:
+    with peers.loader_of(peer, dataset, RECORD_BATCH) as loader:
         batches = iter(loader)
         check_records(np.asarray(next(batches)), big_records)
         drain(batches)
-        epoch = partial(drain, loader)
-        measure(benchmark, BIG_RECORDS, peer, epoch, samples=len(dataset), rounds=3, warmup=0)
+        clock.measure(partial(drain, loader), samples=len(dataset), warmup=0)
 
 
-def test_big_records_limit(benchmark, big_records):
+def records_limit(big_records, clock, _):
     batches = np.ones((WORKERS, RECORD_BATCH, *RECORD_SHAPE), np.float32)
 
     def work(indices):
@@ -215,5 +210,15 @@ def test_big_records_limit(benchmark, big_records):
             for index, row in zip(indices, itertools.cycle(batches[indices.start])):
                 os.preadv(file.fileno(), [row], index * row.nbytes)
 
-    name = "limit: read into a reused batch, with no checksum"
-    measure(benchmark, BIG_RECORDS, name, lambda: in_threads(work, RECORDS), samples=RECORDS)
+    clock.measure(lambda: in_threads(work, RECORDS), samples=RECORDS)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_big_records(compare, big_records):
+    compare(
+        BIG_RECORDS,
+        (partial(records_ours, big_records), "fastloader"),
+        (partial(records_peer, big_records), PEERS),
+        (partial(records_limit, big_records), "limit: read into a reused batch, with no checksum"),
+        rounds=3,
+    )

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import peers
 import pytest
-from harness import WORKERS, drain, generated, measure
-from torch.utils.data import Subset, default_collate
+from harness import AS_RUN, WORKERS, drain, generated
+from torch.utils.data import Subset
 
 import fastloader
 
@@ -26,6 +26,13 @@ ROW_BYTES, HEADER_BYTES = int(np.prod(ROW_SHAPE)), 128
 ORDER = np.random.default_rng(0).permutation(ROWS).tolist()
 SOME = ORDER[: 48 * BATCH]
 MORE_WORKERS = 6  # They wait for the network, so there may be more of them than cores.
+BATCHED = {
+    f"{peer.partition(',')[0]}, {workers} workers, a batch's requests at once": (peer, workers)
+    for peer, workers in [
+        (peers.PERSISTENT, WORKERS),
+        *((peer, MORE_WORKERS) for peer in [peers.PERSISTENT, *peers.ON_THREADS]),
+    ]
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -46,26 +53,19 @@ def url(path):
     server.close()
 
 
-def measure_epochs(benchmark, workload, contender, loader, path, rounds=3):
+def measure_epochs(clock, loader, path):
     """The pass that checks the data is the warm-up."""
     rows, samples = np.load(path, mmap_mode="r"), 0
     for batch in loader:
         indices = ORDER[samples : samples + BATCH]
         assert np.array_equal(batch[0] if isinstance(batch, list) else batch, rows[indices])
         samples += len(indices)
-    epoch = partial(drain, loader)
-    measure(benchmark, workload, contender, epoch, samples=samples, rounds=rounds, warmup=0)
+    clock.measure(partial(drain, loader), samples=samples, warmup=0)
 
 
 def loader_of(source, order, workers=WORKERS, cache=None):
     dataset = fastloader.ArrayDataset(fastloader.open(source, cache=cache))
     return fastloader.DataLoader(dataset, BATCH, sampler=order, num_workers=workers)
-
-
-@pytest.mark.parametrize("workers", [WORKERS, MORE_WORKERS])
-def test_first_epoch_fastloader(benchmark, url, path, workers):
-    with loader_of(url, SOME, workers) as loader:
-        measure_epochs(benchmark, FIRST, f"fastloader, {workers} workers", loader, path, rounds=5)
 
 
 class FsspecRows:
@@ -90,32 +90,7 @@ class FsspecBatches(FsspecRows):
         return [np.frombuffer(bytearray(part), np.uint8).reshape(ROW_SHAPE) for part in parts]
 
 
-def test_first_epoch_torch(benchmark, url, path):
-    peer, dataset = "torch, 2 persistent workers", Subset(FsspecRows(url), ORDER[: 4 * BATCH])
-    with peers.loader_of(peer, dataset, BATCH) as loader:
-        measure_epochs(benchmark, FIRST, f"{peer}, a request at a time", loader, path)
-
-
-@pytest.mark.parametrize(
-    ("name", "peer", "workers"),
-    [
-        ("torch", "torch, 2 persistent workers", WORKERS),
-        ("torch", "torch, 2 persistent workers", MORE_WORKERS),
-        ("torchdata", "torchdata, nodes on threads", MORE_WORKERS),
-        ("SPDL", "SPDL", MORE_WORKERS),
-        ("Grain", "Grain, threads", MORE_WORKERS),
-    ],
-)
-def test_first_epoch_peer(benchmark, url, path, name, peer, workers):
-    dataset, collate = Subset(FsspecBatches(url), SOME), np.stack
-    if name == "torch":
-        collate = default_collate
-    contender = f"{name}, {workers} workers, a batch's requests at once"
-    with peers.loader_of(peer, dataset, BATCH, collate, workers) as loader:
-        measure_epochs(benchmark, FIRST, contender, loader, path)
-
-
-def test_first_epoch_limit(benchmark, url):
+def bare_requests(url, clock, _):
     async def fetch_all():
         async def fetch_share(share):
             for index in share:
@@ -127,24 +102,48 @@ def test_first_epoch_limit(benchmark, url):
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
             await asyncio.gather(*(fetch_share(SOME[first::128]) for first in range(128)))
 
-    name = "limit: aiohttp alone, 128 requests in flight"
-    measure(benchmark, FIRST, name, lambda: asyncio.run(fetch_all()), samples=len(SOME))
+    clock.measure(lambda: asyncio.run(fetch_all()), samples=len(SOME))
 
 
-def test_second_epoch_fastloader(benchmark, url, path, tmp_path):
-    cache = fastloader.Cache(directory=tmp_path, disk="1GiB")
-    with loader_of(url, ORDER, cache=cache) as loader:
-        measure_epochs(benchmark, SECOND, "fastloader, staged", loader, path, rounds=15)
+def test_first_epoch(compare, url, path):
+    def ours(clock, contender):
+        with loader_of(url, SOME, int(contender.split()[1])) as loader:
+            measure_epochs(clock, loader, path)
+
+    def one_at_a_time(clock, contender):
+        with peers.loader_of(
+            contender, Subset(FsspecRows(url), ORDER[: 2 * BATCH]), BATCH
+        ) as loader:
+            measure_epochs(clock, loader, path)
+
+    def batched(clock, contender):
+        peer, workers = BATCHED[contender]
+        dataset = Subset(FsspecBatches(url), SOME)
+        with peers.loader_of(peer, dataset, BATCH, workers=workers) as loader:
+            measure_epochs(clock, loader, path)
+
+    compare(
+        FIRST,
+        (ours, [f"fastloader, {workers} workers" for workers in (WORKERS, MORE_WORKERS)]),
+        (one_at_a_time, f"{AS_RUN}, a request at a time"),
+        (batched, BATCHED),
+        (partial(bare_requests, url), "limit: aiohttp alone, 128 requests in flight"),
+    )
 
 
-def test_second_epoch_local_torch(benchmark, path):
-    """torch has no staging, so this is what copying the file by hand gives."""
-    peer, dataset = "torch, 0 workers", Subset(np.load(path, mmap_mode="c"), ORDER)
-    with peers.loader_of(peer, dataset, BATCH) as loader:
-        measure_epochs(benchmark, SECOND, f"{peer}, on a local copy", loader, path, rounds=5)
+def test_second_epoch(compare, url, path, tmp_path):
+    def ours(clock, contender):
+        cache = fastloader.Cache(directory=tmp_path, disk="1GiB") if "staged" in contender else None
+        with loader_of(url if cache else path, ORDER, cache=cache) as loader:
+            measure_epochs(clock, loader, path)
 
+    def local(clock, contender):
+        """torch has no staging, so this is what copying the file by hand gives."""
+        with peers.loader_of(
+            contender, Subset(np.load(path, mmap_mode="c"), ORDER), BATCH
+        ) as loader:
+            measure_epochs(clock, loader, path)
 
-def test_second_epoch_limit(benchmark, path):
-    with loader_of(path, ORDER) as loader:
-        name = "limit: fastloader on the local file"
-        measure_epochs(benchmark, SECOND, name, loader, path, rounds=15)
+    names = [f"{name}, on a local copy" for name in peers.PEERS if name.startswith("torch,")]
+    ours_names = ["fastloader, staged", "limit: fastloader on the local file"]
+    compare(SECOND, (ours, ours_names), (local, names), rounds=9)

@@ -7,26 +7,25 @@ import array_inputs
 import loader_inputs as inputs
 import pytest
 import torch
-from harness import WORKERS, measure
+from harness import AS_RUN, WORKERS, settle
 
 import fastloader
 
-KINDS = {"torch": torch.utils.data.DataLoader, "fastloader": fastloader.DataLoader}
-kinds = pytest.mark.parametrize("kind", KINDS)
+PERSISTENT = "torch, persistent workers"
+USUAL = ["fastloader", AS_RUN, PERSISTENT]
 methods = pytest.mark.parametrize("method", ["fork", "spawn"])
 
 
-def make_loader(kind, dataset, method, workers=WORKERS, **options):
-    options |= {"num_workers": workers, "multiprocessing_context": method if workers else None}
-    return KINDS[kind](dataset, 128, shuffle=True, **options)
+def make_loader(contender, dataset, method, workers=WORKERS):
+    kind = fastloader.DataLoader if "fastloader" in contender else torch.utils.data.DataLoader
+    if "0 workers" in contender:
+        return kind(dataset, 128, shuffle=True)
+    options = {"multiprocessing_context": method, "persistent_workers": contender == PERSISTENT}
+    return kind(dataset, 128, shuffle=True, num_workers=workers, **options)
 
 
 def close(loader):
     getattr(loader, "close", lambda: None)()
-
-
-def named(kind, workers=WORKERS):
-    return f"{kind}, {workers} workers"
 
 
 def check_first_batch(loader):
@@ -38,24 +37,20 @@ def check_first_batch(loader):
     assert torch.equal(*batches)
 
 
-@pytest.mark.parametrize(
-    ("contender", "workers", "make_dataset"),
-    [
-        ("torch, 0 workers", 0, array_inputs.Sprites),
-        ("torch, 2 workers", WORKERS, inputs.LazySprites),
-        ("fastloader, the class holds an open file", WORKERS, array_inputs.Sprites),
-        ("fastloader, the class opens it on first use", WORKERS, inputs.LazySprites),
-    ],
-)
-def test_peek_under_spawn(benchmark, contender, workers, make_dataset):
-    kind = contender.partition(",")[0]
-    loader = make_loader(kind, make_dataset(array_inputs.sprites()), "spawn", workers)
-    rounds = {"rounds": 3, "warmup": 0} if kind == "torch" and workers else {"rounds": 30}
+def test_peek_under_spawn(compare):
+    def run(clock, contender):
+        is_open = "holds" in contender or "0 workers" in contender
+        dataset = (array_inputs.Sprites if is_open else inputs.LazySprites)(array_inputs.sprites())
+        loader = make_loader(contender, dataset, "spawn")
+        clock.measure(lambda: next(iter(loader)), warmup=contender != AS_RUN)
+        if "fastloader" in contender:
+            check_first_batch(loader)
+
+    ours = [
+        f"fastloader, the class {how}" for how in ("holds an open file", "opens it on first use")
+    ]
     workload = "HDF5 sprites: repeated next(iter(loader)), spawn"
-    measure(benchmark, workload, contender, lambda: next(iter(loader)), **rounds)
-    if kind == "fastloader":
-        check_first_batch(loader)
-    close(loader)
+    compare(workload, (run, [*ours, AS_RUN, PERSISTENT, "torch, 0 workers"]))
 
 
 DATASETS = {
@@ -65,99 +60,106 @@ DATASETS = {
 }
 
 
-@kinds
 @methods
 @pytest.mark.parametrize("name", DATASETS)
-def test_first_peek(benchmark, name, method, kind):
-    dataset, loaders = DATASETS[name](), []
+def test_first_peek(compare, name, method):
+    def run(clock, contender):
+        dataset, loaders = DATASETS[name](), []
 
-    def new_loader():
-        while loaders:
-            close(loaders.pop())
-        loaders.append(make_loader(kind, dataset, method))
+        def new_loader():
+            while loaders:
+                close(loaders.pop())
+            settle()
+            loaders.append(make_loader(contender, dataset, method))
 
-    workload = f"{name}: the first next(iter(loader)), {method}"
-    rounds = 9 if method == "fork" else 1 if name == "2 GiB of arrays" else 2
-    options = {"setup": new_loader, "rounds": rounds, "warmup": method == "fork"}
-    measure(benchmark, workload, named(kind), lambda: next(iter(loaders[0])), **options)
-    if kind == "fastloader":
-        check_first_batch(loaders[0])
-    close(loaders[0])
+        clock.measure(lambda: next(iter(loaders[0])), setup=new_loader, warmup=method == "fork")
+        if contender == "fastloader":
+            check_first_batch(loaders[0])
+
+    rounds = 7 if method == "fork" else 1 if name == "2 GiB of arrays" else 2
+    compare(f"{name}: the first next(iter(loader)), {method}", (run, USUAL), rounds=rounds)
 
 
-@kinds
 @pytest.mark.parametrize("name", ["2 GiB of arrays", "1M paths"])
-def test_later_peeks_at_a_large_dataset(benchmark, name, kind):
-    loader = make_loader(kind, DATASETS[name](), "fork")
-    workload = f"{name}: repeated next(iter(loader)), fork"
-    measure(benchmark, workload, named(kind), lambda: next(iter(loader)), rounds=9)
-    close(loader)
+def test_later_peeks_at_a_large_dataset(compare, name):
+    def run(clock, contender):
+        loader = make_loader(contender, DATASETS[name](), "fork")
+        clock.measure(lambda: next(iter(loader)))
+        clock.note("; ".join(loader.stats().refreshes) if contender == "fastloader" else "")
+
+    compare(f"{name}: repeated next(iter(loader)), fork", (run, USUAL), rounds=9)
 
 
-@kinds
 @methods
-def test_a_dataset_that_changes_every_epoch(benchmark, method, kind):
-    loader = make_loader(kind, inputs.Rows(4 << 20), method)
+def test_a_dataset_that_changes_every_epoch(compare, method):
+    def run(clock, contender):
+        loader = make_loader(contender, inputs.Rows(4 << 20), method)
 
-    def epoch():
-        loader.dataset.epoch += 1
-        assert all(batch[0, 0] == 1 + loader.dataset.epoch for batch in loader)
+        def epoch():
+            loader.dataset.epoch += 1
+            assert all(batch[0, 0] == 1 + loader.dataset.epoch for batch in loader)
 
+        clock.measure(epoch, warmup=(contender, method) != (AS_RUN, "spawn"))
+
+    # Persistent workers would not see the change.
     workload = f"An epoch of 8 batches from a dataset that changes each time, {method}"
-    is_slow = (kind, method) == ("torch", "spawn")
-    measure(
-        benchmark, workload, named(kind), epoch, rounds=2 if is_slow else 15, warmup=1 - is_slow
-    )
-    close(loader)
+    compare(workload, (run, USUAL[:2]), rounds=15 if method == "fork" else 2)
 
 
-@kinds
 @pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("fork", 16), ("spawn", 2)])
-def test_stopping_after_an_early_break(benchmark, method, workers, kind):
-    dataset, running = inputs.LazySprites(array_inputs.sprites()), []
-    loader = make_loader(kind, dataset, method, workers)
+def test_stopping_after_an_early_break(compare, method, workers):
+    def run(clock, contender):
+        dataset, running = inputs.LazySprites(array_inputs.sprites()), []
 
-    def break_early():
-        running.append(iter(loader))
-        for _ in range(workers):
-            next(running[0])
+        def break_early():
+            running.append(make_loader(contender, dataset, method, workers))
+            running.append(iter(running[0]))
+            for _ in range(workers):
+                next(running[1])
 
-    def stop():
-        close(loader)
-        running.clear()  # This is what stops torch's workers.
+        def stop():
+            close(running[0])
+            running.clear()  # This is what stops torch's workers.
+
+        clock.measure(stop, setup=break_early, warmup=0)
 
     workload = f"Stopping {workers} workers after an early break, {method}"
-    rounds = 5 if method == "fork" else 2
-    measure(benchmark, workload, kind, stop, setup=break_early, rounds=rounds, warmup=0)
+    compare(workload, (run, USUAL), rounds=5 if method == "fork" else 2)
 
 
 EXITING = """
 import torch, fastloader
-loader = {kind}(range(10**6), 128, num_workers={workers})
+loader = {kind}(range(10**6), 128, {options})
 batches = iter(loader)
 print(len([next(batches) for _ in range(32)]), flush=True)
 input()
 """
 
 
-@pytest.mark.parametrize(("kind", "workers"), [("torch", 0), ("torch", 16), ("fastloader", 16)])
-def test_interpreter_exit(benchmark, kind, workers):
-    name = "fastloader.DataLoader" if kind == "fastloader" else "torch.utils.data.DataLoader"
-    command = [sys.executable, "-W", "ignore", "-c", EXITING.format(kind=name, workers=workers)]
-    scripts = []
+def test_interpreter_exit(compare):
+    def run(clock, contender):
+        name = (
+            "fastloader.DataLoader" if "fastloader" in contender else "torch.utils.data.DataLoader"
+        )
+        options = "" if "limit" in contender else "num_workers=16"
+        options += ", persistent_workers=True" * (contender == PERSISTENT)
+        command = [sys.executable, "-W", "ignore", "-c", EXITING.format(kind=name, options=options)]
+        scripts = []
 
-    def start():
-        scripts.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        assert scripts[-1].stdout.readline() == b"32\n"
+        def start():
+            scripts.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            assert scripts[-1].stdout.readline() == b"32\n"
 
-    contender = named(kind, workers) if workers else "limit: torch with no workers"
-    workload = "Interpreter exit in the middle of a pass, fork"
-    finish = lambda: scripts[-1].communicate(b"\n")  # noqa: E731
-    measure(benchmark, workload, contender, finish, setup=start, rounds=3, warmup=0)
+        clock.measure(lambda: scripts[-1].communicate(b"\n"), setup=start, warmup=0)
+
+    workload = "Interpreter exit in the middle of a pass, 16 workers, fork"
+    compare(workload, (run, [*USUAL, "limit: torch with no workers"]), rounds=3)
 
 
-def test_import(benchmark):
-    source = "import torch; print(flush=True); input(); import fastloader; print(flush=True)"
+def test_import(compare):
+    source = (
+        "import torch; print(flush=True); input(); import fastloader; print(flush=True); input()"
+    )
     scripts = []
 
     def import_torch():
@@ -169,6 +171,10 @@ def test_import(benchmark):
         scripts[-1].stdin.write(b"\n")
         assert scripts[-1].stdout.readline() == b"\n"
 
-    workload = "import fastloader, after import torch"
-    measure(benchmark, workload, "fastloader", import_fastloader, setup=import_torch, rounds=3)
-    assert [script.wait() for script in scripts] == [0] * len(scripts)
+    def run(clock, _):
+        clock.measure(import_fastloader, setup=import_torch)
+        for script in scripts:
+            script.communicate(b"\n")
+            assert script.returncode == 0
+
+    compare("import fastloader, after import torch", (run, "fastloader"), rounds=3)

@@ -8,7 +8,7 @@ from functools import partial
 import peers
 import pytest
 import torch
-from harness import WORKERS, drain, measure
+from harness import WORKERS, drain
 from torch import nn
 from torch.utils.data import BatchSampler, default_collate
 
@@ -22,7 +22,6 @@ TEXT = "Text tokenised in Python, with a padding collate_fn, batch 32"
 TRAINING = "A whole training run: 8 short epochs of a small network, each with validation"
 BATCH, EPOCHS = 32, 8
 
-ON_THREADS = ["torchdata, nodes on threads", "SPDL", "Grain, threads"]
 _fetch = None  # In a process of `pool_of`.
 
 
@@ -67,7 +66,7 @@ def spdl_on_processes(dataset, collate):
         yield peers.Epochs(one_epoch)
 
 
-def loader_of(contender, dataset, collate=default_collate):
+def loader_of(contender, dataset, collate=None):
     options = {"collate_fn": collate, "num_workers": WORKERS}
     if contender == "SPDL, processes":
         return spdl_on_processes(dataset, collate)
@@ -75,58 +74,49 @@ def loader_of(contender, dataset, collate=default_collate):
         return fastloader.DataLoader(dataset, BATCH, worker_mode="thread", **options)
     if contender == "fastloader, persistent":
         return fastloader.DataLoader(dataset, BATCH, persistent_workers=True, **options)
-    if contender == "torch, 2 workers":
-        return contextlib.nullcontext(torch.utils.data.DataLoader(dataset, BATCH, **options))
-    if collate is default_collate and contender in ON_THREADS:
-        collate = inputs.stack_with_numpy
     return peers.loader_of(contender, dataset, BATCH, collate)
 
 
-def measure_epochs(benchmark, workload, contender, dataset, collate=default_collate):
-    with loader_of(contender, dataset, collate) as loader:
-        peers.check_batches(loader, dataset, BATCH, collate, count=4)
-        measure(
-            benchmark, workload, contender, lambda: drain(loader), samples=len(dataset), rounds=3
-        )
+def epochs(make_dataset, collate, clock, contender):
+    with loader_of(contender, dataset := make_dataset(), collate) as loader:
+        peers.check_batches(loader, dataset, BATCH, collate or default_collate, count=4)
+        clock.measure(lambda: drain(loader), samples=len(dataset))
 
 
-def measure_limit(benchmark, workload, dataset, load, name):
-    batches = index_batches(dataset)
+def limit(make_dataset, load, clock, _):
+    batches = index_batches(dataset := make_dataset())
     with pool_of(dataset, inputs.pad) as pool:
         epoch = partial(pool.map, load, batches, chunksize=len(batches) // (4 * WORKERS))
-        measure(benchmark, workload, name, lambda: drain(epoch()), samples=len(dataset), rounds=3)
+        clock.measure(lambda: drain(epoch()), samples=len(dataset))
 
 
-CONTENDERS = [*peers.CONTENDERS, "torch, 2 workers", "fastloader, persistent"]
+OURS = ["fastloader", "fastloader, persistent"]
 
 
-@pytest.mark.parametrize("contender", [*CONTENDERS, "fastloader, threads"])
-def test_jpeg(benchmark, contender):
-    measure_epochs(benchmark, JPEG, contender, inputs.Photos(inputs.photos()[:384], 224))
+def test_jpeg(compare):
+    def photos():
+        return inputs.Photos(inputs.photos()[:384], 224)
 
-
-def test_jpeg_limit(benchmark):
     name = "limit: the dataset alone in 2 processes, with no batch made"
-    measure_limit(benchmark, JPEG, inputs.Photos(inputs.photos()[:384], 224), _load_and_drop, name)
-
-
-@pytest.fixture(scope="module")
-def texts():
-    return inputs.Texts(3072)
-
-
-@pytest.mark.parametrize("contender", [*CONTENDERS, "SPDL, processes"])
-def test_text(benchmark, texts, contender):
-    measure_epochs(benchmark, TEXT, contender, texts, inputs.pad)
+    names = [*OURS, "fastloader, threads", *peers.PEERS]
+    compare(
+        JPEG, (partial(epochs, photos, None), names), (partial(limit, photos, _load_and_drop), name)
+    )
 
 
 def _pad_and_drop(indices):
     _fetch(indices)
 
 
-def test_text_limit(benchmark, texts):
+def test_text(compare):
+    texts = partial(inputs.Texts, 3072)
     name = "limit: the dataset and collate_fn in 2 processes, with nothing sent"
-    measure_limit(benchmark, TEXT, texts, _pad_and_drop, name)
+    names = [*OURS, *peers.PLAIN_PEERS, "SPDL, processes"]
+    compare(
+        TEXT,
+        (partial(epochs, texts, inputs.pad), names),
+        (partial(limit, texts, _pad_and_drop), name),
+    )
 
 
 def train(training, validation):
@@ -144,23 +134,17 @@ def train(training, validation):
     return loss
 
 
-@pytest.fixture(scope="module")
-def splits():
+def make_splits():
     """The model gets one thread, so that it and the loader do not spin for each other's cores."""
-    paths, threads = inputs.photos((64, 48)), torch.get_num_threads()
     torch.set_num_threads(1)
-    yield inputs.Photos(paths[:640], 32), inputs.Photos(paths[640:], 32)
-    torch.set_num_threads(threads)
+    paths = inputs.photos((64, 48))
+    return inputs.Photos(paths[:640], 32), inputs.Photos(paths[640:], 32)
 
 
-@pytest.fixture(scope="module")
-def expected_loss(splits):
-    return train(*(torch.utils.data.DataLoader(split, BATCH) for split in splits))
-
-
-@pytest.mark.parametrize("contender", CONTENDERS)
-def test_training(benchmark, splits, expected_loss, contender):
+def training_run(clock, contender):
     """Making the loaders and stopping their workers is part of the run."""
+    splits = make_splits()
+    expected_loss = train(*(torch.utils.data.DataLoader(split, BATCH) for split in splits))
 
     def run():
         with (
@@ -169,11 +153,13 @@ def test_training(benchmark, splits, expected_loss, contender):
         ):
             return train(training, held_out)
 
-    assert measure(benchmark, TRAINING, contender, run, rounds=3) == pytest.approx(expected_loss)
+    assert clock.measure(run, warmup=0) == pytest.approx(expected_loss)
 
 
-def test_training_limit(benchmark, splits):
+def training_limit(clock, _):
     """Two cores' worth of the same work, divided evenly."""
+    splits = make_splits()
+    train(*(torch.utils.data.DataLoader(split, BATCH) for split in splits))  # Its imports.
 
     def half_of_the_run():
         train(*(torch.utils.data.DataLoader(split, BATCH) for split in halves))
@@ -189,4 +175,9 @@ def test_training_limit(benchmark, splits):
             process.join()
             assert process.exitcode == 0
 
-    measure(benchmark, TRAINING, "limit: half of the run in each of 2 processes", run, rounds=3)
+    clock.measure(run, warmup=0)
+
+
+def test_training(compare):
+    name = "limit: half of the run in each of 2 processes"
+    compare(TRAINING, (training_run, [*OURS, *peers.PEERS]), (training_limit, name), rounds=3)

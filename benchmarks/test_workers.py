@@ -1,15 +1,18 @@
 """How many workers to use, how many one loader can feed, and what they cost in memory."""
 
 import gc
+import re
 import statistics
 import time
 import timeit
+from functools import partial
+from pathlib import Path
 
 import loader_inputs as inputs
 import psutil
 import pytest
 import torch
-from harness import WORKERS, drain, measure
+from harness import AS_RUN, WORKERS, drain
 
 import fastloader
 from fastloader import _core
@@ -25,50 +28,47 @@ DATASETS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "workers"),
-    [(name, count) for name, (_, counts) in DATASETS.items() for count in ["auto", *counts]],
-)
-def test_auto(benchmark, name, workers):
-    dataset = DATASETS[name][0]()
-    with fastloader.DataLoader(dataset, 16, num_workers=workers) as loader:
-        tuned_by = time.monotonic() + 3 * (workers == "auto")
-        while time.monotonic() < tuned_by:
-            drain(loader)
-        contender = "fastloader, auto" if workers == "auto" else f"a fixed count of {workers}"
-        workload = f'num_workers="auto" after 3 s, on a {name} dataset'
-        measure(
-            benchmark, workload, contender, lambda: drain(loader), samples=len(dataset), rounds=3
-        )
-        if workers == "auto":
-            benchmark.extra_info["notes"] = f"chose {loader.stats().num_workers}"
+@pytest.mark.parametrize("name", DATASETS)
+def test_auto(compare, name):
+    def run(clock, contender):
+        dataset = DATASETS[name][0]()
+        workers = "auto" if "auto" in contender else int(contender.split()[-1])
+        with fastloader.DataLoader(dataset, 16, num_workers=workers) as loader:
+            tuned_by = time.monotonic() + 3 * (workers == "auto")
+            while time.monotonic() < tuned_by:
+                drain(loader)
+            clock.measure(lambda: drain(loader), samples=len(dataset))
+            clock.note(f"chose {loader.stats().num_workers}" * (workers == "auto"))
+
+    names = ["fastloader, auto", *(f"a fixed count of {count}" for count in DATASETS[name][1])]
+    compare(f'num_workers="auto" after 3 s, on a {name} dataset', (run, names), rounds=3)
 
 
-@pytest.mark.parametrize("kind", ["fastloader", "torch"])
 @pytest.mark.parametrize(
     ("samples", "workers"), [(100_000, WORKERS), (1_000_000, WORKERS), (100_000, 10 * WORKERS)]
 )
-def test_growth(benchmark, kind, samples, workers):
+def test_growth(compare, samples, workers):
     """The time is that to the first batch of a later epoch. The note is the consumer's CPU time."""
-    make = fastloader.DataLoader if kind == "fastloader" else torch.utils.data.DataLoader
-    dataset = inputs.Repeated(list(torch.rand(64, 3, 32, 32)), samples)
-    loader = make(
-        dataset, 64, shuffle=True, num_workers=workers, persistent_workers=kind == "torch"
-    )
+
+    def run(clock, contender):
+        make = fastloader.DataLoader if contender == "fastloader" else torch.utils.data.DataLoader
+        dataset = inputs.Repeated(list(torch.rand(64, 3, 32, 32)), samples)
+        options = {"num_workers": workers, "persistent_workers": "persistent" in contender}
+        loader = make(dataset, 64, shuffle=True, **options)
+        clock.measure(lambda: next(iter(loader)))
+        batches = iter(loader)
+        drain(zip(range(200), batches, strict=False))
+        started = time.process_time()
+        drain(zip(range(800), batches, strict=False))
+        clock.note(f"{(time.process_time() - started) / 800e-6:.0f} µs of the parent's CPU a batch")
+
     workload = f"Growth: next(iter(loader)) with {samples:,} samples and {workers} workers"
-    contender = kind if kind == "fastloader" else "torch, persistent workers"
-    measure(benchmark, workload, contender, lambda: next(iter(loader)), rounds=7)
-    batches = iter(loader)
-    drain(zip(range(200), batches, strict=False))
-    started = time.process_time()
-    drain(zip(range(800), batches, strict=False))
-    each_s = (time.process_time() - started) / 800
-    benchmark.extra_info["notes"] = f"{each_s * 1e6:.0f} µs of the parent's CPU a batch"
+    compare(workload, (run, ["fastloader", AS_RUN, "torch, persistent workers"]), rounds=7)
 
 
-def test_the_cost_of_stats(benchmark):
+def cost_of_stats(clock, _):
     """The bookkeeping of one batch, timed alone, against the cheapest real batch."""
-    dataset, timing, indices = inputs.small_dicts(), _core.Timing(), list(range(64))
+    dataset, timing, indices = inputs.small_dicts(320_000), _core.Timing(), list(range(64))
 
     class Bare(Iterator):
         def __init__(self):
@@ -88,25 +88,25 @@ def test_the_cost_of_stats(benchmark):
 
     per_batch_s += max(0, statistics.median(extra_s() for _ in range(99)))
     with fastloader.DataLoader(dataset, 64, num_workers=WORKERS) as loader:
-        workload = "The cost of stats(), on dicts of six 16-float tensors, batch 64"
-        measure(benchmark, workload, "fastloader", lambda: drain(loader), samples=len(dataset))
-        share = per_batch_s * len(loader) / (benchmark.stats["median"] * WORKERS)
-    benchmark.extra_info["notes"] = (
-        f"{per_batch_s * 1e6:.1f} µs a batch, {share:.1%} of its CPU time"
-    )
+        clock.measure(lambda: drain(loader), samples=len(dataset))
+        share = per_batch_s * len(loader) / statistics.median(clock.row["cpu_s"])
+    clock.note(f"{per_batch_s * 1e6:.1f} µs a batch, {share:.1%} of its CPU time")
+
+
+def test_the_cost_of_stats(compare):
+    workload = "The cost of stats(), on dicts of six 16-float tensors, batch 64"
+    compare(workload, (cost_of_stats, "fastloader"))
 
 
 def tree_bytes():
-    """Proportional set size, which counts a shared page once in all."""
+    """Proportional set size of what is no file's, which counts a shared page once in all."""
     gc.collect()
-    family = [psutil.Process(), *psutil.Process().children()]
-    return sum(process.memory_full_info().pss for process in family)
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    rollups = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in family)
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s+(\d+)", rollups)))
 
 
-@pytest.mark.parametrize(
-    "contender", ["fastloader, PackedList", "fastloader, a list", "torch, a list"]
-)
-def test_memory_of_five_million_paths(benchmark, contender):
+def five_million_paths(clock, contender):
     make = fastloader.DataLoader if "fastloader" in contender else torch.utils.data.DataLoader
     hold = fastloader.PackedList if "Packed" in contender else list
 
@@ -123,11 +123,11 @@ def test_memory_of_five_million_paths(benchmark, contender):
     if hold is not list:  # Shared pages count once they are mapped, and the parent only wrote them.
         drain(dataset.paths)
         one_copy = tree_bytes() - before
-    workload = "An epoch over 5M paths with 4 workers"
-    options = {"samples": len(dataset), "rounds": 1, "warmup": 0}
-    after = with_workers(
-        dataset, lambda run: measure(benchmark, workload, contender, run, **options)
-    )
+    after = with_workers(dataset, partial(clock.measure, samples=len(dataset), warmup=0))
     used = after - workers_bytes
-    note = f"{used / 2**20:,.0f} MiB, {used / one_copy:.2f}x one copy"
-    benchmark.extra_info["notes"] = note
+    clock.note(f"{used / 2**20:,.0f} MiB, {used / one_copy:.2f}x one copy")
+
+
+def test_memory_of_five_million_paths(compare):
+    names = ["fastloader, PackedList", "fastloader, a list", "torch, persistent workers, a list"]
+    compare("An epoch over 5M paths with 4 workers", (five_million_paths, names), rounds=3)

@@ -52,11 +52,6 @@ class Photos:
         return pixels, index % 10
 
 
-def stack_with_numpy(samples):
-    """Faster than default_collate for a loader whose batches stay in one process."""
-    return [torch.from_numpy(np.stack(column)) for column in zip(*samples, strict=True)]
-
-
 class Texts:
     """Documents of 20 to 500 words, tokenised when they are read."""
 

@@ -91,6 +91,10 @@ def test_every_later_pass_is_loaded_ahead(order):
     assert compare(ORDERS[order], set_epoch).passes_loaded_ahead == EPOCHS - 1
 
 
+def test_also_after_a_pass_that_was_left_early():
+    assert compare(ORDERS["shuffle"], step=lambda epoch: "break").passes_loaded_ahead == EPOCHS - 1
+
+
 def test_under_a_fork_server_too():
     stats = compare(ORDERS["shuffle"], multiprocessing_context="forkserver")
     assert stats.passes_loaded_ahead == EPOCHS - 1
@@ -101,7 +105,6 @@ HABITS = {
     "dropout": {"step": lambda epoch: torch.nn.functional.dropout(torch.ones(999)).sum() is None},
     "a seed for each epoch": {"before_epoch": lambda epoch, _: torch.manual_seed(100 + epoch)},
     "one seed for every epoch": {"before_epoch": lambda *_: torch.manual_seed(7)},
-    "a peek": {"step": lambda epoch: "break" if torch.rand(()) < 2 else None},
 }
 
 

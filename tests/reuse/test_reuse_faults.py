@@ -76,7 +76,7 @@ def test_a_modules_generator_restarts_only_if_it_was_seeded(tmp_path, method, wo
     "source",
     [
         "import random\nSALT = random.random()\nsample = lambda: SALT",
-        "import numpy as np\nNOISE = np.random.default_rng().random(3)\nsample = lambda: float(NOISE[0])",
+        "import numpy as np\nX = np.random.default_rng().random(3)\nsample = lambda: float(X[0])",
     ],
 )
 def test_a_value_that_each_import_draws_is_drawn_again(tmp_path, source):

@@ -1,0 +1,187 @@
+"""The ordinary programs, with one changed import: the pause between epochs, and whole epochs."""
+
+import contextlib
+import importlib
+import itertools
+import os
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from harness import AS_RUN, WORKERS, data_path, drain
+from ordinary import PROGRAMS, Setting, Watcher, data, vision
+from report import FIRST_BATCH, WHOLE_EPOCHS
+from torch.utils.data import DistributedSampler, Subset, TensorDataset
+
+import fastloader
+
+os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
+
+MANY_WORKERS = 8
+PERSISTENT, NO_WORKERS = "torch, persistent workers", "torch, 0 workers"
+CONTENDERS = ["fastloader", AS_RUN, PERSISTENT]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries():
+    """Imported once, and not by every contender."""
+    names = {name for program in PROGRAMS.values() for name in program.needs}
+    for name in [
+        *sorted(names),
+        "transformers.trainer",
+        "transformers.models.auto.tokenization_auto",
+    ]:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
+@pytest.fixture(scope="class")
+def large_parent():
+    """4 GiB in ordinary pages, as a training process holds. Large arrays would get huge pages."""
+    ballast = [torch.from_numpy(np.ones(1 << 18, np.float32)) for _ in range(4096)]
+    yield
+    ballast.clear()
+
+
+def setting_of(contender, watcher, size, workers):
+    kind = fastloader.DataLoader if "fastloader" in contender else torch.utils.data.DataLoader
+    options = {"num_workers": 0 if contender == NO_WORKERS else workers}
+    options |= {"persistent_workers": True} if contender == PERSISTENT else {}
+    (folder := data_path("ordinary")).mkdir(exist_ok=True)
+    return Setting(kind, folder, watcher, options, size)
+
+
+def note_workers(clock, loader):
+    if hasattr(loader, "stats"):
+        stats = loader.stats()
+        clock.note("kept" if stats.worker_starts == 1 else "; ".join(stats.refreshes))
+
+
+class FirstBatches(Watcher):
+    """Each epoch is left after a batch from each worker, and the next starts when all are idle."""
+
+    def __init__(self, clock):
+        self._clock, self._is_timed = clock, False
+
+    def epochs(self):
+        for epoch, _ in enumerate(itertools.chain(range(2), self._clock.rounds())):
+            self._steps, self._is_timed = 0, epoch >= 2
+            if self._is_timed:
+                self._clock.start()
+            yield epoch
+
+    def step(self, batch):
+        if self._is_timed and not self._steps:
+            self._clock.stop()
+        self._steps += 1
+        return self._steps < MANY_WORKERS
+
+
+class WholeEpochs(Watcher):
+    """A round is two epochs in a row, so that it has all that happens between two."""
+
+    def __init__(self, clock):
+        self._clock = clock
+
+    def epochs(self):
+        numbers, self._batches = itertools.count(), 0
+        yield next(numbers)
+        for _ in self._clock.rounds():
+            self._batches = 0
+            self._clock.start()
+            yield next(numbers)
+            yield next(numbers)
+            self._clock.stop(self._batches)
+
+    def step(self, batch):
+        self._batches += 1
+        return True
+
+
+def run_program(name, watcher, size, workers, clock, contender):
+    if missing := PROGRAMS[name].missing():
+        pytest.skip(f"needs {missing[0]}")
+    note_workers(clock, PROGRAMS[name].run(setting_of(contender, watcher(clock), size, workers)))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_whole_epochs(compare, name):
+    run = partial(run_program, name, WholeEpochs, "epoch", WORKERS)
+    compare(f"{WHOLE_EPOCHS}: {name}", (run, [*CONTENDERS, NO_WORKERS]), rounds=3)
+
+
+@pytest.mark.usefixtures("large_parent")
+class TestWithALargeParent:
+    @pytest.mark.parametrize("name", PROGRAMS)
+    def test_first_batch(self, compare, name):
+        run = partial(run_program, name, FirstBatches, "real", MANY_WORKERS)
+        compare(f"{FIRST_BATCH}: {name}", (run, CONTENDERS))
+
+    def test_a_dataset_that_changes(self, compare):
+        pytest.importorskip("torchvision")
+
+        def run(clock, contender):
+            setting = setting_of(contender, FirstBatches(clock), "real", MANY_WORKERS)
+            dataset = vision.imagenet_dataset(setting)
+            loader = setting.DataLoader(dataset, 32, shuffle=True)
+            crop = dataset.transform.transforms[0]
+            setting.train(loader, lambda epoch: setattr(crop, "scale", (0.08 + epoch / 100, 1)))
+            note_workers(clock, loader)
+
+        # Persistent workers would not see the change.
+        workload = "An ImageFolder that changes each epoch, 8 workers, 4 GiB: the first batch"
+        compare(workload, (run, CONTENDERS[:2]), rounds=9)
+
+    @pytest.mark.parametrize(
+        "habit", ["shuffle=True", "generator=", "DistributedSampler", "validation in between"]
+    )
+    def test_under_the_promise(self, compare, habit):
+        pytest.importorskip("torchvision")
+
+        def run(clock, contender):
+            setting = setting_of(contender, None, "epoch", MANY_WORKERS)
+            setting.options |= {"reuse_workers": "always"} if "always" in contender else {}
+            dataset = vision.imagenet_dataset(setting)
+            dataset.samples = dataset.samples * (3 if habit == "DistributedSampler" else 2)
+            order = {"shuffle": True, "generator": torch.Generator() if "gen" in habit else None}
+            if habit == "DistributedSampler":
+                order = {"sampler": DistributedSampler(dataset, 2, 0)}
+            loader = setting.DataLoader(dataset, 32, **order)
+            validation = setting.DataLoader(Subset(dataset, range(64)), 32)
+            epochs, running = itertools.count(), [()]
+
+            def rest_of_epoch():
+                for _ in running.pop():
+                    time.sleep(0.08)  # The step. A batch takes about 0.05 s of both cores.
+                drain(validation if "validation" in habit else ())
+                getattr(loader.sampler, "set_epoch", int)(next(epochs))
+
+            def first_batch():
+                running.append(iter(loader))
+                next(running[0])
+
+            clock.measure(first_batch, setup=rest_of_epoch, warmup=2)
+            clock.note(loader.stats().lookahead if "always" in contender else "")
+
+        workload = f'ImageFolder under "always", 8 workers, 4 GiB, {habit}: the first batch'
+        compare(workload, (run, ["fastloader, always", PERSISTENT]), rounds=3)
+
+
+def test_tensor_dataset(compare):
+    def run(clock, contender):
+        torch.manual_seed(0)
+        features, labels = torch.randn(200_000, 32), torch.randint(data.CLASSES, (200_000,))
+        kind = fastloader.DataLoader if "fastloader" in contender else torch.utils.data.DataLoader
+        loader = kind(TensorDataset(features, labels), 1024, shuffle=True)
+
+        def by_hand():
+            return ((features[rows], labels[rows]) for rows in torch.randperm(200_000).split(1024))
+
+        epochs = 1 if "torch" in contender else 20
+        run = lambda: [drain(by_hand() if "limit" in contender else loader) for _ in range(epochs)]  # noqa: E731
+        clock.measure(run, samples=epochs * len(labels))
+
+    names = ["fastloader", f"{AS_RUN}: 0 workers", NO_WORKERS, "limit: x[indices] by hand"]
+    compare("TensorDataset of 32 floats, batch 1,024, shuffled, no workers", (run, names), rounds=7)
