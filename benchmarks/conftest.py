@@ -29,6 +29,7 @@ def compare():
         if not (rows := run_rounds(contenders, rounds)):
             pytest.skip("no contender can run here")
         _measured[workload] = rows
+        print("\n" + report.figures(report.workloads({workload: rows})))  # Shown with -s.
 
     return run
 

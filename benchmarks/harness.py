@@ -7,6 +7,7 @@ changes speed for seconds at a time moves both sides of a ratio alike.
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import resource
@@ -135,6 +136,7 @@ def _contend(pipe, drivers_ends, name, function):
         end.close()
     if not name.startswith(("fastloader", "a fixed count", "limit: fastloader", AS_RUN)):
         tune_malloc()
+    gc.freeze()  # Or each collection would walk all that the other workloads have imported.
     clock = Clock(pipe)
     try:
         function(clock)

@@ -60,14 +60,14 @@ def note_workers(clock, loader):
 
 
 class FirstBatches(Watcher):
-    """Each epoch is left after a batch from each worker, and the next starts when all are idle."""
+    """Each epoch is left early, and the next starts when all workers are idle."""
 
     def __init__(self, clock):
         self._clock, self._is_timed = clock, False
 
     def epochs(self):
-        for epoch, _ in enumerate(itertools.chain(range(2), self._clock.rounds())):
-            self._steps, self._is_timed = 0, epoch >= 2
+        for epoch, _ in enumerate(itertools.chain([None], self._clock.rounds())):
+            self._steps, self._is_timed = 0, epoch > 0
             if self._is_timed:
                 self._clock.start()
             yield epoch
@@ -76,7 +76,7 @@ class FirstBatches(Watcher):
         if self._is_timed and not self._steps:
             self._clock.stop()
         self._steps += 1
-        return self._steps < MANY_WORKERS
+        return not self._is_timed and self._steps < MANY_WORKERS
 
 
 class WholeEpochs(Watcher):
@@ -132,7 +132,7 @@ class TestWithALargeParent:
 
         # Persistent workers would not see the change.
         workload = "An ImageFolder that changes each epoch, 8 workers, 4 GiB: the first batch"
-        compare(workload, (run, CONTENDERS[:2]), rounds=9)
+        compare(workload, (run, CONTENDERS[:2]), rounds=7)
 
     @pytest.mark.parametrize(
         "habit", ["shuffle=True", "generator=", "DistributedSampler", "validation in between"]
@@ -144,7 +144,7 @@ class TestWithALargeParent:
             setting = setting_of(contender, None, "epoch", MANY_WORKERS)
             setting.options |= {"reuse_workers": "always"} if "always" in contender else {}
             dataset = vision.imagenet_dataset(setting)
-            dataset.samples = dataset.samples * (3 if habit == "DistributedSampler" else 2)
+            dataset.samples = dataset.samples * (4 if habit == "DistributedSampler" else 2)
             order = {"shuffle": True, "generator": torch.Generator() if "gen" in habit else None}
             if habit == "DistributedSampler":
                 order = {"sampler": DistributedSampler(dataset, 2, 0)}
@@ -154,7 +154,7 @@ class TestWithALargeParent:
 
             def rest_of_epoch():
                 for _ in running.pop():
-                    time.sleep(0.08)  # The step. A batch takes about 0.05 s of both cores.
+                    time.sleep(0.15)  # The step, which is to take longer than loading a batch.
                 drain(validation if "validation" in habit else ())
                 getattr(loader.sampler, "set_epoch", int)(next(epochs))
 
@@ -162,7 +162,7 @@ class TestWithALargeParent:
                 running.append(iter(loader))
                 next(running[0])
 
-            clock.measure(first_batch, setup=rest_of_epoch, warmup=2)
+            clock.measure(first_batch, setup=rest_of_epoch, warmup=3 if "always" in contender else 1)
             clock.note(loader.stats().lookahead if "always" in contender else "")
 
         workload = f'ImageFolder under "always", 8 workers, 4 GiB, {habit}: the first batch'
@@ -184,4 +184,4 @@ def test_tensor_dataset(compare):
         clock.measure(run, samples=epochs * len(labels))
 
     names = ["fastloader", f"{AS_RUN}: 0 workers", NO_WORKERS, "limit: x[indices] by hand"]
-    compare("TensorDataset of 32 floats, batch 1,024, shuffled, no workers", (run, names), rounds=7)
+    compare("TensorDataset of 32 floats, batch 1,024, shuffled, no workers", (run, names))

@@ -95,7 +95,7 @@ def hugging_face_trainer(setting):
             Classifier(),
             arguments,
             train_dataset=text.tokenized_dataset(
-                setting, tokenizer, setting.count(48, 8192, 100_000)
+                setting, tokenizer, setting.count(48, 4096, 100_000)
             ),
             data_collator=transformers.DataCollatorWithPadding(tokenizer),
             callbacks=[Epochs()],

@@ -16,7 +16,7 @@ def web_dataset(setting):
 
     crop = setting.count(32, 224, 224)
     steps = [transforms.RandomResizedCrop(crop), transforms.ToTensor()]
-    shards = data.tar_shards(setting, setting.count(32, 512, 8192))
+    shards = data.tar_shards(setting, setting.count(32, 384, 8192))
     # Seeded, since by default it shuffles by the time and the process id.
     dataset = (
         wds.WebDataset(shards, shardshuffle=8, detshuffle=True, seed=1)
@@ -46,13 +46,13 @@ def lmdb_records(setting):
                 image, label = pickle.loads(txn.get(self.keys[index]))
             return torch.from_numpy(image).permute(2, 0, 1).float() / 255, label
 
-    dataset = Records(str(data.lmdb_folder(setting, setting.count(48, 16_384, 100_000))))
+    dataset = Records(str(data.lmdb_folder(setting, setting.count(48, 8192, 100_000))))
     with dataset.env:
         return setting.train(setting.DataLoader(dataset, setting.count(8, 128, 128), shuffle=True))
 
 
 def table_of_features(setting):
-    rows, generator = setting.count(200, 100_000, 100_000), torch.Generator().manual_seed(0)
+    rows, generator = setting.count(200, 50_000, 50_000), torch.Generator().manual_seed(0)
     features = torch.randn(rows, 64, generator=generator)
     dataset = TensorDataset(features, (features[:, 0] > 0).long())
     return random_split(dataset, [0.9, 0.1], generator)
@@ -84,7 +84,7 @@ def clips(setting):
         lengths = torch.tensor([len(wave) for wave in waves])
         return pad_sequence(waves, batch_first=True), lengths, torch.tensor(labels)
 
-    dataset = Clips(data.wav_folder(setting, setting.count(24, 4096, 100_000)))
+    dataset = Clips(data.wav_folder(setting, setting.count(24, 2048, 100_000)))
     batch_size = setting.count(4, 32, 32)
     loader = setting.DataLoader(dataset, batch_size, shuffle=True, collate_fn=collate_fn)
     return setting.train(loader)
@@ -106,5 +106,5 @@ def weather(setting):
             now = self.ds[["t2m", "wind"]].isel(time=idx).to_array().values
             return torch.from_numpy(now), torch.from_numpy(self.ds["t2m"].isel(time=idx + 1).values)
 
-    dataset = Forecasts(data.weather_store(setting, setting.count(17, 513, 8193)))
+    dataset = Forecasts(data.weather_store(setting, setting.count(17, 193, 8193)))
     return setting.train(setting.DataLoader(dataset, setting.count(4, 16, 16), shuffle=True))

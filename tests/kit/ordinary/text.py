@@ -32,7 +32,7 @@ def arrow_dataset(setting):
     from transformers import DataCollatorWithPadding
 
     tokenizer = load_tokenizer(setting)
-    dataset = tokenized_dataset(setting, tokenizer, setting.count(48, 8192, 100_000))
+    dataset = tokenized_dataset(setting, tokenizer, setting.count(48, 4096, 100_000))
     dataset.set_format("torch")
     collator = DataCollatorWithPadding(tokenizer=tokenizer)
     batch_size = setting.count(8, 32, 32)
@@ -48,7 +48,7 @@ def tokenising(setting):
         encoded = tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
         return dict(encoded), torch.tensor(labels)
 
-    texts = data.sentences(setting, setting.count(48, 8192, 200_000))
+    texts = data.sentences(setting, setting.count(48, 4096, 200_000))
     dataset = [(text, number % 2) for number, text in enumerate(texts)]
     batch_size = setting.count(8, 32, 32)
     loader = setting.DataLoader(dataset, batch_size, shuffle=True, collate_fn=collate_fn)
@@ -64,7 +64,7 @@ def streaming(setting):
     def encode(rows):
         return tokenizer(rows["text"], truncation=True, padding="max_length")
 
-    files = data.parquet_files(setting, setting.count(64, 8192, 200_000))
+    files = data.parquet_files(setting, setting.count(64, 4096, 200_000))
     # As load_dataset("parquet", ..., streaming=True) gives it, but without its call to the Hub.
     dataset = IterableDataset.from_parquet(files)
     dataset = dataset.shuffle(seed=42, buffer_size=setting.count(8, 1000, 1000))
@@ -89,5 +89,5 @@ class TokenWindows(Dataset):
 
 @program("Windows of a raw token file")
 def token_windows(setting):
-    path = data.token_file(setting, setting.count(50_000, 20_000_000, 200_000_000))
+    path = data.token_file(setting, setting.count(50_000, 10_000_000, 200_000_000))
     return setting.train(setting.DataLoader(TokenWindows(path, 1024), 16, shuffle=True))

@@ -10,7 +10,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _folder(setting):
-    return data.image_folder(setting, setting.count(24, 512, 192_000))
+    return data.image_folder(setting, setting.count(24, 384, 192_000))
 
 
 def _crop(setting):
@@ -106,7 +106,7 @@ def frame_of_paths(setting):
 
     crop = _crop(setting)
     steps = [transforms.Resize(crop * 8 // 7), transforms.RandomCrop(crop), transforms.ToTensor()]
-    table = data.image_table(setting, setting.count(24, 512, 1_000_000))
+    table = data.image_table(setting, setting.count(24, 384, 1_000_000))
     dataset = Labelled(*table, transforms.Compose(steps))
     return setting.train(setting.DataLoader(dataset, _batch(setting), shuffle=True))
 
@@ -141,7 +141,7 @@ def detection(setting):
             v2.ToPureTensor(),
         ]
     )
-    count = setting.count(24, 512, 118_000)  # As many as COCO has.
+    count = setting.count(24, 384, 118_000)  # As many as COCO has.
     folder = data.image_folder(setting, min(count, 1000))
     dataset = Boxes(folder, data.annotations(setting, count), transforms)
     loader = setting.DataLoader(
@@ -182,7 +182,7 @@ def albumented(setting):
         ],
         seed=137,
     )
-    count = setting.count(24, 512, 1_000_000)
+    count = setting.count(24, 384, 1_000_000)
     folder = data.image_folder(setting, files := min(count, 1000))
     paths = [f"{folder}/{data.photo_name(number % files)}" for number in range(count)]
     return setting.train(
