@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def compare():
+def compare(pytestconfig):
     """`compare(workload, (function, names), ...)` times `function(clock, name)` for each name."""
 
     def run(workload, *groups, rounds=5):
@@ -29,7 +29,9 @@ def compare():
         if not (rows := run_rounds(contenders, rounds)):
             pytest.skip("no contender can run here")
         _measured[workload] = rows
-        print("\n" + report.figures(report.workloads({workload: rows})))  # Shown with -s.
+        if path := pytestconfig.getoption("--results", None):  # Now, in case the run is stopped.
+            with open(path, "w") as file:
+                json.dump({"machine": report.machine(), "workloads": _measured}, file)
 
     return run
 
@@ -38,11 +40,7 @@ def _call(function, name, clock):
     function(clock, name)
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if not _measured:
-        return
-    grouped = report.workloads(_measured)
-    terminalreporter.write_line(f"{report.figures(grouped)}\n\n{report.ratios(grouped)}")
-    if path := config.getoption("--results", None):
-        with open(path, "w") as file:
-            json.dump({"machine": report.machine(), "workloads": _measured}, file)
+def pytest_terminal_summary(terminalreporter):
+    if _measured:
+        grouped = report.workloads(_measured)
+        terminalreporter.write_line(f"{report.figures(grouped)}\n\n{report.ratios(grouped)}")

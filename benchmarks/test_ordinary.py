@@ -162,7 +162,9 @@ class TestWithALargeParent:
                 running.append(iter(loader))
                 next(running[0])
 
-            clock.measure(first_batch, setup=rest_of_epoch, warmup=3 if "always" in contender else 1)
+            clock.measure(
+                first_batch, setup=rest_of_epoch, warmup=3 if "always" in contender else 1
+            )
             clock.note(loader.stats().lookahead if "always" in contender else "")
 
         workload = f'ImageFolder under "always", 8 workers, 4 GiB, {habit}: the first batch'

@@ -58,18 +58,20 @@ def tokenising(setting):
 @program("Streaming Parquet", needs="datasets transformers")
 def streaming(setting):
     from datasets import IterableDataset
+    from transformers import DataCollatorWithPadding
 
     tokenizer = load_tokenizer(setting)
 
     def encode(rows):
-        return tokenizer(rows["text"], truncation=True, padding="max_length")
+        return tokenizer(rows["text"], truncation=True)
 
     files = data.parquet_files(setting, setting.count(64, 4096, 200_000))
     # As load_dataset("parquet", ..., streaming=True) gives it, but without its call to the Hub.
     dataset = IterableDataset.from_parquet(files)
     dataset = dataset.shuffle(seed=42, buffer_size=setting.count(8, 1000, 1000))
-    dataset = dataset.map(encode, batched=True, remove_columns=["text"]).with_format("torch")
-    loader = setting.DataLoader(dataset, batch_size=setting.count(8, 32, 32))
+    dataset = dataset.map(encode, batched=True, remove_columns=["text"])
+    collator = DataCollatorWithPadding(tokenizer)
+    loader = setting.DataLoader(dataset, batch_size=setting.count(8, 32, 32), collate_fn=collator)
     return setting.train(loader, before_epoch=dataset.set_epoch)
 
 
