@@ -22,7 +22,7 @@ Self = TypeVar("Self", bound="DataLoader[Any]")
 
 
 class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
-    """`torch.utils.data.DataLoader`, with workers that start once and batches in shared memory.
+    """`torch.utils.data.DataLoader`, with workers that outlast a pass and batches in shared memory.
 
     torch's arguments mean what they mean there, and the same seed gives the same batches.
 

@@ -8,6 +8,8 @@ from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from fastloader._core import Tape
 from fastloader.reuse import origin
 from fastloader.reuse.libraries import TRUSTED
@@ -135,11 +137,14 @@ def _write_class(kind: type, saved: list[Any]) -> None:
     _put_back(vars(kind), vars(kind).keys() - BOOKKEEPING, saved, assign, remove)
 
 
-def _is_users_function(member: object) -> bool:
+def _is_users_patch(member: object, kind: type) -> bool:
+    """Tools that wrap torch's methods hold much state, and none of it shows in a sample."""
     member = getattr(member, "__func__", None) if type(member) in _METHOD_KINDS else member
-    return (
-        type(member) is FunctionType
-        and origin.of_module(origin.module_of_function(member)) is Origin.USER
+    if type(member) is not FunctionType or kind is torch.Tensor:
+        return False
+    module_name = origin.module_of_function(member)
+    return origin.of_module(module_name) is Origin.USER and not origin.is_installed(
+        str(module_name)
     )
 
 
@@ -156,7 +161,7 @@ def visit_class(spot: Spot, kind: type) -> None:
         spot.track_namespace(lambda it: it, _write_class, title=title, drawn="globals")
     elif source is Origin.TRUSTED and origin.is_written_in_python(kind):
         # Enough to see the parent patch it. What the library's own members hold is its affair.
-        patches = [member for member in vars(kind).values() if _is_users_function(member)]
+        patches = [member for member in vars(kind).values() if _is_users_patch(member, kind)]
         spot.track_namespace(
             lambda it: it, None, title=title, flags=Tape.PARENT_ONLY, followed=patches
         )

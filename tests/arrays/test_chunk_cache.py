@@ -289,7 +289,8 @@ def test_stats_count_each_visit_to_a_chunk(path, make_dataset, options, visits):
         for epochs in (1, 2):
             list(loader)
             stats = loader.stats()
-            assert (stats.cache_misses, stats.cache_hits) == (12, epochs * visits - 12)
+            shared = stats.lane == "native"  # Both threads visit the first batch's chunk.
+            assert (stats.cache_misses, stats.cache_hits) == (12, epochs * (visits + shared) - 12)
             assert stats.read_amplification == 1 / epochs
 
 

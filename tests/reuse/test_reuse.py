@@ -30,7 +30,9 @@ from reuse_kit import changed_in_parent, changed_in_worker, nothing, three_epoch
 from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import fastloader
+from fastloader import resources
 from fastloader.pool import forked
+from fastloader.reuse import comparison
 
 LEVEL = 0
 SEEN = []
@@ -394,6 +396,46 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
 )
 def test_what_cannot_be_compared_is_a_doubt(function, reason):
     assert reason in three_epochs(lambda: (function, nothing), starts=3)
+
+
+@pytest.mark.parametrize(
+    ("workers", "parent_gib", "is_kept"), [(2, 0, False), (4, 0, True), (2, 4, True)]
+)
+def test_more_workers_or_a_larger_parent_afford_a_longer_comparison(
+    monkeypatch, workers, parent_gib, is_kept
+):
+    monkeypatch.setattr(resources, "anonymous_bytes", lambda pid: parent_gib << 30)
+    dataset = Calls(own_pid)
+    dataset.table = np.zeros(600_000_000, np.uint8)
+    with fastloader.DataLoader(dataset, num_workers=workers) as loader:
+        assert (pids_of(loader) == pids_of(loader)) == is_kept
+        assert is_kept or loader.stats().refreshes == {"dataset.table is too large to compare": 1}
+
+
+def test_costly_comparisons_that_keep_failing_are_tried_less_often_and_then_again(monkeypatch):
+    taken, take = [], comparison.take_snapshot
+    monkeypatch.setattr(resources, "anonymous_bytes", lambda pid: 0)
+    monkeypatch.setattr(
+        comparison, "take_snapshot", lambda *a: (taken.append(a[1].is_lenient), take(*a))[1]
+    )
+    dataset = Calls(lambda index: (get_worker_info().dataset.epoch, os.getpid()), 1)
+    dataset.table = np.zeros(200_000_000, np.uint8)
+    with fastloader.DataLoader(dataset, None, num_workers=1) as loader:
+        for dataset.epoch in range(10):
+            assert next(iter(loader))[0] == dataset.epoch
+        assert taken.count(False) <= 6
+        pids = [next(iter(loader))[1] for _ in range(20)]
+        assert pids[-1] == pids[-2]
+
+
+def test_what_the_users_patch_of_a_librarys_class_names_is_seen(monkeypatch):
+    monkeypatch.setattr(torch.nn.Identity, "forward", lambda self, index: LEVEL)
+
+    def case():
+        monkeypatch.setitem(globals(), "LEVEL", 0)
+        return torch.nn.Identity(), lambda: monkeypatch.setitem(globals(), "LEVEL", 5)
+
+    assert "LEVEL changed" in three_epochs(case, starts=2)
 
 
 class Ordinary(Dataset):
