@@ -31,7 +31,7 @@ def _constants(names: str) -> dict[str, Visitor]:
 
 
 _PLAIN = """
-    torch numpy h5py fastloader typing_extensions albucore numcodecs soundfile
+    torch numpy h5py fastloader typing_extensions albucore numcodecs soundfile toolz
     __future__ abc argparse array base64 binascii bisect builtins bz2 cmath codecs collections
     contextlib copy copyreg csv dataclasses datetime decimal enum errno fnmatch fractions functools
     genericpath glob gzip hashlib heapq io itertools json logging lzma math mmap multiprocessing

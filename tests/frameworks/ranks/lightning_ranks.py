@@ -6,13 +6,14 @@ import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
-import psutil
 from lightning.fabric import Fabric
 from lightning_kit import Loaders, Model, Noisy, SaveEverywhere, trainer
+from loader_kit import eventually
 from torch.utils.data import DataLoader
 
 import fastloader
 from fastloader.integrations.lightning import DataModule, StatsCallback
+from fastloader.pool.base import open_pools
 
 folder = Path(sys.argv[1])
 warnings.filterwarnings("error", "The DataLoader's saved position")
@@ -43,7 +44,9 @@ assert (stock.seen, stock.weights()) == (whole.seen, whole.weights())
 
 class NoteChildren(pl.Callback):
     def on_fit_start(self, trainer, model):
-        self.pids = {child.pid for child in psutil.Process().children()}
+        started = [worker.process for pool in open_pools for worker in pool._workers.values()]
+        assert eventually(lambda: all(process.pid for process in started))  # A child forks them.
+        self.pids = {process.pid for process in started}
 
 
 early = NoteChildren()

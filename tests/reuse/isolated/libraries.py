@@ -394,6 +394,15 @@ def dask_chunk_size(setting, da):
     return lambda i: da.zeros(9999).npartitions, lambda: config.set({"array.chunk-size": "1KiB"})
 
 
+@objects("toolz")
+def curried(setting, toolz):
+    return (
+        lambda: toolz.curry(sum)(start=0),
+        lambda s: s([1]),
+        lambda s: s.keywords.update(start=s.keywords["start"] + 1),
+    )
+
+
 @objects("zarr numcodecs")
 def zarr_shape(setting, zarr, numcodecs):
     def make():
