@@ -108,10 +108,11 @@ def test_the_trainer_reaches_the_same_weights(resumes, tmp_path):
     if resumes:
         _, expected = train(tmp_path / "torch", checkpoint)
     fastloader.patch()
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     trainer, weights = train(tmp_path / "ours", checkpoint)
     assert weights == expected
     loaders = [prepared.base_dataloader for prepared in trainer.accelerator._dataloaders]
     assert {type(loader) for loader in loaders} == {fastloader.DataLoader}
     assert loaders[-1].stats().batches >= 2 * 3  # One evaluation took over from the other.
-    assert len(set(psutil.Process().children()) - before) <= 4
+    # Two pools, each of two workers and the process that forked them.
+    assert len(set(psutil.Process().children(recursive=True)) - before) <= 6
