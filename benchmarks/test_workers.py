@@ -82,7 +82,7 @@ def cost_of_stats(clock, _):
 
     def extra_s(samples=range(64)):
         timed = timeit.timeit(
-            lambda: _core.fetch_samples(samples, indices, timing, None), number=99
+            lambda: _core.fetch_samples(samples, indices, [], timing, None), number=99
         )
         return (timed - timeit.timeit(lambda: [*map(samples.__getitem__, indices)], number=99)) / 99
 

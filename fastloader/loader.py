@@ -8,7 +8,8 @@ import torch
 import torch.utils.data
 from torch.utils.data import IterableDataset
 
-from fastloader import torch_internals
+from fastloader.compat import accelerate_internals, constructor, torch_internals
+from fastloader.compat.lightning_internals import calling_fit
 from fastloader.epoch import checkpoint, lightning_fit, resume
 from fastloader.epoch.autotune import AutoWorkers
 from fastloader.epoch.inline import InlineIterator
@@ -18,6 +19,7 @@ from fastloader.epoch.session import Session
 from fastloader.stats.report import Stats, report
 
 T_co = TypeVar("T_co", covariant=True)
+_StockLoader: Any = torch.utils.data.dataloader.DataLoader
 Self = TypeVar("Self", bound="DataLoader[Any]")
 
 
@@ -94,6 +96,18 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         self.max_restarts = max_restarts
         self.shortcuts = shortcuts
         self._session = Session()
+        if obstacle := torch_internals.hook_obstacle():
+            self._session.leave_to_torch(self, obstacle)
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        if accelerate_internals.is_calling():  # It is about to build torch's loader from this one.
+            constructor.wrap()
+        return super().multiprocessing_context
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        _StockLoader.multiprocessing_context.fset(self, context)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_workers":
@@ -112,7 +126,8 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         session = self._session
         session.note_reads(self)
         if reason := left_to_torch(self):
-            return session.stock_pass(self, reason, super()._get_iterator)
+            session.leave_to_torch(self, reason)
+            return super()._get_iterator()
         if self.num_workers == 0:
             return InlineIterator(self, session)
         self.check_worker_number_rationality()
@@ -150,18 +165,18 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         session = self._session
         if session.resume is not None:
             return dict(session.resume.state)
-        if fit_loop := lightning_fit.calling_loop():
-            return lightning_fit.save(fit_loop, self, session.progress)
-        return checkpoint.save(self, session.progress)
+        if session.recorder.lane == "torch":
+            return {**checkpoint.save(self, None), "unknown": session.recorder.lane_detail}
+        if fit := calling_fit():
+            return lightning_fit.save(fit, self, session.progress)
+        # accelerate asks after every batch, whether or not anybody wants it.
+        return checkpoint.save(self, session.progress, exact=not accelerate_internals.is_calling())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next `iter()` continue from there. A state that does not fit gets a warning."""
-        fit_loop = lightning_fit.calling_loop()
-        session = self._session
+        session, fit = self._session, calling_fit()
         session.resume = (
-            lightning_fit.load(fit_loop, self, state_dict)
-            if fit_loop
-            else resume.load(self, state_dict)
+            lightning_fit.load(fit, self, state_dict) if fit else resume.load(self, state_dict)
         )
         session.progress = None
 

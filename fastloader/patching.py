@@ -10,21 +10,18 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader as StockLoader
 
-from fastloader.callers import callers
+from fastloader.compat import accelerate_internals, constructor
 from fastloader.epoch.chance import sampler_chain
 from fastloader.loader import DataLoader
 
 _OWN_ARGUMENTS = ("reuse_workers", "worker_mode", "device", "max_restarts", "shortcuts")
 _OWN_ATTRIBUTES = frozenset({*_OWN_ARGUMENTS, "_session"})
-_MAX_CALLERS = 8
 
 _is_patched = False
-_hook: Callable[..., None] | None = None
 _prepared: "weakref.WeakValueDictionary[object, DataLoader[Any]]" = weakref.WeakValueDictionary()
 
 
@@ -34,42 +31,37 @@ def patch() -> None:
     That includes subclasses, and the loaders that accelerate and the Hugging Face Trainer build.
     Calling it again does nothing.
     """
-    global _is_patched, _hook
+    global _is_patched
     _is_patched = True
-    if not any(layer is _hook for layer in _layers(StockLoader.__init__)):
-        _hook = _constructor(StockLoader.__init__)
-        StockLoader.__init__ = _hook  # type: ignore[method-assign]
+    constructor.wrap()
 
 
 def unpatch() -> None:
     """Undo `patch()`, if it was called. Loaders that were built meanwhile stay as they are."""
     global _is_patched
     _is_patched = False
-    if StockLoader.__init__ is _hook:  # Under another library's wrapper it stays, and idles.
-        StockLoader.__init__ = _layers(_hook)[1]  # type: ignore[method-assign]
+    constructor.unwrap()
 
 
-def _layers(function: Any) -> list[Any]:
-    inner = getattr(function, "__wrapped__", None)
-    return [function, *(_layers(inner) if inner else ())]
+def _construct_as_ours(loader: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Without `patch()`, only where accelerate is rebuilding one of ours."""
+    given: Any = type(loader)
+    if issubclass(given, DataLoader):  # Ours come here too, when their constructor calls torch's.
+        return False
+    original = accelerate_internals.loader_being_rebuilt()
+    was_ours = isinstance(original, DataLoader)
+    if not ((_is_patched or was_ours) and (kind := _counterpart(given))):
+        return False
+    loader.__class__ = kind
+    if was_ours:
+        kwargs.update({name: getattr(original, name) for name in _OWN_ARGUMENTS})
+    DataLoader.__init__(loader, *args, **kwargs)
+    if original is not None:
+        _take_over_idle_workers(loader)
+    return True
 
 
-def _constructor(stock_init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock_init)
-    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        given: Any = type(self)  # Ours come here too, when their constructor calls torch's.
-        if _is_patched and not issubclass(given, DataLoader) and (kind := _counterpart(given)):
-            self.__class__ = kind
-            original = _being_rebuilt_by_accelerate()
-            if isinstance(original, DataLoader):
-                kwargs.update({name: getattr(original, name) for name in _OWN_ARGUMENTS})
-            DataLoader.__init__(self, *args, **kwargs)
-            if original is not None:
-                _take_over_idle_workers(self)
-        else:
-            stock_init(self, *args, **kwargs)
-
-    return construct
+constructor.interceptor = _construct_as_ours
 
 
 @functools.cache
@@ -107,15 +99,6 @@ def _names_used_by(kind: type) -> set[str]:
             steps = dis.get_instructions(code)
             names.update(step.argval for step in steps if step.opname == "STORE_ATTR")
     return names
-
-
-def _being_rebuilt_by_accelerate() -> Any:
-    """accelerate builds a loader of its own from torch's attributes of the one that it is given."""
-    for module, frame in callers(_MAX_CALLERS):
-        if module == "accelerate.data_loader" and "dataloader" in frame.f_locals:
-            original = frame.f_locals["dataloader"]
-            return vars(original).get("base_dataloader", original)
-    return None
 
 
 def _take_over_idle_workers(loader: DataLoader[Any]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,9 +25,15 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
             yield from (mount / folder for folder in (relative, *relative.parents))
 
 
-def usable_cpus(root: Path = Path("/")) -> float:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cpus = float(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1)
+def _affinity(pid: int = 0) -> set[int]:
+    try:
+        return os.sched_getaffinity(pid)
+    except (AttributeError, OSError):
+        return set(range(os.cpu_count() or 1))
+
+
+def _cpu_quota(root: Path) -> float:
+    cpus = math.inf
     for folder in _cgroup_folders(root, "cpu"):
         quota = _read(folder / "cpu.max")
         quota = quota or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
@@ -107,9 +114,11 @@ def shared_address_bounds() -> list[int] | None:
 
 def local_ranks() -> int:
     """The training processes on this machine, as their launcher tells."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
+    if _slurm_tasks() > 1:
+        return _slurm_tasks()
     # Lightning's own launcher gives only the world's size, and a node rank that is 0 on one node.
     if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdigit():
         import torch
@@ -119,8 +128,31 @@ def local_ranks() -> int:
     return 1
 
 
+def _cpus_of_all_ranks() -> int:
+    """A launcher may bind each rank to CPUs of its own, which are then its share already."""
+    for name, tasks in (("SLURM_CPUS_PER_TASK", _slurm_tasks()), ("SLURM_CPUS_ON_NODE", 1)):
+        # Under torchrun one task holds all the ranks, and its CPUs are what they share.
+        if os.environ.get(name, "").isdigit() and "LOCAL_WORLD_SIZE" not in os.environ:
+            return int(os.environ[name]) * tasks
+    is_launched = "LOCAL_WORLD_SIZE" in os.environ or "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ
+    return len(_affinity() | _affinity(os.getppid()) if is_launched else _affinity())
+
+
+def _slurm_tasks() -> int:
+    """On this node. With several nodes the count may read "8(x2),4", and the first will do."""
+    counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_NTASKS_PER_NODE")
+    first = re.match(r"\d+", counts or "")
+    return max(1, int(first[0])) if first else 1
+
+
+def rank_cpus(root: Path = Path("/")) -> float:
+    """This rank's share of the CPUs."""
+    shared = min(_cpus_of_all_ranks(), _cpu_quota(root))
+    return min(len(_affinity()), shared / local_ranks())
+
+
 def cpus_per_rank() -> int:
-    return max(1, math.ceil(usable_cpus() / local_ranks()))
+    return max(1, math.ceil(rank_cpus()))
 
 
 @functools.cache

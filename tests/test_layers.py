@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # A layer may import only from those before it.
 PYTHON_LAYERS = [
-    {"_core", "callers", "pass_hooks", "pass_seed", "resources", "torch_internals"},
+    {"_core", "compat", "generator_states", "pass_hooks", "pass_seed", "reachable", "resources"},
     {"handles", "packed_list", "stats", "storage", "transport"},
     {"formats", "reuse"},
     {"data", "pool"},

@@ -12,7 +12,6 @@ namespace fastloader::bindings {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // How long a death can go unnoticed, and a signal that another thread took.
 constexpr double kWatchIntervalS = 0.02;
@@ -33,21 +32,21 @@ std::vector<int> collect(Dispatcher& self, nb::list inbox, double timeout_s) {
       return dead;
     }
     {
-      nb::gil_scoped_release unlocked;
+      ReleasedGil unlocked;
       self.wait(std::min(left_s, kWatchIntervalS));
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   }
 }
 
-// `[dataset[index] for index in indices]`, timing each sample. None if the port was cancelled.
-std::optional<nb::list> fetch_samples(nb::handle dataset, nb::handle indices, Timing& timing,
-                                      Port* port) {
-  nb::list samples;
+// Appends `dataset[index]` for each index, timing each. False if the port was cancelled. The list
+// is the caller's so that its length tells which sample raised.
+bool fetch_samples(nb::handle dataset, nb::handle indices, nb::list samples, Timing& timing,
+                   Port* port) {
   std::int64_t at = 0;
   double before_s = os::monotonic_s();
   for (nb::handle index : indices) {
-    if (port && port->cancelled()) return std::nullopt;
+    if (port && port->cancelled()) return false;
     if (port) port->report_sample(at);
     const auto sample = nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr()));
     if (!sample.is_valid()) throw nb::python_error();
@@ -61,7 +60,7 @@ std::optional<nb::list> fetch_samples(nb::handle dataset, nb::handle indices, Ti
     ++at;
   }
   if (port) port->report_sample(-1);
-  return samples;
+  return true;
 }
 
 std::optional<nb::bytearray> as_int64(nb::list numbers) {
@@ -127,7 +126,7 @@ void bind_ends(nb::module_& module) {
           [](Port& self, Kind kind, std::int64_t position, const nb::bytes& body,
              const std::vector<Lease*>& slots, const Timing& timing) {
             const auto bytes = view_of(body);
-            nb::gil_scoped_release unlocked;
+            ReleasedGil unlocked;
             self.send({kind, position, 0, timing}, bytes, slots);
           },
           "kind"_a, "position"_a, "body"_a, "slots"_a, "timing"_a)
@@ -160,7 +159,12 @@ void bind_ends(nb::module_& module) {
              return self.exchange()->channel(worker).sample_at.load();
            })
       .def("set_cancelled", &Dispatcher::set_cancelled, "value"_a)
-      .def("set_pinned", [](Dispatcher& self) { self.exchange()->shared().pinned = true; })
+      .def(
+          "trim_ring_after",
+          [](Dispatcher& self, double idle_s) {
+            self.exchange()->shared().trim_after_idle_s = idle_s;
+          },
+          "idle_s"_a)
       .def("close", &Dispatcher::close);
 
   nb::class_<SharedBatch>(module, "SharedBatch")
@@ -184,11 +188,11 @@ void bind_pool(nb::module_& module) {
   bind_ring(module);
   bind_messages(module);
   bind_ends(module);
-  module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "timing"_a,
-             "port"_a.none());
+  module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "samples"_a,
+             "timing"_a, "port"_a.none());
   nb::class_<Permutation>(module, "Permutation")
       .def(nb::init<std::uint32_t, std::uint64_t>(), "size"_a, "seed"_a)
-      .def("take", &Permutation::take, "count"_a);
+      .def("take", &Permutation::take, "count"_a, "step"_a = 1);
   module.def("as_int64", &as_int64, "numbers"_a,
              "Their bytes, or None unless all are plain ints that fit.");
   module.def("exit_with", &exit_with, "pid"_a);

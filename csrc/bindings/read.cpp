@@ -42,7 +42,7 @@ void bind_storage(nb::module_& module) {
       .def("version",
            [](Storage& storage, const nb::bytes& name) {
              const auto text = to_string(name);
-             const nb::gil_scoped_release release;
+             const ReleasedGil release;
              return storage.version(text);
            })
       .def_prop_ro("is_slow", &Storage::is_slow);
@@ -113,9 +113,9 @@ void bind_shared(nb::module_& module) {
   nb::class_<ChunkCache>(module, "ChunkCache")
       .def(nb::init<std::shared_ptr<SharedBlock>, std::size_t>())
       .def_static("block_bytes", ChunkCache::block_bytes)
-      .def("grow_budget", &ChunkCache::grow_budget, nb::call_guard<nb::gil_scoped_release>())
+      .def("grow_budget", &ChunkCache::grow_budget, WithoutGil())
       .def_prop_ro("budget_bytes", &ChunkCache::budget_bytes);
-  module.def("stop_reading_ahead", stop_reading_ahead, nb::call_guard<nb::gil_scoped_release>());
+  module.def("stop_reading_ahead", stop_reading_ahead, WithoutGil());
 }
 
 void bind_conversion(nb::module_& module) {
@@ -145,7 +145,7 @@ void bind_conversion(nb::module_& module) {
       .def("convert", [](const Converter& converter, nb::handle input, nb::handle output) {
         const Bytes from(input, converter.input_bytes(), Bytes::kReadOnly);
         const Bytes to(output, converter.output_bytes(), Bytes::kWritable);
-        const nb::gil_scoped_release release;
+        const ReleasedGil release;
         converter.convert(from.data(), to.data());
       });
 }

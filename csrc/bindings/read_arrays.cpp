@@ -110,7 +110,7 @@ void bind_maps(nb::module_& module) {
                 Integers chunk_shape, std::size_t filters, nb::handle table) {
                const auto path = to_string(library);
                const auto entries = to_table(table);
-               const nb::gil_scoped_release release;
+               const ReleasedGil release;
                return list_hdf5_chunks(
                    path, dataset_id, {std::move(shape), std::move(chunk_shape), filters}, entries);
              });
@@ -129,7 +129,7 @@ void fill_outputs(const BatchSource& source, Integers indices, const nb::list& o
     buffers.emplace_back(outputs[i], sizes[i] * request.indices.size(), Bytes::kWritable);
     request.outputs.push_back(buffers.back().data());
   }
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   fill(request);
 }
 
@@ -165,10 +165,10 @@ void bind_sources(nb::module_& module) {
            })
       .def("announce",
            [](ArraySource& source, const Indices& indices) {
-             const nb::gil_scoped_release release;
+             const ReleasedGil release;
              return source.announce(to_vector(indices));
            })
-      .def("retire", &ArraySource::retire, nb::call_guard<nb::gil_scoped_release>());
+      .def("retire", &ArraySource::retire, WithoutGil());
 
   nb::class_<FileSource, BatchSource>(module, "FileSource")
       .def("__init__",

@@ -64,7 +64,7 @@ class CollectingSink : public Sink {
 nb::list read_records(const RecordReader& reader, const Shape& indices, std::uint64_t seed) {
   CollectingSink sink(indices.size());
   {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     reader.read(indices, seed, sink);
   }
   nb::list samples;
@@ -91,7 +91,7 @@ std::shared_ptr<RecordReader> make_reader(const std::vector<std::shared_ptr<Shar
                                           std::shared_ptr<read::Counters> counters) {
   // Its read-ahead threads may be waiting for the GIL.
   const auto destroy = [](RecordReader* reader) {
-    std::optional<nb::gil_scoped_release> released;
+    std::optional<ReleasedGil> released;
     if (nb::is_alive() && PyGILState_Check()) released.emplace();
     delete reader;
   };
@@ -122,7 +122,7 @@ void bind_array_record_index(nb::module_& module) {
           [](Index* self, read::Storage& storage, const nb::bytes& file, read::Version version,
              std::uint64_t file_bytes, const Decompressor& decompressor) {
             const std::string name = string_of(file);
-            const nb::gil_scoped_release released;
+            const ReleasedGil released;
             new (self)
                 Index(read_array_record_index(storage, name, version, file_bytes, decompressor));
           },
@@ -170,7 +170,7 @@ void bind_shards(nb::module_& module) {
 }
 
 void bind_reader(nb::module_& module) {
-  const auto releases_gil = nb::call_guard<nb::gil_scoped_release>();
+  const auto releases_gil = WithoutGil();
   nb::class_<Grouping>(module, "RecordGrouping")
       .def_prop_ro("starts",
                    [](const Grouping& self) {

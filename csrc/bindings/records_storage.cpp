@@ -59,7 +59,7 @@ nb::bytearray read_bytes(SlowStorage& self, const nb::bytes& file, read::Version
   nb::bytearray bytes(nullptr, size_bytes);
   read::Read wanted{&name, version, offset, size_bytes, static_cast<std::byte*>(bytes.data())};
   {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     self.read(&wanted, 1);
   }
   if (wanted.absent) throw read::ReadError("Cannot read '" + name + "': there is no such file.");
@@ -73,7 +73,7 @@ std::vector<read::Version> versions(read::Storage& storage, const std::vector<nb
   std::vector<read::Version> found;
   for (const nb::bytes& file : files) names.push_back(string_of(file));
   for (const std::string& name : names) pointers.push_back(&name);
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   storage.look_up(pointers.data(), pointers.size());
   for (const std::string& name : names) found.push_back(storage.version(name));
   return found;
@@ -107,7 +107,7 @@ void bind_slow_storage(nb::module_& module) {
           "version_and_size",
           [](SlowStorage& self, const nb::bytes& file) {
             const std::string name = string_of(file);
-            const nb::gil_scoped_release released;
+            const ReleasedGil released;
             const FileFacts facts = self.facts(name);
             return std::pair(facts.version, facts.size_bytes);
           },

@@ -71,7 +71,7 @@ void bind_reuse(nb::module_& module) {
   module.def(
       "digest_at",
       [](std::uintptr_t address, std::size_t size_bytes, std::size_t threads) {
-        std::optional<nb::gil_scoped_release> unlocked;
+        std::optional<ReleasedGil> unlocked;
         if (size_bytes >= 1 << 20) unlocked.emplace();
         return storage::digest({reinterpret_cast<const std::byte*>(address), size_bytes}, threads);
       },

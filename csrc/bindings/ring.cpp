@@ -21,6 +21,14 @@ int export_lease(PyObject* self, Py_buffer* view, int flags) {
                            /*readonly=*/0, flags);
 }
 
+int export_mapping(PyObject* self, Py_buffer* view, int flags) {
+  const os::Mapping& mapping = *nb::inst_ptr<os::Mapping>(self);
+  return PyBuffer_FillInfo(view, self, mapping.data(), static_cast<Py_ssize_t>(mapping.size()),
+                           /*readonly=*/0, flags);
+}
+
+PyType_Slot mapping_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_mapping)},
+                               {0, nullptr}};
 PyType_Slot lease_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_lease)},
                              {0, nullptr}};
 
@@ -29,7 +37,7 @@ std::uintptr_t address_of(const std::byte* data) { return reinterpret_cast<std::
 void gather(std::uintptr_t target, const std::vector<std::uintptr_t>& sources,
             std::size_t each_bytes) {
   const std::size_t total_bytes = each_bytes * sources.size();
-  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<ReleasedGil> unlocked;
   if (total_bytes >= 1 << 20) unlocked.emplace();
   auto* next = reinterpret_cast<std::byte*>(target);
   for (const std::uintptr_t source : sources) {
@@ -50,7 +58,7 @@ bool gather_rows(std::uintptr_t target, std::int64_t target_rows, std::size_t ro
     const std::int64_t row = rows.data()[i];
     return row < 0 ? row + source_rows : row;
   };
-  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<ReleasedGil> unlocked;
   if (total_bytes >= 1 << 20) unlocked.emplace();
   for (std::size_t i = 0; i < count; ++i) {
     const std::int64_t row = row_at(i), place = places ? places->data()[i] : std::int64_t(i);
@@ -76,10 +84,14 @@ void bind_ring(nb::module_& module) {
       .def_prop_ro("address", [](const Segment& self) { return address_of(self.mapping.data()); })
       .def_prop_ro("size_bytes", [](const Segment& self) { return self.mapping.size(); });
 
+  nb::class_<os::Mapping>(module, "PrivateView", nb::type_slots(mapping_slots));
+
   nb::class_<Lease>(module, "Lease", nb::type_slots(lease_slots), nb::is_weak_referenceable())
       .def_prop_ro("address", [](const Lease& self) { return address_of(self.data()); })
       .def_prop_ro("size_bytes", &Lease::size_bytes)
-      .def_prop_ro("segment", [](const Lease& self) { return self.segment(); });
+      .def_prop_ro("segment", [](const Lease& self) { return self.segment(); })
+      .def("private_view", &Lease::private_view, nb::keep_alive<0, 1>())
+      .def("retire", &Lease::retire);
 
   nb::class_<Ring>(module, "Ring")
       .def_static("create", &Ring::create)
@@ -87,8 +99,8 @@ void bind_ring(nb::module_& module) {
       .def_prop_ro("size_bytes", &Ring::size_bytes)
       .def_prop_ro("evictions", &Ring::evictions)
       .def("holds", &Ring::holds)
-      .def("trim", &Ring::trim, nb::call_guard<nb::gil_scoped_release>())
-      .def("close", &Ring::close, nb::call_guard<nb::gil_scoped_release>());
+      .def("pin", &Ring::pin)
+      .def("close", &Ring::close, WithoutGil());
 
   module.def("held_leases", &Ring::held_leases);
   module.def("gather", &gather, "target"_a, "sources"_a, "each_bytes"_a,

@@ -12,7 +12,11 @@ namespace fastloader::os {
 namespace {
 
 [[noreturn]] void throw_shortage(std::uint64_t size_bytes) {
-  throw_errno("cannot allocate " + std::to_string(size_bytes) + " bytes of shared memory");
+  const int cause = errno;
+  std::string what = "cannot allocate " + std::to_string(size_bytes) + " bytes of shared memory";
+  if (cause == EFBIG) what += ", which counts against the limit on a file's size (ulimit -f)";
+  errno = cause;
+  throw_errno(what);
 }
 
 void reserve_by_writing(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes) {
@@ -36,8 +40,10 @@ void resize(const Descriptor& file, std::uint64_t size_bytes) {
   if (::ftruncate(file.number(), static_cast<off_t>(size_bytes)) != 0) throw_shortage(size_bytes);
 }
 
-Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t size_bytes) {
-  void* address = ::mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(),
+Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t size_bytes,
+                 Writes writes) {
+  const int sharing = writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE;
+  void* address = ::mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, sharing, file.number(),
                          static_cast<off_t>(offset));
   if (address == MAP_FAILED) {
     throw_errno("cannot map " + std::to_string(size_bytes) + " bytes of shared memory");

@@ -101,11 +101,15 @@ void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_by
 // Like Mapping::discard, for a range that this process has not mapped.
 void discard(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes);
 
-// A readable and writable view of a file, shared with every process that maps it.
+// Whether other processes that map the file see what is written to a mapping.
+enum class Writes { kShared, kPrivate };
+
+// A readable and writable view of a file.
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(const Descriptor& file, std::uint64_t offset, std::size_t size_bytes);
+  Mapping(const Descriptor& file, std::uint64_t offset, std::size_t size_bytes,
+          Writes writes = Writes::kShared);
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
   Mapping& operator=(Mapping&& other) noexcept {

@@ -7,8 +7,6 @@ namespace fastloader {
 namespace {
 
 constexpr std::size_t kSharedBytes = 4096;
-// Long enough to span a validation run between two epochs.
-constexpr double kTrimAfterIdleS = 10;
 
 std::atomic<Owner> next_owner{kFirstWorker};
 
@@ -44,7 +42,8 @@ Port::Port(std::shared_ptr<Exchange> exchange, std::shared_ptr<Ring> ring, int w
 std::optional<Message> Port::receive(double timeout_s) {
   auto& shared = exchange_->shared();
   std::optional<double> start_s;
-  bool may_trim = !in_pass_;
+  const double trim_after_s = shared.trim_after_idle_s;
+  bool may_trim = !in_pass_ && trim_after_s > 0;
   while (!shared.closed) {
     if (channel_.tasks.try_pop(record_)) {
       if (channel_.has_backlog) shared.consumer_bell.ring();
@@ -57,12 +56,12 @@ std::optional<Message> Port::receive(double timeout_s) {
     if (!start_s) start_s = now_s;
     const double waited_s = now_s - *start_s;
     if (timeout_s >= 0 && waited_s >= timeout_s) return std::nullopt;
-    if (may_trim && waited_s >= kTrimAfterIdleS) {
-      if (!shared.pinned) ring_->trim();
+    if (may_trim && waited_s >= trim_after_s) {
+      ring_->trim(owner_);
       may_trim = false;
     }
     double nap_s = timeout_s < 0 ? -1 : timeout_s - waited_s;
-    if (may_trim && (nap_s < 0 || timeout_s > kTrimAfterIdleS)) nap_s = kTrimAfterIdleS - waited_s;
+    if (may_trim && (nap_s < 0 || timeout_s > trim_after_s)) nap_s = trim_after_s - waited_s;
     channel_.worker_bell.wait(nap_s, [&] { return !channel_.tasks.empty() || shared.closed; });
   }
   return Message{};

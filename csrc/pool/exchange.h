@@ -37,7 +37,7 @@ class Exchange {
     std::atomic<std::uint32_t> awaiting_turns;  // Workers that sleep on `answered`.
     std::atomic<bool> cancelled;                // Workers drop their tasks, between samples.
     std::atomic<bool> closed;                   // Nobody will read or send again.
-    std::atomic<bool> pinned;  // The ring is registered with a GPU: do not trim it when idle.
+    std::atomic<double> trim_after_idle_s;      // Then an idle worker gives the ring's memory back.
   };
 
   int descriptor() const { return file_.number(); }

@@ -23,18 +23,25 @@ class Permutation {
     if (!moves_ && size > 0) throw std::bad_alloc();
   }
 
-  // Fewer than `count` only at the end.
-  std::vector<std::uint32_t> take(std::uint32_t count) {
-    std::vector<std::uint32_t> settled(std::min(count, size_ - next_));
-    for (std::uint32_t& value : settled) {
-      const std::uint32_t other = next_ + static_cast<std::uint32_t>(random_()) % (size_ - next_);
-      value = at(other);
-      moves_.get()[other] = at(next_++) ^ other;
+  // The first of every `step` places. Fewer than `count` only at the end.
+  std::vector<std::uint32_t> take(std::uint32_t count, std::uint32_t step) {
+    std::vector<std::uint32_t> settled;
+    settled.reserve(std::min(count, size_ - next_));
+    while (settled.size() < count && next_ < size_) {
+      settled.push_back(settle_next());
+      for (std::uint32_t passed = 1; passed < step && next_ < size_; ++passed) settle_next();
     }
     return settled;
   }
 
  private:
+  std::uint32_t settle_next() {
+    const std::uint32_t other = next_ + static_cast<std::uint32_t>(random_()) % (size_ - next_);
+    const std::uint32_t value = at(other);
+    moves_.get()[other] = at(next_++) ^ other;
+    return value;
+  }
+
   std::uint32_t at(std::uint32_t place) const { return moves_.get()[place] ^ place; }
 
   std::uint32_t size_, next_ = 0;

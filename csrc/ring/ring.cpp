@@ -28,7 +28,9 @@ std::uint64_t capacity_for(std::uint64_t size_bytes) {
 struct alignas(64) Ring::Slot {
   std::atomic<Owner> owner;
   std::atomic<std::uint64_t> offset;
+  std::atomic<std::uint64_t> range_bytes;  // Of the file, from `offset`. An empty slot keeps them.
   std::atomic<std::uint64_t> capacity;
+  std::atomic<std::uint64_t> generation;  // Its evictions so far.
   std::atomic<std::uint64_t> freed_at;
 };
 
@@ -38,6 +40,7 @@ struct Ring::Table {
   std::atomic<std::uint64_t> evictions;
   std::atomic<std::uint64_t> peak_bytes;  // The most that was in use at once, lately.
   std::atomic<std::uint32_t> used_slots;
+  std::atomic<bool> pinned;
   std::atomic<bool> closed;
   Slot slots[kMaxSlots];
 
@@ -47,6 +50,19 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not
 
 Lease::~Lease() {
   if (ring_ && ring_->pid_ == os::process_id()) ring_->end_lease(*this);
+}
+
+os::Mapping Lease::private_view() const {
+  std::lock_guard lock(ring_->mutex_);
+  const std::uint64_t offset = ring_->table_->slots[segment_->slot].offset;
+  return os::Mapping(ring_->file_, offset, size_bytes_, os::Writes::kPrivate);
+}
+
+void Lease::retire() {
+  if (const auto ticket = std::exchange(fork_ticket_, std::nullopt)) {
+    --consumer_leases;
+    witnesses_ = fork_guard::end_hold(*ticket);
+  }
 }
 
 Ring::Ring(os::Descriptor file)
@@ -67,7 +83,7 @@ std::shared_ptr<Ring> Ring::attach(os::Descriptor file) {
 }
 
 Lease Ring::acquire(std::size_t size_bytes, Owner owner) {
-  if (++table_->ticks % 64 == 0) evict_unused();
+  if (++table_->ticks % 64 == 0) evict_unused(owner);
   tidy();
   const auto fitting = claim_fitting(size_bytes, owner);
   const std::uint32_t index = fitting ? *fitting : claim_new(size_bytes, owner);
@@ -98,7 +114,7 @@ Lease Ring::adopt(SlotRef ref, Owner sender, Owner owner) {
 // The smallest free slot that fits, and of those the last freed: its bytes are likeliest to be in
 // cache, and the others get to age.
 std::optional<std::uint32_t> Ring::claim_fitting(std::size_t size_bytes, Owner owner) {
-  const std::uint64_t largest = os::kCanDiscard ? 2 * capacity_for(size_bytes) : UINT64_MAX;
+  const std::uint64_t largest = 2 * capacity_for(size_bytes);
   for (;;) {
     std::optional<std::uint32_t> best;
     std::pair<std::uint64_t, std::uint64_t> best_rank;
@@ -121,33 +137,49 @@ std::optional<std::uint32_t> Ring::claim_fitting(std::size_t size_bytes, Owner o
 
 std::uint32_t Ring::claim_new(std::size_t size_bytes, Owner owner) {
   const std::uint64_t capacity = capacity_for(size_bytes);
-  make_room(capacity);
-  for (std::uint32_t index = 0; index < kMaxSlots; ++index) {
-    Slot& slot = table_->slots[index];
-    Owner expected = kEmpty;
-    if (slot.owner != kEmpty || !slot.owner.compare_exchange_strong(expected, owner)) continue;
-    auto used = table_->used_slots.load();
-    while (used <= index && !table_->used_slots.compare_exchange_weak(used, index + 1)) {
-    }
+  make_room(capacity, owner);
+  const std::uint32_t index = claim_empty(capacity, owner);
+  Slot& slot = table_->slots[index];
+  if (slot.range_bytes < capacity) {
+    slot.range_bytes = 0;  // So that a death between the next two steps leaves no wrong range.
     slot.offset = kTableBytes + table_->allocated_bytes.fetch_add(capacity);
-    slot.capacity = capacity;
-    try {
-      std::unique_lock lock(mutex_);
-      const os::Descriptor file = os::duplicate(file_.number());
-      lock.unlock();  // Reserving takes a while, and the consumer must be able to free slots.
-      os::reserve(file, slot.offset, capacity);
-    } catch (...) {
-      evict(index, owner);
-      throw;
+    slot.range_bytes = capacity;
+  }
+  slot.capacity = capacity;
+  try {
+    std::unique_lock lock(mutex_);
+    const os::Descriptor file = os::duplicate(file_.number());
+    lock.unlock();  // Reserving takes a while, and the consumer must be able to free slots.
+    os::reserve(file, slot.offset, capacity);
+  } catch (...) {
+    evict(index, owner, owner);
+    throw;
+  }
+  return index;
+}
+
+// One whose range fits if there is one, since the length of the file counts against RLIMIT_FSIZE.
+// Otherwise one that has no range, and last of all any.
+std::uint32_t Ring::claim_empty(std::uint64_t capacity, Owner owner) {
+  const std::pair<std::uint64_t, std::uint64_t> ranges[] = {
+      {capacity, 2 * capacity}, {0, 0}, {0, UINT64_MAX}};
+  for (const auto& [least, most] : ranges) {
+    for (std::uint32_t index = 0, end = least ? table_->count() : kMaxSlots; index < end; ++index) {
+      Slot& slot = table_->slots[index];
+      Owner expected = kEmpty;
+      if (slot.owner != kEmpty || slot.range_bytes < least || slot.range_bytes > most) continue;
+      auto used = table_->used_slots.load();
+      while (used <= index && !table_->used_slots.compare_exchange_weak(used, index + 1)) {
+      }
+      if (slot.owner.compare_exchange_strong(expected, owner)) return index;
     }
-    return index;
   }
   throw std::runtime_error("more than " + std::to_string(kMaxSlots) +
                            " large tensors are in flight; lower prefetch_factor or num_workers");
 }
 
 // Before growing, drops the oldest free slots until the ring is within 1.5 times its peak use.
-void Ring::make_room(std::uint64_t new_bytes) {
+void Ring::make_room(std::uint64_t new_bytes, Owner caller) {
   if (!os::kCanDiscard) return;
   std::uint64_t total = new_bytes, in_use = new_bytes;
   std::vector<std::pair<std::uint64_t, std::uint32_t>> free_by_age;
@@ -166,24 +198,24 @@ void Ring::make_room(std::uint64_t new_bytes) {
   for (const auto& [age, index] : free_by_age) {
     if (total <= peak + peak / 2) break;
     const std::uint64_t capacity = table_->slots[index].capacity;
-    if (evict(index, kFree)) total -= std::min(total, capacity);
+    if (evict(index, kFree, caller)) total -= std::min(total, capacity);
   }
 }
 
-void Ring::evict_unused() {
-  if (!os::kCanDiscard) return;
+void Ring::evict_unused(Owner caller) {
+  if (!os::kCanDiscard || table_->pinned) return;
   for (std::uint32_t index = 0, count = table_->count(); index < count; ++index) {
     const Slot& slot = table_->slots[index];
     if (slot.owner == kFree && slot.freed_at + kUnusedTicks < table_->ticks &&
-        evict(index, kFree)) {
+        evict(index, kFree, caller)) {
       table_->peak_bytes = 0;
     }
   }
 }
 
-bool Ring::evict(std::uint32_t index, Owner from) {
+bool Ring::evict(std::uint32_t index, Owner from, Owner caller) {
   Slot& slot = table_->slots[index];
-  if (!slot.owner.compare_exchange_strong(from, kEvicting)) return false;
+  if (!slot.owner.compare_exchange_strong(from, caller)) return false;
   {
     std::lock_guard lock(mutex_);
     const auto* known = index < segments_.size() ? segments_[index].get() : nullptr;
@@ -195,7 +227,7 @@ bool Ring::evict(std::uint32_t index, Owner from) {
     if (known) segments_[index].reset();
   }
   slot.capacity = 0;
-  slot.offset = 0;
+  ++slot.generation;
   slot.owner = kEmpty;
   ++table_->evictions;
   return true;
@@ -207,24 +239,19 @@ std::shared_ptr<Segment> Ring::map(std::uint32_t index, bool prefault) {
   if (segments_[index] && holds(*segments_[index])) return segments_[index];
   const Slot& slot = table_->slots[index];
   auto segment = std::make_shared<Segment>(
-      Segment{os::Mapping(file_, slot.offset, slot.capacity), index, slot.offset});
+      Segment{os::Mapping(file_, slot.offset, slot.capacity), index, slot.generation});
   segments_[index] = segment;
   lock.unlock();
   if (prefault) segment->mapping.prefault(0, segment->mapping.size());
   return segment;
 }
 
-void Ring::end_lease(const Lease& lease) {
-  if (lease.fork_ticket_) {
-    --consumer_leases;
-    auto witnesses = fork_guard::end_hold(*lease.fork_ticket_);
-    if (!witnesses.empty()) {
-      std::lock_guard lock(mutex_);
-      quarantine_.push_back({lease.segment_, std::move(witnesses)});
-      return tidy();
-    }
-  }
-  free_slot(*lease.segment_);
+void Ring::end_lease(Lease& lease) {
+  lease.retire();
+  if (lease.witnesses_.empty()) return free_slot(*lease.segment_);
+  std::lock_guard lock(mutex_);
+  quarantine_.push_back({lease.segment_, std::move(lease.witnesses_)});
+  tidy();
 }
 
 void Ring::free_slot(const Segment& segment) {
@@ -261,12 +288,16 @@ void Ring::reclaim(Owner worker) {
   }
 }
 
-void Ring::trim() {
-  if (!os::kCanDiscard) return;
-  reclaim(kFree);
+void Ring::trim(Owner caller) {
+  if (!os::kCanDiscard || table_->pinned) return;
+  for (std::uint32_t index = 0, count = table_->count(); index < count; ++index) {
+    evict(index, kFree, caller);
+  }
   table_->peak_bytes = 0;
   tidy();
 }
+
+void Ring::pin() { table_->pinned = true; }
 
 void Ring::close() {
   if (pid_ != os::process_id()) return;
@@ -277,7 +308,7 @@ void Ring::close() {
 }
 
 bool Ring::holds(const Segment& segment) const {
-  return table_->slots[segment.slot].offset == segment.offset;
+  return table_->slots[segment.slot].generation == segment.generation;
 }
 
 std::uint64_t Ring::size_bytes() const {

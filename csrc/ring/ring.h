@@ -6,7 +6,8 @@
 //   kEmpty or kFree -> a worker (filling, or sent) -> kConsumer (leased) -> kFree
 //
 // When no free slot fits, the ring grows. Free slots that go unused give their memory back and
-// become kEmpty. There is no shared lock and no shared count, so a party may die at any point.
+// become kEmpty, but keep their range of the file for a later slot of about that size. There is no
+// shared lock and no shared count, so a party may die at any point.
 #pragma once
 
 #include <atomic>
@@ -28,11 +29,11 @@ constexpr Owner kEmpty = 0, kFree = 1, kEvicting = 2, kConsumer = 3, kFirstWorke
 // Leaves smaller than this travel inside the message, so a kept label holds no slot.
 constexpr std::size_t kSmallLeafBytes = 32 << 10;
 
-// One process's mapping of a slot. File offsets are never reused, so the offset names the memory.
+// One process's mapping of a slot's memory, which lasts until the slot's next eviction.
 struct Segment {
   os::Mapping mapping;
   std::uint32_t slot;
-  std::uint64_t offset;
+  std::uint64_t generation;
 };
 
 // A filled slot as a message names it.
@@ -59,6 +60,11 @@ class Lease {
   // Call once the slot is named in a message: its receiver frees it.
   void hand_over() { ring_.reset(); }
 
+  // The same bytes at another address, where writes stay in this process. Drop it before the lease.
+  os::Mapping private_view() const;
+  // The program can no longer reach the bytes, so a child that it forks later cannot either.
+  void retire();
+
  private:
   friend class Ring;
   Lease(std::shared_ptr<Ring> ring, std::shared_ptr<Segment> segment, std::size_t size_bytes)
@@ -67,7 +73,8 @@ class Lease {
   std::shared_ptr<Ring> ring_;
   std::shared_ptr<Segment> segment_;
   std::size_t size_bytes_;
-  std::optional<std::uint64_t> fork_ticket_;  // Only on the consumer's leases.
+  std::optional<std::uint64_t> fork_ticket_;  // Only on the consumer's leases, until they retire.
+  fork_guard::Witnesses witnesses_;           // Of the forks made before that.
 };
 
 // One process's view of a ring. Safe to use from several threads.
@@ -88,8 +95,10 @@ class Ring : public std::enable_shared_from_this<Ring> {
   void reclaim(Owner worker);
   // Frees dropped slots that forked children can no longer see, and unmaps evicted ones.
   void tidy();
-  // Gives back the memory of every free slot.
-  void trim();
+  // Gives back the memory of every free slot, unless the ring is pinned.
+  void trim(Owner caller);
+  // Slots cost a GPU's driver much to register, so from now on none is given back for being unused.
+  void pin();
   // Like trim, and for good: leases stay valid, and give their memory back when they end.
   void close();
 
@@ -111,11 +120,13 @@ class Ring : public std::enable_shared_from_this<Ring> {
   explicit Ring(os::Descriptor file);
   std::optional<std::uint32_t> claim_fitting(std::size_t size_bytes, Owner owner);
   std::uint32_t claim_new(std::size_t size_bytes, Owner owner);
-  void make_room(std::uint64_t new_bytes);
-  void evict_unused();
-  bool evict(std::uint32_t index, Owner from);
+  std::uint32_t claim_empty(std::uint64_t capacity, Owner owner);
+  void make_room(std::uint64_t new_bytes, Owner caller);
+  void evict_unused(Owner caller);
+  // A worker holds the slot under its own name meanwhile, so that `reclaim` finds it if it dies.
+  bool evict(std::uint32_t index, Owner from, Owner caller = kEvicting);
   std::shared_ptr<Segment> map(std::uint32_t index, bool prefault);
-  void end_lease(const Lease& lease);
+  void end_lease(Lease& lease);
   void free_slot(const Segment& segment);
 
   const int pid_ = os::process_id();

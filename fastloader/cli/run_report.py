@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from fastloader.callers import callers
+from fastloader.compat.frames import users_place
 from fastloader.loader import DataLoader
 from fastloader.patching import patch
 from fastloader.reuse.origin import is_local
@@ -61,9 +61,8 @@ def _note(loader: DataLoader[Any]) -> None:
     if sighting := _by_recorder.get(recorder):
         sighting.loader = weakref.ref(loader)
         return
-    users = (frame for name, frame in callers(_MAX_CALLERS) if _is_users(name))
-    frame = next(users, None)
-    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "?"
+    caller = users_place(_is_users, _MAX_CALLERS)
+    place = f"{os.path.basename(caller[0])}:{caller[1]}" if caller else "?"
     seen = _sightings[place, type(loader.dataset).__name__]
     sighting = _Sighting(weakref.ref(loader), recorder, seen[-1].number + 1 if seen else 1)
     seen.append(sighting)

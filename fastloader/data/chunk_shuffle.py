@@ -11,7 +11,7 @@ import numpy as np
 import torch.distributed
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from fastloader.data import chunk_shuffle_accelerate
+from fastloader.compat import accelerate_internals
 from fastloader.data.chunk_shuffle_blocks import BlockMix
 from fastloader.data.chunk_shuffle_layout import group_by_chunk
 from fastloader.data.chunk_shuffle_order import Mix, Pieces, derive_key, offsets_in_chunks
@@ -84,7 +84,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._groups = group_by_chunk(dataset)
         self._resumed: _Position | None = None  # For the next pass.
         self._running: _Position | None = None
-        self._accelerate_guarded = chunk_shuffle_accelerate.guard_prepare(ChunkShuffleSampler)
+        accelerate_internals.leave_unsharded(_shards_itself)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
@@ -183,13 +183,11 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         return ranks, rank
 
     def _check_accelerate(self) -> None:
-        if self._accelerate_guarded or self.num_replicas == 1:
-            return
-        if chunk_shuffle_accelerate.is_running():
+        if self.num_replicas > 1 and accelerate_internals.shards_around_caller() > 1:
             warnings.warn(
-                "accelerate was imported after this ChunkShuffleSampler was made. If its loader "
-                "went through prepare(), it is sharded twice and most samples are left out: "
-                "import accelerate first.",
+                "accelerate is sharding this ChunkShuffleSampler a second time, so most samples "
+                "are left out. Import accelerate before the sampler is made, and prepare its "
+                "loader with Accelerator.prepare.",
                 stacklevel=3,
             )
 
@@ -252,3 +250,18 @@ def _optional(name: str, value: Any, *, minimum: int) -> int | None:
     if _integer(name, value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but is {value}.")
     return operator.index(value)
+
+
+def _shards_itself(sampler: Any, splits_batches: bool, has_mesh: bool) -> bool:
+    """Whether accelerate must leave it whole. Or all but 1/N of the data would be dropped."""
+    if not isinstance(sampler, ChunkShuffleSampler):
+        return False
+    if sampler._num_replicas is None and (splits_batches or has_mesh):
+        # Only accelerate knows which processes must see the same batch, so it gets every sample.
+        sampler._num_replicas, sampler._rank = 1, 0
+    if splits_batches and sampler.num_replicas > 1:
+        raise ValueError(
+            "With split_batches or dispatch_batches, accelerate divides each batch itself, but "
+            f"this ChunkShuffleSampler has num_replicas={sampler.num_replicas}. Leave that unset."
+        )
+    return sampler.num_replicas > 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from torch.utils import data
 
+from fastloader.compat.frames import users_stack_level
 from fastloader.data.chunking import Chunking
 from fastloader.data.sizes import format_size
 
@@ -76,15 +76,5 @@ def warn_if_costly(readers: Iterable[Chunked], sampler: object) -> None:
             f"cache of {format_size(budget_bytes)}. In place of shuffle=True, pass "
             "sampler=fastloader.ChunkShuffleSampler(dataset), which reads each chunk once. "
             "Or open the data with a larger fastloader.Cache.",
-            stacklevel=_users_stack_level(),
+            stacklevel=users_stack_level(),
         )
-
-
-def _users_stack_level() -> int:
-    """For warnings.warn in the caller: the nearest frame outside fastloader and torch."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("fastloader.", "torch.")
-    ):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -47,7 +47,7 @@ class Tuner:
 
     def __init__(self, first_guess: int) -> None:
         self.workers = int(first_guess)
-        self._cpus = resources.usable_cpus() / resources.local_ranks()
+        self._cpus = resources.rank_cpus()
         self._floor, self._ceiling = 1, MAX_WORKERS
         self._bounded_at_rate = 0.0
         self._trial: tuple[int, float] | None = None  # The count before it, and that count's rate.

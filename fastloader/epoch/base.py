@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastloader import torch_internals
-from fastloader.epoch import lightning_fit
+from fastloader.compat import torch_internals
+from fastloader.epoch import lightning_fit, shuffle
 from fastloader.epoch.chance import sparing_generators
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Resume
@@ -24,10 +24,10 @@ class Iterator(torch_internals.IteratorBase):
 
     def __init__(self, loader: "DataLoader", session: "Session", resume: Resume | None) -> None:
         with sparing_generators(loader.generator) if resume else contextlib.nullcontext():
-            super().__init__(loader)
+            super().__init__(loader, makes_sampler_iterator=not shuffle.is_drawn_here(loader))
         self._session = session
         self._recorder = session.recorder
-        self._delivery = Delivery(self.wants_pinning, loader.device)
+        self._delivery = Delivery(self.wants_pinning, loader.device, session.recorder)
         self._progress = Progress()
         self._returned_at: float | None = None
         self._yielded = 0
@@ -50,7 +50,7 @@ class Iterator(torch_internals.IteratorBase):
             recorder.consumer_s += entered - self._returned_at
         self._session.progress = progress = self._progress  # Another iterator may have been made.
         if progress.trail is not None:
-            progress.trail.append(progress.copy())
+            progress.trail.append(progress.copy(exact=False))
         try:
             if torch_internals.is_profiling():
                 with torch.autograd.profiler.record_function(self.profile_name):
@@ -65,14 +65,15 @@ class Iterator(torch_internals.IteratorBase):
         if self._yielded:
             recorder.wait_s += now - entered
         else:
-            recorder.add_first_wait(now - entered, self._delivery.description)
+            recorder.add_first_wait(now - entered)
         recorder.batches += 1
         self._yielded += 1
         if self._reported_length is not None and self._yielded > self._reported_length:
             warnings.warn(
-                f"Length of IterableDataset {self._dataset} was reported to be "
-                f"{self._reported_length} by len(), but {self._yielded} batches have been fetched. "
-                "With several workers, check that each reads only its own share of the stream.",
+                f"Length of IterableDataset {self.dataset} was reported to be "
+                f"{self._reported_length}(when accessing len(dataloader)), but {self._yielded} "
+                "samples have been fetched. With several workers, check that each reads only its "
+                "own share of the stream.",
                 stacklevel=2,
             )
         return batch

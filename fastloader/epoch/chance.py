@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -10,15 +9,21 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from fastloader import torch_internals
+from fastloader.compat import torch_internals
+from fastloader.generator_states import (
+    GENERATOR_TYPES,
+    GLOBAL_GENERATORS,
+    capture_globals,
+    get_state,
+    restore_globals,
+    set_state,
+)
 from fastloader.pool.fetch import is_stateful
 
 Chance = dict[str, Any]
 
-GLOBAL_GENERATORS = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 SAMPLER_STATE = "sampler"
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _WRAPPED = ("batch_sampler", "sampler", "_sampler")
 _COUNTERS = ("epoch", "_epoch")
 _MAX_DEPTH = 8
@@ -70,12 +75,19 @@ def length_of(sized: Any) -> int | None:
 
 
 def frozen(state: Any) -> Any:
-    """A deep copy that is quick on long lists of numbers, since it is taken for every batch."""
+    """A deep copy that is quick on long lists of numbers."""
     if type(state) is dict:
         return {key: frozen(value) for key, value in state.items()}
     if type(state) is list and state and type(state[0]) in (int, float, str):
         return list(state)
     return copy.deepcopy(state)
+
+
+def is_only_counts(state: Any) -> bool:
+    """A position that means the same on every rank, unlike a list of indices or a generator."""
+    if isinstance(state, dict):
+        return all(map(is_only_counts, state.values()))
+    return isinstance(state, int | float | str | None)
 
 
 def state_of(holder: Any) -> Any:
@@ -100,36 +112,6 @@ def load_for_new_pass(holder: Any, load: Callable[[], None], was_cut_short: bool
             is_at_start = next(iter(holder), _NOTHING) is not _NOTHING
     if is_at_start:
         load()
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if hasattr(generator, "get_state"):
-        return generator.get_state(legacy=False)
-    return generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(state.copy()))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
-    else:
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-
-
-def capture_globals(names: Collection[str]) -> Chance:
-    return {name: _get_state(g) for name, g in GLOBAL_GENERATORS.items() if name in names}
-
-
-def restore_globals(chance: Chance) -> None:
-    for name in chance.keys() & GLOBAL_GENERATORS.keys():
-        _set_state(GLOBAL_GENERATORS[name], chance[name])
 
 
 def unmoved_globals(chance: Chance) -> set[str]:
@@ -163,7 +145,7 @@ class Dice:
         self._counters: dict[str, tuple[Any, str]] = {}
         for depth, sampler in enumerate(chain):
             for name, member in _members(sampler).items():
-                if isinstance(member, _GENERATORS) and member not in self._own.values():
+                if isinstance(member, GENERATOR_TYPES) and member not in self._own.values():
                     self._own[f"{depth}.{name}"] = member
                 elif name in _COUNTERS and type(member) is int:
                     self._counters[f"{depth}.{name}"] = sampler, name
@@ -181,7 +163,7 @@ class Dice:
             chance[name] = getattr(sampler, counter)
         for name, generator in self._own.items():
             with contextlib.suppress(NotImplementedError):  # random.SystemRandom has no state.
-                chance[name] = _get_state(generator)
+                chance[name] = get_state(generator)
         if (state := state_of(self._stateful)) is not None:
             chance[SAMPLER_STATE] = state
         return chance
@@ -214,7 +196,7 @@ class Dice:
         else:
             load()
         for name in chance.keys() & self._own.keys():
-            _set_state(self._own[name], chance[name])
+            set_state(self._own[name], chance[name])
         restore_globals(chance)
 
 
@@ -222,7 +204,7 @@ def _is_seeded_alike(generator: Any, state: Any) -> bool:
     if not isinstance(generator, torch.Generator):
         return False  # The others do not remember their seed.
     theirs = torch.Generator(generator.device)
-    _set_state(theirs, state)
+    set_state(theirs, state)
     return theirs.initial_seed() == generator.initial_seed()
 
 
@@ -230,9 +212,9 @@ def _is_seeded_alike(generator: Any, state: Any) -> bool:
 def sparing_generators(*others: torch.Generator | None) -> Iterator[None]:
     """A resumed pass made its draws before the checkpoint, and must not make them twice."""
     generators = [*GLOBAL_GENERATORS.values(), *(other for other in others if other is not None)]
-    states = [_get_state(generator) for generator in generators]
+    states = [get_state(generator) for generator in generators]
     try:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            _set_state(generator, state)
+            set_state(generator, state)

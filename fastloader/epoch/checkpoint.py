@@ -11,13 +11,15 @@ import torch
 import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
-from fastloader import torch_internals
+from fastloader.compat import torch_internals
 from fastloader.epoch import chance
 from fastloader.epoch.chance import SAMPLER_STATE, Dice, length_of, without
 from fastloader.epoch.progress import Progress
+from fastloader.generator_states import capture_globals
 from fastloader.pool.fetch import is_stateful
 
-FORMAT, VERSION = "fastloader", 1
+FORMAT, VERSIONS = "fastloader", (1, 2)
+_KEYS_OF_VERSION_2 = {"drawn", "replays"}
 State = dict[str, Any]
 
 
@@ -84,15 +86,28 @@ def inline_stream(loader: DataLoader) -> Any:
     return loader.dataset if is_inline and is_stateful(loader.dataset) else None
 
 
-def save(loader: DataLoader, progress: Progress | None, with_next_pass: bool = False) -> State:
-    """`with_next_pass` adds to an unfinished pass what is needed if it is never finished."""
-    state: State = {"format": FORMAT, "version": VERSION, "shape": shape_of(loader)}
+def save(
+    loader: DataLoader, progress: Progress | None, with_next_pass: bool = False, exact: bool = True
+) -> State:
+    """
+    Args:
+        with_next_pass: Add to an unfinished pass what is needed if it is never finished.
+        exact: Take a stream's state now, even if it is costly.
+    """
+    state: State = {"format": FORMAT, "version": 1, "shape": shape_of(loader)}
     state["rank"], state["seed"] = rank_and_world(loader)[0], torch.initial_seed()
     if progress and not progress.finished:
-        state["in_pass"] = _in_pass(loader, progress.copy(), state["shape"])
+        progress = progress.copy(exact)
+        state["in_pass"] = _in_pass(loader, progress, state["shape"])
     if with_next_pass or "in_pass" not in state:
         state["next_pass"] = _next_pass(loader, progress)
-    return plain(state)
+    state = plain(state)
+    if progress and (at := state.get("in_pass")):
+        if isinstance(loader.dataset, IterableDataset):
+            at.update(_streams(progress))
+        if at.keys() & _KEYS_OF_VERSION_2:
+            state["version"] = 2
+    return state
 
 
 def _next_pass(loader: DataLoader, progress: Progress | None) -> State:
@@ -100,7 +115,7 @@ def _next_pass(loader: DataLoader, progress: Progress | None) -> State:
     drawn_from = {*progress.before_iter, *(progress.before_first or ())} if progress else set()
     return {
         "dice": dice.capture(with_global=False),
-        "global": chance.capture_globals(dice.known_globals | drawn_from),
+        "global": capture_globals(dice.known_globals | drawn_from),
         "dataset": chance.state_of(inline_stream(loader)),
         # Persistent workers draw no seed for later passes, so the resumed loader must not.
         "last_seed": progress.pass_seed if progress and loader.persistent_workers else None,
@@ -119,12 +134,18 @@ def _in_pass(loader: DataLoader, progress: Progress, shape: State) -> State:
         "sampler": progress.sampler_state,
         "now": None,
     }
+    reached, has_run_out = progress.received, False
+    if backlog := progress.backlog:
+        at["sampler"] = backlog.state()
+        if at["sampler"] is not None:
+            at["drawn"], reached = backlog.since(reached), backlog.end
+            has_run_out = backlog.is_complete
     if (sampler := chance.self_resuming_sampler(loader)) is not None:
         samples = (progress.received - progress.origin) * (loader.batch_size or 1)
         at["sampler"] = sampler._resume_state(samples)
         at["batching"] = [loader.batch_size, rank_and_world(loader)[1]]
     elif at["sampler"] is not None:
-        if progress.received in (progress.drawn, shape["number of batches"]):
+        if has_run_out or reached in (progress.drawn, shape["number of batches"]):
             # The sampler may have moved on to its next pass, so its state cannot say "no more".
             at["now"], at["before_iter"], at["before_first"] = Dice(loader).capture(False), {}, {}
         at["before_iter"] = without(at["before_iter"], [SAMPLER_STATE])
@@ -132,10 +153,20 @@ def _in_pass(loader: DataLoader, progress: Progress, shape: State) -> State:
         at["now"] = Dice(loader).capture(with_global=False)
     elif at["sampler"] is not None or SAMPLER_STATE in at["before_iter"]:
         at["before_first"] = without(at["before_first"], [SAMPLER_STATE])
-    if isinstance(loader.dataset, IterableDataset):
-        at["workers"], at["next_worker"] = progress.workers, progress.next_worker
-        at["streams"] = [
-            [worker, stream.batches, stream.ended, stream.state and pickle.loads(stream.state)]
-            for worker, stream in sorted(progress.streams.items())
-        ]
+    return at
+
+
+def _streams(progress: Progress) -> State:
+    at: State = {"workers": progress.workers, "next_worker": progress.next_worker, "streams": []}
+    for worker, stream in sorted(progress.streams.items()):
+        pickled, batches = stream.saved or (None, stream.batches)
+        if batches == stream.batches:
+            state = pickled and plain(pickle.loads(pickled))
+        else:
+            at.setdefault("replays", []).append([worker, stream.batches - batches])
+            # accelerate asks after every batch, and this state will stand for many.
+            if pickled and progress.converted.get(worker, [None])[0] is not pickled:
+                progress.converted[worker] = pickled, plain(pickle.loads(pickled))
+            state = pickled and progress.converted[worker][1]
+        at["streams"].append([worker, stream.batches, stream.ended, state])
     return at

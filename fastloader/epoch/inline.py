@@ -29,7 +29,9 @@ class InlineIterator(Iterator):
         before = dice_before_iter(loader, dice)
         super().__init__(loader, session, resume)
         if loader.timeout != 0:
-            raise AssertionError("timeout must be 0 when num_workers is 0")
+            raise AssertionError(
+                "_SingleProcessDataLoaderIter requires timeout == 0 (num_workers is 0)"
+            )
         self._open_pass(loader, resume, self.base_seed)
         if resume is None:
             self._progress.before_iter = before and dice.in_play(before)

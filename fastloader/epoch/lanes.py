@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default_collate
 
-from fastloader import torch_internals
+from fastloader.compat import cpython, torch_internals
 from fastloader.epoch.autotune import MAX_WORKERS, AutoWorkers
 from fastloader.pool.crew import Spec
 from fastloader.pool.job import Job
 from fastloader.pool.native import NativeJob
 from fastloader.reuse.origin import only_seeds
-from fastloader.transport.structure import numpy_collate, to_numpy
+from fastloader.transport.structure import numpy_collate
 
 if TYPE_CHECKING:
     from fastloader.loader import DataLoader
@@ -40,7 +40,10 @@ def left_to_torch(loader: "DataLoader") -> str | None:
     context = loader.multiprocessing_context
     if loader.num_workers and context and type(context).__module__ != "multiprocessing.context":
         return "multiprocessing_context is not one of Python's own"
-    return None
+    obstacle = torch_internals.hook_obstacle() or torch_internals.loader_obstacle()
+    if loader.num_workers and loader.worker_mode != "thread":
+        obstacle = obstacle or cpython.process_obstacle()
+    return obstacle or None
 
 
 def is_tuned(loader: "DataLoader") -> bool:
@@ -93,7 +96,4 @@ def _native_job(loader: "DataLoader", job: Job) -> NativeJob | str:
         return "default_collate_fn_map has been changed"
     if job.worker_init_fn is not None and not only_seeds(job.worker_init_fn):
         return "worker_init_fn is Python code"
-    native = NativeJob(**vars(job), native=plan)
-    if job.collate_fn is numpy_collate:
-        native.finish = to_numpy
-    return native
+    return NativeJob(**vars(job), native=plan, gives_arrays=job.collate_fn is numpy_collate)

@@ -4,86 +4,69 @@ Lightning's fit loop saves and loads any loader that has a `state_dict`, but it:
 - never reads past the length and may cut an epoch short, so the loader cannot tell an epoch's end;
 - may hold batches that it has not trained on;
 - does not load the state at all after a finished epoch;
-- makes the first iterator of a resumed fit before it calls `set_epoch`;
-- keeps no random state, though `shuffle=True` draws from the global generator.
+- makes the first iterator of a resumed fit before it calls `set_epoch`, and may replace it unread;
+- keeps no random state, though `shuffle=True` draws from the global generator;
+- skips a validation that was due, whose loaders would have drawn from that generator too.
 
-Its counters settle all of these. It offers a loader no way to them, so the loop is found among the
-callers. Lightning is never imported here.
+Its counters settle all of these.
 """
 
-import sys
 from collections import deque
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
-from fastloader.callers import callers
-from fastloader.epoch import checkpoint, resume
+from fastloader.compat import torch_internals
+from fastloader.compat.lightning_internals import Fit, calling_fit
+from fastloader.epoch import chance, checkpoint, resume
 from fastloader.epoch.checkpoint import State
 from fastloader.epoch.progress import Progress
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
-_MAX_CALLERS = 20
 _MAX_UNUSED = 2  # One prefetched from an unsized loader, and one whose step has not ended.
 
 
-def calling_loop() -> Any:
-    """The fit loop, if it is handling its training data and not, say, running a user's hook."""
-    if not any(package in sys.modules for package in _PACKAGES):
-        return None
-    for module, frame in callers(_MAX_CALLERS):
-        if module.endswith(".trainer.call"):
-            return None
-        if module.startswith(_LOOPS) and not module.endswith(".fetchers"):
-            is_training = module.endswith((".fit_loop", ".training_epoch_loop"))
-            return frame.f_locals["self"].trainer.fit_loop if is_training else None
-    return None
-
-
-def replaced_iterators() -> list[Any]:
-    """Those that Lightning will drop, perhaps half read, once it has the one now being made."""
-    if any(package in sys.modules for package in _PACKAGES):
-        for module, frame in callers(_MAX_CALLERS):
-            if module.startswith(_LOOPS) and module.endswith(".fetchers"):
-                combined = getattr(frame.f_locals.get("self"), "_combined_loader", None)
-                old = getattr(getattr(combined, "_iterator", None), "iterators", ())
-                return list(old) if frame.f_code.co_name == "__iter__" else []
-    return []
-
-
 def new_trail() -> "deque[Progress] | None":
-    return deque(maxlen=_MAX_UNUSED) if calling_loop() else None
+    return deque(maxlen=_MAX_UNUSED) if calling_fit() else None
 
 
-def save(fit_loop: Any, loader: DataLoader, progress: Progress | None) -> State:
-    batches = fit_loop.epoch_loop.batch_progress.total
-    unused = len(getattr(fit_loop._data_fetcher, "batches", ()))
-    unused += batches.ready > batches.processed
+def save(fit: Fit, loader: DataLoader, progress: Progress | None) -> State:
+    unused = fit.batches_prefetched + (fit.batches_ready > fit.batches_processed)
     if unused and progress and progress.trail:
         progress = progress.trail[-min(unused, len(progress.trail))]
-    return checkpoint.save(loader, progress, with_next_pass=True)
+    state = checkpoint.save(loader, progress, with_next_pass=True)
+    if draws := sum(map(_seeds_drawn_by_a_pass, fit.due_validation_loaders())):
+        state["validation_draws"] = draws
+    return state
 
 
-def _new_epoch(fit_loop: Any) -> int | None:
+def _seeds_drawn_by_a_pass(loader: Any) -> int:
+    """From torch's global generator."""
+    if not isinstance(loader, DataLoader):
+        return 0
+    has_workers = getattr(loader, torch_internals.PERSISTENT_ITERATOR, None) is not None
+    shuffles = [it for it in chance.sampler_chain(loader) if isinstance(it, RandomSampler)]
+    return (loader.generator is None and not has_workers) + sum(
+        sampler.generator is None for sampler in shuffles
+    )
+
+
+def _new_epoch(fit: Fit) -> int | None:
     """The epoch that the resumed loop will begin with its first iterator, if it will begin one."""
-    epochs, batches = fit_loop.epoch_progress.current, fit_loop.epoch_loop.batch_progress
-    if not fit_loop.restarting:
-        return int(epochs.processed)
-    total = batches.total
-    if batches.is_last_batch and total.completed < total.processed == total.ready:
-        return int(epochs.started)  # Saved by on_train_batch_end of the last batch.
+    if not fit.is_restarting:
+        return fit.epochs_processed
+    if fit.is_last_batch and fit.is_in_batch_end and fit.skips_due_validation:
+        return fit.epochs_started
     return None
 
 
-def load(fit_loop: Any, loader: DataLoader, state: State) -> resume.Resume | None:
-    batches = fit_loop.epoch_loop.batch_progress
+def load(fit: Fit, loader: DataLoader, state: State) -> resume.Resume | None:
     ends_pass = None
-    if (epoch := _new_epoch(fit_loop)) is not None:
-        ends_pass = "now"
-    elif batches.is_last_batch and batches.total.processed == batches.total.ready:
+    if (epoch := _new_epoch(fit)) is not None:
+        ends_pass = "empty" if fit.will_replace_first_iterator else "now"
+    elif fit.is_last_batch and fit.batches_processed == fit.batches_ready:
         ends_pass = "empty"  # The loop will wind that epoch up, and then make another iterator.
-    loaded = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass)
+    skipped = state.get("validation_draws", 0) if fit.skips_due_validation else 0
+    loaded = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass, skips_seeds=skipped)
     samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
     for sampler in samplers:
         if epoch is not None and hasattr(sampler, "set_epoch"):
@@ -92,14 +75,5 @@ def load(fit_loop: Any, loader: DataLoader, state: State) -> resume.Resume | Non
 
 
 def before_iter(loader: Any) -> None:
-    """Load the state that the loop has read from its checkpoint and passed over."""
-    fit_loop = calling_loop()
-    states = getattr(fit_loop, "_combined_loader_states_to_load", None)
-    if not states or fit_loop.restarting:
-        return
-    stateful = [each for each in fit_loop._combined_loader.flattened if hasattr(each, "state_dict")]
-    if len(stateful) == len(states):
-        for index, each in enumerate(stateful):
-            if each is loader and states[index] is not None:
-                loader.load_state_dict(states[index])
-                states[index] = None
+    if (fit := calling_fit()) and (state := fit.take_unloaded_state(loader)) is not None:
+        loader.load_state_dict(state)

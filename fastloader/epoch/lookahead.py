@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils import data
 
-from fastloader import torch_internals
+from fastloader.compat import torch_internals
 from fastloader.epoch import drift, shuffle
 from fastloader.epoch.lanes import Lane
 from fastloader.pool.base import Opening
@@ -148,7 +148,9 @@ class Forecast:
             tasks = [(place % workers, place, indices) for place, indices in enumerate(first)]
         except Exception:  # It is for iter() to raise.
             return None
-        plan = dataclasses.replace(self._plan, base_seed=seed, pass_seed=seed, streams={})
+        plan = dataclasses.replace(
+            self._plan, base_seed=seed, pass_seed=seed, streams={}, watches_for_repetition=False
+        )
         return Opening(plan, tasks)
 
     def _copy_of_source(self, generator: torch.Generator, epoch: int) -> Any:

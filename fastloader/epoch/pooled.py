@@ -1,12 +1,16 @@
 """The iterator for num_workers > 0. It leases a pool from its first task to its last result."""
 
+import dataclasses
+import pickle
 import threading
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fastloader import _core, resources
 from fastloader._core import Kind
-from fastloader.epoch import autotune, keras_fit, lightning_fit, trouble
+from fastloader.compat import keras_internals, lightning_internals
+from fastloader.epoch import autotune, trouble
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.progress import new_order, next_pass_seed
@@ -29,7 +33,7 @@ class PooledIterator(Iterator):
 
     def __init__(self, loader: "DataLoader", session: "Session") -> None:
         started = perf_counter()
-        for old in lightning_fit.replaced_iterators():
+        for old in lightning_internals.replaced_iterators():
             if isinstance(old, PooledIterator) and old._session is session:
                 old._failure = "Lightning has replaced this iterator."
                 old._release()
@@ -38,11 +42,14 @@ class PooledIterator(Iterator):
         super().__init__(loader, session, resume)
         self.first_sampler_iterator = None  # As in torch, it is made and not used.
         if not loader.prefetch_factor:
-            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+            raise AssertionError(
+                "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
+            )
         self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
         self._timeout_s, self._max_restarts = loader.timeout, loader.max_restarts
         self._is_persistent = loader.persistent_workers
         self._tuner = session.tuner(loader)
+        self._is_auto = isinstance(loader.num_workers, autotune.AutoWorkers)
         self._lock = threading.RLock()
         self._change_watch: ChangeWatch | None = None
         with self._lock:  # Another thread's iter() may ask for the pool as soon as it is leased.
@@ -79,9 +86,8 @@ class PooledIterator(Iterator):
         self._is_stream = self._lane.job.iterable
         base_seed = progress.base_seed
         if progress.received and not self._is_stream:
-            base_seed = derive_seed(
-                base_seed, -3 - progress.received
-            )  # Not the pass's first numbers.
+            # Not the numbers of the pass's first batches again.
+            base_seed = derive_seed(base_seed, -3 - progress.received)
         self._plan = PassPlan(
             workers,
             base_seed,
@@ -90,6 +96,7 @@ class PooledIterator(Iterator):
             bool(self._tuner),
             dict(progress.streams),
             resources.usual_cpus() if self._in_order else None,
+            self._lane.spec.has_own_copies and session.repetition.watches_next_pass(workers),
         )
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
         self._forecast = session.lookahead.forecast(loader, self._lane, self._plan)
@@ -97,7 +104,7 @@ class PooledIterator(Iterator):
         try:
             if self._pool is not None:
                 self._rewind_workers(self._pool, loader)
-            elif keras_fit.is_making_spare_iterator():
+            elif keras_internals.is_making_spare_iterator():
                 self._deferred = True
             elif session.crew.has_guessed(self._lane.spec):
                 checks_guess = True  # Against the first tasks, so they are drawn first.
@@ -132,8 +139,6 @@ class PooledIterator(Iterator):
         if was_right:
             self._unproven.clear()
         self._delivery.connect(pool.outlet)
-        if pool.outlet.pinned:
-            pool.keep_ring_when_idle()
         if self._keeps_state() and pool.lane == "process":
             self._change_watch = ChangeWatch(self._lane.job.dataset)
         self._recorder.describe_pool(pool.lane, self._lane.description, self._schedule.workers)
@@ -142,6 +147,7 @@ class PooledIterator(Iterator):
     def _rewind_workers(self, pool: Pool, loader: "DataLoader") -> None:
         if self._change_watch and (warning := self._change_watch.warning()):
             self._session.warn_once("persistent", warning)
+        pool.outlet.recycle()
         pool.grow(self._schedule.workers)
         if problem := pool.rewind(self._plan, self._timeout_s):
             self._fail(
@@ -206,23 +212,34 @@ class PooledIterator(Iterator):
             task = schedule.next_ready()
             if task is None or not delivery.is_plain:
                 task = self._wait()
+                self._await_pinning(task)
             waited_s = perf_counter() - entered
+            if self._session.repetition.has_warning:
+                warning = self._session.repetition.take_warning(self._is_auto)
+                self._session.warn_once("repetition", warning)
             schedule.pop()
             self._order.confirm(task.position)
             if task.stream:
-                self._progress.streams[task.worker] = task.stream
+                before = self._progress.streams.get(task.worker) or StreamPosition()
+                self._progress.streams[task.worker] = dataclasses.replace(before, **task.stream)
                 self._progress.next_worker = task.worker + 1
             if self._pool is not None and not self._pool.closed:
                 if self._tuner:
                     self._tune(self._tuner, self._pool, task, waited_s)
                 self._top_up()
                 if self._forecast and self._order.is_exhausted():
-                    self._pool.collect(
-                        0
-                    )  # The sooner this pass lets go, the sooner the next starts.
+                    # The sooner this pass lets go, the sooner the next starts.
+                    self._pool.collect(0)
                     self._absorb(self._pool)
                 self._release_if_idle()
         return self._hand_over(task)
+
+    def _await_pinning(self, task: Task) -> None:
+        if task.parcel and not task.parcel.is_pinned_within(self._timeout_s or None):
+            raise RuntimeError(
+                f"DataLoader timed out after {self._timeout_s} seconds. The batch has come, and is "
+                "being copied into pinned memory."
+            )
 
     def _hand_over(self, task: Task) -> Any:
         parcel, task.parcel = task.parcel, None
@@ -328,14 +345,13 @@ class PooledIterator(Iterator):
         task.timing = message.timing
         try:
             if message.kind is Kind.BATCH:
-                batch = pool.unpack(
-                    message, self._delivery.buffers(message.take_slots()), task.indices
-                )
+                body = message.body
+                if self._is_stream:
+                    body, task.stream = pickle.loads(body)
+                build = partial(pool.unpack, body, task.indices)
+                parcel = self._delivery.accept(message.take_slots(), build)
             else:
-                batch = pool.recover(message, task.indices)
-            if self._is_stream:
-                batch, task.stream = batch[0], StreamPosition(*batch[1])
-            parcel = self._delivery.accept(batch)
+                parcel = self._delivery.accept([], lambda _: pool.recover(message, task.indices))
         except Exception as error:
             # Without its traceback, whose frames would keep this iterator and its pool leased.
             return Parcel(error=_detached(error))

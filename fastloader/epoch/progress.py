@@ -1,17 +1,48 @@
 """The tasks of one pass, drawn from the sampler, and which of them the user has received."""
 
 import inspect
+import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from fastloader import torch_internals
-from fastloader.epoch.chance import Chance, Dice, in_step_sampler, state_of
+from fastloader.compat import torch_internals
+from fastloader.epoch.chance import Chance, Dice, in_step_sampler, is_only_counts, state_of
 from fastloader.epoch.shuffle import iterate_indices
 from fastloader.pool.fetch import StreamFetcher
 from fastloader.pool.job import StreamPosition, derive_seed
+
+# A sampler's state that takes longer than this, twice in a row, is no longer taken for each batch.
+_QUICK_S = 0.0001
+
+
+@dataclass
+class Backlog:
+    """What has been drawn from a sampler ahead of the user. With the sampler's state as it is when
+    a checkpoint asks, that gives the same position as its state after the user's last batch."""
+
+    sampler: Any
+    first: int  # The task whose indices come first.
+    indices: deque[Any]
+    is_complete: bool = False  # The sampler has run out.
+    last_state: Any = None  # Taken when the pass was abandoned, which may reset the sampler.
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.indices)
+
+    def since(self, position: int) -> list[Any]:
+        return list(self.indices)[position - self.first :]
+
+    def drop_before(self, position: int) -> None:
+        while self.first < position:
+            self.first += 1
+            self.indices.popleft()
+
+    def state(self) -> Any:
+        return state_of(self.sampler) if self.last_state is None else self.last_state
 
 
 @dataclass
@@ -32,17 +63,21 @@ class Progress:
     before_first: Chance | None = None
     last_indices: Any = None  # Those of task received - 1, to check that order against.
     sampler_state: Any = None  # A stateful sampler's, after that task.
+    backlog: Backlog | None = None  # In its place, if that is too costly to take each time.
 
     streams: dict[int, StreamPosition] = field(default_factory=dict)
     next_worker: int = 0
     # Without workers nothing reads ahead, so the stream is asked only when a state is wanted.
     live_stream: StreamFetcher | None = None
+    # Each worker's latest costly state, pickled and as a checkpoint holds it.
+    converted: dict[int, tuple[bytes, Any]] = field(default_factory=dict)
 
     # Copies from before each of the latest batches, for a framework that holds some unused.
     trail: "deque[Progress] | None" = None
 
-    def copy(self) -> "Progress":
-        streams = {0: self.live_stream.position()} if self.live_stream else dict(self.streams)
+    def copy(self, exact: bool) -> "Progress":
+        """Unless `exact`, a stream's costly state may be an earlier one, from which to replay."""
+        streams = {0: self.live_stream.position(exact)} if self.live_stream else dict(self.streams)
         also_received = set(self.also_received)
         return replace(
             self, also_received=also_received, streams=streams, live_stream=None, trail=None
@@ -60,6 +95,11 @@ class Order:
         self._position = progress.received
         self._waiting: deque[tuple[int, Any]] = deque()
         self._unconfirmed: dict[int, tuple[Any, Any]] = {}
+        self._was_slow = False
+
+    def __del__(self) -> None:
+        if (backlog := self.progress.backlog) and not backlog.is_complete:
+            backlog.last_state = backlog.state()
 
     def take(self) -> tuple[int, Any] | None:
         return self._waiting.popleft() if self._waiting else self._draw()
@@ -90,13 +130,30 @@ class Order:
                 indices = next(self._iterator)
             except StopIteration:
                 progress.drawn = self._position
+                if progress.backlog:
+                    progress.backlog.is_complete = True
                 return None
             position = self._position
             self._position += 1
-            self._unconfirmed[position] = indices, state_of(self._stateful)
+            self._unconfirmed[position] = indices, self._state_after(position, indices)
             if position not in progress.also_received:
                 return position, indices
             self._catch_up()  # It was received before the checkpoint.
+
+    def _state_after(self, position: int, indices: Any) -> Any:
+        if backlog := self.progress.backlog:
+            if position == backlog.end:  # A resumed pass has its first ones there already.
+                backlog.indices.append(indices)
+            return None
+        if self._stateful is None:
+            return None
+        started, state = time.thread_time(), state_of(self._stateful)
+        is_slow = time.thread_time() - started > _QUICK_S and not is_only_counts(state)
+        if is_slow and self._was_slow:
+            ahead = deque([*(each for each, _ in self._unconfirmed.values()), indices])
+            self.progress.backlog = Backlog(self._stateful, position + 1 - len(ahead), ahead)
+        self._was_slow = is_slow
+        return state
 
     def confirm(self, position: int) -> None:
         """The user has received this task's batch, or its exception."""
@@ -109,6 +166,8 @@ class Order:
             progress.last_indices, progress.sampler_state = self._unconfirmed.pop(first)
             progress.received += 1
             progress.also_received.remove(first)
+        if progress.backlog:
+            progress.backlog.drop_before((progress.trail or [progress])[0].received)
 
 
 def next_pass_seed(seed: int) -> int:

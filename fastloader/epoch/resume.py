@@ -4,18 +4,22 @@ import contextlib
 import itertools
 import pickle
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from fastloader import torch_internals
+from fastloader.compat import torch_internals
+from fastloader.compat.frames import users_stack_level
 from fastloader.epoch import chance, checkpoint, shuffle
 from fastloader.epoch.chance import SAMPLER_STATE, Chance, Dice, sparing_generators, without
-from fastloader.epoch.checkpoint import FORMAT, VERSION, State
-from fastloader.epoch.progress import Order, Progress, new_order, next_pass_seed
+from fastloader.epoch.checkpoint import FORMAT, VERSIONS, State
+from fastloader.epoch.progress import Backlog, Order, Progress, new_order, next_pass_seed
+from fastloader.generator_states import capture_globals, restore_globals
 from fastloader.pool.job import StreamPosition, derive_seed
+from fastloader.pool.stream_states import Saved
 
 
 class Misfit(Exception):
@@ -25,26 +29,36 @@ class Misfit(Exception):
 def warn_misfit(misfit: Exception) -> None:
     warnings.warn(
         f"The DataLoader's saved position cannot be used, so it starts a new epoch: {misfit}.",
-        stacklevel=4,
+        stacklevel=users_stack_level(),
     )
 
 
 def load(
-    loader: DataLoader, state: State, *, sets_globals: bool = False, ends_pass: str | None = None
+    loader: DataLoader,
+    state: State,
+    *,
+    sets_globals: bool = False,
+    ends_pass: str | None = None,
+    skips_seeds: int = 0,
 ) -> "Resume | None":
     """Apply what need not wait for `iter()`, and return what must, if anything.
 
     Args:
         sets_globals: Put back for good the global generators that the sampler draws from.
         ends_pass: Drop the rest of the saved pass, "now" or after an "empty" pass in its place.
+        skips_seeds: How many seeds to draw from torch's generator once that is put back.
     """
     if not isinstance(state, dict):
         raise TypeError(f"load_state_dict needs a dict, not {type(state).__name__}")
     try:
         if state.get("format") != FORMAT:
             raise Misfit("it was not saved by fastloader")
-        if state.get("version") != VERSION:
-            raise Misfit(f"its version is {state.get('version')}, and this release reads {VERSION}")
+        if state.get("version") not in VERSIONS:
+            raise Misfit(
+                f"its version is {state.get('version')}, and this release reads {VERSIONS}"
+            )
+        if "unknown" in state:
+            raise Misfit(f"torch's iterator ran the pass, since {state['unknown']}")
         with _reading():
             resume: Resume
             if "in_pass" in state and not (ends_pass and "next_pass" in state):
@@ -52,7 +66,10 @@ def load(
             else:
                 resume = _NextPass(loader, state, is_empty=ends_pass == "empty")
             if sets_globals:
-                chance.restore_globals(resume.saved_globals)
+                restore_globals(resume.saved_globals)
+                for _ in range(skips_seeds if "torch" in resume.saved_globals else 0):
+                    shuffle.draw_seed(None)
+                resume.saved_globals = capture_globals(resume.saved_globals)
             return resume if resume.apply_now(loader) else None
     except Misfit as misfit:
         warn_misfit(misfit)
@@ -116,7 +133,7 @@ class Resume:
         unlike = Dice(loader).seeded_otherwise(dice)
         if unlike - {"generator"}:
             raise Misfit(f"it holds the generators of rank {self._saved['rank']}")
-        if not _is_only_counts(dice.get(SAMPLER_STATE)):
+        if not chance.is_only_counts(dice.get(SAMPLER_STATE)):
             raise Misfit(f"it holds the sampler state of rank {self._saved['rank']}")
         return without(dice, unlike)
 
@@ -128,13 +145,6 @@ class Resume:
         order = new_order(loader, progress := Progress())
         progress.base_seed = progress.pass_seed = shuffle.draw_seed(loader.generator)
         return new_order(loader, progress) if loader.num_workers else order
-
-
-def _is_only_counts(state: Any) -> bool:
-    """A position that means the same on every rank, unlike a list of indices or a generator."""
-    if isinstance(state, dict):
-        return all(map(_is_only_counts, state.values()))
-    return isinstance(state, int | float | str | None)
 
 
 class _NextPass(Resume):
@@ -152,7 +162,7 @@ class _NextPass(Resume):
         if stream is not None and state is not None and self._is_own_rank:
             chance.load_for_new_pass(stream, lambda: stream.load_state_dict(chance.frozen(state)))
         differing = without(self.saved_globals, chance.unmoved_globals(self.saved_globals))
-        self._globals_at_load = chance.capture_globals(differing)
+        self._globals_at_load = capture_globals(differing)
         return bool(differing) or self._is_empty or self._last_seed is not None
 
     def _make_order(self, loader: DataLoader) -> Order:
@@ -168,7 +178,7 @@ class _NextPass(Resume):
         if not left_alone:
             return self._new_pass(loader, seed)
         with sparing_generators():
-            chance.restore_globals({name: self.saved_globals[name] for name in left_alone})
+            restore_globals({name: self.saved_globals[name] for name in left_alone})
             order = self._new_pass(loader, seed)
             order.draw_first()
         return order
@@ -190,10 +200,7 @@ class _RestOfPass(Resume):
             before_first=self._for_this_rank(loader, at["before_first"]),
             sampler_state=at["sampler"],
             next_worker=at.get("next_worker", at["received"]),
-            streams={
-                worker: StreamPosition(batches, ended, pickle.dumps(state) if state else None)
-                for worker, batches, ended, state in at.get("streams", ())
-            },
+            streams=dict(_stream_positions(at)),
         )
         if not self._is_own_rank:
             if "batching" not in at:
@@ -209,11 +216,11 @@ class _RestOfPass(Resume):
             raise Misfit(
                 f"its streams are those of num_workers={at['workers']}, not {loader.num_workers}"
             )
-        if not self._is_own_rank and ("streams" in at or at["also_received"]):
+        if not self._is_own_rank and ("streams" in at or "drawn" in at or at["also_received"]):
             raise Misfit(f"it is the position of rank {self._saved['rank']} in a stream of its own")
 
     def apply_now(self, loader: DataLoader) -> bool:
-        if any(s.batches and not (s.state or s.ended) for s in self._progress.streams.values()):
+        if any(s.batches and not (s.saved or s.ended) for s in self._progress.streams.values()):
             warnings.warn(
                 f"{type(loader.dataset).__name__} has no state_dict and load_state_dict, so "
                 "the DataLoader resumes by reading and skipping the batches already received.",
@@ -225,21 +232,29 @@ class _RestOfPass(Resume):
         dice = Dice(loader)
         try:
             with sparing_generators(), _reading():
-                rest = self._rest(loader, dice)
+                rest = self._after_backlog(loader, self._rest(loader, dice))
         except Misfit as misfit:
             warn_misfit(misfit)
             return self._new_pass(loader)
         return Order(loader, self._progress, dice, rest)
+
+    def _after_backlog(self, loader: DataLoader, rest: Iterator[Any]) -> Iterator[Any]:
+        if "drawn" not in self._at:
+            return rest
+        drawn = [*self._at["drawn"], *(first := list(itertools.islice(rest, 1)))]
+        progress, sampler = self._progress, chance.in_step_sampler(loader)
+        progress.backlog = Backlog(sampler, progress.received, deque(drawn), is_complete=not first)
+        return itertools.chain(drawn, rest)
 
     def _rest(self, loader: DataLoader, dice: Dice) -> Iterator[Any]:
         progress, source = self._progress, torch_internals.index_sampler(loader)
         if (sampler := chance.self_resuming_sampler(loader)) is not None:
             dice.restore(self._now or progress.before_first or {})
             self._hand_position_to(sampler, loader)
-            return _with_first_drawn(iter(source))
+            return _with_first_drawn(shuffle.iterate(source))
         if progress.before_first is None:  # Nothing had been drawn from the sampler.
             dice.restore(progress.before_iter)
-            iterator = iter(source)
+            iterator = shuffle.iterate(source)
             dice.restore(without(self._now, progress.before_iter.keys() & {SAMPLER_STATE}))
             return iterator
         if self._now is not None:  # All had been received.
@@ -250,8 +265,8 @@ class _RestOfPass(Resume):
             if not progress.before_iter:
                 dice.restore(progress.before_first)
             chance.in_step_sampler(loader).load_state_dict(chance.frozen(progress.sampler_state))
-            return _with_first_drawn(iter(source))
-        iterator = iter(source)
+            return _with_first_drawn(shuffle.iterate(source))
+        iterator = shuffle.iterate(source)
         dice.restore(progress.before_first)
         if progress.received and "streams" not in self._at:
             self._skip_received(iterator)
@@ -273,6 +288,15 @@ class _RestOfPass(Resume):
         if not last or (self._is_own_rank and checkpoint.checksum(last[0]) != self._at["checksum"]):
             raise Misfit("the sampler does not repeat its order; seed it, or give it a state_dict")
         self._progress.last_indices = last[0]
+
+
+def _stream_positions(at: State) -> Iterator[tuple[int, StreamPosition]]:
+    replays = dict(at.get("replays", ()))
+    for worker, batches, ended, state in at.get("streams", ()):
+        saved = Saved(pickle.dumps(state) if state else None, batches - replays.get(worker, 0))
+        if not 0 <= saved.batches <= batches:
+            raise Misfit(f"it is damaged (its stream is at {batches}, from {saved.batches})")
+        yield worker, StreamPosition(batches, ended, saved if state or worker in replays else None)
 
 
 def _with_first_drawn(iterator: Iterator[Any]) -> Iterator[Any]:

@@ -8,7 +8,6 @@ from collections import deque
 from typing import Any
 
 from fastloader import _core
-from fastloader.pool.job import StreamPosition
 from fastloader.transport.delivery import Parcel
 
 
@@ -22,7 +21,7 @@ class Task:
         self.indices = indices
         self.worker = worker
         self.parcel: Parcel | None = None
-        self.stream: StreamPosition | None = None
+        self.stream: dict[str, Any] | None = None  # The fields of a StreamPosition that are new.
 
 
 class Schedule:

@@ -2,9 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fastloader.compat.frames import users_stack_level
 from fastloader.epoch import lightning_fit
 from fastloader.epoch.autotune import Tuner
 from fastloader.epoch.lanes import Lane, choose_lane, is_promised, is_tuned
@@ -13,6 +13,7 @@ from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Misfit, Resume, warn_misfit
 from fastloader.pool.crew import Crew
 from fastloader.pool.job import Job
+from fastloader.pool.repetition import Judge
 from fastloader.shortcuts.mechanism import Recogniser
 from fastloader.stats.recorder import Recorder
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()
+        self.recorder.repetition = Judge()
         self.crew = Crew(self.recorder)
         self.lookahead = Lookahead(self.recorder)
         self.progress: Progress | None = None
@@ -34,6 +36,12 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, ()  # A pickled or deep-copied loader starts workers of its own.
+
+    @property
+    def repetition(self) -> Judge:
+        """It is kept with the recorder, which is who hears the workers' notes."""
+        judge: Judge = self.recorder.repetition
+        return judge
 
     def take_resume(self, loader: "DataLoader") -> Resume | None:
         lightning_fit.before_iter(loader)
@@ -74,14 +82,13 @@ class Session:
         now = sys.modules["fastloader.data.native"].read_counters(loader.dataset)
         return {name: now[name] - before for name, before in self._reads_before.items()}
 
-    def stock_pass(self, loader: "DataLoader", reason: str, make: Callable[[], Any]) -> Any:
+    def leave_to_torch(self, loader: "DataLoader", reason: str) -> None:
         if loader.device is not None:
             raise ValueError(f"device= cannot be used here: {reason}, so torch runs the pass")
         if self.resume is not None:
             self.resume = None
             warn_misfit(Misfit(f"{reason}, so torch runs the pass"))
         self.recorder.describe_pool("torch", reason, loader.num_workers)
-        return make()
 
     def may_warn(self, topic: str) -> bool:
         return topic not in self._warned
@@ -89,7 +96,7 @@ class Session:
     def warn_once(self, topic: str, text: str) -> None:
         if self.may_warn(topic):
             self._warned.add(topic)
-            warnings.warn(text, stacklevel=4)
+            warnings.warn(text, stacklevel=users_stack_level())
 
     def close(self) -> None:
         self.crew.close()

@@ -1,19 +1,16 @@
 """The words for a worker that died or does not answer."""
 
-import reprlib
 from typing import Any
 
 from fastloader.epoch.schedule import Task
 from fastloader.pool.base import Pool
+from fastloader.pool.failures import short
 
 _FORK_REMEDY = (
     "It may be waiting for a lock or a thread pool that was copied by fork without the thread "
     'behind it. Create that object in the worker, or pass multiprocessing_context="spawn".'
 )
 _WAITING_FRAMES = ("threading.py", "concurrent/futures", "queue.py", "multiprocessing/pool.py")
-
-_short = reprlib.Repr()
-_short.maxlist = _short.maxtuple = 64
 
 
 def _loading(pool: Pool, task: Task | None, is_stream: bool) -> str:
@@ -26,8 +23,8 @@ def _loading(pool: Pool, task: Task | None, is_stream: bool) -> str:
     indices: Any = task.indices
     at = pool.sample_at(task.worker)
     if isinstance(indices, list) and 0 <= at < len(indices):
-        return f"was loading sample {_short.repr(indices[at])} of the batch {_short.repr(indices)}"
-    return f"was loading the indices {_short.repr(indices)}"
+        return f"was loading sample {short.repr(indices[at])} of the batch {short.repr(indices)}"
+    return f"was loading the indices {short.repr(indices)}"
 
 
 def describe_death(pool: Pool, worker: int, task: Task | None, is_stream: bool) -> str:

@@ -10,6 +10,9 @@ import threading
 import zipfile
 from typing import Any
 
+from fastloader.compat import cpython
+
+_LOCK = type(threading.RLock())
 _STREAMS = (io.FileIO, io.BufferedReader, io.TextIOWrapper)
 _DECOMPRESSORS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile)
 
@@ -33,7 +36,9 @@ def reduce(candidate: Any) -> Any:
     if kind in _DECOMPRESSORS:
         return _reduce_decompressor(candidate)
     if kind is zipfile.ZipFile and candidate.mode == "r":
-        return _blank_zip, (), {k: v for k, v in vars(candidate).items() if k != "_lock"}
+        members = vars(candidate)
+        locks = [name for name, value in members.items() if type(value) is _LOCK]
+        return _blank_zip, (locks,), {k: v for k, v in members.items() if k not in locks}
     return NotImplemented
 
 
@@ -87,7 +92,7 @@ def _closed(is_text: bool) -> Any:
 def _reduce_decompressor(stream: Any) -> Any:
     if stream.closed:
         return _closed, (False,)
-    source: Any = stream.fileobj if type(stream) is gzip.GzipFile else stream._fp
+    source: Any = stream.fileobj if type(stream) is gzip.GzipFile else cpython.source_of(stream)
     if stream.writable() or type(source) not in _STREAMS:
         return NotImplemented
     path = path_of(source.fileno(), os.fsdecode(source.name))
@@ -100,7 +105,7 @@ def _decompress_at(kind: Any, path: str, position: int) -> Any:
     return stream
 
 
-def _blank_zip() -> zipfile.ZipFile:
+def _blank_zip(locks: list[str]) -> zipfile.ZipFile:
     archive = zipfile.ZipFile.__new__(zipfile.ZipFile)
-    archive._lock = threading.RLock()  # type: ignore[attr-defined]
+    vars(archive).update({name: threading.RLock() for name in locks})
     return archive

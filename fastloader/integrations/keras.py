@@ -2,15 +2,13 @@
 
 import itertools
 import random
-import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import RandomSampler
 
-from fastloader.callers import callers
+from fastloader.compat import keras_internals
 from fastloader.loader import DataLoader
 
 try:
@@ -47,7 +45,7 @@ def from_pydataset(
     if shuffle and dataset.num_batches is None:
         raise ValueError("shuffle=True needs a PyDataset with a length, and this one is endless.")
     if num_workers is None:
-        workers = getattr(dataset, "_workers", 1)
+        workers = keras_internals.workers_of(dataset)
         num_workers = workers if workers > 1 else "auto"
     generator = options.pop("generator", None) or _private_generator()
     order = _Order(_Indices(dataset), generator if shuffle else None)
@@ -124,7 +122,7 @@ class _PyDatasetLoader(DataLoader[Any], PyDataset):
     def __getitem__(self, index: int) -> Any:
         if next(self._expected, None) != index:
             self._end_pass()
-            if (indices := _foresee(index)) is None:
+            if (indices := keras_internals.foresee(index)) is None:
                 return self.dataset[index]
             self.sampler.foreseen = indices
             try:
@@ -144,22 +142,3 @@ class _PyDatasetLoader(DataLoader[Any], PyDataset):
 
     def _end_pass(self) -> None:
         self._batches, self._expected = iter(()), iter(())
-
-
-def _foresee(index: int) -> Sequence[int] | None:
-    """The indices that Keras will ask for, from this one on. None if it is not in such a loop."""
-    for module, frame in callers(2):
-        if not module.startswith("keras.") or "generator" not in frame.f_code.co_name:
-            continue
-        names = frame.f_locals
-        step = getattr(names.get("self"), "_num_data_shards", 1)
-        if frame.f_code.co_name == "_infinite_generator":
-            return range(index, sys.maxsize, step)
-        if isinstance(order := names.get("indices"), list) and index in order:
-            return order[order.index(index) :: step]
-        warnings.warn(
-            "fastloader cannot tell in which order this version of Keras reads a PyDataset, so "
-            "batches are loaded one by one, without workers.",
-            stacklevel=2,
-        )
-    return None

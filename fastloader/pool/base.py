@@ -21,10 +21,12 @@ from fastloader import _core
 from fastloader._core import Kind
 from fastloader.pool.job import Job, PassPlan
 from fastloader.transport.delivery import Outlet
-from fastloader.transport.unpack import unpack
+from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
 
 # Ending a pass waits for the sample in hand. A worker that takes longer is replaced.
 END_WAIT_S = 3.0
+# Longer than a validation run between two epochs: memory that is given back is slow to get again.
+TRIM_AFTER_IDLE_S = 60.0
 _PLAIN_INDICES = frozenset({int, type(None)})
 
 open_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
@@ -58,7 +60,7 @@ class Pool(ABC):
         self._pid = os.getpid()
         self._listener = listener
         self._start_reason = "first use"
-        self._dispatcher = _core.Dispatcher(capacity, self.outlet.ring)
+        self._dispatcher = self._new_dispatcher()
         self._tokens = itertools.count(1)
         self._job: Job | None = None
         self._plan: PassPlan | None = None
@@ -127,6 +129,7 @@ class Pool(ABC):
 
     def open(self, job: Job, opening: Opening) -> bool:
         """Begin a pass and send its first tasks. Returns whether a guess had done that already."""
+        self.outlet.recycle()  # Or new workers would find the last pass's slots still taken.
         if self.guess is not None:
             if _is_same(self.guess, opening) and self._resume(job):
                 self.guess = None
@@ -180,21 +183,18 @@ class Pool(ABC):
             self._hear(pickle.loads(note.body))
         return dead
 
-    def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
-        return unpack(message.body, buffers, self.known_definitions)
+    def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
+        return unpack(body, slots, self.known_definitions)
 
     def recover(self, message: _core.Message, indices: Any) -> Any:
         """Raise the error that a worker reported, or return the batch after all."""
-        unpack(message.body, (), self.known_definitions).reraise()
+        unpack(message.body, NO_SLOTS, self.known_definitions).reraise()
 
     def has_begun(self, worker: int) -> bool:
         return self._dispatcher.began(worker)
 
     def sample_at(self, worker: int) -> int:
         return self._dispatcher.sample_at(worker)
-
-    def keep_ring_when_idle(self) -> None:
-        self._dispatcher.set_pinned()
 
     def end(self) -> None:
         """Returns when the workers have dropped their tasks and closed their files."""
@@ -214,8 +214,15 @@ class Pool(ABC):
         """Let all workers go. The next pass starts others, on the same ring."""
         if self.size and not self.closed:
             self._dismiss(wait_s=0)
-            self._start_reason = reason
-            self._dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
+            self._start_over(reason)
+
+    def _start_over(self, reason: str) -> None:
+        self.size, self._start_reason, self._dispatcher = 0, reason, self._new_dispatcher()
+
+    def _new_dispatcher(self) -> _core.Dispatcher:
+        dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
+        dispatcher.trim_ring_after(TRIM_AFTER_IDLE_S)
+        return dispatcher
 
     def abort(self, reason: str) -> None:
         """Dismiss workers that will not go by themselves."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastloader.pool.base import END_WAIT_S, Listener, Pool, open_pools
+from fastloader.pool.exit import see_threads_out
 from fastloader.pool.job import Job
 
 _MAX_IDLE_POOLS = 3
@@ -23,6 +24,11 @@ class Spec:
     capacity: int
     keeps: bool
     is_promised: bool  # The user has promised that nothing changes between passes.
+
+    @property
+    def has_own_copies(self) -> bool:
+        """Of the dataset, in each worker."""
+        return self.lane not in ("native", "thread")
 
     @property
     def pickles_job(self) -> bool:
@@ -159,3 +165,4 @@ def _close_all(pools: list[Pool]) -> None:
 def _close_at_exit() -> None:
     for pool in list(open_pools):
         pool.close(wait_s=0.04)
+    see_threads_out()

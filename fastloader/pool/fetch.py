@@ -6,7 +6,10 @@ from time import perf_counter
 from typing import Any
 
 from fastloader import _core
+from fastloader.generator_states import restore_globals
+from fastloader.pool import failures
 from fastloader.pool.job import Job, StreamPosition
+from fastloader.pool.stream_states import GENERATORS, Saved, StateKeeper
 
 
 class Cancelled(Exception):
@@ -25,20 +28,31 @@ class Fetcher:
             return batch
         samples = self._samples(indices, timing)
         fetched = perf_counter()
-        batch = self._job.collate_fn(samples)
+        try:
+            batch = self._job.collate_fn(samples)
+        except Exception as error:
+            if not self._job.iterable:
+                failures.note_indices(error, "collating", indices, self._job.batched)
+            raise
         timing.fetch_s, timing.collate_s = fetched - started, perf_counter() - fetched
         return batch
 
     def _samples(self, indices: Any, timing: _core.Timing) -> Any:
         dataset = self._job.dataset
-        if not self._job.batched:
-            return dataset[indices]
-        if getattr(dataset, "__getitems__", None):
-            return dataset.__getitems__(indices)
-        samples = _core.fetch_samples(dataset, indices, timing, self._port)
-        if samples is None:
-            raise Cancelled
-        return samples
+        samples: list[Any] | None = None
+        try:
+            if not self._job.batched:
+                return dataset[indices]
+            if getattr(dataset, "__getitems__", None):
+                return dataset.__getitems__(indices)
+            samples = []
+            if _core.fetch_samples(dataset, indices, samples, timing, self._port):
+                return samples
+        except Exception as error:
+            place = None if samples is None else len(samples)
+            failures.note_indices(error, "loading", indices, self._job.batched, place)
+            raise
+        raise Cancelled
 
 
 def is_stateful(candidate: object) -> bool:
@@ -49,56 +63,71 @@ def is_stateful(candidate: object) -> bool:
 class StreamFetcher(Fetcher):
     """For an iterable dataset. Its "indices" only say how many samples make a batch."""
 
-    def __init__(self, job: Job, port: _core.Port | None, start: StreamPosition) -> None:
+    def __init__(
+        self, job: Job, port: _core.Port | None, start: StreamPosition, is_fresh: bool
+    ) -> None:
+        """`is_fresh`: the dataset is a new copy, as a resumed program's worker would have it."""
         super().__init__(job, port)
-        self._batches, self._ended = start.batches, start.ended
-        self._to_skip = 0
-        saved = pickle.loads(start.state) if start.state else {}
-        if "dataset" in saved:
-            job.dataset.load_state_dict(saved["dataset"])
-            # At either end of a pass the state may mean "at the end of the last", and give one
-            # empty pass. That is taken here. If there is a sample instead, it is put back.
-            is_between = (start.ended or not start.batches) and "iterator" not in saved
-            if is_between and any(True for _ in job.dataset):
-                job.dataset.load_state_dict(pickle.loads(start.state or b"")["dataset"])
-        self._iterator = iter(job.dataset)
-        if "iterator" in saved:
-            self._iterator.load_state_dict(saved["iterator"])
-        if not saved:
-            self._to_skip = start.batches
+        self._start, self._batches, self._samples_given = start, start.batches, 0
+        saved = start.saved or Saved(None, 0)
+        self._to_skip = start.batches - saved.batches
+        self._ended = start.ended and not (start.saved and self._to_skip)  # The replay finds out.
+        self._counts_from_start = not saved.batches
+        self._iterator = self._open(saved)
         holders = {"dataset": job.dataset, "iterator": self._iterator}
         if self._iterator is job.dataset:
             holders = {"iterator": self._iterator}  # Loaded after __iter__, which may rewind it.
-        self._stateful = {name: holder for name, holder in holders.items() if is_stateful(holder)}
+        holders = {name: holder for name, holder in holders.items() if is_stateful(holder)}
+        anchor = saved if is_fresh or start.saved else None
+        self._keeper = StateKeeper(holders, anchor, port is not None) if holders else None
+        if anchor is None and port is not None:
+            self.position()  # Now, before a shuffle buffer has filled.
 
-    def position(self) -> StreamPosition:
-        state = None
-        if self._stateful and not self._to_skip:
-            # torch never asks for this, so a dataset that cannot answer must still load.
-            with contextlib.suppress(Exception):
-                states = {name: holder.state_dict() for name, holder in self._stateful.items()}
-                state = pickle.dumps(states)
-        return StreamPosition(self._batches, self._ended, state)
+    def _open(self, saved: Saved) -> Any:
+        dataset, states = self._job.dataset, pickle.loads(saved.state) if saved.state else {}
+        if "dataset" in states:
+            dataset.load_state_dict(states["dataset"])
+            # At either end of a pass the state may mean "at the end of the last", and give one
+            # empty pass. That is taken here. If there is a sample instead, it is put back.
+            is_between = (self._ended or not saved.batches) and "iterator" not in states
+            if is_between and any(True for _ in dataset):
+                dataset.load_state_dict(pickle.loads(saved.state or b"")["dataset"])
+        iterator = iter(dataset)
+        if "iterator" in states:
+            iterator.load_state_dict(states["iterator"])
+        restore_globals(states.get(GENERATORS, {}))
+        return iterator
+
+    def position(self, exact: bool = False) -> StreamPosition:
+        """Unless `exact`, a costly state may be that of an earlier batch."""
+        if self._to_skip:
+            return self._start
+        saved = self._keeper.latest(self._batches, exact) if self._keeper else None
+        return StreamPosition(self._batches, self._ended, saved)
 
     def _samples(self, indices: Any, timing: _core.Timing) -> Any:
+        started = perf_counter()
         while self._to_skip:
             self._to_skip -= 1
             with contextlib.suppress(Exception):  # It was raised when the batch was first due.
                 self._take(indices)
         self._batches += 1
-        return self._take(indices)
+        samples = self._take(indices)
+        if self._keeper:
+            self._keeper.add_work(perf_counter() - started)
+        return samples
 
     def _take(self, indices: Any) -> Any:
         if self._ended:
             raise StopIteration
         if not self._job.batched:
-            return next(self._iterator)
+            return self._next_sample()
         samples = []
         for _ in indices:
             if self._port and self._port.cancelled:
                 raise Cancelled
             try:
-                samples.append(next(self._iterator))
+                samples.append(self._next_sample())
             except StopIteration:
                 self._ended = True
                 break
@@ -106,8 +135,20 @@ class StreamFetcher(Fetcher):
             raise StopIteration
         return samples
 
+    def _next_sample(self) -> Any:
+        self._samples_given += 1
+        try:
+            return next(self._iterator)
+        except StopIteration:
+            raise
+        except Exception as error:
+            failures.note_stream(error, self._samples_given - 1, self._counts_from_start)
+            raise
 
-def make_fetcher(job: Job, port: _core.Port | None, start: StreamPosition | None) -> Fetcher:
-    return (
-        StreamFetcher(job, port, start or StreamPosition()) if job.iterable else Fetcher(job, port)
-    )
+
+def make_fetcher(
+    job: Job, port: _core.Port | None, start: StreamPosition | None, is_fresh: bool = False
+) -> Fetcher:
+    if job.iterable:
+        return StreamFetcher(job, port, start or StreamPosition(), is_fresh)
+    return Fetcher(job, port)

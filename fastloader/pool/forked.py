@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fastloader import _core, torch_internals
+from fastloader import _core
 from fastloader._core import Kind
+from fastloader.compat import cpython, thread_pools, torch_internals
 from fastloader.handles import hdf5
-from fastloader.pool import thread_pools
 from fastloader.pool.base import END_WAIT_S, Listener
 from fastloader.pool.hatchery import Egg, Hatchery
 from fastloader.pool.job import Job, Likeness, PassPlan
@@ -29,6 +29,7 @@ from fastloader.reuse import adapters, comparison, descriptors, settings, stale_
 from fastloader.reuse.comparison import Original
 from fastloader.reuse.leftovers import Baseline
 from fastloader.reuse.snapshot import Doubt, Snapshot
+from fastloader.transport.unpack import Slots
 
 _ADDED_LATE = "a worker was added or replaced during a pass"
 _BIRTH_POLL_S = 0.02
@@ -187,8 +188,8 @@ class ForkedPool(ProcessPool):
         if self.size:
             self._note_failure(reason)
             self._set_aside.append((self._dispatcher, self._workers))
-            self._workers, self.size, self._start_reason = {}, 0, reason
-            self._dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
+            self._workers = {}
+            self._start_over(reason)
 
     def _see_out_earlier_workers(self) -> None:
         while self._set_aside:
@@ -203,7 +204,7 @@ class ForkedPool(ProcessPool):
 
     def _launch_more(self, size: int) -> None:
         numbers = range(self.size, size)
-        if len(numbers) < 2:
+        if len(numbers) < 2 or cpython.hatching_obstacle():
             return super()._launch_more(size)
         workers: list[Worker] = []
         try:
@@ -214,7 +215,8 @@ class ForkedPool(ProcessPool):
                 with blocking(signal.valid_signals()):
                     hatchery = Hatchery(eggs)
                     for place, (number, worker) in enumerate(zip(numbers, workers, strict=True)):
-                        worker.process, self._workers[number] = hatchery.worker(place), worker
+                        worker.note_started(hatchery.worker(place))
+                        self._workers[number] = worker
                         self._dispatcher.watch(number, hatchery.pid)
                     self._unborn, self.size = {*numbers}, size
         finally:
@@ -230,6 +232,7 @@ class ForkedPool(ProcessPool):
     def _forking(self, size: int) -> Iterator[Callable[[int], Callable[[socket.socket], Host]]]:
         job, origin, starts_idle = self._job, self._origin, self._plan is None
         assert job is not None and origin is not None
+        thread_pools.warn_if_unknown()
         writable = hdf5.writable_files()
         hdf5.flush(writable)
         undo = self._undo.graph if isinstance(self._undo, Original) else self._undo
@@ -286,9 +289,9 @@ class ForkedPool(ProcessPool):
             self._see_out_earlier_workers()
         return dead
 
-    def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
+    def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
         self._has_loaded = True
-        return super().unpack(message, buffers, indices)
+        return super().unpack(body, indices, slots)
 
 
 class _ForkedHost(Host):

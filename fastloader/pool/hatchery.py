@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from fastloader import _core, resources
+from fastloader.compat import cpython
 from fastloader.reuse import descriptors
 
 # In the place of an exit code. The second has the error's number added.
@@ -145,7 +146,7 @@ class _Forker:
         if len(places) > 1:
             self.run(places)
         self._table[2 * places[0]] = os.getpid()  # Before its first message, whoever runs first.
-        os._exit(self._eggs[places[0]].process._bootstrap(parent_sentinel=self._sentinel))
+        os._exit(cpython.become(self._eggs[places[0]].process, self._sentinel))
 
     def _note_end(self, places: Sequence[int], pid: int, exitcode: int) -> None:
         """`pid` was the worker itself, or an assistant, which may have left some unforked."""

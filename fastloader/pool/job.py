@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from fastloader.pool.stream_states import Saved
 from fastloader.reuse.snapshot import Identity
 
 # Makes a whole batch from its indices, or returns None to leave it to the dataset and collate_fn.
@@ -63,7 +64,7 @@ class StreamPosition:
 
     batches: int = 0
     ended: bool = False
-    state: bytes | None = None  # Pickled, if the dataset or its iterator has a state_dict.
+    saved: Saved | None = None  # If the dataset or its iterator has a state_dict.
 
 
 @dataclass
@@ -76,6 +77,7 @@ class PassPlan:
     streams: dict[int, StreamPosition] = field(default_factory=dict)  # Where to resume.
     # How many workers can run at once, if they are to take turns over the first batches.
     cpus: int | None = None
+    watches_for_repetition: bool = field(default=False, compare=False)
 
 
 def derive_seed(seed: int, salt: int) -> int:

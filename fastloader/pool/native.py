@@ -2,22 +2,25 @@
 
 import ctypes
 import dataclasses
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from fastloader import _core, pass_seed, torch_internals
+from fastloader import _core, pass_seed
 from fastloader._core import Kind
 from fastloader.pool.base import Listener, Pool
+from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.transport.stacking import TORCH_DTYPES
-from fastloader.transport.unpack import copied_tensor, tensor_on
+from fastloader.transport.structure import to_numpy
+from fastloader.transport.unpack import Slots, copied_tensor, tensor_on
 
 
 class Source(Protocol):
@@ -34,7 +37,7 @@ class Source(Protocol):
 @dataclasses.dataclass
 class NativeJob(Job):
     native: Source | None = None
-    finish: Callable[[Any], Any] = lambda batch: batch  # What collate_fn adds to default_collate.
+    gives_arrays: bool = False  # Its collate_fn is numpy_collate.
 
 
 class NativePool(Pool):
@@ -82,10 +85,11 @@ class NativePool(Pool):
         for helper in helpers:
             self._dispatcher.send(helper, Kind.HELP, position, b"")
 
-    def unpack(self, message: _core.Message, buffers: list[Any], indices: Any) -> Any:
+    def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
         assert self._current is not None
         job, native = self._current
-        small, large, tensors = memoryview(message.body), iter(buffers), []
+        large = map(slots.for_array if job.gives_arrays else slots.for_tensor, itertools.count())
+        small, tensors = memoryview(body), []
         for dtype, sample_shape in native.fields:
             shape = (len(indices), *sample_shape)
             size_bytes = math.prod(shape) * dtype.itemsize
@@ -94,7 +98,8 @@ class NativePool(Pool):
                 small = small[size_bytes:]
             else:
                 tensors.append(tensor_on(next(large), 0, TORCH_DTYPES[dtype], shape))
-        return job.finish(native.assemble(tensors))
+        batch = native.assemble(tensors)
+        return to_numpy(batch) if job.gives_arrays else batch
 
     def recover(self, message: _core.Message, indices: Any) -> Any:
         """Fetch the batch through Python, which has the same values and the exact errors."""
@@ -104,7 +109,7 @@ class NativePool(Pool):
             return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
         except Exception:
             where = f"in DataLoader worker thread {message.worker}"
-            failure = torch_internals.ExceptionWrapper(where=where)
+            failure = Failure(where)
         finally:
             pass_seed.current.value = previous
         failure.reraise()

@@ -3,7 +3,7 @@
 import contextlib
 import faulthandler
 import io
-import multiprocessing.util
+import multiprocessing
 import os
 import pickle
 import select
@@ -12,16 +12,17 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from fastloader import _core, resources
 from fastloader._core import Kind
+from fastloader.compat import cpython
 from fastloader.pool.base import Listener, Pool
 from fastloader.pool.hatchery import Hatched
-from fastloader.pool.reaper import disown, reap
+from fastloader.pool.reaper import Child, reap
 from fastloader.pool.worker import Host, serve
 from fastloader.reuse import descriptors, unpickled
 
@@ -102,7 +103,7 @@ def flush_streams() -> None:
 
 
 def wind_up_process() -> None:
-    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+    cpython.run_finalizers()
     flush_streams()
     # The consumer goes on before this process is gone, and may open these files for writing.
     opened = descriptors.describe(descriptors.open_numbers())
@@ -115,6 +116,10 @@ class Worker:
     channel: socket.socket  # Carries descriptors to the worker.
     stacks: io.FileIO  # A pipe from it: a socket fills up after a few hundred small writes.
     close_their_ends: Callable[[], None]
+    child: Child = field(init=False)
+
+    def note_started(self, process: BaseProcess | Hatched) -> None:
+        self.process, self.child = process, Child(process)
 
     def close_our_ends(self) -> None:
         self.channel.close()
@@ -134,7 +139,7 @@ def see_out(dispatcher: _core.Dispatcher, workers: dict[int, Worker], wait_s: fl
             dispatcher.vacate(number)
 
     dispatcher.close()
-    reap([worker.process for worker in workers.values()], wait_s, take_back_slots)
+    reap([worker.child for worker in workers.values()], wait_s, take_back_slots)
 
 
 class ProcessPool(Pool):
@@ -163,7 +168,7 @@ class ProcessPool(Pool):
         """With a process that is yet to start."""
         if previous := self._workers.pop(worker, None):
             previous.hang_up()
-            reap([previous.process], 0, lambda: None)
+            reap([previous.child], 0, lambda: None)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             channel, their_channel = socket.socketpair()
             ours.enter_context(channel).setblocking(True)
@@ -193,7 +198,8 @@ class ProcessPool(Pool):
         try:
             with blocking([signal.SIGINT]):
                 process.start()
-                disown(process)
+                cpython.disown(process)
+                prepared.note_started(process)
                 self._workers[worker] = prepared
                 self._dispatcher.watch(worker, process.pid)
         finally:
@@ -231,15 +237,16 @@ class ProcessPool(Pool):
             time.sleep(0.002)
         if isinstance(process, Hatched) and (error := process.fork_error()):
             return f"DataLoader worker {worker} could not be forked: {error}"
-        status = process.exitcode
-        cause = f"with exit code {status}"
-        if status is not None and status < 0:
-            symbol = next((known.name for known in signal.Signals if known == -status), -status)
-            cause = f"and is killed by signal: {signal.strsignal(-status)} ({symbol})"
-            if -status == signal.SIGKILL:
-                cause += ", which is how the kernel ends a process when memory runs out"
-        name = f"DataLoader worker (pid {process.pid})"
-        return f"{name} exited unexpectedly {cause}. It was worker {worker}"
+        # Each begins as torch's does, since programs match on that.
+        name, status = f"DataLoader worker (pid {process.pid})", process.exitcode
+        if status is None or status >= 0:
+            return f"{name} exited unexpectedly with exit code {status}. It was worker {worker}"
+        symbol = next((known.name for known in signal.Signals if known == -status), -status)
+        text = f"{name} is killed by signal: {signal.strsignal(-status)}. "
+        text += f"It exited unexpectedly ({symbol})"
+        if -status == signal.SIGKILL:
+            text += ", which is how the kernel ends a process when memory runs out"
+        return f"{text}. It was worker {worker}"
 
     def stack(self, worker: int) -> str:
         """A crashed worker has left its stack already; a live one is asked."""

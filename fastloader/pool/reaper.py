@@ -1,7 +1,8 @@
 """Sees dismissed worker processes out, without making the training loop wait for them."""
 
 import contextlib
-import multiprocessing.process
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,19 +14,32 @@ from fastloader.pool.hatchery import Hatched
 _GRACE_S = 1.0
 
 
-def disown(process: BaseProcess) -> None:
-    """Hide a worker from multiprocessing's exit hook, which would wait while the kernel unmaps its
-    memory, and in a forked child would even end it. Workers follow their parent out by themselves.
-    """
-    multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+class Child:
+    """A started process. If Ctrl-C keeps it from `reap`, it goes there when it is dropped."""
+
+    def __init__(self, process: BaseProcess | Hatched) -> None:
+        self.process = process
+        self._parent = os.getpid()
+        self.is_reaped = False
+
+    def __del__(self) -> None:
+        if not self.is_reaped and self._parent == os.getpid():
+            self.is_reaped = True
+            _leave_to_thread([self.process], lambda: None)
 
 
-def reap(processes: list[BaseProcess | Hatched], wait_s: float, then: Callable[[], None]) -> None:
+def reap(children: list[Child], wait_s: float, then: Callable[[], None]) -> None:
     """Wait up to `wait_s` for the processes to end, and leave the rest to a thread."""
+    processes = [child.process for child in children]
     if _wait(processes, wait_s):
         then()
-        return
+    else:
+        _leave_to_thread(processes, then)
+    for child in children:
+        child.is_reaped = True
 
+
+def _leave_to_thread(processes: list[BaseProcess | Hatched], then: Callable[[], None]) -> None:
     def finish() -> None:
         if not _wait(processes, _GRACE_S):
             _wait(processes, 60, kills=True)
@@ -33,7 +47,8 @@ def reap(processes: list[BaseProcess | Hatched], wait_s: float, then: Callable[[
 
     # Refused while the interpreter exits. Workers then follow their parent out on their own.
     with contextlib.suppress(RuntimeError):
-        threading.Thread(target=finish, name="fastloader-reaper", daemon=True).start()
+        if not sys.is_finalizing():
+            threading.Thread(target=finish, name="fastloader-reaper", daemon=True).start()
 
 
 def _wait(processes: list[BaseProcess | Hatched], timeout_s: float, kills: bool = False) -> bool:
@@ -51,9 +66,14 @@ def _wait(processes: list[BaseProcess | Hatched], timeout_s: float, kills: bool 
 
 
 def _is_reaped(process: BaseProcess | Hatched) -> bool:
-    if process.exitcode is None:
-        return False
     if isinstance(process, Hatched):
-        return not process.hatchery.is_done() or process.hatchery.exitcode is not None
-    process.close()
+        hatchery = process.hatchery
+        has_ended = process.exitcode is not None
+        return has_ended and (not hatchery.is_done() or hatchery.exitcode is not None)
+    try:
+        if process.exitcode is None:
+            return False
+        process.close()
+    except ValueError:  # An interrupted `reap` has closed it.
+        pass
     return True

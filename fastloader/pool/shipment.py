@@ -9,29 +9,31 @@ import ast
 import functools
 import importlib
 import io
+import linecache
+import marshal
 import mmap
-import multiprocessing.context
 import multiprocessing.heap
 import os
 import pickle
 import sys
 import threading
-from collections import ChainMap
 from collections.abc import Sequence
-from multiprocessing.reduction import DupFd, ForkingPickler
-from types import FunctionType, ModuleType
-from typing import Any, ClassVar
+from multiprocessing.reduction import DupFd
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from fastloader import _core
+from fastloader.compat import cpython
 from fastloader.handles.reopen import Reopener
 from fastloader.pool.job import Job
-from fastloader.reuse.origin import is_written_in_python
+from fastloader.reuse.origin import CACHED_FUNCTION, is_written_in_python
+from fastloader.transport import blame
+from fastloader.transport.pack import registered_reducers
 
 _ALIGNMENT = 64
-_CACHED_FUNCTION = type(functools.cache(print))
 _Extent = tuple[int, int]
 _arrived = threading.local()
 
@@ -43,23 +45,39 @@ class Shipment:
         stream = io.BytesIO()
         # Its memo keeps alive the objects that own the descriptors.
         self._pickler = _Pickler(stream, buffers)
-        # Locks, queues and shared values agree to be pickled only while a process is starting.
-        context: Any = multiprocessing.context
-        previous = context.get_spawning_popen()
-        context.set_spawning_popen(_Starting(self.descriptors))
-        try:
-            self._pickler.dump(job)
+        with cpython.as_if_starting(_Starting(self.descriptors)):
+            try:
+                self._pickler.dump(job)
+            except Exception as error:
+                _explain(error, self._pickler.latest, job)
+                raise
             self.by_value = list(self._pickler.by_value)
             self.named = list(self._pickler.named)  # What a worker will import, in that order.
-            self._pickler.dump(self.by_value)
-        finally:
-            context.set_spawning_popen(previous)
+            self._pickler.dump((self.by_value, _sources_of(self._pickler.code_files)))
         self._file = _core.anonymous_file("fastloader-dataset")
         self.descriptors.append(self._file.fileno())
         self.extents = _write(
             self._file.fileno(), [stream.getbuffer(), *(b.raw() for b in buffers)]
         )
         stream.truncate(0)
+
+
+def _explain(error: Exception, culprit: object, job: Job) -> None:
+    """The type stays torch's, and so does the start of the message."""
+    roots = {"dataset": job.dataset, "collate_fn": job.collate_fn}
+    roots["worker_init_fn"] = job.worker_init_fn
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (
+            f"{error.args[0].rstrip('.')}. The cause is {blame.name_of(culprit, roots)}, which "
+            "workers that are not forked must be sent. Have each worker make its own, with "
+            "fastloader.LazyHandle(function, *arguments) in its place, or leave it out in "
+            "__getstate__.",
+        )
+
+
+def _sources_of(names: set[str]) -> dict[str, list[str]]:
+    """The lines of code that is in no file, as a notebook's is not."""
+    return {name: linecache.getlines(name) for name in names if not os.path.isfile(name)}
 
 
 def _write(descriptor: int, parts: Sequence[memoryview]) -> list[_Extent]:
@@ -86,7 +104,10 @@ def unship(extents: Sequence[_Extent], descriptors: list[int]) -> tuple[Job, lis
     unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
     _arrived.descriptors = descriptors
     job = unpickler.load()
-    return job, unpickler.load(), unpickler.imported
+    by_value, sources = unpickler.load()
+    for name, lines in sources.items():
+        linecache.cache[name] = sum(map(len, lines)), None, lines, name
+    return job, by_value, unpickler.imported
 
 
 class _Descriptor:
@@ -113,25 +134,21 @@ class _Starting:
 
 
 class _Pickler(cloudpickle.Pickler):
-    dispatch_table: ClassVar[Any] = ChainMap(
-        ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
-        # Not its reducer for open text files, which sends their whole content as a StringIO.
-        {
-            kind: reducer
-            for kind, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
-            if kind is not io.TextIOWrapper
-        },
-        cloudpickle.Pickler.dispatch_table.maps[1],
-    )
-
     def __init__(self, stream: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        # Not cloudpickle's reducer for open text files, which sends their content as a StringIO.
+        by_value = dict(cloudpickle.Pickler.dispatch_table)
+        del by_value[io.TextIOWrapper]
+        self.code_files: set[str] = set()
+        by_value[CodeType] = functools.partial(_reduce_code, self.code_files)
+        self.dispatch_table = {**by_value, **registered_reducers()}
         super().__init__(stream, 5, buffer_callback=buffers.append)
         self.by_value: list[Any] = []
         self.named: dict[tuple[str, str], None] = {}
+        self.latest: Any = None
         self._reopener = Reopener()
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        self.latest, kind = obj, type(obj)
         if kind is FunctionType or issubclass(kind, type):
             reduced = NotImplemented if _main_defines(obj) else super().reducer_override(obj)
             if reduced is not NotImplemented and (home := _home_of_compiled_class(obj)):
@@ -143,13 +160,19 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         if kind is ModuleType:
             self.named[obj.__name__, ""] = None
-        elif kind is _CACHED_FUNCTION and hasattr(obj, "__qualname__"):
+        elif kind is CACHED_FUNCTION and hasattr(obj, "__qualname__"):
             self.named[obj.__module__, obj.__qualname__] = None
         if kind is np.ndarray and _changes_on_the_way(obj):
             return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if kind is multiprocessing.heap.Arena:
             return _map_arena, (obj.size, DupFd(obj.fd))
         return self._reopener.reduce(obj)
+
+
+def _reduce_code(files: set[str], code: CodeType) -> Any:
+    """cloudpickle drops the file's name, without which a traceback cannot show the line."""
+    files.add(code.co_filename)
+    return marshal.loads, (marshal.dumps(code),)
 
 
 def _home_of_compiled_class(kind: Any) -> str | None:
@@ -161,9 +184,8 @@ def _home_of_compiled_class(kind: Any) -> str | None:
         for name, module in list(sys.modules.items())
         if getattr(module, "__dict__", {}).get(kind.__name__) is kind and not name.startswith("__")
     ]
-    return (
-        homes[0] if homes else None
-    )  # The first imported is the one that the others took it from.
+    # The first imported is the one that the others took it from.
+    return homes[0] if homes else None
 
 
 def _member_of(module_name: str, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Workers under spawn and forkserver: the interpreters are kept, and the job is sent anew."""
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -12,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastloader._core import Kind
+from fastloader.compat import cpython
 from fastloader.pool.base import Listener
 from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.pool.process import ProcessPool, flush_streams, wind_up_process
@@ -189,7 +189,7 @@ class _SpawnedHost(Host):
     def wind_up(self) -> None:
         self._undo = []
         gc.collect()  # A file that the dataset opened is flushed when it goes.
-        atexit._run_exitfuncs()
+        cpython.run_exit_hooks()
         wind_up_process()
 
 

@@ -1,17 +1,18 @@
 """The thread lane: Python threads that share the parent's dataset."""
 
 import pickle
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from fastloader._core import Kind
+from fastloader.compat import cpython
 from fastloader.pool.base import Listener, Pool
+from fastloader.pool.exit import worker_threads
 from fastloader.pool.job import Job, PassPlan
 from fastloader.pool.worker import Host, Tell, serve
+from fastloader.transport.unpack import Handover
 
 
 class _ThreadHost(Host):
@@ -19,6 +20,7 @@ class _ThreadHost(Host):
 
     def __init__(self) -> None:
         self.job: Job | None = None
+        self.handover: Handover = Handover()
 
     def enter(self, parcel: None, tell: Tell) -> tuple[Job, Sequence[Any]]:
         if self.job is None:
@@ -41,10 +43,17 @@ class ThreadPool(Pool):
         super()._drop_job()
         self._host.job = None
 
+    def _handshake(self, kind: Kind, body: bytes, timeout_s: float | None) -> str | None:
+        try:
+            return super()._handshake(kind, body, timeout_s)
+        finally:
+            self._host.handover.clear()  # That of the batches which were just discarded.
+
     def _launch(self, worker: int) -> None:
         arguments = self._dispatcher.local_port(worker), worker, self._host
         name = f"fastloader-worker-{worker}"
         self._threads.append(threading.Thread(target=serve, args=arguments, name=name, daemon=True))
+        worker_threads.add(self._threads[-1])
         self._threads[-1].start()
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
@@ -59,5 +68,4 @@ class ThreadPool(Pool):
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def stack(self, worker: int) -> str:
-        frame = sys._current_frames().get(self._threads[worker].ident or 0)
-        return "".join(traceback.format_stack(frame)).rstrip() if frame else ""
+        return cpython.stack_of(self._threads[worker])

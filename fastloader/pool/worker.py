@@ -4,7 +4,6 @@ import dataclasses
 import math
 import pickle
 import random
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,15 +14,20 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from fastloader import _core, pass_hooks, pass_seed, torch_internals
+from fastloader import _core, pass_hooks, pass_seed
 from fastloader._core import Kind
+from fastloader.compat import torch_internals
 from fastloader.handles import lazy
+from fastloader.pool import repetition
+from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
 from fastloader.pool.job import Job, PassPlan, derive_seed
 from fastloader.pool.pace import Pace
+from fastloader.pool.stream_states import Saved
 from fastloader.reuse.origin import only_seeds
 from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
+from fastloader.transport.unpack import Handover
 
 # How often an idle worker asks its host whether it is still wanted.
 _IDLE_CHECK_S = 30.0
@@ -36,6 +40,7 @@ class Host:
 
     is_thread = False
     idle_limit_s = math.inf
+    handover: Handover | None = None
 
     def enter(self, parcel: Any, tell: Tell) -> tuple[Job, Sequence[Any]]:
         """Returns the job, and the classes and functions that came with it by value."""
@@ -147,14 +152,14 @@ class _Shift:
         self._fetcher: Fetcher | None = None
         self._start_error: bytes | None = None
         self._reported = False
-        self._plan = plan
+        self._plan, self._tell = plan, tell
         try:
             job, known_definitions = host.enter(parcel, tell)
-            self._packer = Packer(port, known_definitions)
+            self._packer = Packer(port, known_definitions, host.handover)
             self._job = self._prepare(job, tell)
         except Exception:
             self._start_error = self._describe_error()
-        self.rewind(self._plan)
+        self.rewind(plan, is_first=True)
 
     def _prepare(self, job: Job, tell: Tell) -> Job:
         plan, stacker = self._plan, self._packer.stacker
@@ -194,14 +199,20 @@ class _Shift:
             job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules))
         return job
 
-    def rewind(self, plan: PassPlan) -> None:
+    def rewind(self, plan: PassPlan, is_first: bool = False) -> None:
         self._plan, self._reported, self._fetcher = plan, False, None
+        self._watch: repetition.Watch | None = None
+        self._last_sent: Saved | None = None
         pass_seed.current.value = plan.pass_seed
-        if self._job is not None:
-            try:
-                self._fetcher = make_fetcher(self._job, self._port, plan.streams.get(self._worker))
-            except Exception:
-                self._start_error = self._describe_error()
+        if self._job is None:
+            return
+        if plan.watches_for_repetition and self._worker < repetition.WATCHED_WORKERS:
+            self._watch = repetition.Watch(self._job.dataset, plan.is_stream, plan.pass_seed)
+        try:
+            start = plan.streams.get(self._worker)
+            self._fetcher = make_fetcher(self._job, self._port, start, is_first)
+        except Exception:
+            self._start_error = self._describe_error()
 
     def work(self, position: int, body: bytes) -> None:
         port, timing = self._port, _core.Timing()
@@ -225,6 +236,7 @@ class _Shift:
                 raise
             if self._plan.is_stream and isinstance(error, StopIteration):
                 self._reported = True
+                self._end_watch()
                 port.send(Kind.EXHAUSTED, position, b"", [], timing)
             else:
                 port.send(Kind.ERROR, position, self._describe_error(), [], timing)
@@ -236,40 +248,59 @@ class _Shift:
     ) -> tuple[bytes, list[_core.Lease]]:
         batch = fetcher.fetch(indices, timing)
         started = perf_counter()
+        if type(batch) is Compact:
+            body, slots = batch.body, list[_core.Lease]()
+        else:
+            self._take(batch)
+            del batch  # finish() asks whether anything else still holds its tensors.
+            body, slots = self._packer.finish()
+        if self._watch and self._watch.add_batch(body, slots):
+            self._end_watch()
         if isinstance(fetcher, StreamFetcher):
-            at = fetcher.position()
-            batch = batch, (at.batches, at.ended, at.state)
-        elif type(batch) is Compact:
-            return batch.body, []
+            body = pickle.dumps((body, self._stream_news(fetcher)), 5)
+        timing.pack_s = perf_counter() - started
+        return body, slots
+
+    def _take(self, batch: Any) -> None:
         try:
             self._packer.take(batch)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise pickle.PicklingError(
-                f"The batch cannot be pickled, so it cannot leave the worker: {error}"
+                f"The batch cannot be pickled, so it cannot leave the worker: {error}. The cause "
+                f"is {self._packer.name_unpicklable(batch)}. Return plain data in its place, or "
+                "pass num_workers=0."
             ) from error
-        del batch  # finish() asks whether anything else still holds its tensors.
-        reply = self._packer.finish()
-        timing.pack_s = perf_counter() - started
-        return reply
+
+    def _stream_news(self, fetcher: StreamFetcher) -> dict[str, Any]:
+        """The fields of the stream's position. A costly state is sent only once."""
+        at = fetcher.position()
+        news = {"batches": at.batches, "ended": at.ended, "saved": at.saved}
+        if at.saved is not None and at.saved is self._last_sent:
+            del news["saved"]
+        self._last_sent = at.saved
+        return news
+
+    def _end_watch(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            self._tell(watch.fingerprints)
 
     def _describe_error(self) -> bytes:
         lane = "thread" if self._is_thread else "process"
-        wrapper = torch_internals.ExceptionWrapper(
-            sys.exc_info(), where=f"in DataLoader worker {lane} {self._worker}"
-        )
+        failure = Failure(f"in DataLoader worker {lane} {self._worker}")
         # A class that the consumer cannot look up arrives as its nearest base that it can.
-        bases = [kind for kind in wrapper.exc_type.__mro__ if issubclass(kind, Exception)]
+        bases = [kind for kind in failure.wrapper.exc_type.__mro__ if issubclass(kind, Exception)]
         for kind in bases or [RuntimeError]:
-            wrapper.exc_type = kind
+            failure.wrapper.exc_type = kind
             with suppress(pickle.PicklingError, AttributeError):
-                self._packer.take(wrapper)
+                self._packer.take(failure)
                 break
         return self._packer.finish()[0]
 
     def close(self) -> str | None:
         """Returns why the worker is not fit for another pass, if so."""
-        self._fetcher = self._job = None
-        self._packer.close()
+        self._fetcher = self._job = self._watch = self._last_sent = None
+        self._packer.discard()
         pass_seed.current.value = None
         try:
             self._cleanup.close()

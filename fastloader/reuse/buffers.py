@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader import _core, resources, torch_internals
+from fastloader import _core, resources
+from fastloader.compat import torch_internals
 from fastloader.reuse.snapshot import Identity, Read, Spot
 from fastloader.transport.pack import span_bytes
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastloader.generator_states import get_state, set_state
 from fastloader.reuse.snapshot import Identity, Spot
 
 TYPES = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
@@ -18,26 +19,11 @@ _RESEEDED = (
 
 
 def _state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, random.Random):
-        state: Any = random.Random.getstate(generator)
-    elif isinstance(generator, np.random.RandomState):
-        state = generator.get_state(legacy=False)
-    else:
-        state = generator.state
-    return pickle.dumps(state)
+    return pickle.dumps(get_state(generator))
 
 
 def _set_state(generator: Any, saved: bytes) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
-    elif isinstance(generator, random.Random):
-        random.Random.setstate(generator, pickle.loads(saved))
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(pickle.loads(saved))
-    else:
-        generator.state = pickle.loads(saved)
+    set_state(generator, pickle.loads(saved))
 
 
 def seed_from_entropy(generator: Any) -> None:

@@ -1,13 +1,11 @@
 """What a pass can leave in a worker process, beyond changed objects."""
 
-import atexit
 import gc
 import multiprocessing.resource_sharer
-import multiprocessing.util
 import sys
 import threading
-from typing import Any
 
+from fastloader.compat import cpython
 from fastloader.reuse import descriptors, origin, settings
 from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.origin import Origin
@@ -17,23 +15,21 @@ _users_exit_hooks: list[object] = []
 
 def note_users_exit_hooks() -> None:
     """In a spawned worker, where atexit hooks run. Libraries add theirs as they are imported."""
-    register = atexit.register
 
-    def register_and_note(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if origin.of_module(sys._getframe(1).f_globals.get("__name__")) is Origin.USER:
-            _users_exit_hooks.append(function)
-        return register(function, *args, **kwargs)
+    def note(module: str) -> None:
+        if origin.of_module(module) is Origin.USER:
+            _users_exit_hooks.append(module)
 
-    atexit.register = register_and_note
+    cpython.watch_exit_hooks(note)
 
 
 def _exit_hooks() -> int:
-    finalizers = multiprocessing.util._finalizer_registry  # type: ignore[attr-defined]
-    return len(_users_exit_hooks) + sum(priority is not None for priority, _ in list(finalizers))
+    return len(_users_exit_hooks) + cpython.finalizers_due_at_exit()
 
 
 def _runs_users_code(thread: threading.Thread) -> bool:
-    target = getattr(thread, "_target", None) or type(thread)
+    """Also where that cannot be told."""
+    target = cpython.target_of(thread)
     return origin.of_module(getattr(target, "__module__", None)) is Origin.USER
 
 

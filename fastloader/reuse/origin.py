@@ -30,6 +30,7 @@ _SEEDING_FUNCTIONS = frozenset(
     }
 )
 
+CACHED_FUNCTION = type(functools.cache(print))
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
 
 

@@ -1,6 +1,5 @@
 """Process-wide settings that a new worker takes from its parent."""
 
-import _signal
 import logging
 import os
 import resource
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader import torch_internals
+from fastloader.compat import cpython, torch_internals
 
 Settings = dict[str, Any]
 
@@ -20,13 +19,6 @@ _LIMITS = sorted({value for name, value in vars(resource).items() if name.starts
 # A worker sets these for itself, whatever the parent does with them.
 _WORKERS_OWN_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGURG}
 _INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - _WORKERS_OWN_SIGNALS))
-# Not signal.getsignal, which takes twenty times as long to make an enum of the answer.
-_handler_of = _signal.getsignal
-
-
-def _environment() -> dict[Any, Any]:
-    # The undecoded table: copying os.environ itself takes a hundred times as long.
-    return dict(getattr(os.environ, "_data", os.environ))
 
 
 def _directory() -> str | None:
@@ -59,17 +51,17 @@ def _umask() -> bytes:
 
 def handled_signals() -> set[int]:
     """Those with a handler that is written in Python."""
-    return {number for number in _INHERITED_SIGNALS if callable(_handler_of(number))}
+    return {number for number in _INHERITED_SIGNALS if callable(cpython.handler_of(number))}
 
 
 def _signal_actions() -> list[Any]:
     """Which handler does not matter: a worker runs none that its snapshot does not cover."""
-    return [callable(action) or action for action in map(_handler_of, _INHERITED_SIGNALS)]
+    return [callable(action) or action for action in map(cpython.handler_of, _INHERITED_SIGNALS)]
 
 
 def inherited_by_spawn() -> Settings:
     return {
-        "the environment": _environment(),
+        "the environment": cpython.environment(),
         "the working directory": _directory(),
         "sys.path": list(sys.path),
         "sys.argv": list(getattr(sys, "argv", ())),

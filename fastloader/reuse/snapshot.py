@@ -122,7 +122,8 @@ class Snapshot:
             return None
         if entry >= min(len(self.tape), len(earlier.tape)):
             return "the dataset"
-        if earlier.tape.count_of(entry) + self.tape.count_of(entry) > _NAMED_ITEMS:
+        is_alike = earlier._form(entry) == self._form(entry)
+        if not is_alike or earlier.tape.count_of(entry) + self.tape.count_of(entry) > _NAMED_ITEMS:
             return self._entry_label(entry)
         return self._changed_name(entry, earlier.tape.items(entry, False))
 
@@ -199,6 +200,11 @@ class Snapshot:
     def _entry_label(self, entry: int) -> str:
         about = self.about.get(entry)
         return (about and about.title) or self.label(self.tape.node_of(entry))
+
+    def _form(self, entry: int) -> tuple[Aspect, Layout | None]:
+        """Two snapshots' entries of one number may be records of different things."""
+        about = self.about.get(entry)
+        return self.tape.aspect_of(entry), about.layout if about else None
 
     def _layout(self, entry: int) -> Layout:
         if entry in self.about:

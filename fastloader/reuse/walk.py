@@ -27,6 +27,7 @@ import torch
 from numpy.lib.npyio import NpzFile
 
 from fastloader._core import Aspect, Plan, Tape
+from fastloader.compat import cpython
 from fastloader.handles import hdf5
 from fastloader.reuse import adapters, buffers, code, files, generators, origin
 from fastloader.reuse.libraries import TRUSTED
@@ -58,7 +59,6 @@ _CONSTANTS = (
 )
 # Their instances live in shared memory.
 _SHARED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize")
-_CACHED_FUNCTION = type(functools.lru_cache(print))
 _STATEFUL = (threading.local, io.IOBase, np.random.Generator, *generators.TYPES)
 
 
@@ -188,8 +188,7 @@ def _visit_adapted(adapter: Visitor, module_name: str, spot: Spot, node: Any) ->
 
 
 def _visit_shared(spot: Spot, node: Any) -> None:
-    # `_wrapper` is what multiprocessing's RawValue and RawArray carry.
-    if origin.module_of(type(node)) in _SHARED_MODULES or hasattr(node, "_wrapper"):
+    if origin.module_of(type(node)) in _SHARED_MODULES or cpython.is_shared_value(node):
         spot.probe(Identity)
     else:
         _visit_opaque(spot, node)
@@ -199,8 +198,12 @@ def _visit_logger(spot: Spot, _: logging.Logger) -> None:
     spot.probe(lambda it: (it.name, it.level, it.disabled, [*map(id, it.handlers)]))
 
 
+def _is_standard_stream(node: object) -> bool:
+    return node is sys.stdout or node is sys.stderr
+
+
 def _visit_stream(spot: Spot, stream: Any) -> None:
-    if stream is sys.stdout or stream is sys.stderr:
+    if _is_standard_stream(stream):
         spot.probe(Identity)
     else:
         files.visit_stream(spot, stream)
@@ -227,7 +230,7 @@ def _public_items(node: Any) -> list[Any]:
 
 def _visit_opaque(spot: Spot, node: Any) -> None:
     kind = type(node)
-    if node is sys.stdout or node is sys.stderr:
+    if _is_standard_stream(node):
         spot.probe(Identity)
     elif callable(node) and hasattr(node, "__qualname__") and "weak" not in origin.module_of(kind):
         code.visit_compiled_function(spot, node)
@@ -310,5 +313,5 @@ _EXACT: dict[type, _Treatment] = {
     types.MethodType: _Treatment(_parts("__func__", "__self__")),
     types.FunctionType: _Treatment(code.visit_function),
     types.CellType: _Treatment(code.visit_cell),
-    _CACHED_FUNCTION: _Treatment(code.visit_cached_function),
+    origin.CACHED_FUNCTION: _Treatment(code.visit_cached_function),
 }

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
-from fastloader import _core, torch_internals
+from fastloader import _core
+from fastloader.compat import torch_internals
 from fastloader.pool.job import BatchMaker, Job
 from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
 from fastloader.transport.stacking import is_plain

@@ -23,7 +23,10 @@ class Recorder:
         self.shortcuts: dict[str, str] = {}
         self.passes_loaded_ahead = self.wrong_guesses = 0
         self.lookahead_obstacle = ""
-        self.lane, self.lane_detail, self.workers, self.pinning = "not started", "", 0, "off"
+        self.lane, self.lane_detail, self.workers = "not started", "", 0
+        self.pinned: Counter[str] = Counter()  # By why it took a copy, which is "" if it did not.
+        self.copied: Counter[str] = Counter()
+        self.repetition: Any = None  # What judges the workers' fingerprints.
 
     def add_work(self, timing: _core.Timing, indices: Any) -> None:
         fetch_s, collate_s = timing.fetch_s, timing.collate_s
@@ -34,12 +37,17 @@ class Recorder:
         if fetch_s > self._slowest_threshold_s:
             self._note_slow(timing, indices)
 
-    def add_first_wait(self, wait_s: float, pinning: str) -> None:
+    def add_first_wait(self, wait_s: float) -> None:
         """Of the wait for a pass's first batch, what loading that batch took is not start-up."""
         work_s = min(wait_s, self.recent_work_s[-1] if self.recent_work_s else 0.0)
         self.wait_s += work_s
         self.startup_s += wait_s - work_s
-        self.pinning = pinning
+
+    def note_pinned(self, why_copied: str) -> None:
+        self.pinned[why_copied] += 1
+
+    def note_copied(self, reason: str) -> None:
+        self.copied[reason] += 1
 
     def note_start(self, reason: str) -> None:
         is_listed = reason in self.starts or len(self.starts) < _REASONS_KEPT

@@ -36,6 +36,7 @@ class Stats:
     shortcuts: dict[str, str]
     passes_loaded_ahead: int
     lookahead: str
+    copied_batches: dict[str, int]
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -63,6 +64,8 @@ class Stats:
         yield "the work", times("fetch", "collate", "transfer")
         yield "lane", f"{self.lane}{detail}, {self.num_workers} workers"
         yield "ring", f"{self.ring_bytes / 2**20:,.1f} MiB, pinning {self.pinning}"
+        for reason, count in self.copied_batches.items():
+            yield "copied off it", f"{count:,} batches: {reason}"
         if self.slowest_samples:
             slowest = [f"{index} ({took * 1e3:.3g} ms)" for index, took in self.slowest_samples]
             yield "slowest samples", ", ".join(slowest)
@@ -99,7 +102,7 @@ def report(recorder: Recorder, ring_bytes: int, reads: Mapping[str, int] | None)
         lane=recorder.lane,
         lane_detail=recorder.lane_detail,
         num_workers=recorder.workers,
-        pinning=recorder.pinning,
+        pinning=_pinning(recorder),
         worker_starts=recorder.starts.total(),
         refreshes={
             why: count for why, count in recorder.starts.most_common() if why != "first use"
@@ -107,8 +110,19 @@ def report(recorder: Recorder, ring_bytes: int, reads: Mapping[str, int] | None)
         shortcuts=dict(recorder.shortcuts),
         passes_loaded_ahead=recorder.passes_loaded_ahead,
         lookahead=_lookahead(recorder),
+        copied_batches=dict(recorder.copied),
     )
     return dataclasses.replace(stats, advice=_advice(stats))
+
+
+def _pinning(recorder: Recorder) -> str:
+    in_place, total = recorder.pinned[""], recorder.pinned.total()
+    if in_place == total:
+        return "ring" if total else "off"
+    reasons = "; ".join(reason for reason, _ in recorder.pinned.most_common() if reason)
+    if not in_place:
+        return f"copy ({reasons})"
+    return f"ring, and copy for {total - in_place:,} of {total:,} batches ({reasons})"
 
 
 def _lookahead(recorder: Recorder) -> str:

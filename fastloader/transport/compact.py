@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader import _core, torch_internals
+from fastloader import _core
+from fastloader.compat import torch_internals
 from fastloader.transport.stacking import TORCH_DTYPES, are_alike_arrays, is_plain
 
 MARK = b"\0"  # No pickle starts with it.
@@ -35,15 +36,12 @@ class _Unusual(Exception):
 
 
 class Compact:
-    """A collated batch as its message. Inside a larger structure it pickles as the batch."""
+    """A collated batch as its message."""
 
     __slots__ = ("body",)
 
     def __init__(self, body: bytes) -> None:
         self.body = body
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return expand, (self.body,)
 
 
 class Compactor:

@@ -5,87 +5,75 @@ behind for the user's next one.
 """
 
 import ctypes
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from fastloader import torch_internals
+from fastloader.compat import torch_internals
 
 _NOT_READY = 600
 _REGISTER_PORTABLE = 1
 _EVENT_DISABLE_TIMING = 2
-# About 50 ms of a GPU's clock: far longer than the few calls that the self-check makes meanwhile.
-_STALL_CYCLES = 100_000_000
 
 
 class CudaError(RuntimeError):
     """The driver is missing, too old, or refused a call."""
 
 
-class Fence(Protocol):
-    def done(self) -> bool: ...
-    def wait(self) -> None: ...
+def why_off_limits() -> str:
+    """Why the driver must not be called now, if so: a fence would invalidate a graph capture.
+
+    A capture shows only on its own thread, and it is the main thread that a prefetcher serves.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return "next() is called off the main thread"
+    try:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return "a graph is being captured"
+    except RuntimeError as error:  # After a device-side assert, every call fails.
+        return str(error).partition("\n")[0]
+    return ""
 
 
-class Runtime(Protocol):
-    def register(self, address: int, size_bytes: int) -> None: ...
-    def unregister(self, address: int) -> None: ...
-    def is_pinned(self, tensor: torch.Tensor) -> bool: ...
-    def synchronize(self) -> None: ...
+class Fence:
+    """Passes when all work that was queued before it, on any stream, is done."""
 
-    def fence(self) -> Fence | None:
-        """Passes when all work queued so far, on any stream, is done. None in a graph capture."""
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+        self.events: list[ctypes.c_void_p] = []
 
-    def copy_late(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Queue a copy to the device on a side stream that is stalled for a moment."""
-
-    def pin(self, batch: Any) -> Any:
-        """Copy whatever is not yet pinned into torch's pinned allocator."""
-
-    def current_device(self) -> AbstractContextManager[Any]:
-        """A context that makes the caller's current device current on another thread."""
-
-
-class Accelerator:
-    """Any accelerator that torch can pin for. Only `DriverRuntime` can pin the ring itself."""
-
-    def pin(self, batch: Any) -> Any:
-        return torch_internals.pin(batch)
-
-    def current_device(self) -> AbstractContextManager[Any]:
-        return torch.accelerator.device_index(torch.accelerator.current_device_index())
-
-
-class _Events:
-    def __init__(self, runtime: "DriverRuntime") -> None:
-        self._runtime = runtime
-        self.pending: list[ctypes.c_void_p] = []
-
-    def done(self) -> bool:
-        while self.pending:
-            if self._runtime.call("cuEventQuery", self.pending[-1], allow=_NOT_READY):
+    def has_passed(self) -> bool:
+        while self.events:
+            if self._driver.call("cuEventQuery", self.events[-1], allow=_NOT_READY):
                 return False
-            self._runtime.call("cuEventDestroy_v2", self.pending.pop())
+            self._driver.call("cuEventDestroy_v2", self.events.pop())
         return True
 
-    def wait(self) -> None:
-        while not self.done():
-            self._runtime.call("cuEventSynchronize", self.pending[-1])
+    def discard(self) -> None:
+        while self.events:
+            self._driver.call("cuEventDestroy_v2", self.events.pop())
 
 
-class DriverRuntime(Accelerator):
-    def __init__(self, driver: Any) -> None:
-        if not hasattr(driver, "cuCtxRecordEvent"):
+class Driver:
+    """No method waits for the GPU, except perhaps `unregister`."""
+
+    def __init__(self, library: Any) -> None:
+        if not hasattr(library, "cuCtxRecordEvent"):
             raise CudaError("the NVIDIA driver is older than CUDA 12.5")
-        self._driver = driver
+        self._library = library
         self._contexts: dict[int, ctypes.c_void_p] = {}
 
     def call(self, name: str, *arguments: Any, allow: int = 0) -> int:
-        status: int = getattr(self._driver, name)(*arguments)
+        status: int = getattr(self._library, name)(*arguments)
         if status not in (0, allow):
-            raise CudaError(f"{name} failed with CUDA error {status}")
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorString(status, ctypes.byref(text))
+            words = (text.value or b"unknown error").decode()
+            raise CudaError(f"{name} failed with CUDA error {status}: {words}")
         return status
 
     def register(self, address: int, size_bytes: int) -> None:
@@ -97,32 +85,19 @@ class DriverRuntime(Accelerator):
         with self._in_any_context():
             self.call("cuMemHostUnregister", ctypes.c_void_p(address))
 
-    def is_pinned(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_pinned()
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize()
-
-    def fence(self) -> Fence | None:
-        if self._is_capturing():
-            return None
-        events = _Events(self)
-        for context in self._active_contexts():
-            event = ctypes.c_void_p()
-            with self._in_context(context):
-                self.call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
-                self.call("cuCtxRecordEvent", context, event)
-            events.pending.append(event)
-        return events
-
-    def copy_late(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            target = torch.empty_like(tensor, device="cuda")  # An allocation may wait; do it first.
-            torch_internals.stall_stream(_STALL_CYCLES)
-            return target.copy_(tensor, non_blocking=True)
-
-    def _is_capturing(self) -> bool:
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    def fence(self) -> Fence:
+        fence = Fence(self)
+        try:
+            for context in self._active_contexts():
+                event = ctypes.c_void_p()
+                with self._in_context(context):
+                    self.call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
+                    fence.events.append(event)
+                    self.call("cuCtxRecordEvent", context, event)
+        except CudaError:
+            fence.discard()
+            raise
+        return fence
 
     def _active_contexts(self) -> list[ctypes.c_void_p]:
         """The primary contexts that torch has made. Retaining another would create it."""
@@ -154,38 +129,73 @@ class DriverRuntime(Accelerator):
             self.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
+def load_driver() -> Driver:
+    """Raises CudaError where the ring cannot be pinned in place."""
+    if not torch.version.cuda or not torch.cuda.is_available():
+        raise CudaError("the accelerator is not an NVIDIA GPU")
+    try:
+        driver = Driver(ctypes.CDLL("libcuda.so.1"))
+    except OSError as error:
+        raise CudaError(f"the NVIDIA driver cannot be loaded: {error}") from error
+    torch.empty(1, device="cuda")  # Makes the current device's primary context.
+    return driver
+
+
+# One for each device, for good: torch caches memory by stream, so each new one would strand some.
+_side_streams: dict[int, Any] = {}
+os.register_at_fork(after_in_child=_side_streams.clear)
+
+
+def _side_stream(index: int) -> Any:
+    if index not in _side_streams:
+        _side_streams.setdefault(index, torch.cuda.Stream(index))
+    return _side_streams[index]
+
+
+def copy_late(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Queue a copy to the current device behind a stall. Returns a function that reads it back."""
+    stream = _side_stream(torch.cuda.current_device())
+    with torch.cuda.stream(stream):
+        target = torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")  # It may wait.
+        torch_internals.stall_stream()
+        target.copy_(tensor, non_blocking=True)
+
+    def read_back() -> torch.Tensor:
+        with torch.cuda.stream(stream):
+            return target.cpu()
+
+    return read_back
+
+
 class SideStream:
     """Runs copies to one device beside the work on its current stream."""
 
     def __init__(self, device: torch.device) -> None:
         if not torch.cuda.is_available():
             raise RuntimeError(f"device={str(device)!r} was given, but torch finds no CUDA device")
-        self._device = device
-        self._stream: Any = None  # Made on first use, so that a first fork comes before CUDA does.
+        self._index: int | None = device.index
+
+    @property
+    def index(self) -> int:
+        """Settled on first use, so that a first fork comes before CUDA does."""
+        if self._index is None:
+            self._index = torch.cuda.current_device()
+        return self._index
 
     def run(self, queue_copies: Callable[[torch.device], Any]) -> tuple[Any, Any]:
         """Returns the function's result, and what `join` needs."""
-        if self._stream is None:
-            if self._device.index is None:
-                self._device = torch.device("cuda", torch.cuda.current_device())
-            self._stream = torch.cuda.Stream(self._device)
-        # The allocator may hand this stream the memory of a batch that queued steps still read.
-        # record_stream would say so too, but cannot reach the tensors inside a custom type.
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
-            return queue_copies(self._device), self._stream.record_event()
+        # Or leaving the stream would switch back to the first device, and make a context there.
+        with torch.cuda.device(self.index):
+            stream = _side_stream(self.index)
+            # For the tensors that `join` is not shown: this stream may get the memory of one that
+            # queued steps still read.
+            stream.wait_stream(torch.cuda.current_stream(self.index))
+            with torch.cuda.stream(stream):
+                return queue_copies(torch.device("cuda", self.index)), stream.record_event()
 
-    def join(self, copied: Any) -> None:
-        torch.cuda.current_stream(self._device).wait_event(copied)
-
-
-def load_runtime() -> Runtime:
-    """Raises CudaError where the ring cannot be pinned in place."""
-    if not torch.version.cuda or not torch.cuda.is_available():
-        raise CudaError("the accelerator is not an NVIDIA GPU")
-    try:
-        runtime = DriverRuntime(ctypes.CDLL("libcuda.so.1"))
-    except OSError as error:
-        raise CudaError(f"the NVIDIA driver cannot be loaded: {error}") from error
-    torch.zeros(1, device="cuda")  # Makes the current device's primary context.
-    return runtime
+    def join(self, copied: Any, tensors: Iterator[torch.Tensor]) -> None:
+        current = torch.cuda.current_stream(self.index)
+        current.wait_event(copied)
+        for tensor in tensors:
+            if tensor.device == current.device and tensor.layout is torch.strided:
+                tensor.record_stream(current)

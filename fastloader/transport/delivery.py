@@ -1,18 +1,32 @@
 """The consumer's last steps for a batch: off the ring, pinned, and onto the device."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import concurrent.futures
+import contextlib
+import resource
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
 from fastloader import _core
-from fastloader.transport import pinning
-from fastloader.transport.cuda import CudaError
+from fastloader.compat import torch_internals
+from fastloader.transport import cuda, pinning
 from fastloader.transport.device import Mover
+from fastloader.transport.structure import map_leaves, parts_of
+from fastloader.transport.unpack import Slots
 
-# Each leased slot is a mapping, and Linux allows a process 65,530. Past this, batches are copied.
+# Each leased slot is up to two mappings, and Linux allows a process 65,530.
 _MAX_HELD_SLOTS = 8192
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+class Tally(Protocol):
+    """Hears of each batch that is pinned, and each that is copied out of the ring."""
+
+    def note_pinned(self, why_copied: str) -> None: ...
+    def note_copied(self, reason: str) -> None: ...
 
 
 class Outlet:
@@ -21,6 +35,10 @@ class Outlet:
     def __init__(self) -> None:
         self.ring = _core.Ring.create()
         self.pinned: pinning.PinnedRing | None = None
+
+    def recycle(self) -> None:
+        if self.pinned:
+            self.pinned.recycle()
 
     def close(self) -> None:
         self.ring.close()
@@ -36,33 +54,44 @@ class Parcel:
     def __init__(self, batch: Any = None, error: BaseException | None = None) -> None:
         self.batch = batch
         self.error = error
-        self.pinning: Future[Any] | None = None
+        self.pinning: concurrent.futures.Future[Any] | None = None
         self.moving: Any = None
+
+    def is_pinned_within(self, timeout_s: float | None) -> bool:
+        return not self.pinning or bool(concurrent.futures.wait([self.pinning], timeout_s).done)
+
+    def pinned_batch(self) -> Any:
+        batch = self.pinning.result() if self.pinning else self.batch
+        if type(batch) is torch_internals.ExceptionWrapper:
+            batch.reraise()
+        return batch
 
 
 class Delivery:
-    def __init__(self, pin: bool, device: Any) -> None:
+    def __init__(self, pin: bool, device: Any, tally: Tally) -> None:
         self._mover = None if device is None else Mover(device)
-        self._pin = pin or bool(self._mover and self._mover.is_asynchronous)
+        self._side_stream = self._mover and self._mover.side_stream
+        self._pin = torch_internals.pin if pin else _pin_host_tensors if self._side_stream else None
         self.is_plain = not (self._pin or self._mover)
-        self.description = "off"
+        self._tally = tally
         self._outlet: Outlet | None = None
-        self._copier: ThreadPoolExecutor | None = None
-        self._in_place = False
+        self._device_index = 0
+        self._copier: concurrent.futures.ThreadPoolExecutor | None = None
+        self._refusal = ""  # Of the self-check, which is not tried twice in a pass.
+        self._file_limit_bytes = resource.RLIM_INFINITY
 
     def connect(self, outlet: Outlet) -> None:
         """Call once the workers have started, so that a first fork comes before CUDA does."""
-        self._outlet = outlet
+        self._outlet, self._refusal = outlet, ""
+        self._file_limit_bytes = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         if outlet.pinned:  # By an earlier pass. Its slots come free only through recycle().
             self.is_plain = False
-        if not self._pin:
-            return
-        decided = pinning.pinning()
-        if decided.runtime is None:
-            self._fall_back(decided.obstacle)
-            return
-        outlet.pinned = outlet.pinned or pinning.PinnedRing(outlet.ring, decided.runtime)
-        self._in_place, self.description = True, "ring"
+        if self._pin:
+            stream = self._side_stream
+            self._device_index = (
+                stream.index if stream else torch.accelerator.current_device_index()
+            )
+            self._why_not_in_place(outlet, [])  # The self-check runs while the workers load.
 
     def disconnect(self) -> None:
         self._outlet = None
@@ -72,68 +101,140 @@ class Delivery:
 
     def recycle(self) -> None:
         pinning.drain_closed_rings()
-        if self._outlet and self._outlet.pinned:
-            self._outlet.pinned.recycle()
+        if self._outlet:
+            self._outlet.recycle()
 
-    def buffers(self, leases: list[_core.Lease]) -> list[Any]:
-        if leases and _core.held_leases() > _MAX_HELD_SLOTS:
-            return [torch.frombuffer(lease, dtype=torch.uint8).clone().numpy() for lease in leases]
-        pinned = self._outlet and self._outlet.pinned
-        if not pinned:
-            return leases
-        # Also when this pass does not pin: a slot registered earlier is copied from asynchronously.
-        buffers: list[Any] = []
-        for lease in leases:
-            try:
-                buffers.append(pinned.buffer(lease))
-            except CudaError as error:
-                buffers.append(lease)
-                if self._in_place:
-                    self._fall_back(str(error))
-        return buffers
-
-    def accept(self, batch: Any) -> Parcel:
-        parcel = Parcel(batch)
-        if self._in_place:
-            # Leaves on the ring are pinned already. This copies small ones and calls custom types.
-            parcel.batch = pinning.pinning().accelerator.pin(batch)
-        elif self._pin:
-            self._copier = self._copier or ThreadPoolExecutor(1, "fastloader-pin")
-            device = pinning.pinning().accelerator.current_device()
-            parcel.batch, parcel.pinning = None, self._copier.submit(_pin_on, device, [batch])
-        return parcel
+    def accept(self, leases: list[_core.Lease], build: Callable[[Slots], Any]) -> Parcel:
+        """`build` makes the batch out of its slots."""
+        if torch.is_inference_mode_enabled():
+            with _outside_inference_mode():
+                return self.accept(leases, build)
+        outlet = self._outlet
+        assert outlet is not None
+        if leases and (why_copied := self._why_ring_is_full(outlet)):
+            self._tally.note_copied(why_copied)
+            batch = build(Slots(leases, _copied, _copied))
+        else:
+            why_copied = self._why_not_in_place(outlet, leases) if self._pin else "it is not pinned"
+            view = partial(_tensor_buffer, outlet.pinned, not why_copied) if outlet.pinned else None
+            batch = build(Slots(leases, view))
+        return self._pinned(batch, why_copied) if self._pin else Parcel(batch)
 
     def send_ahead(self, parcel: Parcel) -> None:
         """Start the copy of the batch that is next in line, if that needs no waiting."""
-        if not (self._mover and self._mover.is_asynchronous) or parcel.error or parcel.moving:
+        if not (self._mover and self._side_stream) or parcel.error or parcel.moving:
             return
-        if parcel.pinning is None or parcel.pinning.done():
+        if parcel.is_pinned_within(0):
             try:
-                parcel.moving = self._mover.start(_pinned(parcel))
+                with _outside_inference_mode():
+                    parcel.moving = self._mover.start(parcel.pinned_batch())
                 parcel.batch = parcel.pinning = None
             except Exception as error:
                 parcel.error = error
 
     def open(self, parcel: Parcel) -> Any:
         if self._mover is None:
-            return _pinned(parcel)
-        return self._mover.finish(parcel.moving or self._mover.start(_pinned(parcel)))
+            return parcel.pinned_batch()
+        return self._mover.finish(parcel.moving or self._mover.start(parcel.pinned_batch()))
 
     def deliver_now(self, batch: Any) -> Any:
         """For a batch made on the consumer's own thread."""
         if self._pin:
-            self.description = "copy (there are no workers)"
-            batch = pinning.pinning().accelerator.pin(batch)
+            self._tally.note_pinned("there are no workers")
+            with self._on_target_device():
+                batch = self._pin(batch)
         return self.open(Parcel(batch))
 
-    def _fall_back(self, obstacle: str) -> None:
-        self._in_place, self.description = False, f"copy ({obstacle})"
+    def _why_ring_is_full(self, outlet: Outlet) -> str:
+        if _core.held_leases() > _MAX_HELD_SLOTS:
+            return f"the program holds {_MAX_HELD_SLOTS:,} large leaves"
+        limit_bytes = self._file_limit_bytes
+        if limit_bytes != resource.RLIM_INFINITY and outlet.ring.size_bytes > limit_bytes // 4:
+            return "the ring is near the limit on a file's size"
+        return ""
+
+    def _why_not_in_place(self, outlet: Outlet, leases: list[_core.Lease]) -> str:
+        """Registers the slots, unless something stands in the way."""
+        if obstacle := self._refusal or cuda.why_off_limits():
+            return obstacle
+        if outlet.pinned is None:
+            with self._on_target_device():
+                driver = pinning.checked_driver()
+            if isinstance(driver, str):
+                self._refusal = driver
+                return driver
+            outlet.pinned = pinning.PinnedRing(outlet.ring, driver)
+        if not outlet.pinned.obstacle():
+            outlet.pinned.register(leases)
+        return outlet.pinned.obstacle()
+
+    def _pinned(self, batch: Any, why_copied: str) -> Parcel:
+        """Only small tensors are copied on the training thread."""
+        assert self._pin is not None
+        parcel = Parcel()
+        with self._on_target_device():
+            parts = [] if why_copied else list(parts_of(batch))
+            why_copied = why_copied or _large_tensor_off_the_ring(parts)
+            self._tally.note_pinned(why_copied)
+            if not (why_copied or any(map(_pins_itself, parts))):
+                parcel.batch = self._pin(batch)
+                return parcel
+        self._copier = self._copier or concurrent.futures.ThreadPoolExecutor(
+            1, "fastloader-pin", _prepare_copier, (self._device_index,)
+        )
+        parcel.pinning = self._copier.submit(_pin_or_fail, self._pin, [batch], self._device_index)
+        return parcel
+
+    def _on_target_device(self) -> AbstractContextManager[Any]:
+        """Pinning makes a context on the current device, which need not be the loader's."""
+        return torch.cuda.device(self._side_stream.index) if self._side_stream else _NO_CONTEXT
 
 
-def _pinned(parcel: Parcel) -> Any:
-    return parcel.pinning.result() if parcel.pinning else parcel.batch
+def _outside_inference_mode() -> AbstractContextManager[Any]:
+    """A batch arrives during an earlier `next()` than its own, whose mode may be another."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT
 
 
-def _pin_on(device: AbstractContextManager[Any], holder: list[Any]) -> Any:
-    with device:
-        return pinning.pinning().accelerator.pin(holder.pop())
+def _copied(lease: _core.Lease) -> Any:
+    return torch.frombuffer(lease, dtype=torch.uint8).clone().numpy()
+
+
+def _tensor_buffer(pinned: pinning.PinnedRing, in_place: bool, lease: _core.Lease) -> Any:
+    if in_place:
+        return pinned.fenced_buffer(lease)
+    # At its registered address the GPU would read it asynchronously, with no fence to say when.
+    return lease.private_view() if pinned.is_registered(lease) else lease
+
+
+def _large_tensor_off_the_ring(parts: list[Any]) -> str:
+    for part in filter(torch.is_tensor, parts):
+        is_large = part.is_cpu and part.numel() * part.element_size() >= _core.SMALL_LEAF_BYTES
+        if is_large and not part.is_pinned():
+            return f"a {type(part).__name__} of the batch is not on the ring"
+    return ""
+
+
+def _pins_itself(part: Any) -> bool:
+    return hasattr(type(part), "pin_memory") and not torch.is_tensor(part)
+
+
+def _pin_host_tensors(batch: Any) -> Any:
+    """For `device=` alone, where it is no error that a tensor is on a device already."""
+
+    def pin(leaf: Any) -> Any:
+        return leaf if torch.is_tensor(leaf) and not leaf.is_cpu else leaf.pin_memory()
+
+    return map_leaves(batch, lambda node: hasattr(type(node), "pin_memory"), pin)
+
+
+def _prepare_copier(device_index: int) -> None:
+    torch.set_num_threads(1)  # For this thread. Or each copy would take every CPU.
+    torch.accelerator.set_device_index(device_index)
+
+
+def _pin_or_fail(pin: Callable[[Any], Any], holder: list[Any], device_index: int) -> Any:
+    try:
+        return pin(holder.pop())  # Or the future's arguments would hold the slots.
+    except Exception:
+        where = f"in pin memory thread for device {device_index}"
+        return torch_internals.ExceptionWrapper(where=where)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fastloader.transport.cuda import SideStream
-from fastloader.transport.structure import map_leaves
+from fastloader.transport.structure import map_leaves, parts_of
 
 
 class Mover:
@@ -14,20 +14,19 @@ class Mover:
 
     def __init__(self, device: torch.device | str | int) -> None:
         self._device = torch.device(device)
-        self.is_asynchronous = self._device.type == "cuda"
-        self._stream = SideStream(self._device) if self.is_asynchronous else None
+        self.side_stream = SideStream(self._device) if self._device.type == "cuda" else None
 
     def start(self, batch: Any) -> tuple[Any, Any]:
-        if self._stream is None:
+        if self.side_stream is None:
             return map_leaves(batch, _is_movable, lambda leaf: leaf.to(self._device)), None
-        return self._stream.run(
+        return self.side_stream.run(
             lambda device: map_leaves(batch, _is_movable, partial(_queue_copy, device))
         )
 
     def finish(self, started: tuple[Any, Any]) -> Any:
         batch, copied = started
-        if self._stream is not None:
-            self._stream.join(copied)
+        if self.side_stream is not None:
+            self.side_stream.join(copied, filter(torch.is_tensor, parts_of(batch)))
         return batch
 
 

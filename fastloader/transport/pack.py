@@ -9,45 +9,69 @@ The body is the pickle of `(blocks, leaves, structure)`:
 - structure is a pickle in which each leaf stands as its number.
 """
 
-import copyreg
+import contextlib
 import io
+import itertools
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fastloader import _core
-from fastloader.transport import unpack
+from fastloader.transport import blame, unpack
 from fastloader.transport.stacking import Stacker, is_plain
 
 _ALIGNMENT = 64
 # As in torch. From 5 on, an array keeps a foreign byte order, and stays read-only if it was.
 _PROTOCOL = pickle.DEFAULT_PROTOCOL
-_REGISTERED: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+# A kept leaf holds its whole slot. So large leaves share one only in a batch with more than this.
+_MAX_OWN_SLOTS = 128
 
 
 class _Pickler(pickle.Pickler):
-    """Names the classes that the consumer sent by value, and so cannot look up, by number."""
+    """For what does not travel by its own pickle. It is slower than the plain one."""
 
-    known: dict[int, int]
+    known: dict[int, int]  # The classes that the consumer sent by value, and so cannot look up.
+    handover: unpack.Handover | None
+    latest: Any = None
 
     def reducer_override(self, obj: Any) -> Any:
+        self.latest = obj
+        if self.handover is not None and isinstance(obj, torch.Tensor) and not obj.is_cpu:
+            return self.handover.reduce(obj)  # CUDA's IPC fails within one process.
         number = self.known.get(id(obj))
         return NotImplemented if number is None else (unpack.known_definition, (number,))
+
+
+class _Block(NamedTuple):
+    """A large one, which is yet to be copied into a slot."""
+
+    number: int
+    address: int
+    size_bytes: int
+    owner: Any
+
+    def kind(self) -> tuple[bool, int]:
+        return type(self.owner) is np.ndarray, self.size_bytes.bit_length()
 
 
 class Packer:
     """Packs one worker's batches: `take(batch)`, drop the batch, then `finish()`."""
 
-    def __init__(self, port: _core.Port, known_definitions: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        port: _core.Port,
+        known_definitions: Sequence[Any] = (),
+        handover: unpack.Handover | None = None,
+    ) -> None:
         self.stacker = Stacker(port)
         self._port = port
         self._known = {id(known): number for number, known in enumerate(known_definitions)}
-        self._reducers: dict[type, Callable[[Any], Any]] = {}
-        self._registered_count = -1
+        self._handover = handover
         self._clear()
 
     def _clear(self) -> None:
@@ -56,14 +80,13 @@ class Packer:
         self._blocks: list[Any] = []
         self._slots: list[_core.Lease] = []
         self._stacked: dict[int, int] = {}  # The block of each stacker's slot that the batch uses.
-        self._to_copy: list[tuple[int, int, int, Any]] = []
+        self._to_copy: list[_Block] = []
         self._structure = b""
 
     def take(self, batch: Any) -> None:
         self._clear()
         stream = io.BytesIO()
-        pickler = self._pickler(stream)
-        pickler.dump(batch)
+        self._pickler(stream, bool(self._known) or self._handover is not None).dump(batch)
         self._structure = stream.getvalue()
         objects, self._objects = self._objects, []
         self._leaves = [None] * len(objects)
@@ -78,6 +101,13 @@ class Packer:
         for address, numbers in by_storage.items():
             self._place_storage(address, {number: objects[number] for number in numbers})
         self._copy_large_blocks()
+
+    def name_unpicklable(self, batch: Any) -> str:
+        """After `take` has failed."""
+        pickler: Any = self._pickler(io.BytesIO(), is_watchful=True)
+        with contextlib.suppress(Exception):
+            pickler.dump(batch)
+        return blame.name_of(pickler.latest, {"batch": batch})
 
     def finish(self) -> tuple[bytes, list[_core.Lease]]:
         for address, block in self._stacked.items():
@@ -96,33 +126,20 @@ class Packer:
         self.stacker.slots.clear()
         self._clear()
 
-    def close(self) -> None:
-        self.discard()
-        self._reducers = {}  # They refer back to this object.
-        self._registered_count = -1
-
-    def _pickler(self, stream: io.BytesIO) -> pickle.Pickler:
-        registered_count = len(_REGISTERED) + len(copyreg.dispatch_table)
-        if registered_count != self._registered_count:  # MONAI registers while it collates.
-            self._registered_count = registered_count
-            ours: dict[type, Any] = {
-                np.ndarray: self._reduce_array,
-                torch.Tensor: self._reduce_tensor,
-            }
-            self._reducers = {**copyreg.dispatch_table, **_REGISTERED, **ours}
-        pickler = pickle.Pickler(stream, _PROTOCOL)
-        if self._known:
-            pickler = _Pickler(stream, _PROTOCOL)
-            pickler.known = self._known
-        pickler.dispatch_table = self._reducers
+    def _pickler(self, stream: io.BytesIO, is_watchful: bool) -> pickle.Pickler:
+        pickler = (_Pickler if is_watchful else pickle.Pickler)(stream, _PROTOCOL)
+        if isinstance(pickler, _Pickler):
+            pickler.known, pickler.handover = self._known, self._handover
+        reducers = registered_reducers()  # Anew each time: MONAI registers while it collates.
+        reducers[torch.Tensor] = partial(self._reduce_tensor, reducers[torch.Tensor])
+        reducers.setdefault(np.ndarray, self._reduce_array)
+        pickler.dispatch_table = reducers
         return pickler
 
-    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        return self._as_leaf(tensor) if is_plain(tensor) else _REGISTERED[torch.Tensor](tensor)
+    def _reduce_tensor(self, torchs_way: Any, tensor: torch.Tensor) -> Any:
+        return self._as_leaf(tensor) if is_plain(tensor) else torchs_way(tensor)
 
     def _reduce_array(self, array: np.ndarray) -> Any:
-        if np.ndarray in _REGISTERED:
-            return _REGISTERED[np.ndarray](array)
         is_plain_numbers = array.dtype.kind in "biufc" and array.dtype.isnative
         if is_plain_numbers and (array.flags.writeable or _PROTOCOL < 5):
             return self._as_leaf(array)
@@ -153,7 +170,7 @@ class Packer:
             if others or end - start <= tensor.nbytes:
                 self._place_tensors(group, start, end - start)
             else:
-                compact = tensor.contiguous()
+                compact = tensor.clone()  # Its axes keep their order in memory.
                 self._place_tensors({number: compact}, compact.data_ptr(), compact.nbytes)
 
     def _place_tensors(self, tensors: dict[int, torch.Tensor], start: int, size_bytes: int) -> None:
@@ -174,21 +191,30 @@ class Packer:
         if slot and slot[0].size_bytes == size_bytes and address not in self._stacked:
             self._stacked[address] = block
         else:
-            self._to_copy.append((block, address, size_bytes, owner))
+            self._to_copy.append(_Block(block, address, size_bytes, owner))
         return block
 
     def _copy_large_blocks(self) -> None:
-        to_copy, self._to_copy = self._to_copy, []
-        if not to_copy:
-            return
-        padded = [-(-size_bytes // _ALIGNMENT) * _ALIGNMENT for _, _, size_bytes, _ in to_copy]
+        blocks, self._to_copy = sorted(self._to_copy, key=_Block.kind), []
+        share = -(-len(blocks) // _MAX_OWN_SLOTS)
+        for _, alike in itertools.groupby(blocks, _Block.kind):
+            while group := list(itertools.islice(alike, share)):
+                self._copy_into_one_slot(group)
+
+    def _copy_into_one_slot(self, blocks: list[_Block]) -> None:
+        padded = [-(-block.size_bytes // _ALIGNMENT) * _ALIGNMENT for block in blocks]
         lease = self._port.acquire(sum(padded))
         offset = 0
-        for (block, address, size_bytes, _), step in zip(to_copy, padded, strict=True):
-            _core.gather(lease.address + offset, [address], size_bytes)
-            self._blocks[block] = (len(self._slots), offset, size_bytes)
+        for block, step in zip(blocks, padded, strict=True):
+            _core.gather(lease.address + offset, [block.address], block.size_bytes)
+            self._blocks[block.number] = (len(self._slots), offset, block.size_bytes)
             offset += step
         self._slots.append(lease)
+
+
+def registered_reducers() -> dict[type, Any]:
+    """A copy of those that multiprocessing's queues use."""
+    return dict(ForkingPickler(io.BytesIO()).dispatch_table)
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

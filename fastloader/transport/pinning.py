@@ -4,96 +4,153 @@ torch only tracks copies from memory that its own allocator made, so a tensor on
 while a `non_blocking` copy from it is still queued. A slot therefore goes through:
 
     leased -> retired (its last tensor died) -> fenced (at a later next()) -> free (fence passed)
+
+Nothing here waits for the GPU without a limit: it may be waiting for this very thread.
 """
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from fastloader import _core
 from fastloader.transport import cuda
 
-# When the GPU is this many steps behind, wait for it instead of growing the ring.
+# When the GPU is this many steps behind, batches are copied instead of growing the ring.
 _MAX_PENDING_FENCES = 4
+_MIN_STALE_LIMIT_BYTES = 256 << 20
+_CLOSE_WAIT_S, _CHECK_WAIT_S, _POLL_S = 0.05, 0.5, 0.0002
+_PROBE_WAIT_S, _PROBE_EVERY_S = 0.0005, 0.25
 _CHECK_BYTES = 1 << 20
+
+
+def _comes_true(condition: Callable[[], bool], wait_s: float) -> bool:
+    deadline = time.monotonic() + wait_s
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_S)
+    return True
 
 
 class PinnedRing:
     """The consumer's side of one ring whose slots are registered with CUDA."""
 
-    def __init__(self, ring: _core.Ring, runtime: cuda.Runtime) -> None:
+    def __init__(self, ring: _core.Ring, driver: cuda.Driver) -> None:
+        ring.pin()
         self._ring = ring
-        self._runtime = runtime
+        self._driver = driver
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self._recycling = threading.Lock()  # The collector may close a loader in the middle of it.
         # Holding a segment keeps it mapped, which it must be until it is unregistered.
         self._registered: dict[int, _core.Segment] = {}
         self._held: set[int] = set()  # The addresses of slots that are leased, retired or fenced.
+        self._stale: list[_core.Segment] = []  # Registered, and never to be used again.
         self._seen_evictions = 0
+        self._probe_due_at = 0.0
         self._retired: deque[_core.Lease] = deque()
         self._fenced: deque[tuple[cuda.Fence, list[_core.Lease]]] = deque()
         self._closed = False
+        self.failure = ""
 
-    def buffer(self, lease: _core.Lease) -> memoryview:
-        """The slot, pinned. Raises CudaError if it cannot be, and then holds nothing back."""
-        with self._lock:
-            if lease.address not in self._registered:
-                segment = lease.segment
-                self._runtime.register(segment.address, segment.size_bytes)
-                self._registered[segment.address] = segment
-            self._held.add(lease.address)
+    def obstacle(self) -> str:
+        """Why the next batch should be copied instead, if so."""
+        if len(self._fenced) >= _MAX_PENDING_FENCES and not self.failure:
+            return f"the GPU is {_MAX_PENDING_FENCES} steps behind"
+        stale_bytes = sum(segment.size_bytes for segment in self._stale)
+        if stale_bytes > _MIN_STALE_LIMIT_BYTES and stale_bytes > self._ring.size_bytes:
+            return "batches keep changing size, and the GPU is never idle for long"
+        return self.failure
+
+    def register(self, leases: list[_core.Lease]) -> None:
+        """A failure is for good, and shows in `obstacle`."""
+        try:
+            for lease in leases:
+                if lease.address not in self._registered:
+                    segment = lease.segment
+                    self._driver.register(segment.address, segment.size_bytes)
+                    self._registered[segment.address] = segment
+        except cuda.CudaError as error:
+            self.failure = str(error)
+
+    def is_registered(self, lease: _core.Lease) -> bool:
+        return lease.address in self._registered
+
+    def fenced_buffer(self, lease: _core.Lease) -> memoryview:
+        """For `torch.frombuffer` alone, which keeps this very object. NumPy would not."""
+        self._held.add(lease.address)
         buffer = memoryview(lease)  # type: ignore[arg-type]
         weakref.finalize(buffer, self._retire, lease).atexit = False
         return buffer
 
-    def recycle(self) -> None:
-        """Call from the consumer's thread: a fence from elsewhere could break a graph capture."""
-        with self._lock:
-            if self._retired:
-                # Counted before the fence: a lease that retires later may have a later copy.
-                count = len(self._retired)
-                fence = self._runtime.fence()
-                if fence is None:
-                    return
+    def recycle(self, wait_s: float = 0.0) -> bool:
+        """Free the slots that the GPU is done with. Returns whether that is all that retired."""
+        if cuda.why_off_limits() or not self._recycling.acquire(blocking=False):
+            return False
+        try:
+            self._free_passed()
+            was_caught_up = not self._fenced
+            if count := len(self._retired):  # First: one that retires later may have a later copy.
+                fence = self._driver.fence()
                 self._fenced.append((fence, [self._retired.popleft() for _ in range(count)]))
-            limit = 0 if self._closed else _MAX_PENDING_FENCES
-            while self._fenced and (len(self._fenced) > limit or self._fenced[0][0].done()):
-                self._fenced[0][0].wait()
-                self._held -= {lease.address for lease in self._fenced.popleft()[1]}
-            self._unregister_unused()
+            is_caught_up = _comes_true(self._free_passed, wait_s)
+            self._find_stale()
+            if self._stale and (was_caught_up or is_caught_up):
+                self._unregister_if_idle(wait_s)
+            return is_caught_up
+        except cuda.CudaError as error:  # The program's own next call will raise the cause.
+            self.failure = str(error)
+            return False
+        finally:
+            self._recycling.release()
 
-    def close(self) -> None:
+    def close(self, wait_s: float = _CLOSE_WAIT_S) -> None:
         """Call after closing the ring. Batches that are still held stay pinned until dropped."""
         self._closed = True
-        self.recycle()
-        if self._retired:  # A graph is being captured.
+        if not self.recycle(wait_s) or self._stale:
             _drained_later.add(self)
 
     def _retire(self, lease: _core.Lease) -> None:
         # May run on any thread, and inside recycle() if the collector does.
         if os.getpid() == self._pid:
+            lease.retire()
             self._retired.append(lease)
             if self._closed:
                 _drained_later.add(self)
 
-    def _unregister_unused(self) -> None:
+    def _free_passed(self) -> bool:
+        while self._fenced and self._fenced[0][0].has_passed():
+            self._held -= {lease.address for lease in self._fenced.popleft()[1]}
+        return not self._fenced
+
+    def _find_stale(self) -> None:
         evictions, seen = self._ring.evictions, self._seen_evictions
         self._seen_evictions = evictions
-        if evictions != seen or self._closed:
-            for address, segment in list(self._registered.items()):
-                # A closed ring may be unmapped with slots that it never evicted. If one stayed
-                # registered, the GPU would read its old pages for whatever is mapped there next.
-                if address not in self._held if self._closed else not self._ring.holds(segment):
-                    self._runtime.unregister(address)
-                    del self._registered[address]
+        if self._closed:
+            # A closed ring may be unmapped with slots that it never evicted. If one stayed
+            # registered, the GPU would read its old pages for whatever is mapped there next.
+            self._stale = [it for it in self._registered.values() if it.address not in self._held]
+        elif evictions != seen:
+            self._stale = [it for it in self._registered.values() if not self._ring.holds(it)]
+
+    def _unregister_if_idle(self, wait_s: float) -> None:
+        """The driver may wait for the GPU in that call, so it is made only if the GPU is done."""
+        if not wait_s and time.monotonic() < self._probe_due_at:
+            return
+        fence = self._driver.fence()
+        if not _comes_true(fence.has_passed, wait_s or _PROBE_WAIT_S):
+            self._probe_due_at = time.monotonic() + _PROBE_EVERY_S
+            return fence.discard()
+        while self._stale:
+            self._driver.unregister(self._stale[-1].address)
+            del self._registered[self._stale.pop().address]
 
 
-# Closed rings whose last batches died since. Any loader's next step drains them.
+# Closed rings with slots that are still registered. Any pinning loader's next step drains them.
 _drained_later: set[PinnedRing] = set()
 os.register_at_fork(after_in_child=_drained_later.clear)
 
@@ -101,60 +158,56 @@ os.register_at_fork(after_in_child=_drained_later.clear)
 def drain_closed_rings() -> None:
     for ring in list(_drained_later):
         _drained_later.discard(ring)
-        ring.close()
+        ring.close(wait_s=0)
 
 
-def self_check(runtime: cuda.Runtime) -> None:
+class _Busy(Exception):
+    """The self-check could not be finished in time."""
+
+
+def _self_check(driver: cuda.Driver) -> None:
     """Show on this device that a slot counts as pinned and is not rewritten under a late copy."""
     ring = _core.Ring.create()
     dispatcher = _core.Dispatcher(1, ring)
     port = dispatcher.local_port(0)
-    pinned = PinnedRing(ring, runtime)
+    pinned = PinnedRing(ring, driver)
 
     def filled(value: int) -> torch.Tensor:
-        tensor = torch.frombuffer(pinned.buffer(port.acquire(_CHECK_BYTES)), dtype=torch.uint8)
-        return tensor.fill_(value)
+        pinned.register([lease := port.acquire(_CHECK_BYTES)])
+        if pinned.failure:
+            raise cuda.CudaError(pinned.failure)
+        return torch.frombuffer(pinned.fenced_buffer(lease), dtype=torch.uint8).fill_(value)
 
     try:
         source = filled(1)
-        if not runtime.is_pinned(source):
+        if not source.is_pinned():
             raise cuda.CudaError("torch does not see registered memory as pinned")
-        copied = runtime.copy_late(source)
+        read_back = cuda.copy_late(source)
         del source
-        # Waiting on the oldest fence frees the first slot, and these rounds then overwrite it.
-        for _ in range(2 * _MAX_PENDING_FENCES):
-            pinned.recycle()
-            filled(2)
-        runtime.synchronize()
-        if not bool((copied == 1).all()):
+        if not pinned.recycle(_CHECK_WAIT_S):
+            raise cuda.CudaError(pinned.failure) if pinned.failure else _Busy
+        filled(2)  # The same slot, now that it is free.
+        if not bool((read_back() == 1).all()):
             raise cuda.CudaError("a fence passed before an earlier copy had finished")
     finally:
         ring.close()
         pinned.close()
 
 
-class Pinning:
-    """What this process's accelerator allows, decided once."""
+_decided: cuda.Driver | str | None = None
 
-    def __init__(self, load_runtime: Callable[[], cuda.Runtime]) -> None:
-        self.runtime: cuda.Runtime | None = None
-        self.accelerator: Any = cuda.Accelerator()
-        self.obstacle = ""
+
+def checked_driver() -> cuda.Driver | str:
+    """The driver, if the ring can be pinned in this process. Otherwise why not."""
+    global _decided
+    if _decided is None:
         try:
             if os.environ.get("FASTLOADER_PIN_RING") == "0":
                 raise cuda.CudaError("FASTLOADER_PIN_RING=0 is set")
-            self.accelerator = runtime = load_runtime()
-            self_check(runtime)
-            self.runtime = runtime
-        except cuda.CudaError as error:
-            self.obstacle = str(error)
-
-
-_decided: Pinning | None = None
-
-
-def pinning() -> Pinning:
-    global _decided
-    if _decided is None:
-        _decided = Pinning(cuda.load_runtime)
+            _self_check(driver := cuda.load_driver())
+            _decided = driver
+        except _Busy:
+            return "the GPU was too busy for the self-check"
+        except RuntimeError as error:
+            _decided = str(error).partition("\n")[0]
     return _decided

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader import _core, torch_internals
+from fastloader import _core
+from fastloader.compat import torch_internals
 
-# A batch with more large leaves than this has the rest copied into one slot together.
+# A batch with more large leaves than this has the rest stacked elsewhere, and copied in.
 _MAX_SLOTS = 32
 # From here on a sample is worth a check and a copy of its own, which writes past the cache.
 _GATHER_SAMPLE_BYTES = 16 << 10

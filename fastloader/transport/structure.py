@@ -1,12 +1,21 @@
-"""Rebuilding a batch of any structure with its leaves replaced."""
+"""Going through a batch of any structure, and rebuilding it with its leaves replaced."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
+
+from fastloader.reachable import reachable
+
+_MOST_PARTS = 100_000
+
+
+def parts_of(batch: Any) -> Iterator[Any]:
+    """Also those inside custom types, which `map_leaves` could not rebuild."""
+    return (found.value for found in reachable({"batch": batch}, _MOST_PARTS))
 
 
 def map_leaves(batch: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:

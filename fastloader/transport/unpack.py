@@ -1,10 +1,12 @@
 """A message becomes a batch again. pack.py describes the format."""
 
+import itertools
 import math
 import pickle
 import threading
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from fastloader.transport import compact
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _unpacking = threading.local()
 
+View = Callable[[_core.Lease], Any]
+
 
 def leaf(number: int) -> Any:
     return _unpacking.leaves[number]
@@ -24,8 +28,60 @@ def known_definition(number: int) -> Any:
     return _unpacking.known_definitions[number]
 
 
-def unpack(body: bytes, slots: Sequence[Any], known_definitions: Sequence[Any]) -> Any:
-    """`slots` are writable buffers. Each lives as long as a tensor or array on it."""
+def handed_over(handover: int, key: int) -> Any:
+    return Handover.by_number[handover].pop(key)
+
+
+class Handover(dict[int, Any]):
+    """Objects on their way from a pool's worker threads to its consumer, as they are."""
+
+    by_number: ClassVar["weakref.WeakValueDictionary[int, Handover]"] = (
+        weakref.WeakValueDictionary()
+    )
+
+    def __init__(self) -> None:
+        self.by_number[id(self)] = self
+        self._keys = itertools.count()
+
+    def reduce(self, value: Any) -> Any:
+        self[key := next(self._keys)] = value
+        return handed_over, (id(self), key)
+
+
+class Slots:
+    """A message's slots as writable buffers, each of which lives as long as a leaf on it.
+
+    Arrays get a private view. Unlike torch's tensors they are not shared with a later fork, and
+    they are never pinned.
+    """
+
+    __slots__ = ("_for_arrays", "_for_tensors", "_leases", "_views")
+
+    def __init__(
+        self,
+        leases: Sequence[_core.Lease],
+        for_tensors: View | None = None,
+        for_arrays: View = _core.Lease.private_view,
+    ) -> None:
+        self._leases, self._for_tensors, self._for_arrays = leases, for_tensors, for_arrays
+        self._views: dict[int, Any] = {}  # No slot holds leaves of both kinds.
+
+    def for_tensor(self, number: int) -> Any:
+        return self._view(number, self._for_tensors) if self._for_tensors else self._leases[number]
+
+    def for_array(self, number: int) -> Any:
+        return self._view(number, self._for_arrays)
+
+    def _view(self, number: int, make: View) -> Any:
+        if number not in self._views:
+            self._views[number] = make(self._leases[number])
+        return self._views[number]
+
+
+NO_SLOTS = Slots(())
+
+
+def unpack(body: bytes, slots: Slots, known_definitions: Sequence[Any]) -> Any:
     if body.startswith(compact.MARK):
         return compact.expand(body)
     blocks, leaves, structure = pickle.loads(body)
@@ -35,7 +91,9 @@ def unpack(body: bytes, slots: Sequence[Any], known_definitions: Sequence[Any]) 
         block = blocks[number]
         if type(dtype) is not str:
             buffer, offset = (
-                (bytearray(block), 0) if type(block) is bytes else (slots[block[0]], block[1])
+                (bytearray(block), 0)
+                if type(block) is bytes
+                else (slots.for_array(block[0]), block[1])
             )
             built.append(np.ndarray(shape, dtype, buffer, offset, order=view))
         elif view is None:
@@ -53,10 +111,10 @@ def unpack(body: bytes, slots: Sequence[Any], known_definitions: Sequence[Any]) 
         _unpacking.leaves = _unpacking.known_definitions = None
 
 
-def _whole(block: Any, slots: Sequence[Any], dtype: torch.dtype, shape: Any) -> torch.Tensor:
+def _whole(block: Any, slots: Slots, dtype: torch.dtype, shape: Any) -> torch.Tensor:
     if type(block) is bytes:
         return copied_tensor(block, dtype, shape)
-    return tensor_on(slots[block[0]], block[1], dtype, shape)
+    return tensor_on(slots.for_tensor(block[0]), block[1], dtype, shape)
 
 
 def copied_tensor(data: bytes | memoryview, dtype: torch.dtype, shape: Any) -> torch.Tensor:

@@ -108,7 +108,7 @@ void batches_arrive_once_and_stay_intact() {
               "a small field");
       keeper.keep(std::move(message));
     }
-    if (random() % 100 == 0) ring->trim();
+    if (random() % 100 == 0) ring->trim(kEvicting);
   }
   pool.close();
   workers.clear();

@@ -5,7 +5,7 @@ import torch
 from loader_kit import Calls
 
 import fastloader
-from fastloader.torch_internals import stall_stream
+from fastloader.compat.torch_internals import stall_stream
 
 pytestmark = pytest.mark.cuda
 LENGTH, LARGE = 100, 250_000
@@ -59,6 +59,41 @@ def test_workers_can_be_forked_again_from_a_pinned_ring():
             loader.dataset.epoch = epoch
             assert [int(images.cuda()[0, -1]) for images, _ in loader] == list(range(LENGTH))
         assert loader.stats().worker_starts == 3
+
+
+def test_arrays_are_not_rewritten_under_a_late_copy():
+    targets = torch.empty(LENGTH, 1, LARGE, dtype=torch.int64, device="cuda")
+    with make_loader(pin_memory=True, collate_fn=fastloader.numpy_collate) as loader:
+        for index, (images, _) in enumerate(loader):
+            stall_stream(5_000_000)
+            targets[index].copy_(torch.as_tensor(images), non_blocking=True)
+    assert (targets == torch.arange(LENGTH, device="cuda").view(-1, 1, 1)).all()
+
+
+def test_a_busy_gpu_blocks_neither_next_nor_close():
+    with make_loader(pin_memory=True) as loader:
+        list(loader)
+        stall_stream(40_000_000_000)
+        for _ in loader:
+            pass
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+def test_later_passes_reserve_no_more_device_memory():
+    reserved = []
+    with make_loader(device="cuda") as loader:
+        for _ in range(10):
+            for _ in loader:
+                torch.cuda.synchronize()
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
+def test_worker_threads_may_return_cuda_tensors():
+    dataset = Calls(lambda index: torch.full((3,), index, device="cuda"))
+    with fastloader.DataLoader(dataset, 2, num_workers=2, worker_mode="thread") as loader:
+        assert torch.cat(list(loader))[:, 0].tolist() == list(range(8))
 
 
 def test_a_graph_can_be_captured_while_a_pass_is_under_way():

@@ -1,5 +1,6 @@
 """What the loader's tests share. Spawned workers can import it."""
 
+import gc
 import os
 import random
 import subprocess
@@ -112,3 +113,26 @@ def run_script(folder, source, **options):
             process.kill()
     assert process.returncode == 0, errors
     return out
+
+
+def ring_bytes_mapped():
+    """Of all rings in this process, without their tables."""
+    gc.collect()
+    sizes = {}
+    for row in map(str.split, Path("/proc/self/maps").read_text().splitlines()):
+        if "fastloader-ring" in row[-2] + row[-1] and int(row[2], 16):
+            start, end = (int(bound, 16) for bound in row[0].split("-"))
+            sizes[row[4], row[2]] = max(end - start, sizes.get((row[4], row[2]), 0))
+    return sum(sizes.values())
+
+
+def in_a_fork(action):
+    """Returns once a child has done it."""
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            action()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(pid, 0)[1] == 0

@@ -62,7 +62,7 @@ def test_workers_go_on_if_the_hatchery_is_killed_and_their_death_is_still_seen()
         os.kill(hatchery, signal.SIGKILL)
         assert len([next(batches) for _ in range(20)]) == 20
         os.kill(worker, signal.SIGKILL)
-        with pytest.raises(RuntimeError, match=rf"pid {worker}\) exited unexpectedly"):
+        with pytest.raises(RuntimeError, match=rf"pid {worker}\) is killed by signal"):
             list(batches)
         assert len(list(loader)) == 40
 

@@ -124,7 +124,7 @@ def test_cgroup_limits_are_read(tmp_path, files):
     for name, text in {**files, "proc/meminfo": "MemAvailable: 9000000 kB"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert resources.usable_cpus(tmp_path) == 0.5
+    assert resources.rank_cpus(tmp_path) == 0.5
     assert resources.memory_limit_bytes(tmp_path) == 1_000_000
     assert resources.free_memory_bytes(tmp_path) == 600_000
 
@@ -236,3 +236,25 @@ def test_workers_share_a_packed_list(method):
         for length, copied in [*loader, *loader]:
             assert length == 40_000_000 and copied < 4_000_000
         assert loader.stats().worker_starts == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "own", "launchers", "expected"),
+    [
+        ("SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=8", 8, 64, 8),
+        ("SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=8", 64, 64, 8),
+        ("SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_CPUS_ON_NODE=64", 8, 128, 8),
+        ("SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_ON_NODE=16", 16, 128, 2),
+        ("SLURM_NTASKS_PER_NODE=1 SLURM_CPUS_PER_TASK=32 LOCAL_WORLD_SIZE=4", 32, 32, 8),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=4", 8, 32, 8),
+        ("LOCAL_WORLD_SIZE=4", 16, 32, 8),
+        ("", 4, 32, 4),
+    ],
+)
+def test_a_rank_counts_its_share_of_the_cpus(monkeypatch, variables, own, launchers, expected):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    affinity = lambda pid: set(range(launchers if pid else own))  # noqa: E731
+    monkeypatch.setattr(os, "sched_getaffinity", affinity, raising=False)
+    monkeypatch.setattr(resources, "_cpu_quota", lambda root: float("inf"))
+    assert resources.cpus_per_rank() == expected

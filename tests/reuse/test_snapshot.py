@@ -177,3 +177,16 @@ def test_the_digest_sees_every_byte_whatever_the_threads(size_bytes):
         assert digest not in digests
         digests.add(digest)
         values[place] = 0
+
+
+def test_a_difference_is_named_where_the_two_record_different_things():
+    """As when the parent imports a library whose settings the first could only note as absent."""
+
+    def absent(spot):
+        spot.probe(lambda _: False, title="the settings")
+
+    def present(spot):
+        spot.track(lambda _: ["option", 1], layout="attributes", title="the settings")
+
+    first, second = (take_snapshot({}, SCOPE, more) for more in (absent, present))
+    assert second.first_difference(first) == first.first_difference(second) == "the settings"

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -58,7 +59,9 @@ def under_lightning():
 
 
 def under_accelerate():
+    import accelerate.data_loader
     from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader as imported_early
 
     accelerator = Accelerator(cpu=True)
     results = {}
@@ -68,6 +71,11 @@ def under_accelerate():
         loader = accelerator.prepare(make_loader(loader_type))
         results[name] = {e: [i for (rows,) in loader for i in rows.tolist()] for e in range(2)}
         assert loader.total_batch_size == (8 if name == "split" else 16)
+    direct = accelerate.data_loader.prepare_data_loader(make_loader(), None, 2, int(RANK))
+    results["direct"] = {e: [i for (rows,) in direct for i in rows.tolist()] for e in range(2)}
+    with warnings.catch_warnings(record=True) as caught:
+        list(imported_early(make_loader()))
+    assert sum("a second time" in str(each.message) for each in caught) == 1
     return results
 
 

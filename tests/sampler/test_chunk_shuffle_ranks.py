@@ -58,5 +58,5 @@ def test_lightning_ddp_does_not_shard_it_again_and_resumes_it(tmp_path):
 
 def test_accelerate_does_not_shard_it_again(tmp_path):
     ranks = run_two_ranks("accelerate", tmp_path)
-    for name in ("fastloader", "torch", "split"):
+    for name in ("fastloader", "torch", "split", "direct"):
         assert_sharded_once(*(rank[name] for rank in ranks), by_chunk=name != "split")

@@ -25,9 +25,30 @@ class Stream(torch.utils.data.IterableDataset):
         return map(noisy, range(7))
 
 
-def test_without_the_patch_accelerate_builds_torchs_loader():
-    prepared = Accelerator().prepare(fastloader.DataLoader(range(4)))
-    assert type(prepared.base_dataloader) is StockLoader
+def test_without_the_patch_each_loader_stays_what_it_was():
+    accelerator = Accelerator()
+    for kind in (fastloader.DataLoader, StockLoader):
+        prepared = accelerator.prepare(kind(Calls(own_pid), num_workers=2))
+        for each in (prepared, skip_first_batches(prepared, 1)):
+            assert type(each.base_dataloader) is kind
+        assert (pids_of(prepared) == pids_of(prepared)) == (kind is not StockLoader)
+    assert type(StockLoader(range(4))) is StockLoader
+
+
+class CostlyStream(Stream):
+    asked = 0
+
+    def state_dict(self):
+        self.asked += 1
+        return {"buffer": torch.zeros(1 << 20)}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_costly_state_is_not_taken_for_each_batch_that_accelerate_notes():
+    prepared = Accelerator().prepare(fastloader.DataLoader(dataset := CostlyStream()))
+    assert len(list(prepared)) == 7 and dataset.asked <= 4
 
 
 @pytest.mark.parametrize("dataset", [Calls(noisy), Stream()], ids=["map", "stream"])
@@ -52,8 +73,10 @@ def test_prepared_workers_are_kept():
     assert pids_of(prepared) == pids_of(prepared) == pids_of(skip_first_batches(prepared, 1))
 
 
-def test_our_arguments_survive_prepare():
-    fastloader.patch()
+@pytest.mark.parametrize("patches", [False, True])
+def test_our_arguments_survive_prepare(patches):
+    if patches:
+        fastloader.patch()
     loader = fastloader.DataLoader(
         range(4), num_workers="auto", worker_mode="thread", max_restarts=2
     )

@@ -70,7 +70,7 @@ class Endless(Batches):
         return super().__getitem__(index % 6)
 
 
-@pytest.mark.filterwarnings("error:fastloader cannot tell")
+@pytest.mark.filterwarnings("error:This version of Keras")
 @pytest.mark.parametrize(
     ("kind", "loading", "fitting"),
     [
@@ -102,6 +102,7 @@ def test_predict_and_evaluate_keep_the_order():
     with from_pydataset(Fixed(), num_workers=2, shuffle=True) as loader:
         np.testing.assert_array_equal(*(model.predict(d, verbose=0) for d in (loader, Fixed())))
         assert model.evaluate(loader, verbose=0) == model.evaluate(Fixed(), verbose=0)
+    assert loader.stats().batches >= 12 and loader.stats().lane == "process"
 
 
 class Unchanging(keras.utils.PyDataset):

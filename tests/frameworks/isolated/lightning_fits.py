@@ -20,7 +20,7 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
 def fit(data, seed=1, ckpt_path=None, dropout=0.3, **options):
-    pl.seed_everything(seed, workers=True, verbose=False)
+    pl.seed_everything(seed, workers=True)
     model, fitting = Model(dropout), trainer(**options)
     fitting.fit(model, *data if isinstance(data, list) else [data], ckpt_path=ckpt_path)
     return model, fitting
@@ -116,7 +116,7 @@ def test_thread_workers_do_not_reseed_the_model():
 def test_fabric_trains_to_torchs_weights():
     def train(kind):
         fabric = Fabric(accelerator="cpu")
-        fabric.seed_everything(2, workers=True, verbose=False)
+        fabric.seed_everything(2, workers=True)
         model = Model()
         layers, optimizer = fabric.setup(model.layers, model.configure_optimizers())
         loader = fabric.setup_dataloaders(kind(Noisy(), 2, shuffle=True, num_workers=2))
@@ -190,6 +190,8 @@ def loader_of(name, workers):
     [
         ("shuffle", (0, 2), {}),
         ("shuffle", (2, 0), {"validates": True}),
+        ("shuffle", (0, 0), {"validates": True}),
+        ("shuffle", (2, 2), {"validates": True, "val_check_interval": 2}),
         ("persistent", (2, 1), {}),
         ("generator", (2, 1), {"validates": True, "val_check_interval": 2}),
         ("generator", (0, 0), {"max_steps": 9, "max_epochs": -1}),
@@ -212,8 +214,45 @@ def test_every_checkpoint_continues_the_run(name, workers, options, tmp_path):
     wrong = {}
     for path, steps in saver.saved:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "The DataLoader's saved position|You're resuming")
+            warnings.filterwarnings(
+                "error", "The DataLoader's saved position|You're resuming|This version of"
+            )
             resumed = run(workers[1], seed=9, ckpt_path=path)
         if resumed.seen != whole.seen[steps:] or resumed.weights() != whole.weights():
             wrong[path.rpartition("/")[2]] = resumed.seen
     assert not wrong, "\n".join(map(str, [whole.seen, *wrong.items()]))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("shuffles_validation", [False, True])
+def test_a_checkpoint_just_before_validation_continues_the_run(
+    workers, shuffles_validation, tmp_path
+):
+    def run(**options):
+        train = fastloader.DataLoader(Plain(12), 4, shuffle=True, num_workers=workers)
+        val = fastloader.DataLoader(Plain(4), 4, shuffle=shuffles_validation)
+        return fit([train, val], enable_checkpointing=True, **options)[0]
+
+    def saving():
+        return pl.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1
+        )
+
+    whole = run(callbacks=[saving()])
+    resumed = run(callbacks=[saving()], ckpt_path=tmp_path / "step=3.ckpt", seed=9)
+    assert (resumed.seen, resumed.weights()) == (whole.seen[3:], whole.weights())
+
+
+def test_a_loop_that_cannot_be_read_gets_one_warning_and_torchs_batches(monkeypatch):
+    from lightning.pytorch.loops import _FitLoop
+
+    from fastloader.compat import checks
+
+    expected, _ = fit(Loaders(StockLoader))
+    monkeypatch.setattr(checks, "_warned", set())
+    monkeypatch.setattr(_FitLoop, "_load_combined_loader_states", lambda self: None)
+    gone = property(lambda self: self._renamed, lambda self, value: None)
+    monkeypatch.setattr(_FitLoop, "_combined_loader_states_to_load", gone, raising=False)
+    with pytest.warns(UserWarning, match="This version of Lightning") as caught:
+        assert fit(Loaders(fastloader.DataLoader))[0].seen == expected.seen
+    assert sum("This version" in str(each.message) for each in caught) == 1

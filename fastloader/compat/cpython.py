@@ -1,0 +1,143 @@
+"""The private names of CPython and its standard library.
+
+Those that worker processes cannot do without are checked by `process_obstacle`. Each of the others
+has a slower public stand-in, or leaves its caller in doubt.
+"""
+
+import atexit
+import contextlib
+import io
+import multiprocessing
+import multiprocessing.context
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from fastloader.compat.checks import Unexpected, find, require, self_check
+from fastloader.compat.frames import callers
+
+
+def _process_parts() -> dict[str, Any]:
+    """Looked up at each use, since a new process rebinds some of them."""
+    return {
+        "_children": find("multiprocessing.process", "_children"),
+        "_exit_function": find("multiprocessing.util", "_exit_function"),
+        "_finalizer_registry": find("multiprocessing.util", "_finalizer_registry"),
+        "_run_exitfuncs": find("atexit", "_run_exitfuncs"),
+        "get_spawning_popen": find("multiprocessing.context", "get_spawning_popen"),
+        "set_spawning_popen": find("multiprocessing.context", "set_spawning_popen"),
+    }
+
+
+@self_check("Python", "passes with worker processes are left to torch's iterator")
+def process_obstacle() -> None:
+    require(**(parts := _process_parts()))
+    if not isinstance(parts["_children"], set):
+        raise Unexpected("its children are no set")
+    before = finalizers_due_at_exit()
+    finalizer = find("multiprocessing.util", "Finalize")(None, int, exitpriority=0)
+    try:
+        if finalizers_due_at_exit() <= before:
+            raise Unexpected("a finalizer is not in the registry")
+    finally:
+        finalizer.cancel()
+
+
+def disown(process: BaseProcess) -> None:
+    """Hide a worker from multiprocessing's exit hook, which would wait while the kernel unmaps its
+    memory, and in a forked child would even end it. Workers follow their parent out by themselves.
+    """
+    find("multiprocessing.process", "_children").discard(process)
+
+
+def run_finalizers() -> None:
+    """What a process of multiprocessing's does when its target returns."""
+    find("multiprocessing.util", "_exit_function")()
+
+
+def finalizers_due_at_exit() -> int:
+    registry = find("multiprocessing.util", "_finalizer_registry")
+    return sum(priority is not None for priority, _ in list(registry))
+
+
+def run_exit_hooks() -> None:
+    find("atexit", "_run_exitfuncs")()
+
+
+def watch_exit_hooks(note: Callable[[str], None]) -> None:
+    """From now on, tell `note` which module registers each. The hooks cannot be listed."""
+    register = atexit.register
+
+    def register_and_note(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        note(next(callers(1), ["__main__"])[0])
+        return register(function, *args, **kwargs)
+
+    atexit.register = register_and_note
+
+
+@contextlib.contextmanager
+def as_if_starting(popen: object) -> Iterator[None]:
+    """Locks, queues and shared values agree to be pickled only while a process is starting."""
+    context: Any = multiprocessing.context
+    previous = context.get_spawning_popen()
+    context.set_spawning_popen(popen)
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(previous)
+
+
+@self_check("Python", "each worker is forked from the training thread")
+def hatching_obstacle() -> None:
+    require(_bootstrap=(bootstrap := find("multiprocessing.process", "BaseProcess._bootstrap")))
+    if "parent_sentinel" not in bootstrap.__code__.co_varnames:
+        raise Unexpected("_bootstrap takes no parent_sentinel")
+
+
+def become(process: Any, parent_sentinel: int) -> int:
+    """In a new fork: run an unstarted `Process` as its `start` would. Returns the exit code."""
+    return int(process._bootstrap(parent_sentinel=parent_sentinel))
+
+
+def target_of(thread: threading.Thread) -> Any:
+    """What the thread runs. None if that cannot be told."""
+    if type(thread).run is not threading.Thread.run:
+        return type(thread)
+    return getattr(thread, "_target", None)
+
+
+def stack_of(thread: threading.Thread) -> str:
+    frames = find("sys", "_current_frames")
+    frame = frames and frames().get(thread.ident)
+    return "".join(traceback.format_stack(frame)).rstrip() if frame else ""
+
+
+def raise_in(thread: threading.Thread, kind: type[BaseException]) -> None:
+    """At the thread's next Python instruction, where the interpreter can."""
+    import ctypes
+
+    if deliver := find("ctypes", "pythonapi.PyThreadState_SetAsyncExc"):
+        deliver(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(kind))
+
+
+# signal.getsignal takes twenty times as long, to make an enum of the answer.
+handler_of: Callable[[int], Any] = find("_signal", "getsignal") or signal.getsignal
+
+
+def environment() -> dict[Any, Any]:
+    # The undecoded table: copying os.environ itself takes a hundred times as long.
+    return dict(getattr(os.environ, "_data", os.environ))
+
+
+def is_shared_value(value: object) -> bool:
+    """Whether multiprocessing's RawValue or RawArray made this ctypes object."""
+    return hasattr(value, "_wrapper")
+
+
+def source_of(decompressor: io.IOBase) -> Any:
+    """The file that a BZ2File or LZMAFile reads. None if that cannot be told."""
+    return getattr(decompressor, "_fp", None)

@@ -1,0 +1,141 @@
+"""The counters of Lightning's fit loop. It offers a loader no way to them, so the loop is found
+among the callers, and read in one go. A loop that cannot be read counts as none."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from fastloader.compat.checks import Unexpected, give_way
+from fastloader.compat.frames import callers
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
+_MAX_CALLERS = 20
+_CONSEQUENCE = "a resumed fit may repeat or skip batches, or shuffle otherwise"
+
+# How the loop has resumed in past releases. `.ci/versions` runs both sides of each.
+_SKIPS_VALIDATION_FROM = (2, 5, 0)
+_ITERATES_ONCE_FROM = (2, 5, 3)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The loop, as it is while it calls the loader."""
+
+    is_restarting: bool  # False when it resumes after a finished epoch.
+    epochs_started: int
+    epochs_processed: int
+    batches_ready: int  # Over all epochs, as are the next two.
+    batches_processed: int
+    batches_completed: int
+    is_last_batch: bool
+    batches_prefetched: int
+    release: tuple[int, ...]
+    _loop: Any
+    _states_to_load: list[Any]
+    _loaders: list[Any]
+
+    @property
+    def is_in_batch_end(self) -> bool:
+        """Whether `on_train_batch_end` is running, or was when the checkpoint was saved."""
+        return self.batches_completed < self.batches_processed == self.batches_ready
+
+    @property
+    def will_replace_first_iterator(self) -> bool:
+        is_later_epoch = self.epochs_processed > 0 and not self.is_restarting
+        return is_later_epoch and self.release < _ITERATES_ONCE_FROM
+
+    @property
+    def skips_due_validation(self) -> bool:
+        """Whether a validation that was due at the checkpoint is left out on resuming."""
+        return self.release >= _SKIPS_VALIDATION_FROM
+
+    def due_validation_loaders(self) -> list[Any]:
+        """Those that the loop is about to iterate."""
+        try:
+            epochs = self._loop.epoch_loop
+            if not (self.is_in_batch_end and epochs._should_check_val_fx(self._loop._data_fetcher)):
+                return []
+            return _members_of(epochs.val_loop._combined_loader)
+        except Exception as error:
+            give_way("Lightning", error, _CONSEQUENCE)
+            return []
+
+    def take_unloaded_state(self, loader: object) -> Any:
+        """What the loop has read for this loader from its checkpoint, and passed over."""
+        states = self._states_to_load
+        stateful = [each for each in self._loaders if hasattr(each, "state_dict")]
+        if self.is_restarting or len(stateful) != len(states):
+            return None
+        for place, each in enumerate(stateful):
+            if each is loader:
+                state, states[place] = states[place], None
+                return state
+        return None
+
+
+def _members_of(combined: Any) -> list[Any]:
+    return [] if combined is None else list(combined.flattened)
+
+
+def _is_imported() -> bool:
+    return any(package in sys.modules for package in _PACKAGES)
+
+
+def calling_fit() -> Fit | None:
+    """The fit loop, if it is handling its training data and not, say, running a user's hook."""
+    if not _is_imported():
+        return None
+    handles_states = False
+    for module, frame in callers(_MAX_CALLERS):
+        if module.endswith(".trainer.call"):
+            break
+        if module.endswith(".utilities.combined_loader"):
+            handles_states |= "state_dict" in frame.f_code.co_name
+        if module.startswith(_LOOPS) and module.endswith((".fit_loop", ".training_epoch_loop")):
+            try:
+                return _read(frame.f_locals["self"].trainer.fit_loop, module.partition(".")[0])
+            except Exception as error:
+                give_way("Lightning", error, _CONSEQUENCE)
+                return None
+        if module.startswith(_LOOPS) and not module.endswith(".fetchers"):
+            break
+    if handles_states and any(module.startswith(_LOOPS) for module, _ in callers(_MAX_CALLERS)):
+        give_way("Lightning", Unexpected("its fit loop is not among the callers"), _CONSEQUENCE)
+    return None
+
+
+def _read(loop: Any, package: str) -> Fit:
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    return Fit(
+        bool(loop.restarting),
+        int(epochs.started),
+        int(epochs.processed),
+        int(batches.total.ready),
+        int(batches.total.processed),
+        int(batches.total.completed),
+        bool(batches.is_last_batch),
+        len(getattr(loop._data_fetcher, "batches", ())),
+        tuple(map(int, re.findall(r"\d+", sys.modules[package].__version__)[:3])),
+        loop,
+        loop._combined_loader_states_to_load,
+        _members_of(loop._combined_loader),
+    )
+
+
+def note_replaced_resumed_pass() -> None:
+    give_way("Lightning", Unexpected("it has dropped the resumed pass unread"), _CONSEQUENCE)
+
+
+def replaced_iterators() -> list[Any]:
+    """Those that Lightning will drop, perhaps half read, once it has the one now being made.
+
+    One that is missed keeps its workers a moment longer, so a second set is started.
+    """
+    for module, frame in callers(_MAX_CALLERS) if _is_imported() else ():
+        if module.startswith(_LOOPS) and module.endswith(".fetchers"):
+            combined = getattr(frame.f_locals.get("self"), "_combined_loader", None)
+            old = getattr(getattr(combined, "_iterator", None), "iterators", ())
+            return list(old) if frame.f_code.co_name == "__iter__" else []
+    return []

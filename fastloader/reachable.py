@@ -1,0 +1,90 @@
+"""The objects that an object leads to, each with the path by which a user would name it."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+class Found(NamedTuple):
+    value: Any
+    holder: "Found | None"
+    form: str  # Of the step from the holder, with a place for the key.
+    key: Any
+
+    @property
+    def path(self) -> str:
+        return (self.holder.path if self.holder else "") + self.form.format(self.key)
+
+
+def reachable(
+    roots: dict[str, Any], most: int, breadth: int | None = None, follows_code: bool = False
+) -> Iterator[Found]:
+    """The nearest first, without strings and numbers. None of their own code is called.
+
+    Args:
+        most: How many to give at most.
+        breadth: How many items of each container to look at.
+        follows_code: Also go into the variables that functions use.
+    """
+    waiting = deque(Found(value, None, "{}", name) for name, value in roots.items())
+    seen: set[int] = set()
+    while waiting and len(seen) < most:
+        found = waiting.popleft()
+        if id(found.value) not in seen:
+            seen.add(id(found.value))
+            yield found
+            for form, members in _members(found.value, follows_code):
+                for key, value in itertools.islice(members, None if form == ".{}" else breadth):
+                    if type(value) not in _ATOMS:
+                        waiting.append(Found(value, found, form, key))
+
+
+def _members(node: Any, follows_code: bool) -> Iterator[tuple[str, Any]]:
+    kind = type(node)
+    if issubclass(kind, type | ModuleType):
+        return
+    if issubclass(kind, dict):
+        yield "[{!r:.60}]", dict.items(node)
+    for base in (list, tuple, deque):
+        if issubclass(kind, base):
+            yield "[{}]", enumerate(base.__iter__(node))
+    if kind is FunctionType:
+        if follows_code:
+            yield "'s variable {}", _variables(node)
+    elif kind is MethodType:
+        yield ".{}", [("__self__", node.__self__)]
+    elif kind not in (dict, list, tuple):
+        yield ".{}", _attributes(node)
+
+
+def _attributes(node: Any) -> list[tuple[str, Any]]:
+    kind: Any = type(node)
+    found = list(object.__getattribute__(node, "__dict__").items()) if _has_dict(kind) else []
+    for parent in kind.__mro__:
+        if "__slots__" in vars(parent) or parent is functools.partial:
+            for name, slot in vars(parent).items():
+                if type(slot) is MemberDescriptorType and not name.startswith("__"):
+                    try:
+                        found.append((name, slot.__get__(node)))
+                    except AttributeError:  # It is empty.
+                        continue
+    return found
+
+
+def _has_dict(kind: type) -> bool:
+    return kind.__dictoffset__ != 0 and any("__dict__" in vars(each) for each in kind.__mro__)
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # It is empty.
+            continue
+    yield from ((name, function.__globals__.get(name)) for name in code.co_names)

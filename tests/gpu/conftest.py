@@ -1,0 +1,1 @@
+from gpu_kit import gpu  # noqa: F401
