@@ -122,6 +122,12 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
             self._session.crew.release()
         super().__setattr__(name, value)
 
+    def __iter__(self) -> Any:
+        session = self._session
+        lightning_fit.before_iter(self, session)
+        make, session.first_pass = session.first_pass, None
+        return make(super().__iter__) if make else super().__iter__()
+
     def _get_iterator(self) -> Any:
         session = self._session
         session.note_reads(self)
@@ -174,10 +180,11 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next `iter()` continue from there. A state that does not fit gets a warning."""
-        session, fit = self._session, calling_fit()
-        session.resume = (
-            lightning_fit.load(fit, self, state_dict) if fit else resume.load(self, state_dict)
-        )
+        session = self._session
+        if fit := calling_fit():
+            lightning_fit.load(fit, self, session, state_dict)
+        else:
+            session.resume = resume.load(self, state_dict)
         session.progress = None
 
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from fastloader.compat.checks import Unexpected, give_way
+from fastloader.compat.checks import give_way
 from fastloader.compat.frames import callers
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -15,7 +15,7 @@ _MAX_CALLERS = 20
 _CONSEQUENCE = "a resumed fit may repeat or skip batches, or shuffle otherwise"
 
 # How the loop has resumed in past releases. `.ci/versions` runs both sides of each.
-_SKIPS_VALIDATION_FROM = (2, 5, 0)
+_RESUMES_MID_EPOCH_FROM = (2, 5, 0)
 _ITERATES_ONCE_FROM = (2, 5, 3)
 
 
@@ -47,17 +47,16 @@ class Fit:
         return is_later_epoch and self.release < _ITERATES_ONCE_FROM
 
     @property
-    def skips_due_validation(self) -> bool:
-        """Whether a validation that was due at the checkpoint is left out on resuming."""
-        return self.release >= _SKIPS_VALIDATION_FROM
+    def counts_saved_batch(self) -> bool:
+        """Whether the batch in whose `on_train_batch_end` a checkpoint was saved counts as done."""
+        return self.release >= _RESUMES_MID_EPOCH_FROM
 
     def due_validation_loaders(self) -> list[Any]:
         """Those that the loop is about to iterate."""
         try:
             epochs = self._loop.epoch_loop
-            if not (self.is_in_batch_end and epochs._should_check_val_fx(self._loop._data_fetcher)):
-                return []
-            return _members_of(epochs.val_loop._combined_loader)
+            is_due = self.is_in_batch_end and epochs._should_check_val_fx(self._loop._data_fetcher)
+            return _members_of(epochs.val_loop._combined_loader) if is_due else []
         except Exception as error:
             give_way("Lightning", error, _CONSEQUENCE)
             return []
@@ -102,7 +101,7 @@ def calling_fit() -> Fit | None:
         if module.startswith(_LOOPS) and not module.endswith(".fetchers"):
             break
     if handles_states and any(module.startswith(_LOOPS) for module, _ in callers(_MAX_CALLERS)):
-        give_way("Lightning", Unexpected("its fit loop is not among the callers"), _CONSEQUENCE)
+        warn_of_inexact_resume("its fit loop is not among the callers")
     return None
 
 
@@ -124,8 +123,8 @@ def _read(loop: Any, package: str) -> Fit:
     )
 
 
-def note_replaced_resumed_pass() -> None:
-    give_way("Lightning", Unexpected("it has dropped the resumed pass unread"), _CONSEQUENCE)
+def warn_of_inexact_resume(cause: str) -> None:
+    give_way("Lightning", cause, _CONSEQUENCE)
 
 
 def replaced_iterators() -> list[Any]:

@@ -4,7 +4,8 @@ Lightning's fit loop saves and loads any loader that has a `state_dict`, but it:
 - never reads past the length and may cut an epoch short, so the loader cannot tell an epoch's end;
 - may hold batches that it has not trained on;
 - does not load the state at all after a finished epoch;
-- makes the first iterator of a resumed fit before it calls `set_epoch`, and may replace it unread;
+- makes the first iterator of a resumed fit before `set_epoch` and the epoch's hooks, and may
+  replace it unread;
 - keeps no random state, though `shuffle=True` draws from the global generator;
 - skips a validation that was due, whose loaders would have drawn from that generator too.
 
@@ -12,16 +13,24 @@ Its counters settle all of these.
 """
 
 from collections import deque
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from fastloader.compat import torch_internals
-from fastloader.compat.lightning_internals import Fit, calling_fit
+from fastloader.compat.lightning_internals import Fit, calling_fit, warn_of_inexact_resume
 from fastloader.epoch import chance, checkpoint, resume
 from fastloader.epoch.checkpoint import State
 from fastloader.epoch.progress import Progress
+from fastloader.epoch.shuffle import draw_seed
 
+if TYPE_CHECKING:
+    from fastloader.epoch.session import Session
+
+_MAX_VALIDATION_SEEDS = 64
 _MAX_UNUSED = 2  # One prefetched from an unsized loader, and one whose step has not ended.
 
 
@@ -34,8 +43,8 @@ def save(fit: Fit, loader: DataLoader, progress: Progress | None) -> State:
     if unused and progress and progress.trail:
         progress = progress.trail[-min(unused, len(progress.trail))]
     state = checkpoint.save(loader, progress, with_next_pass=True)
-    if draws := sum(map(_seeds_drawn_by_a_pass, fit.due_validation_loaders())):
-        state["validation_draws"] = draws
+    if seeds := sum(map(_seeds_drawn_by_a_pass, fit.due_validation_loaders())):
+        state["validation_seeds"] = seeds
     return state
 
 
@@ -45,35 +54,84 @@ def _seeds_drawn_by_a_pass(loader: Any) -> int:
         return 0
     has_workers = getattr(loader, torch_internals.PERSISTENT_ITERATOR, None) is not None
     shuffles = [it for it in chance.sampler_chain(loader) if isinstance(it, RandomSampler)]
-    return (loader.generator is None and not has_workers) + sum(
-        sampler.generator is None for sampler in shuffles
-    )
+    for_workers = loader.generator is None and not has_workers
+    return for_workers + sum(sampler.generator is None for sampler in shuffles)
+
+
+def _redo_validations_draws(at_checkpoint: torch.Tensor, seeds: int) -> None:
+    """In place of those of the iterators that the loop has made and not read, if that is all that
+    has drawn from the generator since."""
+    twin, now = torch.Generator().set_state(at_checkpoint), torch.get_rng_state()
+    for _ in range(_MAX_VALIDATION_SEEDS):
+        if torch.equal(twin.get_state(), now):
+            torch.set_rng_state(at_checkpoint)
+            for _ in range(seeds):
+                draw_seed(None)
+            return
+        draw_seed(twin)
 
 
 def _new_epoch(fit: Fit) -> int | None:
     """The epoch that the resumed loop will begin with its first iterator, if it will begin one."""
     if not fit.is_restarting:
         return fit.epochs_processed
-    if fit.is_last_batch and fit.is_in_batch_end and fit.skips_due_validation:
+    if fit.is_last_batch and fit.is_in_batch_end and fit.counts_saved_batch:
         return fit.epochs_started
     return None
 
 
-def load(fit: Fit, loader: DataLoader, state: State) -> resume.Resume | None:
+def load(fit: Fit, loader: DataLoader, session: "Session", state: State) -> None:
     ends_pass = None
     if (epoch := _new_epoch(fit)) is not None:
         ends_pass = "empty" if fit.will_replace_first_iterator else "now"
     elif fit.is_last_batch and fit.batches_processed == fit.batches_ready:
         ends_pass = "empty"  # The loop will wind that epoch up, and then make another iterator.
-    skipped = state.get("validation_draws", 0) if fit.skips_due_validation else 0
-    loaded = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass, skips_seeds=skipped)
+    if fit.is_restarting and not fit.counts_saved_batch:
+        warn_of_inexact_resume(
+            "before 2.5 it repeats a step or a validation, unless an epoch had ended"
+        )
+    session.resume = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass)
+    prepare: Callable[[], None] | None = None
+    if (
+        fit.is_restarting
+        and fit.is_in_batch_end
+        and "torch" in state.get("next_pass", {}).get("global", ())
+    ):
+        seeds = state.get("validation_seeds", 0)
+        prepare = partial(_redo_validations_draws, torch.get_rng_state(), seeds)
+    if prepare or ends_pass == "now":
+        session.first_pass = partial(LateIterator, prepare, starts_now=ends_pass != "now")
     samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
     for sampler in samplers:
         if epoch is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-    return loaded
 
 
-def before_iter(loader: Any) -> None:
-    if (fit := calling_fit()) and (state := fit.take_unloaded_state(loader)) is not None:
+def before_iter(loader: Any, session: "Session") -> None:
+    if (fit := calling_fit()) is None:
+        return
+    if (state := fit.take_unloaded_state(loader)) is not None:
         loader.load_state_dict(state)
+    elif fit.is_restarting and session.progress and session.progress.is_resumed:
+        warn_of_inexact_resume("it has dropped the resumed pass unread")
+
+
+class LateIterator(Iterator[Any]):
+    """Does at its first `next()` what must follow all that came first in the unbroken run."""
+
+    def __init__(
+        self, prepare: Callable[[], None] | None, start: Callable[[], Any], starts_now: bool
+    ) -> None:
+        self._prepare, self._start = prepare, start
+        self.started: Iterator[Any] | None = start() if starts_now else None
+
+    def __next__(self) -> Any:
+        prepare, self._prepare = self._prepare, None
+        if prepare:
+            prepare()
+        if self.started is None:
+            self.started = self._start()
+        return next(self.started)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "started": None}  # Lightning drops torch's from a pickle too.

@@ -12,6 +12,7 @@ from fastloader._core import Kind
 from fastloader.compat import keras_internals, lightning_internals
 from fastloader.epoch import autotune, trouble
 from fastloader.epoch.base import Iterator
+from fastloader.epoch.lightning_fit import LateIterator
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.progress import new_order, next_pass_seed
 from fastloader.epoch.resume import Resume
@@ -34,6 +35,7 @@ class PooledIterator(Iterator):
     def __init__(self, loader: "DataLoader", session: "Session") -> None:
         started = perf_counter()
         for old in lightning_internals.replaced_iterators():
+            old = old.started if isinstance(old, LateIterator) else old
             if isinstance(old, PooledIterator) and old._session is session:
                 old._failure = "Lightning has replaced this iterator."
                 old._release()

@@ -53,6 +53,7 @@ class Progress:
     pass_seed: int = 0
     workers: int = 0
     finished: bool = False
+    is_resumed: bool = False
     received: int = 0  # Tasks 0 to received - 1,
     also_received: set[int] = field(default_factory=set)  # and these, when order is free.
     drawn: int | None = None  # How many tasks the pass has, once the sampler has run out.

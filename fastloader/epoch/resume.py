@@ -39,14 +39,12 @@ def load(
     *,
     sets_globals: bool = False,
     ends_pass: str | None = None,
-    skips_seeds: int = 0,
 ) -> "Resume | None":
     """Apply what need not wait for `iter()`, and return what must, if anything.
 
     Args:
         sets_globals: Put back for good the global generators that the sampler draws from.
         ends_pass: Drop the rest of the saved pass, "now" or after an "empty" pass in its place.
-        skips_seeds: How many seeds to draw from torch's generator once that is put back.
     """
     if not isinstance(state, dict):
         raise TypeError(f"load_state_dict needs a dict, not {type(state).__name__}")
@@ -67,9 +65,6 @@ def load(
                 resume = _NextPass(loader, state, is_empty=ends_pass == "empty")
             if sets_globals:
                 restore_globals(resume.saved_globals)
-                for _ in range(skips_seeds if "torch" in resume.saved_globals else 0):
-                    shuffle.draw_seed(None)
-                resume.saved_globals = capture_globals(resume.saved_globals)
             return resume if resume.apply_now(loader) else None
     except Misfit as misfit:
         warn_misfit(misfit)
@@ -194,6 +189,7 @@ class _RestOfPass(Resume):
         self._progress = progress = Progress(
             base_seed=int(at["base_seed"]),
             pass_seed=int(at["pass_seed"]),
+            is_resumed=True,
             received=at["received"],
             also_received=set(at["also_received"]),
             before_iter=self._for_this_rank(loader, at["before_iter"]),

@@ -2,10 +2,10 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastloader.compat.frames import users_stack_level
-from fastloader.epoch import lightning_fit
 from fastloader.epoch.autotune import Tuner
 from fastloader.epoch.lanes import Lane, choose_lane, is_promised, is_tuned
 from fastloader.epoch.lookahead import Lookahead
@@ -29,6 +29,8 @@ class Session:
         self.lookahead = Lookahead(self.recorder)
         self.progress: Progress | None = None
         self.resume: Resume | None = None
+        # Makes the iterator of the first pass after Lightning's load, given the usual way to.
+        self.first_pass: Callable[[Callable[[], Any]], Any] | None = None
         self._tuner: Tuner | None = None
         self._shortcuts = Recogniser()
         self._reads_before: dict[str, int] | None = None
@@ -44,7 +46,6 @@ class Session:
         return judge
 
     def take_resume(self, loader: "DataLoader") -> Resume | None:
-        lightning_fit.before_iter(loader)
         resume, self.resume = self.resume, None
         return resume if resume and resume.still_fits(loader) else None
 

@@ -14,8 +14,10 @@ from loader_kit import StockLoader, eventually, is_running
 from torch.utils.data import IterableDataset
 
 import fastloader
+from fastloader.compat import checks
 from fastloader.integrations.lightning import DataModule, StatsCallback
 
+IS_OLD = pl.__version__ < "2.5"  # It cannot resume exactly but from the end of an epoch.
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
@@ -213,40 +215,64 @@ def test_every_checkpoint_continues_the_run(name, workers, options, tmp_path):
     whole = run(workers[0], callbacks=[saver])
     wrong = {}
     for path, steps in saver.saved:
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "error", "The DataLoader's saved position|You're resuming|This version of"
-            )
+        checks._warned.clear()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("error", "The DataLoader's saved position|You're resuming")
+            warnings.filterwarnings("always", "This version of Lightning")
             resumed = run(workers[1], seed=9, ckpt_path=path)
-        if resumed.seen != whole.seen[steps:] or resumed.weights() != whole.weights():
+        warns = sum("This version of Lightning" in str(each.message) for each in caught)
+        assert warns == (IS_OLD and ("max_steps" in options or "epoch" not in path[-10:])), path
+        if not warns and (resumed.seen, resumed.weights()) != (whole.seen[steps:], whole.weights()):
             wrong[path.rpartition("/")[2]] = resumed.seen
     assert not wrong, "\n".join(map(str, [whole.seen, *wrong.items()]))
 
 
+@pytest.mark.skipif(IS_OLD, reason="it repeats the step")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shuffles_validation", [False, True])
+@pytest.mark.parametrize("every", [2, 3])
 def test_a_checkpoint_just_before_validation_continues_the_run(
-    workers, shuffles_validation, tmp_path
+    every, workers, shuffles_validation, tmp_path
 ):
     def run(**options):
         train = fastloader.DataLoader(Plain(12), 4, shuffle=True, num_workers=workers)
         val = fastloader.DataLoader(Plain(4), 4, shuffle=shuffles_validation)
-        return fit([train, val], enable_checkpointing=True, **options)[0]
+        return fit([train, val], enable_checkpointing=True, val_check_interval=every, **options)[0]
 
     def saving():
         return pl.callbacks.ModelCheckpoint(
-            tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1
+            tmp_path, "{step}", every_n_train_steps=every, save_top_k=-1
         )
 
     whole = run(callbacks=[saving()])
-    resumed = run(callbacks=[saving()], ckpt_path=tmp_path / "step=3.ckpt", seed=9)
-    assert (resumed.seen, resumed.weights()) == (whole.seen[3:], whole.weights())
+    resumed = run(callbacks=[saving()], ckpt_path=tmp_path / f"step={every}.ckpt", seed=9)
+    assert (resumed.seen, resumed.weights()) == (whole.seen[every:], whole.weights())
+
+
+class NewEachEpoch(pl.Callback):
+    def on_train_epoch_start(self, trainer, model):
+        torch.manual_seed(trainer.current_epoch)
+        trainer.train_dataloader.dataset.offset = trainer.current_epoch * 100
+
+
+class Shifted(Plain):
+    offset = 0
+
+    def __getitem__(self, index):
+        return super().__getitem__(index + self.offset)
+
+
+def test_after_a_checkpoint_the_epochs_hooks_still_come_first(tmp_path):
+    def run(*callbacks, **options):
+        loader = fastloader.DataLoader(Shifted(6), 2, shuffle=True, num_workers=1)
+        return fit([loader], callbacks=[NewEachEpoch(), *callbacks], **options)[0].seen
+
+    whole = run(SaveEverywhere(tmp_path))
+    assert run(ckpt_path=tmp_path / "3-epoch.ckpt") == whole[3:]
 
 
 def test_a_loop_that_cannot_be_read_gets_one_warning_and_torchs_batches(monkeypatch):
     from lightning.pytorch.loops import _FitLoop
-
-    from fastloader.compat import checks
 
     expected, _ = fit(Loaders(StockLoader))
     monkeypatch.setattr(checks, "_warned", set())
