@@ -109,7 +109,7 @@ def run_program(name, watcher, size, workers, clock, contender):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_whole_epochs(compare, name):
     run = partial(run_program, name, WholeEpochs, "epoch", WORKERS)
-    compare(f"{WHOLE_EPOCHS}: {name}", (run, [*CONTENDERS, NO_WORKERS]), rounds=3)
+    compare(f"{WHOLE_EPOCHS}: {name}", (run, [*CONTENDERS, NO_WORKERS]))
 
 
 @pytest.mark.usefixtures("large_parent")
