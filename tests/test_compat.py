@@ -50,6 +50,8 @@ ANOTHER_VERSION = """
     from torch.utils.data import DistributedSampler, IterableDataset, dataloader, get_worker_info
     from torch.utils.data._utils import collate, worker
 
+    multiprocessing.set_start_method("fork")
+
     def rewrite(owner, name, old, new):
         function = getattr(owner, name)
         source = textwrap.dedent(inspect.getsource(function))

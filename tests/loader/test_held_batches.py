@@ -93,7 +93,9 @@ def test_a_cropped_channels_last_view_is_still_channels_last():
 
 
 UNDER_A_FILE_LIMIT = """
-    import resource, torch, fastloader
+    import multiprocessing, resource, torch, fastloader
+
+    multiprocessing.set_start_method("fork")
 
     class Mostly(torch.utils.data.Dataset):
         def __len__(self):
@@ -122,7 +124,9 @@ def test_a_limit_on_the_size_of_files_stops_only_what_exceeds_it(tmp_path):
 
 
 EXITS_IN_MID_PASS = """
-    import os, sys, threading, time, torch, fastloader
+    import multiprocessing, os, sys, threading, time, torch, fastloader
+
+    multiprocessing.set_start_method("fork")
 
     class Busy(torch.utils.data.Dataset):
         def __len__(self):

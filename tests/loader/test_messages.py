@@ -31,8 +31,9 @@ def without_pids(error):
 
 
 DEATHS = """
-    import ctypes, os, signal, time, torch, fastloader
+    import ctypes, multiprocessing, os, time, torch, fastloader
 
+    multiprocessing.set_start_method("fork")
     for die in (lambda: ctypes.string_at(0), lambda: os.kill(os.getpid(), 9), lambda: os._exit(3)):
         for kind in (torch.utils.data.DataLoader, fastloader.DataLoader):
             try:
