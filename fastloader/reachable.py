@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -22,7 +22,11 @@ class Found(NamedTuple):
 
 
 def reachable(
-    roots: dict[str, Any], most: int, breadth: int | None = None, follows_code: bool = False
+    roots: dict[str, Any],
+    most: int,
+    breadth: int | None = None,
+    follows_code: bool = False,
+    leaves: tuple[type, ...] = (),
 ) -> Iterator[Found]:
     """The nearest first, without strings and numbers. None of their own code is called.
 
@@ -30,6 +34,7 @@ def reachable(
         most: How many to give at most.
         breadth: How many items of each container to look at.
         follows_code: Also go into the variables that functions use.
+        leaves: Types that are not looked into.
     """
     waiting = deque(Found(value, None, "{}", name) for name, value in roots.items())
     seen: set[int] = set()
@@ -38,8 +43,13 @@ def reachable(
         if id(found.value) not in seen:
             seen.add(id(found.value))
             yield found
+            if issubclass(type(found.value), leaves):
+                continue
             for form, members in _members(found.value, follows_code):
-                for key, value in itertools.islice(members, None if form == ".{}" else breadth):
+                # In one step, since another thread may be changing the container.
+                for key, value in list(
+                    itertools.islice(members, None if form == ".{}" else breadth)
+                ):
                     if type(value) not in _ATOMS:
                         waiting.append(Found(value, found, form, key))
 
@@ -64,7 +74,7 @@ def _members(node: Any, follows_code: bool) -> Iterator[tuple[str, Any]]:
 
 def _attributes(node: Any) -> list[tuple[str, Any]]:
     kind: Any = type(node)
-    found = list(object.__getattribute__(node, "__dict__").items()) if _has_dict(kind) else []
+    found = list(_own_dict(node).items())
     for parent in kind.__mro__:
         if "__slots__" in vars(parent) or parent is functools.partial:
             for name, slot in vars(parent).items():
@@ -76,8 +86,14 @@ def _attributes(node: Any) -> list[tuple[str, Any]]:
     return found
 
 
-def _has_dict(kind: type) -> bool:
-    return kind.__dictoffset__ != 0 and any("__dict__" in vars(each) for each in kind.__mro__)
+def _own_dict(node: Any) -> dict[str, Any]:
+    """Not what a proxy's property of that name would fetch."""
+    for parent in type(node).__mro__:
+        slot = vars(parent).get("__dict__")
+        if isinstance(slot, GetSetDescriptorType | MemberDescriptorType):
+            members = slot.__get__(node)
+            return members if isinstance(members, dict) else {}
+    return {}
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -216,9 +216,7 @@ class PooledIterator(Iterator):
                 task = self._wait()
                 self._await_pinning(task)
             waited_s = perf_counter() - entered
-            if self._session.repetition.has_warning:
-                warning = self._session.repetition.take_warning(self._is_auto)
-                self._session.warn_once("repetition", warning)
+            self._warn_of_repetition()
             schedule.pop()
             self._order.confirm(task.position)
             if task.stream:
@@ -235,6 +233,10 @@ class PooledIterator(Iterator):
                     self._absorb(self._pool)
                 self._release_if_idle()
         return self._hand_over(task)
+
+    def _warn_of_repetition(self) -> None:
+        if (judge := self._session.repetition).has_warning:
+            self._session.warn_once("repetition", judge.take_warning(self._is_auto))
 
     def _await_pinning(self, task: Task) -> None:
         if task.parcel and not task.parcel.is_pinned_within(self._timeout_s or None):
@@ -306,6 +308,7 @@ class PooledIterator(Iterator):
         self._deferred = False
         if not self._keeps_state():
             self._release()
+        self._warn_of_repetition()  # Short streams are judged only once they have ended.
         raise StopIteration
 
     def _lease_late(self) -> Pool:

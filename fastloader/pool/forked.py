@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +35,17 @@ from fastloader.transport.unpack import Slots
 
 _ADDED_LATE = "a worker was added or replaced during a pass"
 _BIRTH_POLL_S = 0.02
+
+# filelock, which torch imports, refuses a fork while another thread is in the middle of one.
+_one_fork_at_a_time = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _one_fork_at_a_time
+    _one_fork_at_a_time = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 @dataclass
@@ -236,9 +249,6 @@ class ForkedPool(ProcessPool):
         writable = hdf5.writable_files()
         hdf5.flush(writable)
         undo = self._undo.graph if isinstance(self._undo, Original) else self._undo
-        # A collection in the child would copy every page that holds an object of the parent's, and
-        # could close what the parent merely has not collected yet. So it starts with none due.
-        collects = gc.isenabled()
 
         def host_of(worker: int) -> Callable[[socket.socket], Host]:
             self._to_send_back.pop(worker, None)
@@ -248,12 +258,16 @@ class ForkedPool(ProcessPool):
                 _ForkedHost, job, undo, origin, writable, starts_idle, collects, minds_memory
             )
 
-        gc.disable()
-        try:
-            yield host_of
-        finally:
-            if collects:
-                gc.enable()
+        with _one_fork_at_a_time:
+            # A collection in the child would copy every page that holds an object of the parent's,
+            # and could close what the parent has yet to collect. So it starts with none due.
+            collects = gc.isenabled()
+            gc.disable()
+            try:
+                yield host_of
+            finally:
+                if collects:
+                    gc.enable()
 
     # A pass
 

@@ -232,7 +232,9 @@ class ProcessPool(Pool):
 
     def describe_death(self, worker: int) -> str:
         process = self._workers[worker].process
-        deadline = time.monotonic() + 0.5  # A fork server takes a moment to pass the status on.
+        deadline = (
+            time.monotonic() + 5
+        )  # A busy hatchery or fork server is slow to pass the status on.
         while process.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.002)
         if isinstance(process, Hatched) and (error := process.fork_error()):

@@ -15,7 +15,9 @@ _MOST_PARTS = 100_000
 
 def parts_of(batch: Any) -> Iterator[Any]:
     """Also those inside custom types, which `map_leaves` could not rebuild."""
-    return (found.value for found in reachable({"batch": batch}, _MOST_PARTS))
+    return (
+        found.value for found in reachable({"batch": batch}, _MOST_PARTS, leaves=(torch.Tensor,))
+    )
 
 
 def map_leaves(batch: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:

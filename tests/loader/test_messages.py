@@ -285,6 +285,22 @@ def test_a_stream_that_does_not_shard_gets_one_warning(samples, options):
     assert "the same stream" in text and "Stream.__iter__" in text and "auto" not in text
 
 
+def test_a_short_stream_gets_it_within_its_only_pass():
+    def ends_slowly(stream, info):
+        yield from range(2)
+        time.sleep(0.1)
+
+    with pytest.warns(UserWarning, match="the same stream"):
+        list(fastloader.DataLoader(Stream(ends_slowly), num_workers=2))
+
+
+def test_looking_for_generators_runs_none_of_the_datasets_code():
+    class Proxy:
+        __dict__ = property(lambda self: 1 / 0)
+
+    assert warnings_of(Augmented(lambda _, index: index, Proxy())) == []
+
+
 def test_under_auto_it_says_that_the_count_depends_on_the_machine(monkeypatch):
     monkeypatch.setattr(fastloader.resources, "cpus_per_rank", lambda: 2)
     assert 'num_workers="auto"' in warnings_of(Stream(whole), num_workers="auto")[0]
