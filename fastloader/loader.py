@@ -168,6 +168,11 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest pass: just after the last batch that it handed out."""
+        if accelerate_internals.is_calling():  # After every batch, whether or not anybody wants it.
+            return accelerate_internals.with_keys_it_adjusts(self._saved_position(exact=False))
+        return self._saved_position(exact=True)
+
+    def _saved_position(self, exact: bool) -> dict[str, Any]:
         session = self._session
         if session.resume is not None:
             return dict(session.resume.state)
@@ -175,8 +180,7 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
             return {**checkpoint.save(self, None), "unknown": session.recorder.lane_detail}
         if fit := calling_fit():
             return lightning_fit.save(fit, self, session.progress)
-        # accelerate asks after every batch, whether or not anybody wants it.
-        return checkpoint.save(self, session.progress, exact=not accelerate_internals.is_calling())
+        return checkpoint.save(self, session.progress, exact=exact)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next `iter()` continue from there. A state that does not fit gets a warning."""

@@ -18,6 +18,11 @@ def is_calling(depth: int = 3) -> bool:
     return _LOADERS in sys.modules and any(module == _LOADERS for module, _ in callers(depth + 1))
 
 
+def with_keys_it_adjusts(state: dict[str, Any]) -> dict[str, Any]:
+    """With several ranks, older releases take any loader with a state for torchdata's."""
+    return {**state, "_sampler_iter_yielded": 0, "_num_yielded": 0, "_index_sampler_state": None}
+
+
 def loader_being_rebuilt() -> Any:
     """For a DataLoader's constructor: the one in whose place accelerate is building this one."""
     is_calling = False

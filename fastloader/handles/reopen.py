@@ -73,7 +73,7 @@ def _describe_hdf5(file: Any) -> _Call:
     if is_writable:
         file.flush()
     if file.driver != "sec2":
-        return _Call(_open_image, (file.id.get_file_image(),))
+        return _describe_image(file)
     _, slots, size_bytes, weight = file.id.get_access_plist().get_cache()
     options = {"rdcc_nslots": slots, "rdcc_nbytes": size_bytes, "rdcc_w0": weight}
     options["swmr"] = file.swmr_mode
@@ -82,8 +82,20 @@ def _describe_hdf5(file: Any) -> _Call:
         # format keeps while it is being written, unless the reader is told to expect a writer.
         options["locking"] = False
         if not file.swmr_mode and file.id.get_create_plist().get_version()[0] >= 3:
-            return _Call(_open_image, (file.id.get_file_image(),))
+            return _describe_image(file)
     return _Call(_open_hdf5, (path_of(file.id.get_vfd_handle(), file.filename), options))
+
+
+def _describe_image(file: Any) -> _Call:
+    image = file.id.get_file_image()
+    try:
+        _open_image(image).close()
+    except OSError as error:  # Older HDF5 gives such an image a wrong checksum.
+        raise OSError(
+            f"Cannot send {file.filename!r} to workers while it is open for writing: this version "
+            "of HDF5 cannot copy it. Upgrade h5py, or open the file for reading."
+        ) from error
+    return _Call(_open_image, (image,))
 
 
 def _open_hdf5(path: str, options: dict[str, Any]) -> Any:

@@ -205,7 +205,7 @@ def test_files_in_natural_order(tmp_path, shape):
         assert_loads_like(FileDataset(paths), samples, "native")
     assert_loads_like(
         FileDataset(tmp_path, transform=Convert(scale=2)),
-        [np.asarray(2 * s) for s in samples],
+        [np.asarray(s + s) for s in samples],
         "native",
     )
     assert_loads_like(

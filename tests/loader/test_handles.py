@@ -163,6 +163,13 @@ def test_a_file_that_the_parent_is_writing_is_read_and_left_intact(tmp_path, met
         dataset = Holds(file, "x")
         dataset.closes = method == "fork"
         with load(dataset, method, worker_init_fn=close_the_file) as loader:
+            if h5py.version.hdf5_version_tuple < (1, 14, 5) and (method, libver) == (
+                "forkserver",
+                "latest",
+            ):
+                with pytest.raises(OSError, match=r"replay\.h5.*Upgrade h5py"):
+                    epoch(loader)
+                return
             for length in (16, 24, 40):
                 rows.resize(length, 0)
                 rows[:] = DATA[:length]

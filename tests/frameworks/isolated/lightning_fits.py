@@ -217,7 +217,8 @@ def test_every_checkpoint_continues_the_run(name, workers, options, tmp_path):
     for path, steps in saver.saved:
         checks._warned.clear()
         with warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("error", "The DataLoader's saved position|You're resuming")
+            warnings.filterwarnings("error", "The DataLoader's saved position")
+            warnings.filterwarnings("ignore" if IS_OLD else "error", "You're resuming")
             warnings.filterwarnings("always", "This version of Lightning")
             resumed = run(workers[1], seed=9, ckpt_path=path)
         warns = sum("This version of Lightning" in str(each.message) for each in caught)

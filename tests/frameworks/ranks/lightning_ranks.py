@@ -20,7 +20,7 @@ warnings.filterwarnings("error", "The DataLoader's saved position")
 
 
 def fit(data, ckpt_path=None, **options):
-    pl.seed_everything(1, workers=True, verbose=False)
+    pl.seed_everything(1, workers=True)
     model, fitting = Model(), trainer(devices=2, strategy="ddp", max_epochs=2, **options)
     fitting.fit(model, data, ckpt_path=ckpt_path)
     return model, fitting
