@@ -45,7 +45,7 @@ def test_no_other_package_uses_them():
 
 # Each case changes a library, and only then imports fastloader.
 ANOTHER_VERSION = """
-    import atexit, json, multiprocessing.process, multiprocessing.util, os, sys, warnings
+    import json, multiprocessing.process, multiprocessing.util, os, sys, warnings
     import concurrent.futures.thread, inspect, textwrap, torch
     from torch.utils.data import DistributedSampler, IterableDataset, dataloader, get_worker_info
     from torch.utils.data._utils import collate, worker
@@ -85,8 +85,8 @@ ANOTHER_VERSION = """
     def shard_otherwise():
         rewrite(DistributedSampler, "__iter__", "self.seed + self.epoch", "self.seed - self.epoch")
 
-    def rename_the_exit_hooks():
-        del atexit._run_exitfuncs
+    def rename_a_part_of_multiprocessing():
+        del multiprocessing.context.set_spawning_popen
 
     def change_the_bootstrap():
         kind = multiprocessing.process.BaseProcess
@@ -132,7 +132,7 @@ CHANGES = {
     "rename_a_collate_rule": ("no collate_tensor_fn", "torch"),
     "shuffle_large_sizes_otherwise": ("randperm(20000)", "process"),
     "shard_otherwise": ("DistributedSampler gives another order", "process"),
-    "rename_the_exit_hooks": ("no _run_exitfuncs", "torch"),
+    "rename_a_part_of_multiprocessing": ("no set_spawning_popen", "torch"),
     "change_the_bootstrap": ("forked from the training thread", "process"),
     "change_the_executor": ("no _idle_semaphore", "process"),
 }

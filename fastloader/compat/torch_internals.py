@@ -17,7 +17,7 @@ from fastloader.compat.checks import Unexpected, find, require, self_check
 Rule = TypeVar("Rule")
 
 _COLLATE, _WORKER = "torch.utils.data._utils.collate", "torch.utils.data._utils.worker"
-_NEWEST_TESTED = (2, 14)
+_NEWEST_TESTED = (2, 16)
 _NEEDED: dict[str, Any] = {}
 # About 50 ms of a GPU's clock: far longer than the few calls that a self-check makes meanwhile.
 _STALL_CYCLES = 100_000_000

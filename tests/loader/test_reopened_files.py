@@ -160,6 +160,12 @@ def row_of(array, index):
 def test_a_big_endian_array_arrives_as_it_does_in_torchs_workers(array):
     dataset = Calls(functools.partial(row_of, array), 4)
     options = {"batch_size": 2, "num_workers": 1, "multiprocessing_context": "forkserver"}
-    expected = list(torch.utils.data.DataLoader(dataset, **options))
+
+    def outcome(loader):
+        try:
+            return describe(list(loader))
+        except ValueError as error:  # From Python 3.14 on, pickle keeps the byte order.
+            return str(error).splitlines()[-1]
+
     with fastloader.DataLoader(dataset, **options) as loader:
-        assert describe(list(loader)) == describe(expected)
+        assert outcome(loader) == outcome(torch.utils.data.DataLoader(dataset, **options))

@@ -1,6 +1,7 @@
 """Under `fastloader run`. Lightning starts the second rank, and each rank checks its own part."""
 
 import json
+import multiprocessing
 import sys
 import warnings
 from pathlib import Path
@@ -15,6 +16,7 @@ import fastloader
 from fastloader.integrations.lightning import DataModule, StatsCallback
 from fastloader.pool.base import open_pools
 
+multiprocessing.set_start_method("fork")  # Under any other, workers would run this script too.
 folder = Path(sys.argv[1])
 warnings.filterwarnings("error", "The DataLoader's saved position")
 
