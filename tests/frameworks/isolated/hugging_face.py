@@ -1,5 +1,6 @@
 """accelerate and the Hugging Face Trainer under patch()."""
 
+import accelerate
 import psutil
 import pytest
 import torch
@@ -138,4 +139,5 @@ def test_the_trainer_reaches_the_same_weights(resumes, tmp_path):
     assert {type(loader) for loader in loaders} == {fastloader.DataLoader}
     assert loaders[-1].stats().batches >= 2 * 3  # One evaluation took over from the other.
     # Two pools, each of two workers and the process that forked them.
-    assert len(set(psutil.Process().children(recursive=True)) - before) <= 6
+    pools = 2 + (resumes and accelerate.__version__.startswith("1.3."))  # That has one more.
+    assert len(set(psutil.Process().children(recursive=True)) - before) <= 3 * pools
