@@ -68,6 +68,17 @@ def run_exit_hooks() -> None:
     find("atexit", "_run_exitfuncs")()
 
 
+def adopt_exit_hooks() -> bool:
+    """In a forked worker: whether it is to run its own `atexit` hooks, as newer versions do.
+
+    If so, the parent's are dropped.
+    """
+    clear = find("multiprocessing.popen_fork", "atexit._clear")
+    if clear:
+        clear()
+    return clear is not None
+
+
 def watch_exit_hooks(note: Callable[[str], None]) -> None:
     """From now on, tell `note` which module registers each. The hooks cannot be listed."""
     register = atexit.register

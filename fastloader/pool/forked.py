@@ -29,7 +29,7 @@ from fastloader.pool.process import (
 from fastloader.pool.worker import Host, Tell
 from fastloader.reuse import adapters, comparison, descriptors, settings, stale_memory, unpickled
 from fastloader.reuse.comparison import Original
-from fastloader.reuse.leftovers import Baseline
+from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
 from fastloader.reuse.snapshot import Doubt, Snapshot
 from fastloader.transport.unpack import Slots
 
@@ -326,6 +326,9 @@ class _ForkedHost(Host):
         gc.freeze()
         if collects:
             gc.enable()
+        self._runs_exit_hooks = cpython.adopt_exit_hooks()
+        if self._runs_exit_hooks:
+            note_users_exit_hooks()
         self._job, self._undo, self._channel = job, undo, channel
         self._memory, self._minds_memory = origin.memory, minds_memory
         # The parent's handlers would act on its state as it was at the fork, epochs ago.
@@ -377,4 +380,6 @@ class _ForkedHost(Host):
         return self._memory.was_freed()
 
     def wind_up(self) -> None:
+        if self._runs_exit_hooks:
+            cpython.run_exit_hooks()
         wind_up_process()

@@ -14,7 +14,7 @@ _users_exit_hooks: list[object] = []
 
 
 def note_users_exit_hooks() -> None:
-    """In a spawned worker, where atexit hooks run. Libraries add theirs as they are imported."""
+    """In a worker whose atexit hooks run. Libraries add theirs as they are imported."""
 
     def note(module: str) -> None:
         if origin.of_module(module) is Origin.USER:

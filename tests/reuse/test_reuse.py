@@ -523,6 +523,18 @@ def test_exit_hooks_have_run_when_a_pass_ends(tmp_path, method, register):
         assert path.read_text() == "xx"
 
 
+def test_a_forked_worker_runs_atexit_hooks_if_torchs_does(tmp_path):
+    marks = []
+    atexit.register(parents := functools.partial(append, tmp_path / "the parent's"))
+    for kind in (torch.utils.data.DataLoader, fastloader.DataLoader):
+        (path := tmp_path / kind.__module__).touch()
+        init = functools.partial(append_at_interpreter_exit, path)
+        list(kind(range(4), num_workers=2, worker_init_fn=init))
+        marks.append(path.read_text())
+    atexit.unregister(parents)
+    assert marks[0] == marks[1] and not (tmp_path / "the parent's").exists()
+
+
 def test_idle_workers_hold_no_pipe_of_the_parents():
     with (
         subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat,

@@ -1,10 +1,12 @@
 """Each ordinary program gives torch's batches, and keeps its workers."""
 
 import functools
+import os
 
+import numpy as np
 import pytest
 import torch
-from loader_kit import StockLoader, describe, seed_all
+from loader_kit import Calls, StockLoader, describe, seed_all
 from ordinary import PROGRAMS, Setting, Watcher
 
 import fastloader
@@ -48,9 +50,20 @@ def compare(name, folder, kind=fastloader.DataLoader):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_with_default_arguments(name, folder):
+def test_with_default_arguments(name, folder, recwarn):
     stats = compare(name, folder)
+    repeats = [each for each in recwarn if "Each worker of this DataLoader" in str(each.message)]
+    assert len(repeats) == ("albumentations" in name)  # The next test shows that it is true.
     assert (stats.lane, stats.worker_starts) == ("process", 1), stats.refreshes
+
+
+def test_albumentations_repeats_its_augmentations_in_torchs_forked_workers():
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+    library = pytest.importorskip("albumentations")
+    crop, image = library.Compose([library.RandomCrop(4, 4)], seed=137), np.random.rand(99, 99, 3)
+    dataset = Calls(lambda _: crop(image=image.astype("f4"))["image"])
+    first, second, third, _ = StockLoader(dataset, 2, num_workers=2)
+    assert torch.equal(first, second) and not torch.equal(first, third)
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in BUILD_THEIR_LOADER])
