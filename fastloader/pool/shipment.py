@@ -6,6 +6,7 @@ a notebook) travels by value, through cloudpickle.
 """
 
 import ast
+import contextlib
 import functools
 import importlib
 import io
@@ -150,6 +151,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         self.latest, kind = obj, type(obj)
         if kind is FunctionType or issubclass(kind, type):
+            _import_home(obj)
             reduced = NotImplemented if _main_defines(obj) else super().reducer_override(obj)
             if reduced is not NotImplemented and (home := _home_of_compiled_class(obj)):
                 return _member_of, (home, obj.__name__)
@@ -167,6 +169,13 @@ class _Pickler(cloudpickle.Pickler):
         if kind is multiprocessing.heap.Arena:
             return _map_arena, (obj.size, DupFd(obj.fd))
         return self._reopener.reduce(obj)
+
+
+def _import_home(definition: Any) -> None:
+    """As pickle would. cloudpickle copies a class whose module is lazy, as `numpy.rec` is."""
+    if isinstance(name := definition.__module__, str) and name not in sys.modules:
+        with contextlib.suppress(ImportError, ValueError):
+            importlib.import_module(name)
 
 
 def _reduce_code(files: set[str], code: CodeType) -> Any:
