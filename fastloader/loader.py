@@ -124,7 +124,7 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
 
     def __iter__(self) -> Any:
         session = self._session
-        lightning_fit.before_iter(self, session)
+        lightning_fit.before_iter(session, lambda loader: isinstance(loader, DataLoader))
         make, session.first_pass = session.first_pass, None
         return make(super().__iter__) if make else super().__iter__()
 

@@ -42,26 +42,28 @@ Port::Port(std::shared_ptr<Exchange> exchange, std::shared_ptr<Ring> ring, int w
 std::optional<Message> Port::receive(double timeout_s) {
   auto& shared = exchange_->shared();
   std::optional<double> start_s;
-  const double trim_after_s = shared.trim_after_idle_s;
-  bool may_trim = !in_pass_ && trim_after_s > 0;
   while (!shared.closed) {
     if (channel_.tasks.try_pop(record_)) {
       if (channel_.has_backlog) shared.consumer_bell.ring();
       Message message = decode(record_, *ring_, owner_, owner_);
       if (message.header.kind == Kind::kBegin) channel_.began = in_pass_ = true;
       if (message.header.kind == Kind::kEnd) in_pass_ = false;
+      trim_at_s_.reset();
+      if (const double idle_s = shared.trim_after_idle_s; !in_pass_ && idle_s > 0) {
+        trim_at_s_ = os::monotonic_s() + idle_s;
+      }
       return message;
     }
     const double now_s = os::monotonic_s();
     if (!start_s) start_s = now_s;
     const double waited_s = now_s - *start_s;
     if (timeout_s >= 0 && waited_s >= timeout_s) return std::nullopt;
-    if (may_trim && waited_s >= trim_after_s) {
+    if (trim_at_s_ && now_s >= *trim_at_s_) {
       ring_->trim(owner_);
-      may_trim = false;
+      trim_at_s_.reset();
     }
     double nap_s = timeout_s < 0 ? -1 : timeout_s - waited_s;
-    if (may_trim && (nap_s < 0 || timeout_s > trim_after_s)) nap_s = trim_after_s - waited_s;
+    if (trim_at_s_ && (nap_s < 0 || now_s + nap_s > *trim_at_s_)) nap_s = *trim_at_s_ - now_s;
     channel_.worker_bell.wait(nap_s, [&] { return !channel_.tasks.empty() || shared.closed; });
   }
   return Message{};

@@ -72,6 +72,7 @@ class Port {
   Channel& channel_;
   Owner owner_;
   bool in_pass_ = false;
+  std::optional<double> trim_at_s_;  // It may lie beyond the timeout of one `receive`.
   std::string record_;
 };
 

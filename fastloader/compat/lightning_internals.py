@@ -3,6 +3,7 @@ among the callers, and read in one go. A loop that cannot be read counts as none
 
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
 _MAX_CALLERS = 20
 _CONSEQUENCE = "a resumed fit may repeat or skip batches, or shuffle otherwise"
+
+# Where its wrappers keep a sampler. One that is missed shows when its order is checked on resuming.
+WRAPPED_SAMPLER = "_sampler"
 
 # How the loop has resumed in past releases. `.ci/versions` runs both sides of each.
 _RESUMES_MID_EPOCH_FROM = (2, 5, 0)
@@ -34,7 +38,7 @@ class Fit:
     release: tuple[int, ...]
     _loop: Any
     _states_to_load: list[Any]
-    _loaders: list[Any]
+    loaders: list[Any]
 
     @property
     def is_in_batch_end(self) -> bool:
@@ -61,17 +65,16 @@ class Fit:
             give_way("Lightning", error, _CONSEQUENCE)
             return []
 
-    def take_unloaded_state(self, loader: object) -> Any:
-        """What the loop has read for this loader from its checkpoint, and passed over."""
-        states = self._states_to_load
-        stateful = [each for each in self._loaders if hasattr(each, "state_dict")]
-        if self.is_restarting or len(stateful) != len(states):
-            return None
-        for place, each in enumerate(stateful):
-            if each is loader:
-                state, states[place] = states[place], None
-                return state
-        return None
+    def take_unloaded_states(self, is_wanted: Callable[[Any], bool]) -> list[tuple[Any, Any]]:
+        """Loaders, each with what the loop has read for it from its checkpoint and passed over."""
+        states, taken = self._states_to_load, []
+        stateful = [each for each in self.loaders if hasattr(each, "state_dict")]
+        if not self.is_restarting and len(stateful) == len(states):
+            for place, loader in enumerate(stateful):
+                if is_wanted(loader) and states[place] is not None:
+                    taken.append((loader, states[place]))
+                    states[place] = None
+        return taken
 
 
 def _members_of(combined: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from fastloader.compat import torch_internals
+from fastloader.compat.lightning_internals import WRAPPED_SAMPLER
 from fastloader.generator_states import (
     GENERATOR_TYPES,
     GLOBAL_GENERATORS,
@@ -24,7 +25,7 @@ Chance = dict[str, Any]
 
 SAMPLER_STATE = "sampler"
 
-_WRAPPED = ("batch_sampler", "sampler", "_sampler")
+_WRAPPED = ("batch_sampler", "sampler", WRAPPED_SAMPLER)
 _COUNTERS = ("epoch", "_epoch")
 _MAX_DEPTH = 8
 _NOTHING = object()
@@ -44,7 +45,7 @@ def sampler_chain(loader: DataLoader) -> list[Any]:
         sampler = next((members[name] for name in _WRAPPED if name in members), None)
         if sampler is None and members.get("dataset") is not loader.dataset:
             # A DistributedSampler shards another sampler by dressing it as a dataset.
-            sampler = _members(members.get("dataset")).get("_sampler")
+            sampler = _members(members.get("dataset")).get(WRAPPED_SAMPLER)
     return chain
 
 

@@ -91,28 +91,31 @@ def load(fit: Fit, loader: DataLoader, session: "Session", state: State) -> None
             "before 2.5 it repeats a step or a validation, unless an epoch had ended"
         )
     session.resume = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass)
-    prepare: Callable[[], None] | None = None
-    if (
-        fit.is_restarting
-        and fit.is_in_batch_end
-        and "torch" in state.get("next_pass", {}).get("global", ())
-    ):
-        seeds = state.get("validation_seeds", 0)
-        prepare = partial(_redo_validations_draws, torch.get_rng_state(), seeds)
-    if prepare or ends_pass == "now":
-        session.first_pass = partial(LateIterator, prepare, starts_now=ends_pass != "now")
+    if len(fit.loaders) == 1:  # Several must draw in the order of their iter() calls.
+        _arrange_first_pass(fit, session, state, begins_epoch=ends_pass == "now")
     samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
     for sampler in samplers:
         if epoch is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
 
 
-def before_iter(loader: Any, session: "Session") -> None:
+def _arrange_first_pass(fit: Fit, session: "Session", state: State, begins_epoch: bool) -> None:
+    prepare = None
+    draws_globally = "torch" in state.get("next_pass", {}).get("global", ())
+    if fit.is_restarting and fit.is_in_batch_end and draws_globally:
+        seeds = state.get("validation_seeds", 0)
+        prepare = partial(_redo_validations_draws, torch.get_rng_state(), seeds)
+    if prepare or begins_epoch:
+        session.first_pass = partial(LateIterator, prepare, starts_now=not begins_epoch)
+
+
+def before_iter(session: "Session", is_ours: Callable[[Any], bool]) -> None:
     if (fit := calling_fit()) is None:
         return
-    if (state := fit.take_unloaded_state(loader)) is not None:
+    # All at the first iter(), since each puts the global generators back.
+    for loader, state in fit.take_unloaded_states(is_ours):
         loader.load_state_dict(state)
-    elif fit.is_restarting and session.progress and session.progress.is_resumed:
+    if fit.is_restarting and session.progress and session.progress.is_resumed:
         warn_of_inexact_resume("it has dropped the resumed pass unread")
 
 

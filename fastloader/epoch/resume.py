@@ -56,7 +56,7 @@ def load(
                 f"its version is {state.get('version')}, and this release reads {VERSIONS}"
             )
         if "unknown" in state:
-            raise Misfit(f"torch's iterator ran the pass, since {state['unknown']}")
+            warn_misfit(Misfit(f"torch's iterator ran the pass, since {state['unknown']}"))
         with _reading():
             resume: Resume
             if "in_pass" in state and not (ends_pass and "next_pass" in state):

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from isolation import run_isolated
 
 RUNS = {
@@ -25,5 +26,7 @@ def test_framework(name, tmp_path):
     file, libraries, variables = RUNS[name]
     if missing := [library for library in libraries if not find_spec(library)]:
         pytest.skip(f"needs {missing[0]}")
+    if name == "pyg and monai" and not hasattr(torch.jit, "script"):
+        pytest.skip("neither imports beside a torch without TorchScript")
     path = Path(__file__).with_name("isolated") / file
     run_isolated(path, tmp_path, {**variables, "KERAS_HOME": str(tmp_path)})

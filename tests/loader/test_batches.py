@@ -242,6 +242,7 @@ def test_batches_of_changing_size_do_not_bloat_the_ring():
 @needs_holes
 def test_the_ring_shrinks_after_a_burst_and_when_idle(monkeypatch):
     monkeypatch.setattr(fastloader.pool.base, "TRIM_AFTER_IDLE_S", 1.0)
+    monkeypatch.setattr(fastloader.pool.worker, "_IDLE_CHECK_S", 0.5)  # As the real ones compare.
     with fastloader.DataLoader(Calls(filled, 400), num_workers=2) as loader:
         burst = list(loader)
         grown = loader.stats().ring_bytes

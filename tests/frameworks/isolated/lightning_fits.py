@@ -250,6 +250,28 @@ def test_a_checkpoint_just_before_validation_continues_the_run(
     assert (resumed.seen, resumed.weights()) == (whole.seen[every:], whole.weights())
 
 
+class OfTwoLoaders(Model):
+    def training_step(self, batches, position):
+        self.seen.append(batches["b"][1].tolist())
+        return super().training_step(batches["a"], position)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_checkpoint_continues_two_training_loaders(workers, tmp_path):
+    def run(seed, *callbacks, **options):
+        pl.seed_everything(seed)
+        loaders = {
+            name: fastloader.DataLoader(Plain(6), 2, shuffle=True, num_workers=workers)
+            for name in "ab"
+        }
+        trainer(callbacks=[*callbacks]).fit(model := OfTwoLoaders(), loaders, **options)
+        return model.seen
+
+    whole = run(1, SaveEverywhere(tmp_path))
+    for name in ["6-epoch"] if IS_OLD else ["4-batch", "6-batch", "6-epoch"]:
+        assert run(9, ckpt_path=tmp_path / f"{name}.ckpt") == whole[int(name[0]) :], name
+
+
 class NewEachEpoch(pl.Callback):
     def on_train_epoch_start(self, trainer, model):
         torch.manual_seed(trainer.current_epoch)

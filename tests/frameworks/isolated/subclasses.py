@@ -1,18 +1,14 @@
 """The loaders of PyG and MONAI, which subclass torch's."""
 
+import monai
 import numpy as np
 import pytest
 import torch
 import torch_geometric
 from loader_kit import describe, seed_all
+from monai import transforms
 
 import fastloader
-
-try:
-    import monai
-    from monai import transforms
-except AttributeError:  # MONAI 1.6 uses a name that torch 2.16 no longer has.
-    monai = None
 
 
 def graphs():
@@ -40,10 +36,9 @@ def of_images(batch):
 
 CASES = {
     "pyg": (torch_geometric.loader.DataLoader, graphs, of_graphs),
+    "monai": (monai.data.DataLoader, images, of_images),
+    "monai with a thread": (monai.data.ThreadDataLoader, images, of_images),
 }
-if monai:
-    CASES["monai"] = monai.data.DataLoader, images, of_images
-    CASES["monai with a thread"] = monai.data.ThreadDataLoader, images, of_images
 
 
 @pytest.mark.parametrize("workers", [0, 2])
