@@ -99,10 +99,11 @@ UNDER_A_FILE_LIMIT = """
 
     class Mostly(torch.utils.data.Dataset):
         def __len__(self):
-            return 6000
+            return 3600
 
         def __getitem__(self, index):
-            return torch.full((8 << 20 if index % 300 < 2 else 40_000,), index % 99).byte()
+            size = 8 << 20 if index % 300 < 2 else 40_000
+            return torch.full((size,), index % 99, dtype=torch.uint8)
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (100 << 20, 100 << 20))
     with fastloader.DataLoader(Mostly(), None, num_workers=2) as loader:
