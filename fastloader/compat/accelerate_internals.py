@@ -13,9 +13,9 @@ _LOADERS = "accelerate.data_loader"
 _MAX_CALLERS = 8
 
 
-def is_calling(depth: int = 3) -> bool:
+def is_calling() -> bool:
     """Whether accelerate is among the nearest callers of the function that asks."""
-    return _LOADERS in sys.modules and any(module == _LOADERS for module, _ in callers(depth + 1))
+    return _LOADERS in sys.modules and any(module == _LOADERS for module, _ in callers(4))
 
 
 def with_keys_it_adjusts(state: dict[str, Any]) -> dict[str, Any]:
@@ -25,13 +25,13 @@ def with_keys_it_adjusts(state: dict[str, Any]) -> dict[str, Any]:
 
 def loader_being_rebuilt() -> Any:
     """For a DataLoader's constructor: the one in whose place accelerate is building this one."""
-    is_calling = False
+    is_preparing = False
     for module, frame in callers(_MAX_CALLERS) if _LOADERS in sys.modules else ():
         if module == _LOADERS and "dataloader" in frame.f_locals:
             original = frame.f_locals["dataloader"]
             return getattr(original, "__dict__", {}).get("base_dataloader", original)
-        is_calling |= module == _LOADERS and frame.f_code.co_name == "prepare_data_loader"
-    if is_calling:
+        is_preparing |= module == _LOADERS and frame.f_code.co_name == "prepare_data_loader"
+    if is_preparing:
         cause = Unexpected("the loader that it prepares is not in its frame")
         give_way("accelerate", cause, "a prepared loader loses fastloader's arguments")
     return None

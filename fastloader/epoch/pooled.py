@@ -235,7 +235,7 @@ class PooledIterator(Iterator):
         return self._hand_over(task)
 
     def _warn_of_repetition(self) -> None:
-        if (judge := self._session.repetition).has_warning:
+        if (judge := self._session.repetition).warning:
             self._session.warn_once("repetition", judge.take_warning(self._is_auto))
 
     def _await_pinning(self, task: Task) -> None:

@@ -125,9 +125,7 @@ class ForkedPool(ProcessPool):
 
     def _roots(self, job: Job) -> dict[str, object]:
         return {
-            "dataset": job.dataset,
-            "collate_fn": job.collate_fn,
-            "worker_init_fn": job.worker_init_fn,
+            **job.named_parts(),
             "default_collate_fn_map": torch_internals.collate_registry,
             **{".".join(name): unpickled.look_up(name) for name in self._unpickled},
         }

@@ -42,6 +42,9 @@ class Job:
     def parts(self) -> tuple[Any, Any, Any]:
         return self.dataset, self.collate_fn, self.worker_init_fn
 
+    def named_parts(self) -> dict[str, Any]:
+        return dict(zip(("dataset", "collate_fn", "worker_init_fn"), self.parts(), strict=True))
+
     def flags(self) -> tuple[bool, bool, bool]:
         return self.batched, self.drop_last, self.iterable
 

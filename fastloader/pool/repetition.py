@@ -47,8 +47,7 @@ class Judge:
     def __init__(self) -> None:
         self._passes_left = 3
         self._first: Fingerprints | None = None
-        self._warning: tuple[str, str] | None = None
-        self.has_warning = False
+        self.warning: tuple[str, str] | None = None  # Its wording, and the name to put in it.
 
     def watches_next_pass(self, workers: int) -> bool:
         if workers < WATCHED_WORKERS or self._passes_left <= 0:
@@ -64,17 +63,16 @@ class Judge:
         for name, prints in first.after_each_batch.items():
             if prints == second.after_each_batch.get(name) and len(set(prints)) > 1:
                 is_stream = name == _STREAM
-                self._warning = (
+                self.warning = (
                     (_SAME_STREAM, first.dataset_name) if is_stream else (_SAME_NUMBERS, name)
                 )
-                self.has_warning = True
                 return
 
     def take_warning(self, is_auto: bool) -> str:
-        assert self._warning is not None
-        self.has_warning = False
+        assert self.warning is not None
+        (wording, name), self.warning = self.warning, None
         auto = ', and with num_workers="auto" their number depends on the machine' * is_auto
-        return self._warning[0].format(name=self._warning[1], auto=auto)
+        return wording.format(name=name, auto=auto)
 
 
 class Watch:

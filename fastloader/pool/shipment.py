@@ -65,8 +65,7 @@ class Shipment:
 
 def _explain(error: Exception, culprit: object, job: Job) -> None:
     """The type stays torch's, and so does the start of the message."""
-    roots = {"dataset": job.dataset, "collate_fn": job.collate_fn}
-    roots["worker_init_fn"] = job.worker_init_fn
+    roots = job.named_parts()
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (
             f"{error.args[0].rstrip('.')}. The cause is {blame.name_of(culprit, roots)}, which "

@@ -214,7 +214,7 @@ class Packer:
 
 def registered_reducers() -> dict[type, Any]:
     """A copy of those that multiprocessing's queues use."""
-    return dict(ForkingPickler(io.BytesIO()).dispatch_table)
+    return ForkingPickler(io.BytesIO()).dispatch_table
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

@@ -52,10 +52,7 @@ def test_a_torch_that_shuffles_otherwise_is_followed(monkeypatch):
         ]
 
 
-def test_the_first_batch_of_millions_is_torchs_and_builds_no_list():
-    def first_batch(make):
-        return next(iter(make(range(3_000_000), 5000, shuffle=True)))
-
+def assert_torchs_with_no_list(first_batch):
     same_as_torch(first_batch)
     tracemalloc.start()
     try:
@@ -63,6 +60,13 @@ def test_the_first_batch_of_millions_is_torchs_and_builds_no_list():
         assert tracemalloc.get_traced_memory()[1] < 2 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_the_first_batch_of_millions_is_torchs_and_builds_no_list():
+    def first_batch(make):
+        return next(iter(make(range(3_000_000), 5000, shuffle=True)))
+
+    assert_torchs_with_no_list(first_batch)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -107,13 +111,7 @@ def test_the_first_batch_of_a_share_of_millions_builds_no_list(batch_size, shuff
         sampler = DistributedSampler(range(3_000_000), 8, 5, shuffle)
         return next(iter(make(range(3_000_000), batch_size, sampler=sampler)))
 
-    same_as_torch(first_batch)
-    tracemalloc.start()
-    try:
-        first_batch(fastloader.DataLoader)
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
-    finally:
-        tracemalloc.stop()
+    assert_torchs_with_no_list(first_batch)
 
 
 def test_the_largest_order_that_is_served_is_torchs():
