@@ -18,7 +18,7 @@ from harness import AS_RUN, WORKERS, drain, generated, settle
 from torch.utils.data import Subset
 
 import fastloader
-from fastloader.data.native import read_counters
+from fastloader.readers import read_counters
 
 SPRITES = "HDF5 sprites, a gzip chunk each, shuffled, batch 128"
 PEEK = "HDF5 sprites: repeated next(iter(loader))"

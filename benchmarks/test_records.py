@@ -3,22 +3,18 @@
 import itertools
 import json
 import os
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import peers
 import pytest
 from harness import WORKERS, drain, generated
+from record_writers import streaming_formats, write_array_record, write_mds
 from torch.utils.data import Subset
 
 import fastloader
-
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "records"))
-from record_writers import streaming_formats, write_array_record, write_mds
 
 EPISODES = "Windows of 16 from 1,000 MDS streams of pickled 200-step episodes, scaled to float"
 STREAMS, EPISODE_SHAPE, WINDOW, EPISODE_BATCH = 1000, (200, 64, 64, 3), 16, 32

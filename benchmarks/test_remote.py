@@ -1,20 +1,16 @@
 """Shuffled epochs over a server that takes 20 ms to answer, and shares the loader's cores."""
 
 import asyncio
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import peers
 import pytest
 from harness import AS_RUN, WORKERS, drain, generated
+from loopback_server import Server
 from torch.utils.data import Subset
 
 import fastloader
-
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "remote"))
-from loopback_server import Server
 
 fsspec = pytest.importorskip("fsspec")
 aiohttp = pytest.importorskip("aiohttp")

@@ -9,6 +9,7 @@ if importlib.util.find_spec("fastloader._core") is None:
     # Python was started in the source folder, which hides the copy that pip built from it.
     __path__ = pkgutil.extend_path(__path__, __name__)
 
+from fastloader import moved_modules  # noqa: F401
 from fastloader.handles.lazy import LazyHandle
 from fastloader.loader import DataLoader
 from fastloader.packed_list import PackedList
@@ -34,30 +35,30 @@ __all__ = [
 
 # The readers are imported on first use: every spawned worker imports this package too.
 _READERS = {
-    "Array": "array",
-    "ArrayDataset": "array_dataset",
-    "Cache": "cache",
-    "ChunkShuffleSampler": "chunk_shuffle",
-    "Convert": "convert",
-    "FileDataset": "file_dataset",
-    "RecordDataset": "records",
-    "open": "array",
+    "Array": "datasets.array",
+    "ArrayDataset": "datasets.array_dataset",
+    "Cache": "storage.cache",
+    "ChunkShuffleSampler": "sampling.chunk_shuffle",
+    "Convert": "datasets.convert",
+    "FileDataset": "datasets.file_dataset",
+    "RecordDataset": "datasets.records",
+    "open": "datasets.array",
 }
 
 if TYPE_CHECKING:
-    from fastloader.data.array import Array, open
-    from fastloader.data.array_dataset import ArrayDataset
-    from fastloader.data.cache import Cache
-    from fastloader.data.chunk_shuffle import ChunkShuffleSampler
-    from fastloader.data.convert import Convert
-    from fastloader.data.file_dataset import FileDataset
-    from fastloader.data.records import RecordDataset
+    from fastloader.datasets.array import Array, open
+    from fastloader.datasets.array_dataset import ArrayDataset
+    from fastloader.datasets.convert import Convert
+    from fastloader.datasets.file_dataset import FileDataset
+    from fastloader.datasets.records import RecordDataset
+    from fastloader.sampling.chunk_shuffle import ChunkShuffleSampler
+    from fastloader.storage.cache import Cache
 else:
 
     def __getattr__(name: str) -> Any:
         if name not in _READERS:
             raise AttributeError(f"module 'fastloader' has no attribute {name!r}")
-        value = getattr(importlib.import_module(f"fastloader.data.{_READERS[name]}"), name)
+        value = getattr(importlib.import_module(f"fastloader.{_READERS[name]}"), name)
         globals()[name] = value
         return value
 

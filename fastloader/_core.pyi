@@ -276,6 +276,22 @@ class Storage:
 
 def local_storage() -> Storage: ...
 def descriptor_storage(arg: int, /) -> Storage: ...
+def versions(storage: Storage, names: Sequence[bytes]) -> list[int]: ...
+
+class Staging:
+    def __init__(
+        self, folder: bytes, index_descriptor: int, blocks_descriptor: int, ring_bytes: int
+    ) -> None: ...
+    @property
+    def last_error(self) -> int: ...
+
+class SlowStorage(Storage):
+    def __init__(self, backend: object | None, staging: Staging | None) -> None:
+        """With no backend, names are paths."""
+
+    def refresh(self) -> None: ...
+    def version_and_size(self, name: bytes) -> tuple[int, int]: ...
+    def read_bytes(self, name: bytes, version: int, offset: int, size_bytes: int) -> bytearray: ...
 
 class Codec(enum.Enum):
     ZLIB = 0
@@ -304,7 +320,17 @@ class Codec(enum.Enum):
 
     EXPECT_CRC32 = 12
 
+    BROTLI = 13
+
+    BZIP2 = 14
+
+    SNAPPY = 15
+
+    XZ = 16
+
 def load_libdeflate(arg: bytes, /) -> bool: ...
+def load_brotli(arg: bytes, /) -> bool: ...
+def set_fallback_decoder(arg: Callable, /) -> None: ...
 def codec_is_available(arg: Codec, /) -> bool: ...
 
 class SharedBlock:
@@ -321,14 +347,7 @@ class Counters:
     @staticmethod
     def in_block(arg0: SharedBlock, arg1: int, /) -> Counters: ...
     def totals(self) -> list[int]: ...
-    def add(
-        self,
-        bytes_read: int = 0,
-        bytes_decoded: int = 0,
-        bytes_delivered: int = 0,
-        cache_hits: int = 0,
-        cache_misses: int = 0,
-    ) -> None: ...
+    def add_uncached(self, arg0: int, arg1: int, /) -> None: ...
     def next_generation(self) -> int: ...
 
 COUNTERS_BYTES: int = 64
@@ -383,9 +402,15 @@ class Conversion:
         channels_first: bool,
     ) -> None: ...
 
-class Converter:
-    def __init__(self, arg0: Element, arg1: Conversion, arg2: Sequence[int], /) -> None: ...
-    def convert(self, arg0: object, arg1: object, /) -> None: ...
+class Operation:
+    pass
+
+class ConvertOperation(Operation):
+    def __init__(self, input: Element, conversion: Conversion, shape: Sequence[int]) -> None: ...
+
+class Chain:
+    def __init__(self, input_bytes: int, operations: Sequence[Operation]) -> None: ...
+    def run(self, arg0: object, arg1: int, arg2: object, /) -> None: ...
 
 class Layout:
     def __init__(
@@ -402,10 +427,9 @@ class Layout:
     ) -> None: ...
 
 class ChunkMap:
-    @property
-    def is_read_in_place(self) -> bool: ...
-    @property
-    def is_slow(self) -> bool: ...
+    pass
+
+INDEX_NOT_READY: str = "the list of its chunks was still being made"
 
 def table_map(
     layout: Layout, storage: Storage, file: bytes, version: int, table: object, read: object | None
@@ -435,20 +459,28 @@ class JoinedArray:
         self, parts: Sequence[ChunkMap], cache: ChunkCache | None, keeps_all: bool
     ) -> None: ...
 
-class BoxReader:
+class ArrayField:
     def __init__(
-        self, array: JoinedArray, shape: Sequence[int], conversion: Conversion, overlap: bool
+        self, array: JoinedArray, shape: Sequence[int], chain: Chain, overlap: bool
     ) -> None: ...
 
 class ArraySource(BatchSource):
     def __init__(
         self,
-        fields: Sequence[BoxReader],
+        fields: Sequence[ArrayField],
         counts: Sequence[int],
         steps: Sequence[int],
         origin: Sequence[int],
         counters: Counters,
     ) -> None: ...
+    def announce(
+        self,
+        arg: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        /,
+    ) -> int: ...
+    def retire(self, arg: int, /) -> None: ...
     def read(
         self,
         arg0: Annotated[
@@ -458,18 +490,10 @@ class ArraySource(BatchSource):
         /,
     ) -> None: ...
     def read_one(self, arg0: int, arg1: list, /) -> None: ...
-    def announce(
-        self,
-        arg: Annotated[
-            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
-        ],
-        /,
-    ) -> int: ...
-    def retire(self, arg: int, /) -> None: ...
 
 class FileSource(BatchSource):
     def __init__(
-        self, arg0: Sequence[bytes], arg1: bytes, arg2: Converter, arg3: Counters, /
+        self, arg0: Storage, arg1: Sequence[bytes], arg2: bytes, arg3: Chain, arg4: Counters, /
     ) -> None: ...
     def read(
         self,
@@ -482,23 +506,6 @@ class FileSource(BatchSource):
 
 class ConcatSource(BatchSource):
     def __init__(self, arg0: Sequence[BatchSource], arg1: Sequence[int], /) -> None: ...
-
-def versions(storage: Storage, names: Sequence[bytes]) -> list[int]: ...
-
-class Staging:
-    def __init__(
-        self, folder: bytes, index_descriptor: int, blocks_descriptor: int, ring_bytes: int
-    ) -> None: ...
-    @property
-    def last_error(self) -> int: ...
-
-class SlowStorage(Storage):
-    def __init__(self, origin: object | None, staging: Staging | None) -> None:
-        """With no origin, names are paths."""
-
-    def refresh(self) -> None: ...
-    def version_and_size(self, name: bytes) -> tuple[int, int]: ...
-    def read_bytes(self, name: bytes, version: int, offset: int, size_bytes: int) -> bytearray: ...
 
 class ColumnEncoding(enum.Enum):
     BYTES = 0
@@ -526,18 +533,8 @@ class RecordColumn:
 class RecordSchema:
     def __init__(self, stored_sizes: Sequence[int], columns: Sequence[RecordColumn]) -> None: ...
 
-class Decompressor:
-    def __init__(self, brotli_library: bytes, fallback: object) -> None: ...
-
 class ArrayRecordIndex:
-    def __init__(
-        self,
-        storage: Storage,
-        name: bytes,
-        version: int,
-        file_bytes: int,
-        decompressor: Decompressor,
-    ) -> None: ...
+    def __init__(self, storage: Storage, name: bytes, version: int, file_bytes: int) -> None: ...
     @property
     def records(self) -> int: ...
     def __getstate__(self) -> tuple[bytes, bool]: ...
@@ -551,7 +548,6 @@ class ShardFile:
         index_name: bytes,
         index_version: int,
         schema: RecordSchema,
-        decompressor: Decompressor,
     ) -> None: ...
 
 class RecordShard:
@@ -559,7 +555,7 @@ class RecordShard:
 
 class MdsShard(RecordShard):
     def __init__(
-        self, file: ShardFile, records: int, raw_bytes: int, codec: str, stored_bytes: int
+        self, file: ShardFile, records: int, raw_bytes: int, codec: Codec | None, stored_bytes: int
     ) -> None: ...
 
 class ArrayRecordShard(RecordShard):
@@ -578,21 +574,21 @@ class RecordGrouping:
     def table_bytes(self) -> int: ...
 
 class RecordReader:
-    @staticmethod
-    def of(shards: Sequence[RecordShard], counters: Counters) -> RecordReader: ...
+    def __init__(self, shards: Sequence[RecordShard], counters: Counters) -> None: ...
+    def announce(
+        self,
+        arg: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        /,
+    ) -> int: ...
+    def retire(self, arg: int, /) -> None: ...
     def use_cache(self, cache: ChunkCache, keeps_single_records: bool) -> None: ...
     def grouping(self) -> RecordGrouping: ...
     def read(self, indices: Sequence[int], seed: int) -> list: ...
-    def announce(
-        self,
-        indices: Annotated[
-            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
-        ],
-    ) -> int: ...
-    def retire(self, ticket: int) -> None: ...
 
 class RecordField:
-    def __init__(self, dtype: str, shape: Sequence[int], converter: Converter) -> None: ...
+    def __init__(self, dtype: str, shape: Sequence[int], chain: Chain) -> None: ...
 
 class RecordSource(BatchSource):
     def __init__(self, reader: RecordReader, fields: Sequence[RecordField]) -> None: ...

@@ -119,7 +119,7 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
             and value is None
             and "_session" in vars(self)
         ):
-            self._session.crew.release()
+            self._session.keeper.release()
         super().__setattr__(name, value)
 
     def __iter__(self) -> Any:
@@ -146,9 +146,9 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
 
     def _start(self, wait: bool) -> None:
         session = self._session
-        if self.num_workers and not left_to_torch(self) and not session.crew.is_in_use():
+        if self.num_workers and not left_to_torch(self) and not session.keeper.is_in_use():
             lane = session.lane(self)
-            session.crew.start(lane.spec, lane.job, session.worker_count(self), wait)
+            session.keeper.start(lane.spec, lane.job, session.worker_count(self), wait)
 
     def close(self) -> None:
         """Stop all workers. Batches stay valid, and the next `iter()` starts new workers."""
@@ -164,7 +164,7 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
     def stats(self) -> Stats:
         """Where the time has gone so far, the bottleneck, and what to do about it."""
         session = self._session
-        return report(session.recorder, session.crew.ring_bytes(), session.reads_so_far(self))
+        return report(session.recorder, session.keeper.ring_bytes(), session.reads_so_far(self))
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest pass: just after the last batch that it handed out."""

@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader as StockLoader
 
 from fastloader.compat import accelerate_internals, constructor
-from fastloader.epoch.chance import sampler_chain
+from fastloader.epoch.order_state import sampler_chain
 from fastloader.loader import DataLoader
 
 _OWN_ARGUMENTS = ("reuse_workers", "worker_mode", "device", "max_restarts", "shortcuts")
@@ -108,6 +108,6 @@ def _take_over_idle_workers(loader: DataLoader[Any]) -> None:
     key = type(loader.dataset), type(sampler), loader.num_workers, loader.worker_mode
     if (earlier := _prepared.get(key)) is not None:
         before, session = earlier._session, loader._session
-        if before.recorder.batches and not before.crew.is_in_use():
-            session.crew, session.recorder = before.crew, before.recorder
+        if before.recorder.batches and not before.keeper.is_in_use():
+            session.keeper, session.recorder = before.keeper, before.recorder
     _prepared[key] = loader

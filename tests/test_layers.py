@@ -10,10 +10,12 @@ ROOT = Path(__file__).parents[1]
 
 # A layer may import only from those before it.
 PYTHON_LAYERS = [
-    {"_core", "compat", "generator_states", "pass_hooks", "pass_seed", "reachable", "resources"},
-    {"handles", "packed_list", "stats", "storage", "transport"},
+    {"_core", "compat", "generator_states", "indices", "moved_modules"},
+    {"pass_hooks", "pass_seed", "reachable", "resources", "wrappers"},
+    {"handles", "packed_list", "readers", "stats", "storage", "transport"},
     {"formats", "reuse"},
-    {"data", "pool"},
+    {"pool", "sampling"},
+    {"datasets"},
     {"shortcuts"},
     {"epoch"},
     {"loader"},
@@ -21,8 +23,15 @@ PYTHON_LAYERS = [
     {"cli"},
     {"__init__", "__main__"},
 ]
-READERS, MACHINERY = {"storage", "formats", "data"}, {"handles", "transport", "reuse", "pool"}
-CPP_LAYERS = [{"os"}, {"ring"}, {"pool"}, {"read"}, {"storage"}, {"records"}, {"bindings"}]
+READERS = {"storage", "formats", "sampling", "datasets"}
+MACHINERY = {"handles", "transport", "reuse", "pool"}
+CPP_LAYERS = [
+    {"os"},
+    {"ring", "storage"},
+    {"pool", "codecs", "cache", "ops"},
+    {"sources"},
+    {"bindings"},
+]
 
 
 def depth(layers, name):
@@ -48,10 +57,14 @@ def python_edges():
                 yield importer, name.split(".")[1]
 
 
+def cpp_files():
+    return [(path, path.relative_to(ROOT).parts[1]) for path in (ROOT / "csrc").rglob("*.*")]
+
+
 def cpp_edges():
-    for path in (ROOT / "csrc").glob("*/*"):
+    for path, layer in cpp_files():
         for folder in re.findall(r'#include "(\w+)/', path.read_text()):
-            yield path.parent.name, folder
+            yield layer, folder
 
 
 @pytest.mark.parametrize(
@@ -69,6 +82,6 @@ def test_the_readers_and_the_workers_machinery_do_not_know_each_other():
 
 
 def test_only_the_bindings_know_python():
-    sources = [path for path in (ROOT / "csrc").glob("*/*") if path.parent.name != "bindings"]
+    sources = [path for path, layer in cpp_files() if layer != "bindings"]
     knows_python = re.compile(r"#include <(nanobind|Python)").search
     assert sources and [path for path in sources if knows_python(path.read_text())] == []

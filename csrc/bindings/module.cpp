@@ -25,5 +25,4 @@ NB_MODULE(_core, module) {
   bind_compact(module);
   bind_reuse(module);
   bind_read(module);
-  bind_records(module);
 }

@@ -1,4 +1,4 @@
-// The read engine's building blocks: storage, codecs, shared memory, the cache and conversion.
+// The read engine's building blocks: codecs, shared memory, the cache and operations.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -6,11 +6,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/read.h"
-#include "read/chunk_cache.h"
-#include "read/codecs.h"
-#include "read/convert.h"
-#include "read/read_ahead.h"
-#include "read/storage.h"
+#include "cache/chunk_cache.h"
+#include "cache/read_ahead.h"
+#include "codecs/codecs.h"
+#include "ops/convert_operation.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -18,36 +17,17 @@ namespace {
 using namespace read;
 using namespace nb::literals;
 
-// A path need not be UTF-8, so neither need a message.
-void set_error(PyObject* type, const char* message) {
-  PyErr_SetObject(type, nb::steal(PyUnicode_DecodeFSDefault(message)).ptr());
-}
+// Python's `function(codec, data, capacity)` gives the bytes, or in words why there are none.
+nb::handle fallback_function;
 
-void translate_read_error(const std::exception_ptr& thrown, void* file_changed) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const FileChanged& error) {
-    set_error(static_cast<PyObject*>(file_changed), error.what());
-  } catch (const ReadError& error) {
-    set_error(PyExc_OSError, error.what());
-  }
-}
-
-void bind_storage(nb::module_& module) {
-  PyObject* changed = PyErr_NewException("fastloader._core.FileChanged", PyExc_OSError, nullptr);
-  module.attr("FileChanged") = nb::handle(changed);
-  nb::register_exception_translator(translate_read_error, changed);
-
-  nb::class_<Storage>(module, "Storage")
-      .def("version",
-           [](Storage& storage, const nb::bytes& name) {
-             const auto text = to_string(name);
-             const ReleasedGil release;
-             return storage.version(text);
-           })
-      .def_prop_ro("is_slow", &Storage::is_slow);
-  module.def("local_storage", local_storage);
-  module.def("descriptor_storage", descriptor_storage);
+std::size_t decode_in_python(Codec codec, ByteView input, std::byte* output, std::size_t capacity) {
+  const nb::gil_scoped_acquire gil;
+  const nb::object result = fallback_function(codec, nb::bytes(input.data, input.size), capacity);
+  if (nb::isinstance<nb::str>(result)) throw damage(nb::cast<std::string>(result));
+  const auto bytes = nb::cast<nb::bytes>(result);
+  if (bytes.size() > capacity) throw damage("it decodes to too many bytes");
+  std::memcpy(output, bytes.data(), bytes.size());
+  return bytes.size();
 }
 
 void bind_codecs(nb::module_& module) {
@@ -64,9 +44,18 @@ void bind_codecs(nb::module_& module) {
       .value("SHUFFLE", Codec::kShuffle)
       .value("FLETCHER32", Codec::kFletcher32)
       .value("CRC32C", Codec::kCrc32c)
-      .value("EXPECT_CRC32", Codec::kExpectCrc32);
+      .value("EXPECT_CRC32", Codec::kExpectCrc32)
+      .value("BROTLI", Codec::kBrotli)
+      .value("BZIP2", Codec::kBzip2)
+      .value("SNAPPY", Codec::kSnappy)
+      .value("XZ", Codec::kXz);
   module.def("load_libdeflate",
              [](const nb::bytes& path) { return load_libdeflate(to_string(path)); });
+  module.def("load_brotli", [](const nb::bytes& path) { return load_brotli(to_string(path)); });
+  module.def("set_fallback_decoder", [](const nb::callable& function) {
+    fallback_function = function.inc_ref();  // For good: any thread may be about to call it.
+    set_fallback_decoder(decode_in_python);
+  });
   module.def("codec_is_available", is_available);
 }
 
@@ -95,18 +84,11 @@ void bind_shared(nb::module_& module) {
                                                counters.bytes_delivered, counters.cache_hits,
                                                counters.cache_misses};
            })
-      .def(
-          "add",
-          [](Counters& counters, std::uint64_t bytes_read, std::uint64_t bytes_decoded,
-             std::uint64_t bytes_delivered, std::uint64_t cache_hits, std::uint64_t cache_misses) {
-            counters.bytes_read += bytes_read;
-            counters.bytes_decoded += bytes_decoded;
-            counters.bytes_delivered += bytes_delivered;
-            counters.cache_hits += cache_hits;
-            counters.cache_misses += cache_misses;
-          },
-          "bytes_read"_a = 0, "bytes_decoded"_a = 0, "bytes_delivered"_a = 0, "cache_hits"_a = 0,
-          "cache_misses"_a = 0)
+      .def("add_uncached",
+           [](Counters& counters, std::uint64_t bytes_read, std::uint64_t bytes_delivered) {
+             counters.bytes_read += bytes_read;
+             counters.bytes_delivered += bytes_delivered;
+           })
       .def("next_generation", [](Counters& counters) { return ++counters.generation; });
   module.attr("COUNTERS_BYTES") = sizeof(Counters);
 
@@ -118,7 +100,7 @@ void bind_shared(nb::module_& module) {
   module.def("stop_reading_ahead", stop_reading_ahead, WithoutGil());
 }
 
-void bind_conversion(nb::module_& module) {
+void bind_operations(nb::module_& module) {
   nb::enum_<Scalar>(module, "Scalar")
       .value("OPAQUE", Scalar::kOpaque)
       .value("BOOL", Scalar::kBool)
@@ -140,13 +122,17 @@ void bind_conversion(nb::module_& module) {
       .def(nb::init<Element, std::vector<double>, std::vector<double>, std::optional<double>,
                     bool>(),
            "output"_a, "scale"_a, "offset"_a, "fill_nan"_a.none(), "channels_first"_a);
-  nb::class_<Converter>(module, "Converter")
-      .def(nb::init<Element, Conversion, std::vector<std::int64_t>>())
-      .def("convert", [](const Converter& converter, nb::handle input, nb::handle output) {
-        const Bytes from(input, converter.input_bytes(), Bytes::kReadOnly);
-        const Bytes to(output, converter.output_bytes(), Bytes::kWritable);
+  nb::class_<Operation>(module, "Operation");
+  nb::class_<ConvertOperation, Operation>(module, "ConvertOperation")
+      .def(nb::init<Element, Conversion, Integers>(), "input"_a, "conversion"_a, "shape"_a);
+  nb::class_<Chain>(module, "Chain")
+      .def(nb::init<std::size_t, std::vector<std::shared_ptr<const Operation>>>(), "input_bytes"_a,
+           "operations"_a)
+      .def("run", [](const Chain& chain, nb::handle input, std::uint64_t draw, nb::handle output) {
+        const Bytes from(input, chain.input_bytes(), Bytes::kReadOnly);
+        const Bytes to(output, chain.output_bytes(), Bytes::kWritable);
         const ReleasedGil release;
-        converter.convert(from.data(), to.data());
+        chain.run({from.data(), chain.input_bytes()}, draw, to.data());
       });
 }
 
@@ -156,8 +142,9 @@ void bind_read(nb::module_& module) {
   bind_storage(module);
   bind_codecs(module);
   bind_shared(module);
-  bind_conversion(module);
+  bind_operations(module);
   bind_arrays(module);
+  bind_records(module);
 }
 
 }  // namespace fastloader::bindings

@@ -1,16 +1,50 @@
 // What the bindings of the read engine share.
 #pragma once
 
-#include <cstddef>
+#include <nanobind/ndarray.h>
+
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "bindings/bindings.h"
 
 namespace fastloader::bindings {
 
+using Integers = std::vector<std::int64_t>;
+using Indices = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void bind_storage(nb::module_& module);
 void bind_arrays(nb::module_& module);
+void bind_records(nb::module_& module);
+
+inline Integers to_vector(const Indices& indices) {
+  return {indices.data(), indices.data() + indices.size()};
+}
+
+// Adds the methods of a ChunkUser, since nanobind knows only one base for a class.
+template <class Class>
+Class announcing(Class bound) {
+  using User = typename Class::Type;
+  return bound
+      .def(
+          "announce", [](User& user, const Indices& at) { return user.announce(to_vector(at)); },
+          WithoutGil())
+      .def("retire", [](User& user, std::uint64_t ticket) { user.retire(ticket); }, WithoutGil());
+}
+
+// A reference that any thread may drop.
+inline std::shared_ptr<PyObject> share(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(held);
+          }};
+}
 
 inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+inline nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 // The memory of a contiguous Python buffer of a known size. Make and destroy it with the GIL.
 class Bytes {

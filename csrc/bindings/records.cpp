@@ -1,22 +1,21 @@
-#include "bindings/records.h"
+#include "bindings/read.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "records/array_record_shard.h"
-#include "records/mds_shard.h"
-#include "records/record_source.h"
+#include "sources/records/array_record_shard.h"
+#include "sources/records/mds_shard.h"
+#include "sources/records/record_source.h"
 
 namespace fastloader::bindings {
 namespace {
 
+using namespace read;
 using namespace nb::literals;
-using namespace records;
-using Indices = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Shape = std::vector<std::int64_t>;
 
 template <class Element>
 nb::ndarray<nb::numpy, Element> array_owning(std::unique_ptr<Element[]> data, std::size_t size) {
@@ -61,7 +60,7 @@ class CollectingSink : public Sink {
   std::vector<std::vector<std::unique_ptr<std::uint8_t[]>>> bytes_;
 };
 
-nb::list read_records(const RecordReader& reader, const Shape& indices, std::uint64_t seed) {
+nb::list read_records(const RecordReader& reader, const Integers& indices, std::uint64_t seed) {
   CollectingSink sink(indices.size());
   {
     const ReleasedGil released;
@@ -73,31 +72,6 @@ nb::list read_records(const RecordReader& reader, const Shape& indices, std::uin
   return samples;
 }
 
-Decompressor::Fallback python_fallback(nb::object function) {
-  return [held = share_between_threads(std::move(function))](
-             const std::string& codec, read::ByteView input, std::byte* output, std::size_t size) {
-    const nb::gil_scoped_acquire gil;
-    // The bytes, or in words why there are none.
-    const nb::object result = (*held)(codec, nb::bytes(input.data, input.size), size);
-    if (nb::isinstance<nb::str>(result)) throw Damage(nb::cast<std::string>(result));
-    const auto bytes = nb::cast<nb::bytes>(result);
-    if (bytes.size() != size)
-      throw Damage("its " + codec + " data does not decode to " + std::to_string(size) + " bytes");
-    std::memcpy(output, bytes.data(), size);
-  };
-}
-
-std::shared_ptr<RecordReader> make_reader(const std::vector<std::shared_ptr<Shard>>& shards,
-                                          std::shared_ptr<read::Counters> counters) {
-  // Its read-ahead threads may be waiting for the GIL.
-  const auto destroy = [](RecordReader* reader) {
-    std::optional<ReleasedGil> released;
-    if (nb::is_alive() && PyGILState_Check()) released.emplace();
-    delete reader;
-  };
-  return {new RecordReader({shards.begin(), shards.end()}, std::move(counters)), destroy};
-}
-
 void bind_schema(nb::module_& module) {
   nb::enum_<Encoding>(module, "ColumnEncoding")
       .value("BYTES", Encoding::kBytes)
@@ -106,7 +80,7 @@ void bind_schema(nb::module_& module) {
       .value("TAGGED_ARRAY", Encoding::kTaggedArray)
       .value("PICKLE", Encoding::kPickle);
   nb::class_<Column>(module, "RecordColumn")
-      .def(nb::init<std::string, std::size_t, Encoding, std::string, std::uint64_t, Shape,
+      .def(nb::init<std::string, std::size_t, Encoding, std::string, std::uint64_t, Integers,
                     std::int64_t>(),
            "name"_a, "position"_a, "encoding"_a, "dtype"_a, "item_bytes"_a, "shape"_a, "window"_a);
   nb::class_<Schema>(module, "RecordSchema")
@@ -119,14 +93,13 @@ void bind_array_record_index(nb::module_& module) {
   nb::class_<Index>(module, "ArrayRecordIndex")
       .def(
           "__init__",
-          [](Index* self, read::Storage& storage, const nb::bytes& file, read::Version version,
-             std::uint64_t file_bytes, const Decompressor& decompressor) {
-            const std::string name = string_of(file);
+          [](Index* self, Storage& storage, const nb::bytes& file, Version version,
+             std::uint64_t file_bytes) {
+            const std::string name = to_string(file);
             const ReleasedGil released;
-            new (self)
-                Index(read_array_record_index(storage, name, version, file_bytes, decompressor));
+            new (self) Index(read_array_record_index(storage, name, version, file_bytes));
           },
-          "storage"_a, "name"_a, "version"_a, "file_bytes"_a, "decompressor"_a)
+          "storage"_a, "name"_a, "version"_a, "file_bytes"_a)
       .def_prop_ro("records", [](const Index& self) { return self.chunks.back().first_record; })
       .def("__getstate__",
            [](const Index& self) {
@@ -143,34 +116,25 @@ void bind_array_record_index(nb::module_& module) {
 }
 
 void bind_shards(nb::module_& module) {
-  nb::class_<Decompressor>(module, "Decompressor")
-      .def(
-          "__init__",
-          [](Decompressor* self, const nb::bytes& brotli_library, nb::object fallback) {
-            new (self) Decompressor(string_of(brotli_library), python_fallback(fallback));
-          },
-          "brotli_library"_a, "fallback"_a);
   bind_array_record_index(module);
   nb::class_<ShardFile>(module, "ShardFile")
       .def(
           "__init__",
-          [](ShardFile* self, std::shared_ptr<read::Storage> storage, const nb::bytes& name,
-             const nb::bytes& index_name, read::Version index_version,
-             std::shared_ptr<Schema> schema, std::shared_ptr<Decompressor> decompressor) {
-            new (self) ShardFile{storage,       string_of(name), string_of(index_name),
-                                 index_version, schema,          decompressor};
+          [](ShardFile* self, std::shared_ptr<Storage> storage, const nb::bytes& name,
+             const nb::bytes& index_name, Version index_version, std::shared_ptr<Schema> schema) {
+            new (self)
+                ShardFile{storage, to_string(name), to_string(index_name), index_version, schema};
           },
-          "storage"_a, "name"_a, "index_name"_a, "index_version"_a, "schema"_a, "decompressor"_a);
+          "storage"_a, "name"_a, "index_name"_a, "index_version"_a, "schema"_a);
   nb::class_<Shard>(module, "RecordShard");
   nb::class_<MdsShard, Shard>(module, "MdsShard")
-      .def(nb::init<ShardFile, std::uint32_t, std::uint32_t, std::string, std::uint64_t>(),
-           "file"_a, "records"_a, "raw_bytes"_a, "codec"_a, "stored_bytes"_a);
+      .def(nb::init<ShardFile, std::uint32_t, std::uint32_t, std::optional<Codec>, std::uint64_t>(),
+           "file"_a, "records"_a, "raw_bytes"_a, "codec"_a.none(), "stored_bytes"_a);
   nb::class_<ArrayRecordShard, Shard>(module, "ArrayRecordShard")
       .def(nb::init<ShardFile, std::shared_ptr<ArrayRecordIndex>>(), "file"_a, "index"_a);
 }
 
 void bind_reader(nb::module_& module) {
-  const auto releases_gil = WithoutGil();
   nb::class_<Grouping>(module, "RecordGrouping")
       .def_prop_ro("starts",
                    [](const Grouping& self) {
@@ -180,28 +144,22 @@ void bind_reader(nb::module_& module) {
       .def_ro("total_bytes", &Grouping::total_bytes)
       .def_ro("needs_whole_groups", &Grouping::needs_whole_groups)
       .def_ro("table_bytes", &Grouping::table_bytes);
-  nb::class_<RecordReader>(module, "RecordReader")
-      .def_static("of", &make_reader, "shards"_a, "counters"_a)
+  announcing(nb::class_<RecordReader>(module, "RecordReader"))
+      .def(nb::init<std::vector<std::shared_ptr<const Shard>>, std::shared_ptr<Counters>>(),
+           "shards"_a, "counters"_a)
       .def("use_cache", &RecordReader::use_cache, "cache"_a, "keeps_single_records"_a)
       .def("grouping", &RecordReader::grouping)
-      .def("read", &read_records, "indices"_a, "seed"_a)
-      .def(
-          "announce",
-          [](RecordReader& self, const Indices& indices) {
-            return self.announce({indices.data(), indices.data() + indices.size()});
-          },
-          "indices"_a, releases_gil)
-      .def("retire", &RecordReader::retire, "ticket"_a, releases_gil);
-  nb::class_<Field>(module, "RecordField")
-      .def(nb::init<std::string, Shape, read::Converter>(), "dtype"_a, "shape"_a, "converter"_a);
+      .def("read", &read_records, "indices"_a, "seed"_a);
+  nb::class_<RecordField>(module, "RecordField")
+      .def(nb::init<std::string, Integers, Chain>(), "dtype"_a, "shape"_a, "chain"_a);
   nb::class_<RecordSource, BatchSource>(module, "RecordSource")
-      .def(nb::init<std::shared_ptr<RecordReader>, std::vector<Field>>(), "reader"_a, "fields"_a);
+      .def(nb::init<std::shared_ptr<RecordReader>, std::vector<RecordField>>(), "reader"_a,
+           "fields"_a);
 }
 
 }  // namespace
 
 void bind_records(nb::module_& module) {
-  bind_slow_storage(module);
   bind_schema(module);
   bind_shards(module);
   bind_reader(module);

@@ -73,7 +73,7 @@ void bind_reuse(nb::module_& module) {
       [](std::uintptr_t address, std::size_t size_bytes, std::size_t threads) {
         std::optional<ReleasedGil> unlocked;
         if (size_bytes >= 1 << 20) unlocked.emplace();
-        return storage::digest({reinterpret_cast<const std::byte*>(address), size_bytes}, threads);
+        return read::digest({reinterpret_cast<const std::byte*>(address), size_bytes}, threads);
       },
       "address"_a, "size_bytes"_a, "threads"_a, "The caller keeps the bytes alive.");
 }

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace fastloader {
@@ -16,6 +18,13 @@ struct BatchRequest {
   const std::atomic<bool>* cancelled = nullptr;
 };
 
+inline void check_index(std::int64_t index, std::int64_t length) {
+  if (index < 0 || index >= length) {
+    throw std::out_of_range("index " + std::to_string(index) + " is out of range for " +
+                            std::to_string(length) + " samples");
+  }
+}
+
 // What the native lane needs of a dataset: samples made of fields of fixed size.
 class BatchSource {
  public:
@@ -25,7 +34,8 @@ class BatchSource {
   virtual std::vector<std::size_t> field_bytes() const = 0;
 
   // Called by several threads at once, without the GIL. If it throws, the loader fetches the
-  // batch again through Python, which raises the error that the user sees.
+  // batch again through Python, which raises the error that the user sees; or
+  // else the loader reports what was thrown.
   virtual void fill(const BatchRequest& request) = 0;
 };
 

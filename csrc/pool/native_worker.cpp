@@ -50,7 +50,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
   BatchSource& source = *source_;
   BatchRequest request;
   request.indices.resize(task.body.size() / sizeof(std::int64_t));
-  if (request.indices.empty()) throw std::invalid_argument("an empty batch");
+  if (request.indices.empty()) throw std::invalid_argument("its indices are not plain integers");
   std::memcpy(request.indices.data(), task.body.data(),
               request.indices.size() * sizeof(std::int64_t));
   request.pass_seed = pass_seed;

@@ -8,7 +8,7 @@
 
 #include "storage/highway_hash.h"
 
-namespace fastloader::storage {
+namespace fastloader::read {
 namespace {
 
 constexpr std::size_t kStreams = HighwayHash::kTogether;
@@ -19,7 +19,7 @@ constexpr HighwayHash::Lanes kKey = {1, 2, 3, 4};
 void hash_block(const std::byte* block, std::uint64_t* values) {
   std::vector<HighwayHash> hashes(kStreams, HighwayHash(kKey));
   HighwayHash* pointers[kStreams];
-  read::ByteView streams[kStreams];
+  ByteView streams[kStreams];
   for (std::size_t i = 0; i < kStreams; ++i) {
     pointers[i] = &hashes[i];
     streams[i] = {block + i * kStreamBytes, kStreamBytes};
@@ -30,7 +30,7 @@ void hash_block(const std::byte* block, std::uint64_t* values) {
 
 }  // namespace
 
-std::uint64_t digest(read::ByteView bytes, std::size_t threads) {
+std::uint64_t digest(ByteView bytes, std::size_t threads) {
   const std::size_t blocks = bytes.size / kBlockBytes;
   std::vector<std::uint64_t> values(blocks * kStreams);
   std::atomic<std::size_t> next{0};
@@ -55,4 +55,4 @@ std::uint64_t digest(read::ByteView bytes, std::size_t threads) {
       .value();
 }
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

@@ -1,11 +1,11 @@
 // A 64-bit digest of memory, about as fast as that memory can be read.
 #pragma once
 
-#include "read/bytes.h"
+#include "storage/bytes.h"
 
-namespace fastloader::storage {
+namespace fastloader::read {
 
 // The value does not depend on `threads`, which is the most that are used. It is never stored.
-std::uint64_t digest(read::ByteView bytes, std::size_t threads);
+std::uint64_t digest(ByteView bytes, std::size_t threads);
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

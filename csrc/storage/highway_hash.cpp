@@ -6,7 +6,7 @@
 #include <immintrin.h>
 #endif
 
-namespace fastloader::storage {
+namespace fastloader::read {
 namespace {
 
 using Lanes = HighwayHash::Lanes;
@@ -40,7 +40,7 @@ void absorb_portably(State& shared, const std::byte* bytes, std::size_t packets)
   State state = shared;  // A local cannot alias the input, so it stays in registers.
   for (; packets > 0; --packets, bytes += 32) {
     Lanes packet;
-    for (int i = 0; i < 4; ++i) packet[i] = read::load_little<std::uint64_t>(bytes + 8 * i);
+    for (int i = 0; i < 4; ++i) packet[i] = load_little<std::uint64_t>(bytes + 8 * i);
     update(state, packet);
   }
   shared = state;
@@ -111,7 +111,7 @@ void HighwayHash::absorb(State& state, const std::byte* bytes, std::size_t packe
   absorb_all(is_vectorized_, &only, &bytes, 1, packets);
 }
 
-void HighwayHash::add_together(HighwayHash* const* hashes, const read::ByteView* bytes,
+void HighwayHash::add_together(HighwayHash* const* hashes, const ByteView* bytes,
                                std::size_t count) {
   if (count == 0) return;
   State* states[kTogether];
@@ -131,7 +131,7 @@ void HighwayHash::add_together(HighwayHash* const* hashes, const read::ByteView*
   }
 }
 
-HighwayHash& HighwayHash::add(read::ByteView bytes) {
+HighwayHash& HighwayHash::add(ByteView bytes) {
   const std::byte* next = bytes.data;
   std::size_t left = bytes.size;
   if (partial_bytes_ > 0) {
@@ -178,4 +178,4 @@ std::uint64_t HighwayHash::value() const {
   return state.v0[0] + state.v1[0] + state.mul0[0] + state.mul1[0];
 }
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

@@ -7,9 +7,9 @@
 #include <array>
 #include <cstdint>
 
-#include "read/bytes.h"
+#include "storage/bytes.h"
 
-namespace fastloader::storage {
+namespace fastloader::read {
 
 class HighwayHash {
  public:
@@ -21,14 +21,13 @@ class HighwayHash {
   // `vectorize` is for tests: both implementations give the same values.
   explicit HighwayHash(const Lanes& key, bool vectorize = true);
 
-  HighwayHash& add(read::ByteView bytes);
+  HighwayHash& add(ByteView bytes);
   std::uint64_t value() const;
 
   // One hash is a chain of dependent instructions, so this many take little longer than one.
   static constexpr std::size_t kTogether = 4;
   // Adds bytes[i] to *hashes[i], for up to kTogether different hashes.
-  static void add_together(HighwayHash* const* hashes, const read::ByteView* bytes,
-                           std::size_t count);
+  static void add_together(HighwayHash* const* hashes, const ByteView* bytes, std::size_t count);
 
  private:
   static constexpr std::size_t kPacketBytes = 32;
@@ -41,4 +40,4 @@ class HighwayHash {
   std::size_t partial_bytes_ = 0;
 };
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

@@ -7,26 +7,26 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "storage/named_reads.h"
+#include "storage/read_batch.h"
 
-namespace fastloader::storage {
+namespace fastloader::read {
 namespace {
 
 // Ranges this close share a request. Long ones are split, as one connection is slower than many.
 constexpr std::uint64_t kGapBytes = 4 << 10;
 constexpr std::size_t kRequestBytes = 4 << 20;
-// The origin holds a copy of what it has in flight.
+// The backend holds a copy of what it has in flight.
 constexpr std::size_t kInFlightBytes = 32 << 20;
 
 std::atomic<std::uint64_t> forks{0};
 
-class DriveOrigin : public Origin {
+class DriveBackend : public Backend {
  public:
   std::vector<FileFacts> describe(const std::vector<const std::string*>& names) override {
     std::vector<FileFacts> all;
     for (const std::string* name : names) {
       // In this order, a change between the two calls shows as a stale version.
-      const read::Version version = drive_->version(*name);
+      const Version version = drive_->version(*name);
       const auto status = os::status_of(*name);
       all.push_back(status ? FileFacts{version, status->size_bytes} : FileFacts{});
     }
@@ -34,12 +34,11 @@ class DriveOrigin : public Origin {
   }
 
   const std::string* fetch(const std::vector<Range>& ranges) override {
-    std::vector<read::Read> reads;
-    for (const Range& range : ranges) {
-      reads.push_back({range.name, range.version, static_cast<std::int64_t>(range.offset),
-                       range.size_bytes, range.into});
+    ReadBatch reads(nullptr);
+    for (const auto& [name, version, offset, size_bytes, into] : ranges) {
+      reads.add({drive_.get(), name, version}, offset, size_bytes, into);
     }
-    read_naming_files(*drive_, reads.data(), reads.size());
+    reads.flush();
     // Bytes of a file that was rewritten meanwhile must not be staged under its old version.
     for (const Range& range : ranges) {
       if (drive_->version(*range.name) != range.version) return range.name;
@@ -50,14 +49,14 @@ class DriveOrigin : public Origin {
   bool describes_quickly() const override { return true; }
 
  private:
-  std::shared_ptr<read::Storage> drive_ = read::local_storage();
+  std::shared_ptr<Storage> drive_ = local_storage();
 };
 
 }  // namespace
 
-std::shared_ptr<Origin> drive_origin() { return std::make_shared<DriveOrigin>(); }
+std::shared_ptr<Backend> drive_backend() { return std::make_shared<DriveBackend>(); }
 
-// What the origin has said about files. A forked child starts anew, since the lock may be held.
+// What the backend has said about files. A forked child starts anew, since the lock may be held.
 class SlowStorage::Memory {
  public:
   const std::uint64_t fork_number = forks.load();
@@ -86,9 +85,9 @@ class SlowStorage::Memory {
   std::unordered_map<std::string, Entry> entries_;
 };
 
-SlowStorage::SlowStorage(std::shared_ptr<Origin> origin, std::shared_ptr<Staging> staging,
+SlowStorage::SlowStorage(std::shared_ptr<Backend> backend, std::shared_ptr<Staging> staging,
                          double facts_lifetime_s)
-    : origin_(std::move(origin)),
+    : backend_(std::move(backend)),
       staging_(std::move(staging)),
       facts_lifetime_s_(facts_lifetime_s) {
   static std::once_flag once;
@@ -108,23 +107,22 @@ SlowStorage::Memory& SlowStorage::memory() {
 }
 
 FileFacts SlowStorage::facts(const std::string& name) {
-  if (origin_->describes_quickly()) return origin_->describe({&name}).at(0);
+  if (backend_->describes_quickly()) return backend_->describe({&name}).at(0);
   const std::uint64_t generation = generation_;
   if (const auto known = memory().recall(name, generation, facts_lifetime_s_)) return *known;
-  const FileFacts facts = origin_->describe({&name}).at(0);
+  const FileFacts facts = backend_->describe({&name}).at(0);
   memory().remember(name, facts, generation);
   return facts;
 }
 
-std::optional<std::uint64_t> SlowStorage::file_bytes(const std::string& name,
-                                                     read::Version version) {
+std::uint64_t SlowStorage::file_bytes(const std::string& name, Version version) {
   const FileFacts file = facts(name);
   if (file.version != version) throw_changed(name);
   return file.size_bytes;
 }
 
 void SlowStorage::look_up(const std::string* const* names, std::size_t count) {
-  if (origin_->describes_quickly()) return;
+  if (backend_->describes_quickly()) return;
   const std::uint64_t generation = generation_;
   // Sooner than facts() would, which asks about one file at a time.
   const double lifetime_s = facts_lifetime_s_ / 2;
@@ -137,7 +135,7 @@ void SlowStorage::look_up(const std::string* const* names, std::size_t count) {
   unknown.erase(
       std::unique(unknown.begin(), unknown.end(), [](auto a, auto b) { return *a == *b; }),
       unknown.end());
-  const std::vector<FileFacts> facts = origin_->describe(unknown);
+  const std::vector<FileFacts> facts = backend_->describe(unknown);
   for (std::size_t i = 0; i < unknown.size(); ++i)
     memory().remember(*unknown[i], facts.at(i), generation);
 }
@@ -145,10 +143,11 @@ void SlowStorage::look_up(const std::string* const* names, std::size_t count) {
 void SlowStorage::throw_changed(const std::string& name) {
   // Files change together, as a shard does with its index.
   refresh();
-  throw read::FileChanged("'" + name + "' changed while it was being read.");
+  throw ReadError(in_quotes(name) + " changed while it was being read.", ReadError::Kind::kChanged,
+                  true);
 }
 
-void SlowStorage::read(read::Read* reads, std::size_t count) {
+void SlowStorage::read(Read* reads, std::size_t count) {
   std::vector<const std::string*> names;
   for (std::size_t i = 0; i < count; ++i) {
     if (names.empty() || names.back() != reads[i].name) names.push_back(reads[i].name);
@@ -159,35 +158,14 @@ void SlowStorage::read(read::Read* reads, std::size_t count) {
   std::vector<std::uint64_t> file_sizes;
   FileFacts file;
   for (std::size_t i = 0; i < count; ++i) {
-    read::Read& wanted = reads[i];
+    Read& wanted = reads[i];
     const std::string& name = *wanted.name;
     if (i == 0 || wanted.name != reads[i - 1].name) file = facts(name);
-    if (file.version != wanted.version) throw_changed(name);
-    wanted.absent = file.version == read::kAbsent;
-    if (wanted.absent) continue;
-    if (wanted.file_bytes != 0 && wanted.file_bytes != file.size_bytes) {
-      throw read::ReadError("Cannot read '" + name + "': it has " +
-                            std::to_string(file.size_bytes) + " bytes and should have " +
-                            std::to_string(wanted.file_bytes) + ".");
-    }
-    Range range{&name, file.version, 0, wanted.size_bytes, wanted.into};
-    if (wanted.whole) {
-      if (file.size_bytes > wanted.size_bytes) {
-        throw read::ReadError("Cannot read '" + name + "': it has " +
-                              std::to_string(file.size_bytes) + " bytes, and at most " +
-                              std::to_string(wanted.size_bytes) + " were expected.");
-      }
-      range.size_bytes = file.size_bytes;
-      range.into = wanted.whole->resize(file.size_bytes);
-    } else {
-      range.offset = wanted.offset + (wanted.offset < 0 ? file.size_bytes : 0);
-    }
-    if (range.offset > file.size_bytes || range.size_bytes > file.size_bytes - range.offset) {
-      throw read::ReadError("Cannot read '" + name + "': it has " +
-                            std::to_string(file.size_bytes) + " bytes, too few for " +
-                            std::to_string(range.size_bytes) + " at offset " +
-                            std::to_string(wanted.offset) + ". It may have been cut short.");
-    }
+    const bool is_any = wanted.version == kAnyVersion;
+    if (file.version == kAbsent || !(is_any || file.version == wanted.version)) throw_changed(name);
+    const Read plain = naming_file(name, [&] { return wanted.resolved(file.size_bytes); });
+    const Range range{&name, file.version, static_cast<std::uint64_t>(plain.offset),
+                      plain.size_bytes, plain.into};
     if (range.size_bytes == 0) continue;
     if (staging_ && file.shows_changes) {
       staged.push_back(range);
@@ -214,7 +192,7 @@ void SlowStorage::read_through_staging(const std::vector<Range>& ranges,
     std::unique_ptr<std::byte[]> aside;
     std::vector<Part> parts;
   };
-  std::map<std::pair<read::Version, std::uint64_t>, Missing> missing;
+  std::map<std::pair<Version, std::uint64_t>, Missing> missing;
   std::vector<Staging::Block> blocks;
   std::byte edges[2][kBlockBytes];
   for (std::size_t i = 0; i < ranges.size(); ++i) {
@@ -309,11 +287,11 @@ void SlowStorage::fetch_at_once(const std::vector<Range>& ranges) {
     }
     request_of.push_back(requests.size() - 1);
   }
-  std::vector<read::Buffer> shared(requests.size());
+  std::vector<Buffer> shared(requests.size());
   for (std::size_t i = 0; i < requests.size(); ++i) {
     if (!requests[i].into) requests[i].into = shared[i].resize(requests[i].size_bytes);
   }
-  if (const std::string* changed = origin_->fetch(requests)) throw_changed(*changed);
+  if (const std::string* changed = backend_->fetch(requests)) throw_changed(*changed);
   for (std::size_t i = 0; i < ranges.size(); ++i) {
     const Range &range = ranges[i], &request = requests[request_of[i]];
     if (shared[request_of[i]].data())
@@ -321,4 +299,4 @@ void SlowStorage::fetch_at_once(const std::vector<Range>& ranges) {
   }
 }
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

@@ -10,7 +10,7 @@
 
 #include "storage/highway_hash.h"
 
-namespace fastloader::storage {
+namespace fastloader::read {
 namespace {
 
 constexpr std::uint64_t kTableOffset = 4096;
@@ -31,7 +31,7 @@ std::uint64_t offset_of(std::uint64_t position) { return (position & kOffsetMask
 
 // Never zero, which marks an empty slot.
 std::uint64_t tag_of(const Staging::Block& block) {
-  return read::mix(~block.version, block.number) % 0xffff + 1;
+  return mix(~block.version, block.number) % 0xffff + 1;
 }
 
 std::vector<std::uint64_t> checksums_of(const std::vector<const Staging::Block*>& blocks) {
@@ -39,7 +39,7 @@ std::vector<std::uint64_t> checksums_of(const std::vector<const Staging::Block*>
   std::vector<std::uint64_t> checksums;
   std::optional<HighwayHash> hashes[kTogether];
   HighwayHash* pointers[kTogether];
-  read::ByteView bytes[kTogether];
+  ByteView bytes[kTogether];
   for (std::size_t first = 0; first < blocks.size(); first += kTogether) {
     const std::size_t count = std::min(kTogether, blocks.size() - first);
     for (std::size_t i = 0; i < count; ++i) {
@@ -129,7 +129,7 @@ Staging::Staging(std::string folder, os::Descriptor index, os::Descriptor blocks
 }
 
 std::uint64_t Staging::bucket_of(const Block& block) const {
-  const std::uint64_t hash = read::mix(block.version, block.number / kNeighbours);
+  const std::uint64_t hash = mix(block.version, block.number / kNeighbours);
   return hash % (bucket_count_ - kNeighbours + 1) + block.number % kNeighbours;
 }
 
@@ -225,4 +225,4 @@ void Staging::list(const Block& block, const Slot& slot, std::uint64_t head) {
   write(index_, offset + (taken - bucket.slots.begin()) * sizeof(Slot), slot);
 }
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

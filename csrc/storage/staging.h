@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "os/os.h"
-#include "read/storage.h"
+#include "storage/storage.h"
 
-namespace fastloader::storage {
+namespace fastloader::read {
 
 // Threads and processes may share the files and the object.
 class Staging {
@@ -24,7 +24,7 @@ class Staging {
   static constexpr std::size_t kBlockBytes = 16 << 10;
 
   struct Block {
-    read::Version version;
+    Version version;
     std::uint64_t number;
     std::size_t size_bytes;  // Less than kBlockBytes only at the end of a file.
     std::byte* data;
@@ -59,4 +59,4 @@ class Staging {
   std::atomic<int> last_error_{0};
 };
 
-}  // namespace fastloader::storage
+}  // namespace fastloader::read

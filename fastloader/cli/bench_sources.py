@@ -15,10 +15,10 @@ import numpy as np
 import torch.utils.data
 
 import fastloader
-from fastloader.data.array import Array
+from fastloader.datasets.array import Array
 from fastloader.formats import detect
 from fastloader.formats.part import Part
-from fastloader.formats.storage import expand
+from fastloader.storage.stores import expand
 
 _FUNCTION = re.compile(r"(?P<module>[\w.]+|[^:]+\.py):(?P<name>[\w.]+)")
 _MAX_OPEN_FILES = 256

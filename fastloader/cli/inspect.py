@@ -9,16 +9,16 @@ from contextlib import ExitStack
 from typing import Any
 
 from fastloader.cli.output import Progress, print_json
-from fastloader.data.array import check_joinable, need_in_order
-from fastloader.data.cache import DEFAULT_BYTES
-from fastloader.data.chunking import chunk_row_bytes
-from fastloader.data.native import plan_native
-from fastloader.data.records import RecordDataset
-from fastloader.data.shuffle_cost import WASTEFUL, shuffle_cost
-from fastloader.data.sizes import format_size, memory_share_bytes, parse_size
+from fastloader.datasets.array import check_joinable, need_in_order
+from fastloader.datasets.records import RecordDataset
 from fastloader.formats import detect
 from fastloader.formats.part import Part, native_order
-from fastloader.formats.storage import Store, expand
+from fastloader.readers import plan_native
+from fastloader.sampling.chunking import chunk_row_bytes
+from fastloader.sampling.shuffle_cost import WASTEFUL, shuffle_cost
+from fastloader.storage.cache import DEFAULT_BYTES
+from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
+from fastloader.storage.stores import Store, expand
 
 _STEPS_WITHOUT_PROGRESS = 100
 _LEAST_CHUNKS_TO_MIX = 4
@@ -159,10 +159,10 @@ def _records(args: argparse.Namespace, not_arrays: OSError) -> Entry:
         is_mds = os.path.exists(os.path.join(os.path.expanduser(args.file), "index.json"))
         raise (not_records if is_mds else not_arrays) from None
     maker, plan = dataset._files.makers[:1], plan_native(dataset)
-    is_mds = bool(maker) and maker[0].is_dict
-    entry = Entry(None, "MDS" if is_mds else "ArrayRecord", len(dataset._files.sources))
+    is_dict, sources = bool(maker) and maker[0].is_dict, dataset._files.sources
+    entry = Entry(None, sources[0].format, len(sources))
     entry.shape = (len(dataset),)
-    entry.dtype = f"columns {', '.join(c.name for c in maker[0].columns)}" if is_mds else "bytes"
+    entry.dtype = f"columns {', '.join(c.name for c in maker[0].columns)}" if is_dict else "bytes"
     entry.native, entry.why_not_native = (False, plan) if isinstance(plan, str) else (True, None)
     if chunking := dataset._chunking():
         entry.chunk_bytes = chunking.chunk_bytes

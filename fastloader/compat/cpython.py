@@ -103,7 +103,7 @@ def as_if_starting(popen: object) -> Iterator[None]:
 
 
 @self_check("Python", "each worker is forked from the training thread")
-def hatching_obstacle() -> None:
+def fork_helper_obstacle() -> None:
     require(_bootstrap=(bootstrap := find("multiprocessing.process", "BaseProcess._bootstrap")))
     if "parent_sentinel" not in bootstrap.__code__.co_varnames:
         raise Unexpected("_bootstrap takes no parent_sentinel")

@@ -9,7 +9,7 @@ import torch
 
 from fastloader.compat import torch_internals
 from fastloader.epoch import lightning_fit, shuffle
-from fastloader.epoch.chance import sparing_generators
+from fastloader.epoch.order_state import sparing_generators
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Resume
 from fastloader.transport.delivery import Delivery

@@ -12,8 +12,8 @@ import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from fastloader.compat import torch_internals
-from fastloader.epoch import chance
-from fastloader.epoch.chance import SAMPLER_STATE, Dice, length_of, without
+from fastloader.epoch import order_state
+from fastloader.epoch.order_state import SAMPLER_STATE, OrderSources, length_of, without
 from fastloader.epoch.progress import Progress
 from fastloader.generator_states import capture_globals
 from fastloader.pool.fetch import is_stateful
@@ -60,7 +60,7 @@ def checksum(indices: Any) -> int | None:
 
 def rank_and_world(loader: DataLoader) -> tuple[int, int]:
     """The sampler's if it shards, since several ranks may share a shard."""
-    for sampler in chance.sampler_chain(loader):
+    for sampler in order_state.sampler_chain(loader):
         rank, world = getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
         if type(rank) is int and type(world) is int:
             return rank, world
@@ -73,7 +73,7 @@ def shape_of(loader: DataLoader) -> State:
     """What must be the same for a position to mean the same."""
     shape: State = {"dataset length": length_of(loader.dataset)}
     shape["sampler"] = type(loader.sampler).__name__
-    if chance.self_resuming_sampler(loader) is None:
+    if order_state.self_resuming_sampler(loader) is None:
         shape["batch_size"], shape["drop_last"] = loader.batch_size, loader.drop_last
         shape["number of ranks"] = rank_and_world(loader)[1]
         shape["number of batches"] = length_of(torch_internals.index_sampler(loader))
@@ -111,12 +111,12 @@ def save(
 
 
 def _next_pass(loader: DataLoader, progress: Progress | None) -> State:
-    dice = Dice(loader)
+    sources = OrderSources(loader)
     drawn_from = {*progress.before_iter, *(progress.before_first or ())} if progress else set()
     return {
-        "dice": dice.capture(with_global=False),
-        "global": capture_globals(dice.known_globals | drawn_from),
-        "dataset": chance.state_of(inline_stream(loader)),
+        "dice": sources.capture(with_global=False),
+        "global": capture_globals(sources.known_globals | drawn_from),
+        "dataset": order_state.state_of(inline_stream(loader)),
         # Persistent workers draw no seed for later passes, so the resumed loader must not.
         "last_seed": progress.pass_seed if progress and loader.persistent_workers else None,
     }
@@ -140,17 +140,21 @@ def _in_pass(loader: DataLoader, progress: Progress, shape: State) -> State:
         if at["sampler"] is not None:
             at["drawn"], reached = backlog.since(reached), backlog.end
             has_run_out = backlog.is_complete
-    if (sampler := chance.self_resuming_sampler(loader)) is not None:
+    if (sampler := order_state.self_resuming_sampler(loader)) is not None:
         samples = (progress.received - progress.origin) * (loader.batch_size or 1)
         at["sampler"] = sampler._resume_state(samples)
         at["batching"] = [loader.batch_size, rank_and_world(loader)[1]]
     elif at["sampler"] is not None:
         if has_run_out or reached in (progress.drawn, shape["number of batches"]):
             # The sampler may have moved on to its next pass, so its state cannot say "no more".
-            at["now"], at["before_iter"], at["before_first"] = Dice(loader).capture(False), {}, {}
+            at["now"], at["before_iter"], at["before_first"] = (
+                OrderSources(loader).capture(False),
+                {},
+                {},
+            )
         at["before_iter"] = without(at["before_iter"], [SAMPLER_STATE])
     if at["before_first"] is None:
-        at["now"] = Dice(loader).capture(with_global=False)
+        at["now"] = OrderSources(loader).capture(with_global=False)
     elif at["sampler"] is not None or SAMPLER_STATE in at["before_iter"]:
         at["before_first"] = without(at["before_first"], [SAMPLER_STATE])
     return at

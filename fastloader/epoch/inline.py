@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from fastloader import _core, pass_seed
 from fastloader.epoch import shuffle
 from fastloader.epoch.base import Iterator
-from fastloader.epoch.chance import Dice
 from fastloader.epoch.lanes import plain_job
-from fastloader.epoch.progress import Order, dice_before_iter
+from fastloader.epoch.order_state import OrderSources
+from fastloader.epoch.progress import Order, state_before_iter
 from fastloader.pool.fetch import StreamFetcher, make_fetcher
 from fastloader.stats.recorder import Recorder
 
@@ -25,8 +25,8 @@ def _deliver(recorder: Recorder, note: Any) -> None:
 class InlineIterator(Iterator):
     def __init__(self, loader: "DataLoader", session: "Session") -> None:
         started = perf_counter()
-        resume, dice = session.take_resume(loader), Dice(loader)
-        before = dice_before_iter(loader, dice)
+        resume, sources = session.take_resume(loader), OrderSources(loader)
+        before = state_before_iter(loader, sources)
         super().__init__(loader, session, resume)
         if loader.timeout != 0:
             raise AssertionError(
@@ -34,11 +34,11 @@ class InlineIterator(Iterator):
             )
         self._open_pass(loader, resume, self.base_seed)
         if resume is None:
-            self._progress.before_iter = before and dice.in_play(before)
+            self._progress.before_iter = before and sources.in_play(before)
             indices = self.first_sampler_iterator
             if shuffle.is_drawn_here(loader):  # Then torch's iterator has done nothing so far.
                 indices = shuffle.iterate_indices(loader)
-            self._order = Order(loader, self._progress, dice, indices)
+            self._order = Order(loader, self._progress, sources, indices)
         else:
             self._order = resume.order
         self.first_sampler_iterator = None

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import multiprocessing.context
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,9 +9,10 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default
 
 from fastloader.compat import cpython, torch_internals
 from fastloader.epoch.autotune import MAX_WORKERS, AutoWorkers
-from fastloader.pool.crew import Spec
 from fastloader.pool.job import Job
+from fastloader.pool.keeper import Spec
 from fastloader.pool.native import NativeJob
+from fastloader.readers import plan_native
 from fastloader.reuse.origin import only_seeds
 from fastloader.transport.structure import numpy_collate
 
@@ -70,7 +70,7 @@ def choose_lane(loader: "DataLoader") -> Lane:
     if name == "auto":
         native = _native_job(loader, job)
         if isinstance(native, NativeJob):
-            name, job = "native", native
+            name, job, remark = "native", native, native.native.remark
         else:
             name, remark = "process", native
     if name == "process":
@@ -82,10 +82,7 @@ def choose_lane(loader: "DataLoader") -> Lane:
 
 def _native_job(loader: "DataLoader", job: Job) -> NativeJob | str:
     """The job for the native lane, or what stands in the way: nothing, for a foreign dataset."""
-    planner = sys.modules.get("fastloader.data.native")  # Not imported: no dataset is ours.
-    if planner is None:
-        return ""
-    plan = planner.plan_native(job.dataset)
+    plan = plan_native(job.dataset)
     if isinstance(plan, str):
         return plan
     if not job.batched:

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from fastloader.compat import torch_internals
 from fastloader.compat.lightning_internals import Fit, calling_fit, warn_of_inexact_resume
-from fastloader.epoch import chance, checkpoint, resume
+from fastloader.epoch import checkpoint, order_state, resume
 from fastloader.epoch.checkpoint import State
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.shuffle import draw_seed
@@ -53,7 +53,7 @@ def _seeds_drawn_by_a_pass(loader: Any) -> int:
     if not isinstance(loader, DataLoader):
         return 0
     has_workers = getattr(loader, torch_internals.PERSISTENT_ITERATOR, None) is not None
-    shuffles = [it for it in chance.sampler_chain(loader) if isinstance(it, RandomSampler)]
+    shuffles = [it for it in order_state.sampler_chain(loader) if isinstance(it, RandomSampler)]
     for_workers = loader.generator is None and not has_workers
     return for_workers + sum(sampler.generator is None for sampler in shuffles)
 

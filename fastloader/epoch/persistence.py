@@ -7,7 +7,7 @@ from fastloader.reuse.walk import take_snapshot
 
 # Enough to notice `dataset.epoch = 3`.
 _GLANCE = Scope(
-    0.0005, follows_classes=False, follows_functions=False, doubts_libraries=False, is_lenient=True
+    0.0005, follows_classes=False, follows_functions=False, refuses_libraries=False, is_lenient=True
 )
 
 

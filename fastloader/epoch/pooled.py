@@ -1,6 +1,7 @@
 """The iterator for num_workers > 0. It leases a pool from its first task to its last result."""
 
 import dataclasses
+import os
 import pickle
 import threading
 from functools import partial
@@ -19,7 +20,7 @@ from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
 from fastloader.pool.base import Opening, Pool
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
-from fastloader.transport.delivery import Parcel
+from fastloader.transport.delivery import PendingBatch
 
 if TYPE_CHECKING:
     from fastloader.epoch.session import Session
@@ -108,9 +109,9 @@ class PooledIterator(Iterator):
                 self._rewind_workers(self._pool, loader)
             elif keras_internals.is_making_spare_iterator():
                 self._deferred = True
-            elif session.crew.has_guessed(self._lane.spec):
+            elif session.keeper.has_guessed(self._lane.spec):
                 checks_guess = True  # Against the first tasks, so they are drawn first.
-            elif session.crew.is_fully_booked(self._lane.spec) and self._lane.spec.pickles_job:
+            elif session.keeper.is_fully_booked(self._lane.spec) and self._lane.spec.pickles_job:
                 self._defer()
             else:
                 self._lease()
@@ -131,7 +132,7 @@ class PooledIterator(Iterator):
         self._lane.job.shipment, self._deferred = Shipment(self._lane.job), True
 
     def _lease(self) -> Pool:
-        self._pool = pool = self._session.crew.lease(self._lane.spec, self)
+        self._pool = pool = self._session.keeper.lease(self._lane.spec, self)
         self._unproven = set(range(pool.size))
         had_guessed = pool.guess is not None
         was_right = pool.open(self._lane.job, Opening(self._plan, self._schedule.assignments()))
@@ -188,7 +189,7 @@ class PooledIterator(Iterator):
         self._lane.job.shipment = None
         if self._is_hung:
             pool.abort("a worker hung")
-        self._session.crew.give_back(pool, not keeps_state, self._guess_next_pass)
+        self._session.keeper.give_back(pool, not keeps_state, self._guess_next_pass)
 
     def _guess_next_pass(self, pool: Pool) -> None:
         forecast, self._forecast = self._forecast, None
@@ -239,26 +240,26 @@ class PooledIterator(Iterator):
             self._session.warn_once("repetition", judge.take_warning(self._is_auto))
 
     def _await_pinning(self, task: Task) -> None:
-        if task.parcel and not task.parcel.is_pinned_within(self._timeout_s or None):
+        if task.pending and not task.pending.is_pinned_within(self._timeout_s or None):
             raise RuntimeError(
                 f"DataLoader timed out after {self._timeout_s} seconds. The batch has come, and is "
                 "being copied into pinned memory."
             )
 
     def _hand_over(self, task: Task) -> Any:
-        parcel, task.parcel = task.parcel, None
-        assert parcel is not None
-        if parcel.error is not None:
+        pending, task.pending = task.pending, None
+        assert pending is not None
+        if pending.error is not None:
             try:
-                raise parcel.error
+                raise pending.error
             finally:
-                parcel.error = None  # Or the traceback and this frame would hold each other.
+                pending.error = None  # Or the traceback and this frame would hold each other.
         if self._delivery.is_plain:
-            return parcel.batch
+            return pending.batch
         started = perf_counter()
-        batch = self._delivery.open(parcel)
-        if (following := self._schedule.next_ready()) and following.parcel:
-            self._delivery.send_ahead(following.parcel)
+        batch = self._delivery.open(pending)
+        if (following := self._schedule.next_ready()) and following.pending:
+            self._delivery.send_ahead(following.pending)
         self._recorder.transfer_s += perf_counter() - started
         return batch
 
@@ -329,23 +330,23 @@ class PooledIterator(Iterator):
         )
 
     def _absorb(self, pool: Pool) -> None:
-        """Turn arrived messages into parcels. Each leaves the inbox last, in case of Ctrl-C."""
+        """Turn messages into pending batches. Each leaves the inbox last, in case of Ctrl-C."""
         schedule, inbox = self._schedule, pool.inbox
         while inbox:
             message = inbox[0]
             task = schedule.tasks.get(message.position)
-            if task is not None and task.parcel is None:
+            if task is not None and task.pending is None:
                 if message.kind is Kind.EXHAUSTED:
                     schedule.end_stream(task)
                     self._order.confirm(task.position)
                     self._top_up()
                 else:
-                    schedule.complete(task, self._parcel(pool, message, task))
+                    schedule.complete(task, self._receive(pool, message, task))
             del inbox[0]
             if message.kind is Kind.ERROR and pool.lane == "native" and schedule.next_ready():
                 return  # Each such batch is read again on this thread, so not before its turn.
 
-    def _parcel(self, pool: Pool, message: _core.Message, task: Task) -> Parcel:
+    def _receive(self, pool: Pool, message: _core.Message, task: Task) -> PendingBatch:
         started = perf_counter()
         task.timing = message.timing
         try:
@@ -354,15 +355,17 @@ class PooledIterator(Iterator):
                 if self._is_stream:
                     body, task.stream = pickle.loads(body)
                 build = partial(pool.unpack, body, task.indices)
-                parcel = self._delivery.accept(message.take_slots(), build)
+                pending = self._delivery.accept(message.take_slots(), build)
             else:
-                parcel = self._delivery.accept([], lambda _: pool.recover(message, task.indices))
+                pending = self._delivery.accept([], lambda _: pool.recover(message, task.indices))
         except Exception as error:
             # Without its traceback, whose frames would keep this iterator and its pool leased.
-            return Parcel(error=_detached(error))
+            return PendingBatch(error=_detached(error))
+        if message.kind is not Kind.BATCH:
+            self._session.note_fallback(os.fsdecode(message.body))
         self._recorder.add_work(task.timing, task.indices)
         self._recorder.transfer_s += perf_counter() - started
-        return parcel
+        return pending
 
     # When things go wrong, or change
 

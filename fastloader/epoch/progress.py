@@ -9,7 +9,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from fastloader.compat import torch_internals
-from fastloader.epoch.chance import Chance, Dice, in_step_sampler, is_only_counts, state_of
+from fastloader.epoch.order_state import (
+    OrderSources,
+    OrderState,
+    in_step_sampler,
+    is_only_counts,
+    state_of,
+)
 from fastloader.epoch.shuffle import iterate_indices
 from fastloader.pool.fetch import StreamFetcher
 from fastloader.pool.job import StreamPosition, derive_seed
@@ -59,9 +65,9 @@ class Progress:
     drawn: int | None = None  # How many tasks the pass has, once the sampler has run out.
     origin: int = 0  # The task from which a sampler that resumed itself is counting.
 
-    # To draw the same order again: the dice before iter(sampler) and before its first index.
-    before_iter: Chance = field(default_factory=dict)
-    before_first: Chance | None = None
+    # To draw the same order again: the generators before iter(sampler) and before its first index.
+    before_iter: OrderState = field(default_factory=dict)
+    before_first: OrderState | None = None
     last_indices: Any = None  # Those of task received - 1, to check that order against.
     sampler_state: Any = None  # A stateful sampler's, after that task.
     backlog: Backlog | None = None  # In its place, if that is too costly to take each time.
@@ -88,9 +94,11 @@ class Progress:
 class Order:
     """Draws `(position, indices)` from the sampler, and records what the user receives."""
 
-    def __init__(self, loader: DataLoader, progress: Progress, dice: Dice, iterator: Any) -> None:
+    def __init__(
+        self, loader: DataLoader, progress: Progress, sources: OrderSources, iterator: Any
+    ) -> None:
         self.progress = progress
-        self._dice = dice
+        self._sources = sources
         self._iterator = iterator
         self._stateful = in_step_sampler(loader)
         self._position = progress.received
@@ -122,9 +130,9 @@ class Order:
     def _draw(self) -> tuple[int, Any] | None:
         progress = self.progress
         if progress.before_first is None:
-            progress.before_first = before = self._dice.capture()
+            progress.before_first = before = self._sources.capture()
             drawn = self._draw()
-            progress.before_first = self._dice.in_play(before)
+            progress.before_first = self._sources.in_play(before)
             return drawn
         while True:
             try:
@@ -175,15 +183,15 @@ def next_pass_seed(seed: int) -> int:
     return derive_seed(seed, -2)
 
 
-def dice_before_iter(loader: DataLoader, dice: Dice) -> Chance:
+def state_before_iter(loader: DataLoader, sources: OrderSources) -> OrderState:
     """Nothing, if `iter(sampler)` does nothing until its first index is asked for."""
     start = getattr(torch_internals.index_sampler(loader), "__iter__", None)
-    return {} if inspect.isgeneratorfunction(start) else dice.capture()
+    return {} if inspect.isgeneratorfunction(start) else sources.capture()
 
 
 def new_order(loader: DataLoader, progress: Progress) -> Order:
-    dice = Dice(loader)
-    before = dice_before_iter(loader, dice)
+    sources = OrderSources(loader)
+    before = state_before_iter(loader, sources)
     iterator = iterate_indices(loader)
-    progress.before_iter = before and dice.in_play(before)
-    return Order(loader, progress, dice, iterator)
+    progress.before_iter = before and sources.in_play(before)
+    return Order(loader, progress, sources, iterator)

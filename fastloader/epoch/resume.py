@@ -13,9 +13,15 @@ from torch.utils.data import DataLoader
 
 from fastloader.compat import torch_internals
 from fastloader.compat.frames import users_stack_level
-from fastloader.epoch import chance, checkpoint, shuffle
-from fastloader.epoch.chance import SAMPLER_STATE, Chance, Dice, sparing_generators, without
+from fastloader.epoch import checkpoint, order_state, shuffle
 from fastloader.epoch.checkpoint import FORMAT, VERSIONS, State
+from fastloader.epoch.order_state import (
+    SAMPLER_STATE,
+    OrderSources,
+    OrderState,
+    sparing_generators,
+    without,
+)
 from fastloader.epoch.progress import Backlog, Order, Progress, new_order, next_pass_seed
 from fastloader.generator_states import capture_globals, restore_globals
 from fastloader.pool.job import StreamPosition, derive_seed
@@ -89,9 +95,9 @@ class Resume:
         self._saved = checkpoint.rich(state)
         self._is_own_rank = self._saved["rank"] == checkpoint.rank_and_world(loader)[0]
         self._check(loader)
-        self.saved_globals: Chance = self._saved.get("next_pass", {}).get("global", {})
+        self.saved_globals: OrderState = self._saved.get("next_pass", {}).get("global", {})
         if not self._is_own_rank:
-            unlike = Dice(loader).seeded_otherwise(self.saved_globals)
+            unlike = OrderSources(loader).seeded_otherwise(self.saved_globals)
             self.saved_globals = without(self.saved_globals, unlike)
 
     def apply_now(self, loader: DataLoader) -> bool:
@@ -105,7 +111,7 @@ class Resume:
         except Misfit as misfit:
             warn_misfit(misfit)
             return False
-        self._untouched = Dice(loader).capture(with_global=False)
+        self._untouched = OrderSources(loader).capture(with_global=False)
         return True
 
     def begin(self, loader: DataLoader) -> Progress:
@@ -121,20 +127,20 @@ class Resume:
             if (saved := self._saved["shape"].get(name)) != value:
                 raise Misfit(f"its {name} is {saved}, and this loader's is {value}")
 
-    def _for_this_rank(self, loader: DataLoader, dice: Chance | None) -> Any:
-        """Another rank's dice may decide this rank's order only if they are the same dice."""
-        if self._is_own_rank or not dice:
-            return dice
-        unlike = Dice(loader).seeded_otherwise(dice)
+    def _for_this_rank(self, loader: DataLoader, sources: OrderState | None) -> Any:
+        """Another rank's generators may decide this rank's order only if they are the same ones."""
+        if self._is_own_rank or not sources:
+            return sources
+        unlike = OrderSources(loader).seeded_otherwise(sources)
         if unlike - {"generator"}:
             raise Misfit(f"it holds the generators of rank {self._saved['rank']}")
-        if not chance.is_only_counts(dice.get(SAMPLER_STATE)):
+        if not order_state.is_only_counts(sources.get(SAMPLER_STATE)):
             raise Misfit(f"it holds the sampler state of rank {self._saved['rank']}")
-        return without(dice, unlike)
+        return without(sources, unlike)
 
     def _new_pass(self, loader: DataLoader, seed: int | None = None) -> Order:
         """With the draws of an ordinary `iter()`."""
-        Dice(loader).restore(self._untouched)
+        OrderSources(loader).restore(self._untouched)
         if seed is not None:
             return new_order(loader, Progress(seed, seed))
         order = new_order(loader, progress := Progress())
@@ -146,30 +152,32 @@ class _NextPass(Resume):
     def __init__(self, loader: DataLoader, state: State, is_empty: bool) -> None:
         super().__init__(loader, state)
         self._next = self._saved["next_pass"]
-        self._dice = self._for_this_rank(loader, self._next["dice"])
+        self._sources = self._for_this_rank(loader, self._next["dice"])
         self._last_seed = None if (seed := self._next["last_seed"]) is None else int(seed)
         self._is_empty = is_empty
 
     def apply_now(self, loader: DataLoader) -> bool:
         # Now, so that a set_epoch() or manual_seed() between here and iter() has the last word.
-        Dice(loader).restore(self._dice, was_cut_short="in_pass" in self._saved)
+        OrderSources(loader).restore(self._sources, was_cut_short="in_pass" in self._saved)
         stream, state = checkpoint.inline_stream(loader), self._next["dataset"]
         if stream is not None and state is not None and self._is_own_rank:
-            chance.load_for_new_pass(stream, lambda: stream.load_state_dict(chance.frozen(state)))
-        differing = without(self.saved_globals, chance.unmoved_globals(self.saved_globals))
+            order_state.load_for_new_pass(
+                stream, lambda: stream.load_state_dict(order_state.frozen(state))
+            )
+        differing = without(self.saved_globals, order_state.unmoved_globals(self.saved_globals))
         self._globals_at_load = capture_globals(differing)
         return bool(differing) or self._is_empty or self._last_seed is not None
 
     def _make_order(self, loader: DataLoader) -> Order:
         last = self._last_seed
         if self._is_empty:
-            Dice(loader).restore(self._untouched)
+            OrderSources(loader).restore(self._untouched)
             progress = Progress(last or 0, last or 0, finished=True)
-            return Order(loader, progress, Dice(loader), iter(()))
+            return Order(loader, progress, OrderSources(loader), iter(()))
         seed = None if last is None else next_pass_seed(last)
         # Global generators are the user's. The saved ones stand in, for this pass's shuffle alone,
         # unless the user has set or used them since the load.
-        left_alone = chance.unmoved_globals(self._globals_at_load)
+        left_alone = order_state.unmoved_globals(self._globals_at_load)
         if not left_alone:
             return self._new_pass(loader, seed)
         with sparing_generators():
@@ -225,45 +233,47 @@ class _RestOfPass(Resume):
         return True
 
     def _make_order(self, loader: DataLoader) -> Order:
-        dice = Dice(loader)
+        sources = OrderSources(loader)
         try:
             with sparing_generators(), _reading():
-                rest = self._after_backlog(loader, self._rest(loader, dice))
+                rest = self._after_backlog(loader, self._rest(loader, sources))
         except Misfit as misfit:
             warn_misfit(misfit)
             return self._new_pass(loader)
-        return Order(loader, self._progress, dice, rest)
+        return Order(loader, self._progress, sources, rest)
 
     def _after_backlog(self, loader: DataLoader, rest: Iterator[Any]) -> Iterator[Any]:
         if "drawn" not in self._at:
             return rest
         drawn = [*self._at["drawn"], *(first := list(itertools.islice(rest, 1)))]
-        progress, sampler = self._progress, chance.in_step_sampler(loader)
+        progress, sampler = self._progress, order_state.in_step_sampler(loader)
         progress.backlog = Backlog(sampler, progress.received, deque(drawn), is_complete=not first)
         return itertools.chain(drawn, rest)
 
-    def _rest(self, loader: DataLoader, dice: Dice) -> Iterator[Any]:
+    def _rest(self, loader: DataLoader, sources: OrderSources) -> Iterator[Any]:
         progress, source = self._progress, torch_internals.index_sampler(loader)
-        if (sampler := chance.self_resuming_sampler(loader)) is not None:
-            dice.restore(self._now or progress.before_first or {})
+        if (sampler := order_state.self_resuming_sampler(loader)) is not None:
+            sources.restore(self._now or progress.before_first or {})
             self._hand_position_to(sampler, loader)
             return _with_first_drawn(shuffle.iterate(source))
         if progress.before_first is None:  # Nothing had been drawn from the sampler.
-            dice.restore(progress.before_iter)
+            sources.restore(progress.before_iter)
             iterator = shuffle.iterate(source)
-            dice.restore(without(self._now, progress.before_iter.keys() & {SAMPLER_STATE}))
+            sources.restore(without(self._now, progress.before_iter.keys() & {SAMPLER_STATE}))
             return iterator
         if self._now is not None:  # All had been received.
-            dice.restore(self._now)
+            sources.restore(self._now)
             return iter(())
-        dice.restore(progress.before_iter)
+        sources.restore(progress.before_iter)
         if progress.sampler_state is not None:
             if not progress.before_iter:
-                dice.restore(progress.before_first)
-            chance.in_step_sampler(loader).load_state_dict(chance.frozen(progress.sampler_state))
+                sources.restore(progress.before_first)
+            order_state.in_step_sampler(loader).load_state_dict(
+                order_state.frozen(progress.sampler_state)
+            )
             return _with_first_drawn(shuffle.iterate(source))
         iterator = shuffle.iterate(source)
-        dice.restore(progress.before_first)
+        sources.restore(progress.before_first)
         if progress.received and "streams" not in self._at:
             self._skip_received(iterator)
         return _with_first_drawn(iterator)

@@ -8,11 +8,11 @@ from collections import deque
 from typing import Any
 
 from fastloader import _core
-from fastloader.transport.delivery import Parcel
+from fastloader.transport.delivery import PendingBatch
 
 
 class Task:
-    __slots__ = ("indices", "parcel", "position", "stream", "timing", "worker")
+    __slots__ = ("indices", "pending", "position", "stream", "timing", "worker")
 
     timing: _core.Timing
 
@@ -20,7 +20,7 @@ class Task:
         self.position = position
         self.indices = indices
         self.worker = worker
-        self.parcel: Parcel | None = None
+        self.pending: PendingBatch | None = None
         self.stream: dict[str, Any] | None = None  # The fields of a StreamPosition that are new.
 
 
@@ -63,8 +63,8 @@ class Schedule:
             self._line.append(task)
         return task
 
-    def complete(self, task: Task, parcel: Parcel) -> None:
-        task.parcel = parcel
+    def complete(self, task: Task, pending: PendingBatch) -> None:
+        task.pending = pending
         self.awaited -= 1
         if not self._in_order:
             self._line.append(task)
@@ -77,7 +77,7 @@ class Schedule:
             self._line.remove(task)
 
     def next_ready(self) -> Task | None:
-        return self._line[0] if self._line and self._line[0].parcel else None
+        return self._line[0] if self._line and self._line[0].pending else None
 
     def pop(self) -> None:
         self._forget(self._line.popleft())
@@ -86,10 +86,10 @@ class Schedule:
         return [(task.worker, task.position, task.indices) for task in self.tasks.values()]
 
     def awaited_from(self, worker: int) -> list[Task]:
-        return [task for task in self.tasks.values() if task.worker == worker and not task.parcel]
+        return [task for task in self.tasks.values() if task.worker == worker and not task.pending]
 
     def blocking_task(self) -> Task | None:
-        return next((task for task in self.tasks.values() if not task.parcel), None)
+        return next((task for task in self.tasks.values() if not task.pending), None)
 
     def _forget(self, task: Task) -> None:
         del self.tasks[task.position]

@@ -1,19 +1,20 @@
 """All that a loader remembers from one pass to the next."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fastloader import _core
 from fastloader.compat.frames import users_stack_level
 from fastloader.epoch.autotune import Tuner
 from fastloader.epoch.lanes import Lane, choose_lane, is_promised, is_tuned
 from fastloader.epoch.lookahead import Lookahead
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Misfit, Resume, warn_misfit
-from fastloader.pool.crew import Crew
 from fastloader.pool.job import Job
+from fastloader.pool.keeper import PoolKeeper
 from fastloader.pool.repetition import Judge
+from fastloader.readers import read_counters, readers_in
 from fastloader.shortcuts.mechanism import Recogniser
 from fastloader.stats.recorder import Recorder
 
@@ -25,7 +26,7 @@ class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()
         self.recorder.repetition = Judge()
-        self.crew = Crew(self.recorder)
+        self.keeper = PoolKeeper(self.recorder)
         self.lookahead = Lookahead(self.recorder)
         self.progress: Progress | None = None
         self.resume: Resume | None = None
@@ -71,16 +72,22 @@ class Session:
         )
 
     def note_reads(self, loader: "DataLoader") -> None:
-        """At each iter(). Without the data package imported, no dataset can be one of ours."""
-        if native := sys.modules.get("fastloader.data.native"):
-            batches = loader.batch_sampler
-            native.begin_pass(loader.dataset, loader.sampler if batches is None else batches)
-            self._reads_before = self._reads_before or native.read_counters(loader.dataset)
+        """At each iter(): notice files that have changed, and warn of a very slow shuffle."""
+        if not (readers := readers_in(loader.dataset)):
+            return
+        from fastloader.sampling.shuffle_cost import (
+            warn_if_costly,  # Most programs need none of it.
+        )
+
+        for reader in readers:
+            reader._begin_pass()
+        batches = loader.batch_sampler
+        warn_if_costly(readers, loader.sampler if batches is None else batches)
+        self._reads_before = self._reads_before or read_counters(loader.dataset)
 
     def reads_so_far(self, loader: "DataLoader") -> dict[str, int] | None:
-        if not self._reads_before:
+        if not self._reads_before or not (now := read_counters(loader.dataset)):
             return None
-        now = sys.modules["fastloader.data.native"].read_counters(loader.dataset)
         return {name: now[name] - before for name, before in self._reads_before.items()}
 
     def leave_to_torch(self, loader: "DataLoader", reason: str) -> None:
@@ -91,6 +98,16 @@ class Session:
             warn_misfit(Misfit(f"{reason}, so torch runs the pass"))
         self.recorder.describe_pool("torch", reason, loader.num_workers)
 
+    def note_fallback(self, cause: str) -> None:
+        """A native worker failed, and Python then read the batch without an error."""
+        self.recorder.note_fallback(cause)
+        if cause != _core.INDEX_NOT_READY:  # That is by design, and passes.
+            self.warn_once(
+                "fallback",
+                "A batch could not be read natively, so the loop's own thread read it again, "
+                f"which is slower. stats().native_fallbacks counts these. The cause: {cause}",
+            )
+
     def may_warn(self, topic: str) -> bool:
         return topic not in self._warned
 
@@ -100,5 +117,5 @@ class Session:
             warnings.warn(text, stacklevel=users_stack_level())
 
     def close(self) -> None:
-        self.crew.close()
+        self.keeper.close()
         self._shortcuts = Recogniser()

@@ -1,37 +1,129 @@
-"""Which codecs the extension can decode here."""
+"""The codecs: what each format calls them, and what decodes them here."""
 
+import bz2
 import functools
+import gzip
+import io
+import lzma
 import os
+import warnings
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
+from typing import IO, Any, NamedTuple
 
 from fastloader import _core
+from fastloader._core import Codec
+from fastloader.compat.frames import users_stack_level
 
-Stage = tuple[_core.Codec, int]
+Stage = tuple[Codec, int]
 
-_DEFLATE = (_core.Codec.ZLIB, _core.Codec.GZIP, _core.Codec.DEFLATE, _core.Codec.EXPECT_CRC32)
+_DEFLATE = "libdeflate, from `pip install deflate`"
+_BLOSC = "the library of the blosc2 wheel, which was missing when fastloader was built"
 
 
-def _load_libdeflate() -> None:
+def _brotli(data: bytes, size: int) -> bytes:
+    import brotli
+
+    return brotli.Decompressor().process(data, output_buffer_limit=size + 1)
+
+
+def _snappy(data: bytes, size: int) -> bytes:
+    from cramjam import snappy
+
+    return bytes(snappy.decompress_raw(data)) if snappy.decompress_raw_len(data) == size else b""
+
+
+def _zstd(file: IO[bytes]) -> Any:
+    import zstandard
+
+    return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+
+
+class Known(NamedTuple):
+    name: str  # Also numcodecs', if `is_in_zarr`.
+    is_in_zarr: bool = False
+    hdf5: tuple[int, str] | None = None  # By The HDF Group's registry of filters.
+    records: str | None = None  # As MDS calls it.
+    library: str | None = None  # What the extension needs for it.
+    # Python's decoder, for records. A stream, or else at most about so many bytes.
+    open: Callable[[IO[bytes]], Any] | None = None
+    decode: Callable[[bytes, int], bytes] | None = None
+    package: str | None = None
+
+
+TABLE = {
+    Codec.ZLIB: Known("zlib", True, (1, "gzip"), library=_DEFLATE),
+    Codec.GZIP: Known("gzip", True, records="gz", library=_DEFLATE, open=gzip.open),
+    Codec.DEFLATE: Known("deflate", library=_DEFLATE),
+    Codec.EXPECT_CRC32: Known("CRC-32", library=_DEFLATE),
+    Codec.ZSTD: Known("zstd", True, (32015, "zstd"), "zstd", _BLOSC, _zstd, package="zstandard"),
+    Codec.LZ4_SIZED: Known("lz4", True, library=_BLOSC),
+    Codec.LZ4_HDF5: Known("lz4", hdf5=(32004, "lz4"), library=_BLOSC),
+    Codec.BLOSC: Known("blosc", True, (32001, "blosc"), library=_BLOSC),
+    Codec.BLOSC2_FRAME: Known("blosc2", hdf5=(32026, "blosc2"), library=_BLOSC),
+    Codec.LZF: Known("lzf", hdf5=(32000, "lzf")),
+    Codec.SHUFFLE: Known("shuffle", True, (2, "shuffle")),
+    Codec.FLETCHER32: Known("fletcher32", True, (3, "fletcher32")),
+    Codec.CRC32C: Known("crc32c", True),
+    Codec.BROTLI: Known("brotli", records="br", decode=_brotli, package="brotli"),
+    Codec.BZIP2: Known("bzip2", records="bz2", open=bz2.open),
+    Codec.SNAPPY: Known("snappy", records="snappy", decode=_snappy, package="cramjam"),
+    Codec.XZ: Known("xz", records="xz", open=lzma.open),
+}
+OF_ZARR = {known.name: codec for codec, known in TABLE.items() if known.is_in_zarr}
+OF_HDF5 = {known.hdf5[0]: (known.hdf5[1], codec) for codec, known in TABLE.items() if known.hdf5}
+OF_RECORDS = {known.records: codec for codec, known in TABLE.items() if known.records}
+
+
+def _file_of(module: str) -> str | None:
     try:
-        spec = find_spec("deflate._deflate")
+        spec = find_spec(module)
     except ImportError:
-        spec = None
-    for library in (spec and spec.origin, "libdeflate.so.0", "libdeflate.0.dylib"):
-        if library and _core.load_libdeflate(os.fsencode(library)):
-            return
+        return None
+    return spec.origin if spec and spec.has_location else None
 
 
 @functools.cache
-def available(codec: _core.Codec) -> bool:
-    """Whether `codec` decodes a known input right. Loads its library on first use."""
-    if codec in _DEFLATE:
-        _load_libdeflate()
-    return _core.codec_is_available(codec)
+def load_libraries() -> bool:
+    """In each process, before anything is decoded. Returns whether libdeflate is there."""
+    _core.set_fallback_decoder(_decode_in_python)
+    if brotli := _file_of("_brotli"):
+        _core.load_brotli(os.fsencode(brotli))
+    places = _file_of("deflate._deflate"), "libdeflate.so.0", "libdeflate.0.dylib"
+    return any(place and _core.load_libdeflate(os.fsencode(place)) for place in places)
 
 
-def first_missing(stages: list[Stage]) -> str | None:
-    """In words, why these stages cannot be decoded natively, if they cannot."""
-    for codec, _ in stages:
-        if not available(codec):
-            return f"this installation has no native {codec.name.lower()} decoder"
-    return None
+@functools.cache
+def _is_native(codec: Codec) -> bool:
+    known, has_libdeflate = TABLE[codec], load_libraries()
+    is_native = _core.codec_is_available(codec)
+    if known.library and not (is_native and (has_libdeflate or known.library != _DEFLATE)):
+        warnings.warn(
+            f"Reading {known.name} data is slower than it should be here: fastloader needs "
+            f"{known.library}.",
+            stacklevel=users_stack_level(),
+        )
+    return is_native
+
+
+def first_missing(codecs: Iterable[Codec]) -> str | None:
+    """In words, which has no native decoder. Warns once if that is for want of a library."""
+    missing = next((codec for codec in codecs if not _is_native(codec)), None)
+    return None if missing is None else f"there is no native {TABLE[missing].name} decoder here"
+
+
+def _decode_in_python(codec: Codec, data: bytes, size: int) -> bytes | str:
+    """At most about `size` bytes, or in words why there are none."""
+    known = TABLE[codec]
+    try:
+        if known.open:  # The checksum comes last, so one more byte is asked for.
+            return known.open(io.BytesIO(data)).read(size + 1)
+        return known.decode(data, size) if known.decode else f"there is no {known.name} decoder"
+    except ImportError as error:
+        raise ImportError(
+            f"These records are compressed with {known.name}: `pip install {known.package}`."
+        ) from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Each library has exceptions of its own.
+        return f"its {known.name} data does not decode ({error})"

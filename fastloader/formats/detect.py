@@ -11,10 +11,10 @@ import numpy as np
 
 from fastloader.formats import foreign, npy, zarr
 from fastloader.formats.part import MemoryPart, Part
-from fastloader.formats.storage import LocalStore, Store, expand, is_location, resolve
+from fastloader.storage.stores import LocalStore, Store, expand, is_location, resolve
 
 if TYPE_CHECKING:
-    from fastloader.data.cache import Cache
+    from fastloader.storage.cache import Cache
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _CONVERT_FIRST = "Unpack it first."

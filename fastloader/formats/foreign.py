@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats.counters import SharedCounters
 from fastloader.formats.part import MAX_CHUNK_BYTES, Box, MemoryPart, Part, Shape, choose_key
+from fastloader.storage.counters import SharedCounters
 
 
 class ForeignPart(Part):

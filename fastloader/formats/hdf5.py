@@ -26,9 +26,9 @@ from fastloader.formats.hdf5_file import (
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
 from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, one_chunk_table
-from fastloader.formats.shared import descriptor_allowance
-from fastloader.formats.storage import Locate, Store
 from fastloader.pass_hooks import at_pass_end
+from fastloader.storage.shared_memory import descriptor_allowance
+from fastloader.storage.stores import Locate, Store
 
 
 def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
@@ -122,7 +122,7 @@ class Hdf5Part(_Described):
         self.prepare()
         if self.obstacle or (self.chunks and self.index is None):
             return _core.library_map(self.layout(), self.read_chunk, _core.Counters.private())
-        codecs.first_missing(self.storage.stages)
+        codecs.load_libraries()
         layout = self.layout(self.storage.stages, fill=self.storage.fill)
         table = self.index.table if self.index else self._table[: 4 if all(self.shape) else 2]
         file = os.fsencode(self.file)

@@ -9,7 +9,7 @@ from typing import IO, Any
 import h5py
 
 from fastloader.formats.part import choose_key
-from fastloader.formats.storage import Store
+from fastloader.storage.stores import Store
 
 MAX_LISTED_KEYS = 100_000
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)

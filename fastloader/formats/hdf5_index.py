@@ -15,7 +15,11 @@ import numpy as np
 from fastloader import _core
 from fastloader.formats import hdf5_listing
 from fastloader.formats.hdf5_listing import FAILED, PENDING, READY
-from fastloader.formats.shared import SharedBlock, descriptor_allowance, is_pickling_for_worker
+from fastloader.storage.shared_memory import (
+    SharedBlock,
+    descriptor_allowance,
+    is_pickling_for_worker,
+)
 
 MAX_CHUNKS = 1 << 27  # 2 GiB of table. Beyond that, h5py does the reading.
 # Up to here, listing is about as quick as starting two workers. Beyond, a helper process does it.

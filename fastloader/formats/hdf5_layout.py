@@ -14,21 +14,9 @@ from fastloader._core import Codec
 from fastloader.formats import codecs
 from fastloader.formats.hdf5_index import MAX_CHUNKS
 
-_BLOSC, _BLOSC2, _SHUFFLE = 32001, 32026, 2
 _BLOSC_SNAPPY = 3
 _MAX_FILTERS = 16
 _SPARSE_CHUNKS = 1 << 22
-# By the numbers of The HDF Group's registry of filters.
-_FILTERS = {
-    1: ("gzip", Codec.ZLIB),
-    _SHUFFLE: ("shuffle", Codec.SHUFFLE),
-    3: ("fletcher32", Codec.FLETCHER32),
-    32000: ("lzf", Codec.LZF),
-    _BLOSC: ("blosc", Codec.BLOSC),
-    32004: ("lz4", Codec.LZ4_HDF5),
-    32015: ("zstd", Codec.ZSTD),
-    _BLOSC2: ("blosc2", Codec.BLOSC2_FRAME),
-}
 _OTHER_FILTERS = {4: "szip", 5: "nbit", 6: "scaleoffset", 307: "bzip2", 32008: "bitshuffle"}
 
 
@@ -103,15 +91,17 @@ def storage_of(dataset: Any) -> Storage:
     for position in range(properties.get_nfilters()):
         number, _, options, stored_name = properties.get_filter(position)
         other_name = _OTHER_FILTERS.get(number) or stored_name.decode(errors="replace")
-        name, codec = _FILTERS.get(number, (other_name.split(";")[0] or f"number {number}", None))
-        if number == _BLOSC and options[6:7] == (_BLOSC_SNAPPY,):
+        name, codec = codecs.OF_HDF5.get(
+            number, (other_name.split(";")[0] or f"number {number}", None)
+        )
+        if codec is Codec.BLOSC and options[6:7] == (_BLOSC_SNAPPY,):
             name, codec = "blosc with snappy", None
         storage.filter_ids.append(number)
         storage.filter_names.append(name)
-        if codec is None or position >= _MAX_FILTERS or (number == _SHUFFLE and not options):
+        if codec is None or position >= _MAX_FILTERS or (codec is Codec.SHUFFLE and not options):
             obstacles.append(f"the filter {name} has no native decoder")
         else:
-            storage.stages.insert(0, (codec, options[0] if number == _SHUFFLE else 0))
+            storage.stages.insert(0, (codec, options[0] if codec is Codec.SHUFFLE else 0))
 
     if dataset.is_virtual or properties.get_external_count():
         storage.uses_other_files = True
@@ -124,7 +114,7 @@ def storage_of(dataset: Any) -> Storage:
         storage.obstacle = obstacles[0]
     else:
         storage.fill = _fill_bytes(dataset, properties)
-        storage.obstacle = codecs.first_missing(storage.stages)
+        storage.obstacle = codecs.first_missing(codec for codec, _ in storage.stages)
         if dataset.chunks and not storage.obstacle:
             storage.obstacle = _chunking_obstacle(dataset, properties)
     return storage

@@ -3,25 +3,20 @@
 import json
 import os
 import posixpath
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from fastloader import _core
-from fastloader.formats import record_codecs
-from fastloader.formats.storage import Store
+from fastloader.formats.codecs import OF_RECORDS
+from fastloader.formats.record_file import RecordFile, StoredColumn
+from fastloader.storage.cache import Cache
+from fastloader.storage.stores import Store
 
 INDEX_NAME = "index.json"
 LFS_SIGNATURE = b"version https://git-lfs"
 MAX_INDEX_BYTES = 512 << 20  # About a million shards.
 MAX_COLUMNS = 1 << 16
 _MAX_SHARD_BYTES = 2**32 - 1  # The format's own limit.
-
-
-class StoredColumn(NamedTuple):
-    name: str
-    encoding: str
-    size: int  # 0 if each record gives it.
 
 
 class Shard(NamedTuple):
@@ -33,24 +28,25 @@ class Shard(NamedTuple):
     stored_bytes: int
 
     def open(self, file: _core.ShardFile) -> _core.RecordShard:
-        return _core.MdsShard(file, self.records, self.raw_bytes, self.codec, self.stored_bytes)
-
-
-@dataclass(frozen=True)
-class MdsFolder:
-    store: Store
-    index_name: str
-    version: int
-    shards: list[Shard]
+        codec = OF_RECORDS.get(self.codec)
+        return _core.MdsShard(file, self.records, self.raw_bytes, codec, self.stored_bytes)
 
 
 class _BadIndex(Exception):
     pass
 
 
-def read_mds(store: Store, folder: str) -> MdsFolder:
-    name = f"{folder}/{INDEX_NAME}"
-    version = store.version(name)  # First, so that a change while we read shows later.
+class MdsFolder(RecordFile):
+    format = "MDS"
+    named_like = r"^index\.json$"
+
+    @classmethod
+    def read(cls, store: Store, name: str, version: int, cache: Cache | None) -> RecordFile:
+        return cls(store, name, version, [*_shards(store, name)])
+
+
+def _shards(store: Store, name: str) -> list[Shard]:
+    folder = name.rpartition("/")[0]
     with store.open(name) as file:
         if (size := file.seek(0, os.SEEK_END)) > MAX_INDEX_BYTES:
             raise ValueError(
@@ -66,11 +62,11 @@ def read_mds(store: Store, folder: str) -> MdsFolder:
         raise ValueError(f"Cannot read {name!r}: {error}.") from None
     listed = [forms for forms in listed if forms[0].records]
     if store.is_local:
-        return MdsFolder(store, name, version, [_present_form(forms, name) for forms in listed])
+        return [_present_form(forms, name) for forms in listed]
     # The writer uploads only the compressed shards, but a copied folder may have only the others.
     sample = next((forms[-1] for forms in listed if len(forms) > 1), None)
     choice = -1 if sample is None or store.version(sample.name) else 0
-    return MdsFolder(store, name, version, [forms[choice] for forms in listed])
+    return [forms[choice] for forms in listed]
 
 
 def _entries(text: bytes) -> list[Any]:
@@ -112,7 +108,7 @@ def _forms_of(entry: Any, folder: str, known_columns: dict[Any, Any]) -> list[Sh
     forms = [Shard(_inside(folder, raw), columns, records, raw_bytes, "", raw_bytes)]
     if entry.get("zip_data") is not None:
         codec = _field(entry, "compression", str).partition(":")[0]
-        if codec not in record_codecs.NAMES:
+        if codec not in OF_RECORDS:
             raise _BadIndex(f"a shard has the unknown compression {codec!r}")
         packed = _field(entry, "zip_data", dict)
         stored_bytes = _size(packed, "bytes", 2 * raw_bytes + 1024)

@@ -19,7 +19,7 @@ import numpy as np
 from fastloader import _core
 from fastloader.formats import codecs
 from fastloader.formats.part import Box, Part, Shape, choose_key, cut, is_number, one_chunk_table
-from fastloader.formats.storage import Store
+from fastloader.storage.stores import Store
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 20
@@ -117,7 +117,7 @@ class NpyPart(Part):
             self.obstacle = f"its elements ({self.dtype.str}) are not numbers"
 
     def chunk_map(self) -> _core.ChunkMap:
-        codecs.first_missing(self.stages)
+        codecs.load_libraries()
         layout = self.layout(
             self.stages,
             axis_order=tuple(reversed(range(len(self.shape)))) if self.header.is_fortran else None,
@@ -203,7 +203,7 @@ class NpzPart(NpyPart):
         stages = [(_core.Codec.DEFLATE, 0), (_core.Codec.EXPECT_CRC32, member.CRC)]
         if member.compress_type != zipfile.ZIP_DEFLATED or not has_no_tail:
             self.obstacle = f"it is compressed with {self.codecs[0]}"
-        elif missing := codecs.first_missing(stages):
+        elif missing := codecs.first_missing(codec for codec, _ in stages):
             self.obstacle = missing
         else:
             self.stages = stages

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.formats.codecs import Stage
-from fastloader.formats.storage import Store
+from fastloader.storage.stores import Store
 
 MAX_AXES = 32
 MAX_CHUNK_BYTES = 4 << 30

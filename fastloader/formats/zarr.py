@@ -15,7 +15,7 @@ from fastloader import _core
 from fastloader.formats import codecs, zarr_metadata
 from fastloader.formats.foreign import ForeignPart
 from fastloader.formats.part import Box, Part, choose_key, import_extra
-from fastloader.formats.storage import Locate, Store, is_litter, natural_key
+from fastloader.storage.stores import Locate, Store, is_litter, natural_key
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 MAX_METADATA_BYTES = 64 << 20
@@ -136,7 +136,7 @@ class ZarrPart(Part):
             self.codecs = zarr_metadata.codec_names(node.document)
             try:
                 self.metadata = zarr_metadata.parse(node.document)
-                self.obstacle = codecs.first_missing(self.metadata.stages)
+                self.obstacle = codecs.first_missing(codec for codec, _ in self.metadata.stages)
             except zarr_metadata.NotNative as reason:
                 self.obstacle = str(reason)
         if self.obstacle:
@@ -164,7 +164,7 @@ class ZarrPart(Part):
 
     def chunk_map(self) -> _core.ChunkMap:
         metadata = self.metadata
-        codecs.first_missing(metadata.stages)
+        codecs.load_libraries()
         prefix = self.naming.prefix if self.shape else self.naming.scalar_key
         return _core.zarr_map(
             layout=self.layout(metadata.stages, fill=metadata.fill, axis_order=metadata.axis_order),

@@ -8,16 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastloader._core import Codec
-from fastloader.formats.codecs import Stage
+from fastloader.formats.codecs import OF_ZARR, Stage
 from fastloader.formats.part import Shape, is_number
 
-_PLAIN_CODECS = {
-    "zlib": Codec.ZLIB,
-    "gzip": Codec.GZIP,
-    "zstd": Codec.ZSTD,
-    "lz4": Codec.LZ4_SIZED,
-    "fletcher32": Codec.FLETCHER32,
-}
 _V3_TYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -88,15 +81,12 @@ def _fill_bytes(value: Any, dtype: np.dtype) -> bytes:
 
 def _stage(name: str, options: dict[str, Any]) -> Stage:
     name = name.removeprefix("numcodecs.")
-    if name in _PLAIN_CODECS:
-        return _PLAIN_CODECS[name], 0
-    if name == "blosc" and options.get("cname") != "snappy":
-        return Codec.BLOSC, 0
-    if name == "crc32c" and options.get("location") in (None, "end"):
-        return Codec.CRC32C, 0
-    if name == "shuffle" and options.get("elementsize", 4) in range(1 << 20):
-        return Codec.SHUFFLE, int(options.get("elementsize", 4))
-    raise NotNative(f"the codec {name} has no native decoder")
+    codec = OF_ZARR.get(name)
+    element_bytes = options.get("elementsize", 4) if codec is Codec.SHUFFLE else 0
+    is_usual = options.get("cname") != "snappy" and options.get("location") in (None, "end")
+    if codec is None or not is_usual or element_bytes not in range(1 << 20):
+        raise NotNative(f"the codec {name} has no native decoder")
+    return codec, int(element_bytes)
 
 
 def _v2_codecs(document: dict[str, Any]) -> list[dict[str, Any]]:

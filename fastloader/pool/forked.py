@@ -16,7 +16,7 @@ from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
 from fastloader.handles import hdf5
 from fastloader.pool.base import END_WAIT_S, Listener
-from fastloader.pool.hatchery import Egg, Hatchery
+from fastloader.pool.fork_helper import ForkHelper, WorkerToFork
 from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.pool.process import (
     ProcessPool,
@@ -30,7 +30,7 @@ from fastloader.pool.worker import Host, Tell
 from fastloader.reuse import adapters, comparison, descriptors, settings, stale_memory, unpickled
 from fastloader.reuse.comparison import Original
 from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
-from fastloader.reuse.snapshot import Doubt, Snapshot
+from fastloader.reuse.snapshot import Snapshot, Uncomparable
 from fastloader.transport.unpack import Slots
 
 _ADDED_LATE = "a worker was added or replaced during a pass"
@@ -49,10 +49,10 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 @dataclass
-class _Origin:
+class _ParentAtFork:
     """The parent as the workers were forked from it."""
 
-    objects: Original | None  # None if they are in doubt.
+    objects: Original | None  # None if they cannot be compared.
     job: Likeness
     flags: tuple[bool, bool, bool]
     shortcuts: object
@@ -69,18 +69,18 @@ class ForkedPool(ProcessPool):
         super().__init__(capacity, listener, context)
         self._keeps, self._is_promised = keeps, is_promised
         self._examiner = comparison.Examiner()
-        self._origin: _Origin | None = None
+        self._at_fork: _ParentAtFork | None = None
         # For the workers forked next: how to undo a pass, or why they must exit after it.
         self._undo: Original | str = _ADDED_LATE
         self._to_send_back: dict[int, list[int]] = {}
         self._has_loaded = False
-        self._unborn: set[int] = set()  # Workers whose pid the hatchery has yet to tell.
+        self._unborn: set[int] = set()  # Workers whose pid the fork helper has yet to tell.
         self._set_aside: list[tuple[_core.Dispatcher, dict[int, Worker]]] = []
 
     def start(self, job: Job, size: int, wait: bool) -> None:
         try:
             self._take_job(job, size)
-            if self._origin and self._origin.objects:  # Otherwise the pass must fork for itself.
+            if self._at_fork and self._at_fork.objects:  # Otherwise the pass must fork for itself.
                 super().start(job, size, wait)
         finally:
             self._release_snapshot()
@@ -102,8 +102,8 @@ class ForkedPool(ProcessPool):
 
     def _take_job(self, job: Job, size: int) -> None:
         super()._take_job(job, size)
-        origin, roots = self._origin, self._roots(job)
-        before = origin.objects if origin and self.size else None
+        at_fork, roots = self._at_fork, self._roots(job)
+        before = at_fork.objects if at_fork and self.size else None
         may_unpickle = self._has_unpickled or not self._has_loaded
         change = self._change_around(job) if self.size else None
         if before and not change:
@@ -112,16 +112,16 @@ class ForkedPool(ProcessPool):
                 return
         try:
             self._undo = now = self._examine(roots, size)
-            if origin and before and not change:
+            if at_fork and before and not change:
                 change = now.change_since(before, may_unpickle) or self._audit(before)
                 if not change:
-                    origin.objects = now
+                    at_fork.objects = now
                     return
-        except Doubt as doubt:
-            change = self._undo = str(doubt)
+        except Uncomparable as uncomparable:
+            change = self._undo = str(uncomparable)
         if change:
             self._put_workers_aside(change)
-        self._origin, self._to_send_back = self._describe_parent(job, roots), {}
+        self._at_fork, self._to_send_back = self._describe_parent(job, roots), {}
 
     def _roots(self, job: Job) -> dict[str, object]:
         return {
@@ -132,20 +132,20 @@ class ForkedPool(ProcessPool):
 
     def _examine(self, roots: comparison.Roots, size: int) -> Original:
         if not self._keeps:
-            raise Doubt("reuse_workers=False")
+            raise Uncomparable("reuse_workers=False")
         if self._is_promised:
             return comparison.take_promised(roots)
         if hdf5.writable_files():
-            raise Doubt("an HDF5 file is open for writing")
+            raise Uncomparable("an HDF5 file is open for writing")
         return self._examiner.take(roots, size)
 
-    def _describe_parent(self, job: Job, roots: comparison.Roots) -> _Origin:
+    def _describe_parent(self, job: Job, roots: comparison.Roots) -> _ParentAtFork:
         objects = self._undo if isinstance(self._undo, Original) else None
         inherited = descriptors.describe(descriptors.open_numbers())
         updated_files = objects.graph.updated_files if objects else set()
         if not objects and any(file.is_regular and not file.version for file in inherited.values()):
             updated_files = comparison.updated_files(roots)
-        return _Origin(
+        return _ParentAtFork(
             objects,
             Likeness(job),
             job.flags(),
@@ -158,24 +158,24 @@ class ForkedPool(ProcessPool):
 
     def _change_around(self, job: Job) -> str | None:
         """In anything but the job's objects."""
-        origin = self._origin
-        if origin is None or origin.objects is None or origin.flags != job.flags():
+        at_fork = self._at_fork
+        if at_fork is None or at_fork.objects is None or at_fork.flags != job.flags():
             return "the workers were forked for another job"
-        if origin.memory.was_freed():
+        if at_fork.memory.was_freed():
             return stale_memory.REASON
-        if changed := settings.first_difference(origin.settings, settings.inherited_by_fork()):
+        if changed := settings.first_difference(at_fork.settings, settings.inherited_by_fork()):
             return f"{changed} changed"
         if self._dispatcher.dead_workers():
             return "idle workers had exited"
         if not self._is_promised and hdf5.writable_files():
             return "an HDF5 file is open for writing"
-        shared = descriptors.still_shared(origin.inherited)
+        shared = descriptors.still_shared(at_fork.inherited)
         if isinstance(shared, str):
             return shared
         self._to_send_back = dict.fromkeys(range(self.size), shared)
-        if origin.shortcuts != job.shortcuts:
+        if at_fork.shortcuts != job.shortcuts:
             return "the dataset's files, or the shortcuts for it, changed"
-        if self._is_promised and origin.job != Likeness(job):
+        if self._is_promised and at_fork.job != Likeness(job):
             return "collate_fn or worker_init_fn was replaced"
         return None
 
@@ -191,8 +191,8 @@ class ForkedPool(ProcessPool):
         super().dismiss(reason)
 
     def _note_failure(self, reason: str) -> None:
-        if self.size and self._origin and self._origin.objects:
-            self._examiner.note_failure(reason, self._origin.objects.graph.tape.cost_s)
+        if self.size and self._at_fork and self._at_fork.objects:
+            self._examiner.note_failure(reason, self._at_fork.objects.graph.tape.cost_s)
 
     def _put_workers_aside(self, reason: str) -> None:
         """Dismiss them only once a batch has come: an exit takes as much CPU time as a fork."""
@@ -215,20 +215,23 @@ class ForkedPool(ProcessPool):
 
     def _launch_more(self, size: int) -> None:
         numbers = range(self.size, size)
-        if len(numbers) < 2 or cpython.hatching_obstacle():
+        if len(numbers) < 2 or cpython.fork_helper_obstacle():
             return super()._launch_more(size)
         workers: list[Worker] = []
         try:
             with self._forking(size) as host_of:
                 workers += (self._prepare_worker(n, host_of(n)) for n in numbers)
                 flush_streams()
-                eggs = [Egg(it.process, it.close_our_ends, it.close_their_ends) for it in workers]
+                planned = [
+                    WorkerToFork(it.process, it.close_our_ends, it.close_their_ends)
+                    for it in workers
+                ]
                 with blocking(signal.valid_signals()):
-                    hatchery = Hatchery(eggs)
+                    fork_helper = ForkHelper(planned)
                     for place, (number, worker) in enumerate(zip(numbers, workers, strict=True)):
-                        worker.note_started(hatchery.worker(place))
+                        worker.note_started(fork_helper.worker(place))
                         self._workers[number] = worker
-                        self._dispatcher.watch(number, hatchery.pid)
+                        self._dispatcher.watch(number, fork_helper.pid)
                     self._unborn, self.size = {*numbers}, size
         finally:
             for worker in workers:
@@ -241,8 +244,8 @@ class ForkedPool(ProcessPool):
 
     @contextlib.contextmanager
     def _forking(self, size: int) -> Iterator[Callable[[int], Callable[[socket.socket], Host]]]:
-        job, origin, starts_idle = self._job, self._origin, self._plan is None
-        assert job is not None and origin is not None
+        job, at_fork, starts_idle = self._job, self._at_fork, self._plan is None
+        assert job is not None and at_fork is not None
         thread_pools.warn_if_unknown()
         writable = hdf5.writable_files()
         hdf5.flush(writable)
@@ -253,7 +256,7 @@ class ForkedPool(ProcessPool):
             # The last worker's first batch is the least urgent.
             minds_memory = worker == size - 1
             return partial(
-                _ForkedHost, job, undo, origin, writable, starts_idle, collects, minds_memory
+                _ForkedHost, job, undo, at_fork, writable, starts_idle, collects, minds_memory
             )
 
         with _one_fork_at_a_time:
@@ -294,7 +297,7 @@ class ForkedPool(ProcessPool):
             if process.pid:
                 self._dispatcher.watch(worker, process.pid)
                 self._unborn.discard(worker)
-                dead = [other for other in dead if other != worker]  # That was the hatchery.
+                dead = [other for other in dead if other != worker]  # That was the fork helper.
             elif process.exitcode is not None and worker not in dead:
                 dead.append(worker)
         if self.inbox and self._set_aside:
@@ -314,7 +317,7 @@ class _ForkedHost(Host):
         self,
         job: Job,
         undo: Snapshot | str,
-        origin: _Origin,
+        at_fork: _ParentAtFork,
         writable_hdf5: list[Any],
         starts_idle: bool,
         collects: bool,
@@ -328,19 +331,19 @@ class _ForkedHost(Host):
         if self._runs_exit_hooks:
             note_users_exit_hooks()
         self._job, self._undo, self._channel = job, undo, channel
-        self._memory, self._minds_memory = origin.memory, minds_memory
+        self._memory, self._minds_memory = at_fork.memory, minds_memory
         # The parent's handlers would act on its state as it was at the fork, epochs ago.
         may_set_timers = isinstance(undo, str) or "signal" in undo.libraries
         for number in settings.handled_signals() - {*adapters.TIMER_SIGNALS * may_set_timers}:
             signal.signal(number, lambda *_: None)
         hdf5.shield(writable_hdf5)
         thread_pools.revive_after_fork()
-        self._inherited = descriptors.Inherited(origin.inherited, origin.updated_files)
+        self._inherited = descriptors.Inherited(at_fork.inherited, at_fork.updated_files)
         self._open_numbers = set(descriptors.describe(descriptors.open_numbers()))
         self._problem = self._inherited.park() if starts_idle else None
 
-    def enter(self, parcel: list[int], tell: Tell) -> tuple[Job, Sequence[Any]]:
-        self.resume(parcel)
+    def enter(self, extras: list[int], tell: Tell) -> tuple[Job, Sequence[Any]]:
+        self.resume(extras)
         self._baseline = Baseline(self._open_numbers)
         return self._job, ()
 
@@ -348,8 +351,8 @@ class _ForkedHost(Host):
         flush_streams()
         self._problem = self._problem or self._inherited.park(spares_readers=True)
 
-    def resume(self, parcel: list[int]) -> None:
-        self._inherited.take_back(self._channel, parcel)
+    def resume(self, extras: list[int]) -> None:
+        self._inherited.take_back(self._channel, extras)
 
     def leave(self, tell: Tell) -> str | None:
         undo = self._undo

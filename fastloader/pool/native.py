@@ -6,11 +6,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any, Protocol
-
-import numpy as np
-import torch
+from typing import Any
 
 from fastloader import _core, pass_seed
 from fastloader._core import Kind
@@ -18,25 +14,15 @@ from fastloader.pool.base import Listener, Pool
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, Likeness, PassPlan
+from fastloader.readers import NativePlan
 from fastloader.transport.stacking import TORCH_DTYPES
 from fastloader.transport.structure import to_numpy
 from fastloader.transport.unpack import Slots, copied_tensor, tensor_on
 
 
-class Source(Protocol):
-    """A dataset as this lane sees it."""
-
-    @property
-    def source(self) -> _core.BatchSource: ...
-    @property
-    def fields(self) -> Sequence[tuple[np.dtype, tuple[int, ...]]]: ...
-    def locate(self, indices: Any) -> np.ndarray: ...
-    def assemble(self, tensors: list[torch.Tensor]) -> Any: ...
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class NativeJob(Job):
-    native: Source | None = None
+    native: NativePlan
     gives_arrays: bool = False  # Its collate_fn is numpy_collate.
 
 
@@ -49,10 +35,10 @@ class NativePool(Pool):
         self.first_batch = _core.SharedBatch.create()
         self._awaits_first_task = False
         self._workers: list[_core.NativeWorker] = []
-        self._current: tuple[NativeJob, Source] | None = None
+        self._current: tuple[NativeJob, NativePlan] | None = None
 
     def _take_job(self, job: Job, size: int) -> None:
-        assert isinstance(job, NativeJob) and job.native is not None
+        assert isinstance(job, NativeJob)
         self._current, self._awaits_first_task = (job, job.native), True
 
     def _resume(self, job: Job) -> bool:

@@ -21,7 +21,7 @@ from fastloader import _core, resources
 from fastloader._core import Kind
 from fastloader.compat import cpython
 from fastloader.pool.base import Listener, Pool
-from fastloader.pool.hatchery import Hatched
+from fastloader.pool.fork_helper import ForkedWorker
 from fastloader.pool.reaper import Child, reap
 from fastloader.pool.worker import Host, serve
 from fastloader.reuse import descriptors, unpickled
@@ -112,13 +112,13 @@ def wind_up_process() -> None:
 
 @dataclass
 class Worker:
-    process: BaseProcess | Hatched
+    process: BaseProcess | ForkedWorker
     channel: socket.socket  # Carries descriptors to the worker.
     stacks: io.FileIO  # A pipe from it: a socket fills up after a few hundred small writes.
     close_their_ends: Callable[[], None]
     child: Child = field(init=False)
 
-    def note_started(self, process: BaseProcess | Hatched) -> None:
+    def note_started(self, process: BaseProcess | ForkedWorker) -> None:
         self.process, self.child = process, Child(process)
 
     def close_our_ends(self) -> None:
@@ -234,10 +234,10 @@ class ProcessPool(Pool):
         process = self._workers[worker].process
         deadline = (
             time.monotonic() + 5
-        )  # A busy hatchery or fork server is slow to pass the status on.
+        )  # A busy fork helper or fork server is slow to pass the status on.
         while process.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.002)
-        if isinstance(process, Hatched) and (error := process.fork_error()):
+        if isinstance(process, ForkedWorker) and (error := process.fork_error()):
             return f"DataLoader worker {worker} could not be forked: {error}"
         # Each begins as torch's does, since programs match on that.
         name, status = f"DataLoader worker (pid {process.pid})", process.exitcode

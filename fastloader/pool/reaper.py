@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
-from fastloader.pool.hatchery import Hatched
+from fastloader.pool.fork_helper import ForkedWorker
 
 # For exit hooks and the sample in hand. After this a worker is killed.
 _GRACE_S = 1.0
@@ -17,7 +17,7 @@ _GRACE_S = 1.0
 class Child:
     """A started process. If Ctrl-C keeps it from `reap`, it goes there when it is dropped."""
 
-    def __init__(self, process: BaseProcess | Hatched) -> None:
+    def __init__(self, process: BaseProcess | ForkedWorker) -> None:
         self.process = process
         self._parent = os.getpid()
         self.is_reaped = False
@@ -39,7 +39,7 @@ def reap(children: list[Child], wait_s: float, then: Callable[[], None]) -> None
         child.is_reaped = True
 
 
-def _leave_to_thread(processes: list[BaseProcess | Hatched], then: Callable[[], None]) -> None:
+def _leave_to_thread(processes: list[BaseProcess | ForkedWorker], then: Callable[[], None]) -> None:
     def finish() -> None:
         if not _wait(processes, _GRACE_S):
             _wait(processes, 60, kills=True)
@@ -51,7 +51,9 @@ def _leave_to_thread(processes: list[BaseProcess | Hatched], then: Callable[[], 
             threading.Thread(target=finish, name="fastloader-reaper", daemon=True).start()
 
 
-def _wait(processes: list[BaseProcess | Hatched], timeout_s: float, kills: bool = False) -> bool:
+def _wait(
+    processes: list[BaseProcess | ForkedWorker], timeout_s: float, kills: bool = False
+) -> bool:
     """Polls: a worker's sentinel closes before it can be reaped, or never if it has forked."""
     deadline = time.monotonic() + timeout_s
     while True:
@@ -65,11 +67,11 @@ def _wait(processes: list[BaseProcess | Hatched], timeout_s: float, kills: bool 
         time.sleep(0.002)
 
 
-def _is_reaped(process: BaseProcess | Hatched) -> bool:
-    if isinstance(process, Hatched):
-        hatchery = process.hatchery
+def _is_reaped(process: BaseProcess | ForkedWorker) -> bool:
+    if isinstance(process, ForkedWorker):
+        fork_helper = process.fork_helper
         has_ended = process.exitcode is not None
-        return has_ended and (not hatchery.is_done() or hatchery.exitcode is not None)
+        return has_ended and (not fork_helper.is_done() or fork_helper.exitcode is not None)
     try:
         if process.exitcode is None:
             return False

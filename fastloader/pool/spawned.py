@@ -19,14 +19,14 @@ from fastloader.pool.shipment import Shipment, main_script, unship
 from fastloader.pool.worker import Host, Tell
 from fastloader.reuse import descriptors, entropy, settings, unpickled
 from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
-from fastloader.reuse.snapshot import Doubt, Scope, Snapshot
+from fastloader.reuse.snapshot import Scope, Snapshot, Uncomparable
 from fastloader.reuse.walk import take_snapshot
 
 # For the user's globals in a worker. A new interpreter costs seconds, so look far.
 _BUDGET_S = 0.5
 
 
-class _Parcel(NamedTuple):
+class _JobExtras(NamedTuple):
     extents: Sequence[tuple[int, int]]
     descriptor_count: int
     named: list[unpickled.Name]
@@ -103,8 +103,8 @@ class SpawnedPool(ProcessPool):
         assert shipment is not None
         named, numbers = [*shipment.named, *self._unpickled], shipment.descriptors
         unseeded = self._verdicts.unseeded
-        parcel = _Parcel(shipment.extents, len(numbers), named, unseeded, self._is_promised)
-        self._send_with(worker, Kind.BEGIN, (plan, parcel), numbers)
+        extras = _JobExtras(shipment.extents, len(numbers), named, unseeded, self._is_promised)
+        self._send_with(worker, Kind.BEGIN, (plan, extras), numbers)
 
 
 @contextlib.contextmanager
@@ -128,29 +128,29 @@ class _SpawnedHost(Host):
         self._named: list[unpickled.Name] | None = None
         # The user's modules as their imports left them, and then what came with the job.
         self._undo: list[Snapshot] = []
-        self._doubt: str | None = None
+        self._why_uncomparable: str | None = None
         note_users_exit_hooks()
         gc.freeze()
 
-    def enter(self, parcel: _Parcel, tell: Tell) -> tuple[Job, Sequence[Any]]:
-        numbers = list(descriptors.receive(self._channel, parcel.descriptor_count))
-        scope = Scope(_BUDGET_S, doubts_libraries=False, is_lenient=parcel.is_promised)
+    def enter(self, extras: _JobExtras, tell: Tell) -> tuple[Job, Sequence[Any]]:
+        numbers = list(descriptors.receive(self._channel, extras.descriptor_count))
+        scope = Scope(_BUDGET_S, refuses_libraries=False, is_lenient=extras.is_promised)
         # Unpickling runs the user's code too, so the imports come first, and then the snapshot.
-        if parcel.named != self._named:
-            self._named, self._undo = parcel.named, []
-            if self._watch([_import(name) for name in parcel.named], scope):
+        if extras.named != self._named:
+            self._named, self._undo = extras.named, []
+            if self._watch([_import(name) for name in extras.named], scope):
                 self._imported = entropy.Imported(self._undo[0])
                 tell(entropy.Report(self._imported.draws, []))
-        if not self._doubt:
-            self._imported.draw_again(parcel.unseeded)
+        if not self._why_uncomparable:
+            self._imported.draw_again(extras.unseeded)
         self._baseline = Baseline(self._open_numbers)
         try:
-            job, by_value, imported = unship(parcel.extents, numbers)
+            job, by_value, imported = unship(extras.extents, numbers)
         except BaseException:
-            self._doubt = "a worker could not unpickle the dataset"
+            self._why_uncomparable = "a worker could not unpickle the dataset"
             raise
         # The job's own objects need no watching, since they are dropped.
-        if not self._doubt:
+        if not self._why_uncomparable:
             known = self._undo[0].tape.contains
             if unwatched := [each for each in [*imported, *by_value] if not known(each)]:
                 self._watch(unwatched, scope)
@@ -159,13 +159,13 @@ class _SpawnedHost(Host):
     def _watch(self, definitions: list[Any], scope: Scope) -> bool:
         try:
             self._undo.append(take_snapshot({"the code of the dataset": definitions}, scope))
-        except Doubt as doubt:
-            self._doubt = str(doubt)
-        return not self._doubt
+        except Uncomparable as uncomparable:
+            self._why_uncomparable = str(uncomparable)
+        return not self._why_uncomparable
 
     def leave(self, tell: Tell) -> str | None:
-        if self._doubt:
-            return self._doubt
+        if self._why_uncomparable:
+            return self._why_uncomparable
         try:
             problem = unpickled.report(self._undo, tell) or self._restore(tell)
         except Exception as error:

@@ -22,7 +22,7 @@ class _ThreadHost(Host):
         self.job: Job | None = None
         self.handover: Handover = Handover()
 
-    def enter(self, parcel: None, tell: Tell) -> tuple[Job, Sequence[Any]]:
+    def enter(self, extras: None, tell: Tell) -> tuple[Job, Sequence[Any]]:
         if self.job is None:
             raise RuntimeError("The pass ended before this worker began it.")
         return self.job, ()

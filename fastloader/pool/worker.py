@@ -42,14 +42,14 @@ class Host:
     idle_limit_s = math.inf
     handover: Handover | None = None
 
-    def enter(self, parcel: Any, tell: Tell) -> tuple[Job, Sequence[Any]]:
+    def enter(self, extras: Any, tell: Tell) -> tuple[Job, Sequence[Any]]:
         """Returns the job, and the classes and functions that came with it by value."""
         raise NotImplementedError
 
     def pause(self) -> None:
         """Let go of the parent's descriptors, in a pass that may never be wanted."""
 
-    def resume(self, parcel: Any) -> None:
+    def resume(self, extras: Any) -> None:
         pass
 
     def leave(self, tell: Tell) -> str | None:
@@ -70,33 +70,33 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
     def tell(note: Any) -> None:
         port.send(Kind.NOTE, 0, pickle.dumps(note), [], _core.Timing())
 
-    shift: _Shift | None = None
+    current: _WorkerPass | None = None
     pace, reason = Pace(port, worker), None
-    while message := _receive(port, host, shift is None):
+    while message := _receive(port, host, current is None):
         kind, position = message.kind, message.position
         if kind is Kind.BEGIN:
-            plan, parcel = pickle.loads(message.body)
+            plan, extras = pickle.loads(message.body)
             pace.begin(plan)
-            shift = _Shift(port, worker, host, plan, parcel, tell)
-        elif shift and kind is Kind.TASK:
+            current = _WorkerPass(port, worker, host, plan, extras, tell)
+        elif current and kind is Kind.TASK:
             pace.await_task()
-            shift.work(position, message.body)
-        elif shift and kind is Kind.REWIND:
+            current.work(position, message.body)
+        elif current and kind is Kind.REWIND:
             port.send(Kind.DONE, position, b"", [], _core.Timing())
             if not host.is_thread:
                 pass_hooks.run()
             plan = pickle.loads(message.body)
             pace.begin(plan)
-            shift.rewind(plan)
-        elif shift and kind is Kind.PAUSE:
+            current.rewind(plan)
+        elif current and kind is Kind.PAUSE:
             host.pause()
-        elif shift and kind is Kind.RESUME:
+        elif current and kind is Kind.RESUME:
             host.resume(pickle.loads(message.body))
         elif kind is Kind.END:
-            had_pass = shift is not None
-            if shift:
+            had_pass = current is not None
+            if current:
                 pace.end()
-                reason, shift = shift.close(), None
+                reason, current = current.close(), None
                 reason = host.leave(tell) or reason
             if reason:
                 host.wind_up()
@@ -106,8 +106,8 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             if reason:
                 return
             reason = host.audit() if had_pass else None
-    if shift:
-        shift.close()
+    if current:
+        current.close()
     host.wind_up()
 
 
@@ -137,11 +137,11 @@ def _seed_batch(seed: int) -> None:
     np.random.seed((seed >> 31) ^ (seed & 0x7FFFFFFF))  # Not torch's 32 bits, nor its numbers.
 
 
-class _Shift:
+class _WorkerPass:
     """One worker from a BEGIN to its END: one pass, or all passes of persistent workers."""
 
     def __init__(
-        self, port: _core.Port, worker: int, host: Host, plan: PassPlan, parcel: Any, tell: Tell
+        self, port: _core.Port, worker: int, host: Host, plan: PassPlan, extras: Any, tell: Tell
     ) -> None:
         self._port = port
         self._worker = worker
@@ -154,7 +154,7 @@ class _Shift:
         self._reported = False
         self._plan, self._tell = plan, tell
         try:
-            job, known_definitions = host.enter(parcel, tell)
+            job, known_definitions = host.enter(extras, tell)
             self._packer = Packer(port, known_definitions, host.handover)
             self._job = self._prepare(job, tell)
         except Exception:

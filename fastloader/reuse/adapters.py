@@ -117,7 +117,7 @@ def visit_pandas_array(spot: Spot, array: Any) -> None:
         if all(hasattr(array, name) for name in names):
             break
     else:
-        raise spot.doubt(f"is a {type(array).__name__}, whose state cannot be seen")
+        raise spot.uncomparable(f"is a {type(array).__name__}, whose state cannot be seen")
     spot.track(lambda it: [it.dtype, *(getattr(it, name) for name in names)])
 
 
@@ -142,7 +142,7 @@ def visit_tokenizer(spot: Spot, tokenizer: Any) -> None:
         added = {
             number: token.__getstate__() for number, token in it.get_added_tokens_decoder().items()
         }
-        # A part that is written in Python refuses this, which makes it a doubt.
+        # A part that is written in Python refuses this, so it cannot be compared.
         return [None if part is None else part.__getstate__() for part in parts], added
 
     spot.probe(_use, _set_use)
@@ -171,4 +171,4 @@ def visit_lmdb_transaction(spot: Spot, transaction: Any) -> None:
         return
     except lmdb.BadValsizeError:
         pass
-    raise spot.doubt("is an LMDB transaction that may write")
+    raise spot.uncomparable("is an LMDB transaction that may write")

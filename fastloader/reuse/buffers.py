@@ -144,9 +144,9 @@ def _digest_tensor(tensor: torch.Tensor) -> int:
 
 def visit_tensor(spot: Spot, tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise spot.doubt("is not a dense tensor")
+        raise spot.uncomparable("is not a dense tensor")
     if not tensor.is_cpu or tensor.grad_fn is not None or tensor.grad is not None:
-        raise spot.doubt("is on a device or has gradients")
+        raise spot.uncomparable("is on a device or has gradients")
     spot.probe(partial(_plainly, _tensor_layout))
     # is_shared() is also true of a private map of a file, and false of a tensor on NumPy's memmap.
     size_bytes = span_bytes(tensor)

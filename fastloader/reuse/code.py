@@ -14,21 +14,23 @@ from fastloader._core import Tape
 from fastloader.reuse import origin
 from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.mentions import Mentions, mentions
-from fastloader.reuse.origin import Origin
-from fastloader.reuse.snapshot import BOOKKEEPING, MISSING, Doubt, Identity, Spot, pairs
+from fastloader.reuse.origin import CodeOwner
+from fastloader.reuse.snapshot import BOOKKEEPING, MISSING, Identity, Spot, Uncomparable, pairs
 
 _REFLECTIVE = frozenset({"globals", "eval", "exec", "__import__"})
 
 
-def note_origin(spot: Spot, source: Origin, module_name: object, label: str | None = None) -> None:
-    """Called for all code that the walk meets. Raises Doubt for a library that is not trusted."""
-    if source is Origin.USER:
+def note_origin(
+    spot: Spot, source: CodeOwner, module_name: object, label: str | None = None
+) -> None:
+    """For all code that the walk meets. Raises Uncomparable for an untrusted library."""
+    if source is CodeOwner.USER:
         spot.snapshot.user_packages.add(origin.package_of(module_name))
-    elif source is Origin.TRUSTED:
+    elif source is CodeOwner.TRUSTED:
         _meet_library(spot, origin.package_of(module_name))
-    elif spot.scope.doubts_libraries:
+    elif spot.scope.refuses_libraries:
         predicate = f"comes from {module_name}, whose state cannot be seen"
-        raise Doubt(f"{label} {predicate}") if label else spot.doubt(predicate)
+        raise Uncomparable(f"{label} {predicate}") if label else spot.uncomparable(predicate)
 
 
 def _meet_library(spot: Spot, package: str) -> None:
@@ -43,7 +45,7 @@ def _meet_library(spot: Spot, package: str) -> None:
         if (
             library.hidden
             and package in sys.modules
-            and origin.of_module(package) is not Origin.USER
+            and origin.of_module(package) is not CodeOwner.USER
         ):
             library.hidden(spot, sys.modules[package])
     for used in library.uses.split():
@@ -110,7 +112,7 @@ def _track_names(
         "attributes",
         title=title,
         followed=[namespace.get(name) for name in keys if is_followed(name)],
-        drawn="globals" if origin.of_module(title) is Origin.USER else None,
+        drawn="globals" if origin.of_module(title) is CodeOwner.USER else None,
     )
 
 
@@ -128,7 +130,7 @@ def visit_module(spot: Spot, module: ModuleType) -> None:
         return
     source = origin.of_module(module.__name__)
     note_origin(spot, source, module.__name__)
-    if source is Origin.USER:
+    if source is CodeOwner.USER:
         _track_all_globals(spot, module.__name__, vars(module))
 
 
@@ -143,7 +145,7 @@ def _is_users_patch(member: object, kind: type) -> bool:
     if type(member) is not FunctionType or kind is torch.Tensor:
         return False
     module_name = origin.module_of_function(member)
-    return origin.of_module(module_name) is Origin.USER and not origin.is_installed(
+    return origin.of_module(module_name) is CodeOwner.USER and not origin.is_installed(
         str(module_name)
     )
 
@@ -157,16 +159,16 @@ def visit_class(spot: Spot, kind: type) -> None:
         return
     source, title = origin.of_class(kind), kind.__qualname__
     note_origin(spot, source, kind.__module__)
-    if source is Origin.USER:
+    if source is CodeOwner.USER:
         spot.track_namespace(lambda it: it, _write_class, title=title, drawn="globals")
-    elif source is Origin.TRUSTED and origin.is_written_in_python(kind):
+    elif source is CodeOwner.TRUSTED and origin.is_written_in_python(kind):
         # Enough to see the parent patch it. What the library's own members hold is its affair.
         patches = [member for member in vars(kind).values() if _is_users_patch(member, kind)]
         spot.track_namespace(
             lambda it: it, None, title=title, flags=Tape.PARENT_ONLY, followed=patches
         )
     else:
-        if source is Origin.LIBRARY:
+        if source is CodeOwner.LIBRARY:
             spot.snapshot.foreign_types.add(kind)
         return
     spot.track(lambda it: [type(it), *it.__bases__], title=f"a base of {title}")
@@ -182,7 +184,7 @@ def visit_function(spot: Spot, function: FunctionType) -> None:
     for place, name in enumerate(function.__code__.co_freevars):
         label = f"{name}, which {title} closes over,"
         spot.track(partial(_cell_at, place), title=label)
-    if source is Origin.USER:
+    if source is CodeOwner.USER:
         spot.track(lambda it: [it.__defaults__, it.__kwdefaults__, it.__dict__], title=title)
         _visit_mentions(spot, function, str(module_name or title))
 
@@ -213,11 +215,11 @@ def _visit_mentions(spot: Spot, function: FunctionType, module_name: str) -> Non
     mentioned, namespace = mentions(function.__code__), function.__globals__
     built_in = [name for name in mentioned.globals if name not in namespace]
     for name in _REFLECTIVE.intersection(built_in):
-        if spot.scope.doubts_libraries:
-            raise Doubt(f"{function.__qualname__} calls {name}()")
+        if spot.scope.refuses_libraries:
+            raise Uncomparable(f"{function.__qualname__} calls {name}()")
         _track_all_globals(spot, module_name, namespace)
-    if "__subclasses__" in mentioned.attributes and spot.scope.doubts_libraries:
-        raise Doubt(f"{function.__qualname__} calls __subclasses__()")
+    if "__subclasses__" in mentioned.attributes and spot.scope.refuses_libraries:
+        raise Uncomparable(f"{function.__qualname__} calls __subclasses__()")
     _track_members(spot, module_name, namespace, mentioned.globals, mentioned)
     _track_names(spot, "builtins", vars(builtins), built_in)
 
@@ -235,12 +237,14 @@ def _visit_mentions(spot: Spot, function: FunctionType, module_name: str) -> Non
             continue
         seen.add(module)
         members, source = vars(module), origin.of_module(module.__name__)
-        if source is Origin.LIBRARY:
+        if source is CodeOwner.LIBRARY:
             continue
         note_origin(spot, source, module.__name__)
         # A name that a library lacks now is one that it will import by itself when asked.
-        used = [name for name in mentioned.attributes if name in members or source is Origin.USER]
-        used += ["__getattr__"] * (source is Origin.USER)
+        used = [
+            name for name in mentioned.attributes if name in members or source is CodeOwner.USER
+        ]
+        used += ["__getattr__"] * (source is CodeOwner.USER)
         _track_members(spot, module.__name__, members, used, mentioned)
         modules += map(members.get, used)
 
@@ -254,7 +258,7 @@ def _track_members(
         return (
             type(member) is not ModuleType
             or name in mentioned.passed_on
-            or origin.of_module(member.__name__) is not Origin.USER
+            or origin.of_module(member.__name__) is not CodeOwner.USER
         )
 
     _track_names(spot, title, namespace, names, is_followed)
@@ -268,8 +272,8 @@ def _visit_import(spot: Spot, name: str, label: str) -> list[Any]:
         return [sys.modules[name], sys.modules.get(package)]
     source = origin.of_module(name)
     note_origin(spot, source, name, label)
-    if source is Origin.USER and spot.scope.doubts_libraries:
-        raise Doubt(f"{label} has not run in the parent, so its state cannot be seen")
+    if source is CodeOwner.USER and spot.scope.refuses_libraries:
+        raise Uncomparable(f"{label} has not run in the parent, so its state cannot be seen")
     spot.probe(lambda _: name in sys.modules, title=label, flags=Tape.PARENT_ONLY)
     return []
 
@@ -283,16 +287,20 @@ def visit_compiled_function(spot: Spot, function: Any) -> None:
     module_name = getattr(function, "__module__", None) or _exporter_of(function)
     source = origin.of_module(module_name)
     library = TRUSTED.get(origin.package_of(module_name))
-    if source is Origin.TRUSTED and library and function.__name__ in library.doubted.split():
-        raise spot.doubt(f"uses a generator inside {module_name}, which cannot be seen")
+    if (
+        source is CodeOwner.TRUSTED
+        and library
+        and function.__name__ in library.hidden_draws.split()
+    ):
+        raise spot.uncomparable(f"uses a generator inside {module_name}, which cannot be seen")
     # Compiled code of the user's can hide as much as a library's.
-    note_origin(spot, source if source is Origin.TRUSTED else Origin.LIBRARY, module_name)
+    note_origin(spot, source if source is CodeOwner.TRUSTED else CodeOwner.LIBRARY, module_name)
 
 
 def _exporter_of(function: Any) -> str:
     """For a function that does not know its module, as OpenCV's and static methods do not."""
     outermost = function.__qualname__.partition(".")[0]
-    for package in ("builtins", *(name for name, known in TRUSTED.items() if known.doubted)):
+    for package in ("builtins", *(name for name, known in TRUSTED.items() if known.hidden_draws)):
         root = getattr(sys.modules.get(package), "__dict__", {})
         for members in [root, *(vars(m) for m in root.values() if type(m) is ModuleType)]:
             found = members.get(outermost)
@@ -309,8 +317,8 @@ def visit_cached_function(spot: Spot, function: Any) -> None:
     found: Any = sys.modules.get(getattr(function, "__module__", None) or "")
     for name in getattr(function, "__qualname__", "?").split("."):
         found = getattr(found, "__dict__", {}).get(name)
-    if found is function and origin.of_module(function.__module__) is not Origin.USER:
+    if found is function and origin.of_module(function.__module__) is not CodeOwner.USER:
         return
     if function.cache_info().currsize:
-        raise spot.doubt("has cached results, which cannot be seen")
+        raise spot.uncomparable("has cached results, which cannot be seen")
     spot.probe(lambda it: it.cache_info(), lambda it, _: it.cache_clear())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from fastloader import resources
 from fastloader.reuse import unpickled
-from fastloader.reuse.snapshot import Doubt, Scope, Snapshot
+from fastloader.reuse.snapshot import Scope, Snapshot, Uncomparable
 from fastloader.reuse.walk import take_snapshot
 
 Roots = Mapping[str, object]
@@ -17,7 +17,7 @@ _FEWEST_FORKS, _MOST_FORKS = 2, 4
 _LONGEST_REST = 64  # In passes.
 
 # For a worker to undo what it can, when the user has promised that nothing changes.
-_PROMISED = Scope(0.05, doubts_libraries=False, is_lenient=True)
+_PROMISED = Scope(0.05, refuses_libraries=False, is_lenient=True)
 
 
 def fork_cost_s() -> float:
@@ -61,15 +61,15 @@ class Examiner:
         self._last_failure = ""
 
     def take(self, roots: Roots, workers: int) -> Original:
-        """Raises Doubt."""
+        """Raises Uncomparable."""
         if self._rest:
             self._rest -= 1
-            raise Doubt(self._last_failure)
+            raise Uncomparable(self._last_failure)
         forks = min(max(workers, _FEWEST_FORKS), _MOST_FORKS)
         try:
             return Original(take_snapshot(roots, Scope(forks * fork_cost_s())))
-        except Doubt as doubt:
-            self.note_failure(str(doubt), doubt.cost_s)
+        except Uncomparable as uncomparable:
+            self.note_failure(str(uncomparable), uncomparable.cost_s)
             raise
 
     def note_success(self) -> None:
@@ -87,4 +87,6 @@ def take_promised(roots: Roots) -> Original:
 
 def updated_files(roots: Roots) -> set[int]:
     """The descriptors of the binary files that the roots hold open for reading and writing."""
-    return take_snapshot(roots, Scope(0.005, doubts_libraries=False, is_lenient=True)).updated_files
+    return take_snapshot(
+        roots, Scope(0.005, refuses_libraries=False, is_lenient=True)
+    ).updated_files

@@ -11,8 +11,8 @@ from fastloader.reuse.snapshot import Identity, Spot
 
 def _refuse_in_a_module(spot: Spot) -> None:
     """In a spawned worker nobody watches the descriptor, and it cannot be given up while idle."""
-    if not spot.scope.doubts_libraries and not spot.scope.is_lenient:
-        raise spot.doubt("is a file that a module keeps open")
+    if not spot.scope.refuses_libraries and not spot.scope.is_lenient:
+        raise spot.uncomparable("is a file that a module keeps open")
 
 
 def visit_handle(spot: Spot, handle: Any) -> None:
@@ -21,7 +21,7 @@ def visit_handle(spot: Spot, handle: Any) -> None:
     if type(handle) is NpzFile:
         spot.probe(lambda it: it.zip is None)
     elif handle.id and not hdf5.reads_plain_file(handle):
-        raise spot.doubt("is an HDF5 file opened with another driver")
+        raise spot.uncomparable("is an HDF5 file opened with another driver")
     else:
         spot.probe(hdf5.state)
 
@@ -35,12 +35,12 @@ def visit_stream(spot: Spot, stream: Any) -> None:
     is_text = isinstance(stream, io.TextIOWrapper)
     binary = stream.buffer if is_text else stream
     if type(getattr(binary, "raw", binary)) is not io.FileIO or not stream.seekable():
-        raise spot.doubt(f"is a {type(stream).__name__} on no plain file")
+        raise spot.uncomparable(f"is a {type(stream).__name__} on no plain file")
     if stream.writable():
         # A text file that is also read is still most likely a log, whose lines must follow on.
         if stream.readable() and not is_text:
             spot.snapshot.updated_files.add(stream.fileno())
-        raise spot.doubt("is a file that is open for writing")
+        raise spot.uncomparable("is a file that is open for writing")
     spot.probe(Identity)
     spot.probe(lambda it: it.tell(), lambda it, saved: it.seek(saved))
 

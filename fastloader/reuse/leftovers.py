@@ -8,7 +8,7 @@ import threading
 from fastloader.compat import cpython
 from fastloader.reuse import descriptors, origin, settings
 from fastloader.reuse.libraries import TRUSTED
-from fastloader.reuse.origin import Origin
+from fastloader.reuse.origin import CodeOwner
 
 _users_exit_hooks: list[object] = []
 
@@ -17,7 +17,7 @@ def note_users_exit_hooks() -> None:
     """In a worker whose atexit hooks run. Libraries add theirs as they are imported."""
 
     def note(module: str) -> None:
-        if origin.of_module(module) is Origin.USER:
+        if origin.of_module(module) is CodeOwner.USER:
             _users_exit_hooks.append(module)
 
     cpython.watch_exit_hooks(note)
@@ -30,7 +30,7 @@ def _exit_hooks() -> int:
 def _runs_users_code(thread: threading.Thread) -> bool:
     """Also where that cannot be told."""
     target = cpython.target_of(thread)
-    return origin.of_module(getattr(target, "__module__", None)) is Origin.USER
+    return origin.of_module(getattr(target, "__module__", None)) is CodeOwner.USER
 
 
 class Baseline:
@@ -81,7 +81,7 @@ class Baseline:
 def _is_users_import(name: str, user_packages: set[str]) -> bool:
     """Not an installed package that the dataset's code never names: a library imported that."""
     return (
-        origin.of_module(name) is Origin.USER
+        origin.of_module(name) is CodeOwner.USER
         and hasattr(sys.modules.get(name), "__file__")
         and (origin.is_local(name) or origin.package_of(name) in user_packages)
     )

@@ -2,8 +2,8 @@
 
 A library belongs in TRUSTED only with tests in tests/reuse/isolated/libraries.py that change its
 objects between epochs, in the parent and in a worker, and compare with torch. Any compiled type
-that has no adapter here is still a doubt, and so is an adapter that fails on another version of its
-library.
+that has no adapter here still cannot be compared, and so is an adapter that fails on another
+version of its library.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Library:
     registries: Mapping[str, str] = field(default_factory=dict)  # Those that imports add to.
     hidden: Visitor | None = None  # Records options that only a call can read. Gets the module.
     adapters: Mapping[str, Visitor] = field(default_factory=dict)  # By the name of a class.
-    doubted: str = ""  # Functions that draw from a generator that cannot be read.
+    hidden_draws: str = ""  # Functions that draw from a generator that cannot be read.
     threads: str = ""  # How the names begin of its idle threads, which may outlast a pass.
 
 
@@ -63,7 +63,7 @@ TRUSTED: dict[str, Library] = {
     # It seeds OpenCV's generator itself, before each use.
     "albumentations": Library(uses="cv2"),
     "cv2": Library(
-        hidden=adapters.opencv_options, doubted="randu randn randShuffle kmeans grabCut theRNG"
+        hidden=adapters.opencv_options, hidden_draws="randu randn randShuffle kmeans grabCut theRNG"
     ),
     "scipy": Library(),
     "pandas": Library(
@@ -108,8 +108,8 @@ TRUSTED: dict[str, Library] = {
     "dask": Library(options={"dask.config": "config"}, threads="ThreadPoolExecutor"),
 }
 
-# Not the user's code, and too large to walk. Under fork they are a doubt. In a spawned worker their
-# globals are left as they are, and they may import what they like.
+# Not the user's code, and too large to walk. Under fork they cannot be compared. In a spawned
+# worker their globals are left as they are, and they may import what they like.
 _UNTRUSTED = """
     IPython _pytest accelerate aiohttp anndata av boto3 botocore cftime cloudpickle cupy decord
     diffusers dill einops flax gcsfs google grain h5netcdf hdf5plugin huggingface_hub hydra imageio

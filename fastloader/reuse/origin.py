@@ -15,7 +15,7 @@ from types import BuiltinFunctionType, FunctionType
 from fastloader.reuse.libraries import TRUSTED, UNTRUSTED
 
 
-class Origin(enum.Enum):
+class CodeOwner(enum.Enum):
     USER = enum.auto()
     TRUSTED = enum.auto()
     LIBRARY = enum.auto()
@@ -82,27 +82,29 @@ def _is_users_namesake(name: str) -> bool:
     return package != "fastloader" and is_local(package) and not is_checkout
 
 
-def of_module(name: object) -> Origin:
+def of_module(name: object) -> CodeOwner:
     if not isinstance(name, str) or name in ("__main__", "__mp_main__"):
-        return Origin.USER
+        return CodeOwner.USER
     known = _known.get(name)
     if known is None or known[0] is not sys.modules.get(name):
         known = _known[name] = sys.modules.get(name), _decide(name)
     return known[1]
 
 
-_known: dict[str, tuple[object, Origin]] = {}
+_known: dict[str, tuple[object, CodeOwner]] = {}
 
 
-def _decide(name: str) -> Origin:
+def _decide(name: str) -> CodeOwner:
     package = package_of(name)
     if _path_of(name).endswith(tuple(EXTENSION_SUFFIXES)) or not _is_users_namesake(name):
         if package in TRUSTED or (package[:1] == "_" and package[1:] in TRUSTED):
-            return Origin.TRUSTED
+            return CodeOwner.TRUSTED
         if package in UNTRUSTED or package in sys.stdlib_module_names:
-            return Origin.LIBRARY
+            return CodeOwner.LIBRARY
     is_compiled = _path_of(name).endswith(tuple(EXTENSION_SUFFIXES))
-    return Origin.LIBRARY if is_compiled or package in sys.builtin_module_names else Origin.USER
+    return (
+        CodeOwner.LIBRARY if is_compiled or package in sys.builtin_module_names else CodeOwner.USER
+    )
 
 
 def module_of(kind: type) -> str:
@@ -110,15 +112,15 @@ def module_of(kind: type) -> str:
     return kind.__module__ if isinstance(kind.__module__, str) else ""
 
 
-def of_class(kind: type) -> Origin:
+def of_class(kind: type) -> CodeOwner:
     if kind.__name__ == "PyDataset" and module_of(kind).startswith("keras."):
-        return Origin.TRUSTED  # A base class with three plain attributes.
+        return CodeOwner.TRUSTED  # A base class with three plain attributes.
     origin = of_module(kind.__module__)
-    if origin is Origin.TRUSTED and is_written_in_python(kind):
+    if origin is CodeOwner.TRUSTED and is_written_in_python(kind):
         # A class that the user made with type() or make_dataclass() carries its maker's module.
         outermost = kind.__qualname__.partition(".")[0]
         if not hasattr(sys.modules.get(kind.__module__), outermost):
-            return Origin.USER
+            return CodeOwner.USER
     return origin
 
 

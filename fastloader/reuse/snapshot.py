@@ -36,7 +36,7 @@ Layout = Literal["list", "parts", "attributes", "dict"]
 Drawn = Literal["generator", "content", "globals"]
 
 
-class Doubt(Exception):
+class Uncomparable(Exception):
     """The graph holds something whose changes cannot be seen. The text says what."""
 
     cost_s = 0.0  # How far the walk got.
@@ -47,8 +47,8 @@ class Scope:
     budget_s: float  # For one comparison, by estimates: the same graph always fits, or never.
     follows_classes: bool = True
     follows_functions: bool = True
-    doubts_libraries: bool = True  # Otherwise they are passed over, with their opaque objects.
-    is_lenient: bool = False  # What is in doubt, or beyond the budget, is passed over.
+    refuses_libraries: bool = True  # Otherwise they are passed over, with their opaque objects.
+    is_lenient: bool = False  # What cannot be compared, or is beyond the budget, is passed over.
 
 
 class Identity:
@@ -251,13 +251,13 @@ class Spot:
     def __init__(self, snapshot: Snapshot, node: int) -> None:
         self.snapshot, self.node, self.scope = snapshot, node, snapshot.scope
 
-    def doubt(self, predicate: str) -> Doubt:
-        return Doubt(f"{self.snapshot.label(self.node)} {predicate}")
+    def uncomparable(self, predicate: str) -> Uncomparable:
+        return Uncomparable(f"{self.snapshot.label(self.node)} {predicate}")
 
     def spend(self, seconds: float) -> None:
         """Ask before reading anything that may be large."""
         if not self.snapshot.tape.spend(seconds, self.node):
-            raise self.doubt("is too large to compare")
+            raise self.uncomparable("is too large to compare")
 
     def probe(
         self,

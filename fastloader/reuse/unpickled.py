@@ -14,13 +14,13 @@ import torch
 
 from fastloader._core import Tape
 from fastloader.reuse import origin
-from fastloader.reuse.origin import Origin
+from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import Scope, Snapshot, Spot
 from fastloader.reuse.walk import take_snapshot
 
 Name = tuple[str, str]  # A module's, and a qualified name in it or nothing.
 
-_CLASSES = Scope(0.01, follows_functions=False, doubts_libraries=False, is_lenient=True)
+_CLASSES = Scope(0.01, follows_functions=False, refuses_libraries=False, is_lenient=True)
 _seen: set[Name] = set()
 _is_listening = False
 
@@ -45,7 +45,7 @@ def take_seen() -> set[Name]:
     # torch.load builds these with an unpickler of its own, which tells nobody.
     for allowed in getattr(torch.serialization, "get_safe_globals", list)():
         definition = allowed[0] if isinstance(allowed, tuple) else allowed
-        if origin.of_module(module_name := getattr(definition, "__module__", "")) is Origin.USER:
+        if origin.of_module(module_name := getattr(definition, "__module__", "")) is CodeOwner.USER:
             seen.add((module_name, getattr(definition, "__qualname__", "")))
     return seen
 
@@ -76,7 +76,7 @@ def _uncovered(names: Iterable[Name], snapshots: Collection[Snapshot]) -> list[N
     return sorted(
         name
         for name in names
-        if origin.of_module(name[0]) is Origin.USER
+        if origin.of_module(name[0]) is CodeOwner.USER
         and (found := look_up(name)) is not None
         and not any(snapshot.tape.contains(found) for snapshot in snapshots)
     )
@@ -100,7 +100,7 @@ def _users_modules(packages: Collection[str]) -> list[str]:
         for name in names
         if "." not in name
         and (name in packages or name == "__main__" or origin.is_local(name))
-        and origin.of_module(name) is Origin.USER
+        and origin.of_module(name) is CodeOwner.USER
     }
     return [name for name in names if name.partition(".")[0] in tops]
 

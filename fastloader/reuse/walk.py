@@ -1,4 +1,4 @@
-"""Walks an object graph into a Snapshot. It is an allow-list: anything else is a Doubt."""
+"""Walks an object graph into a Snapshot. It is an allow-list: anything else is Uncomparable."""
 
 import array
 import datetime
@@ -31,13 +31,13 @@ from fastloader.compat import cpython
 from fastloader.handles import hdf5
 from fastloader.reuse import adapters, buffers, code, files, generators, origin
 from fastloader.reuse.libraries import TRUSTED
-from fastloader.reuse.origin import Origin
+from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import (
-    Doubt,
     Identity,
     Scope,
     Snapshot,
     Spot,
+    Uncomparable,
     Visitor,
     pairs,
     refill,
@@ -65,7 +65,7 @@ _STATEFUL = (threading.local, io.IOBase, np.random.Generator, *generators.TYPES)
 def take_snapshot(
     roots: Mapping[str, object], scope: Scope, add_more: Callable[[Spot], None] = lambda _: None
 ) -> Snapshot:
-    """Raises Doubt. `add_more` may record state that no object leads to."""
+    """Raises Uncomparable. `add_more` may record state that no object leads to."""
     snapshot = Snapshot(scope, _plan_of)
     tape, spot = snapshot.tape, Spot(snapshot, 0)
     held = snapshot.roots
@@ -78,13 +78,15 @@ def take_snapshot(
                 spot = Spot(snapshot, node)
                 _visit(spot, tape.at(node))
         if tape.oversized is not None and not scope.is_lenient:
-            raise Spot(snapshot, tape.oversized).doubt("is too large to compare")
+            raise Spot(snapshot, tape.oversized).uncomparable("is too large to compare")
     except Exception as error:
         if scope.is_lenient:
             return snapshot
-        doubt = Doubt(str(error if isinstance(error, Doubt) else spot.doubt(_failure(error))))
-        doubt.cost_s = tape.cost_s
-        raise doubt from None
+        uncomparable = Uncomparable(
+            str(error if isinstance(error, Uncomparable) else spot.uncomparable(_failure(error)))
+        )
+        uncomparable.cost_s = tape.cost_s
+        raise uncomparable from None
     finally:
         snapshot.scratch.clear()
     return snapshot
@@ -143,7 +145,7 @@ def _choose_treatment(kind: type) -> _Treatment:
         return _EXACT[kind]
     if issubclass(kind, type | types.ModuleType):
         return _Treatment(code.visit_class if issubclass(kind, type) else code.visit_module)
-    is_trusted = origin.of_class(kind) is Origin.TRUSTED
+    is_trusted = origin.of_class(kind) is CodeOwner.TRUSTED
     if kind is object or origin.module_of(kind) == "typing":
         return _CONSTANT
     if is_trusted and issubclass(kind, _CONSTANTS):
@@ -183,7 +185,7 @@ def _belongs_to(kind: type, package: str) -> bool:
 
 
 def _visit_adapted(adapter: Visitor, module_name: str, spot: Spot, node: Any) -> None:
-    code.note_origin(spot, Origin.TRUSTED, module_name)
+    code.note_origin(spot, CodeOwner.TRUSTED, module_name)
     adapter(spot, node)
 
 
@@ -211,8 +213,8 @@ def _visit_stream(spot: Spot, stream: Any) -> None:
 
 def _visit_own(spot: Spot, node: Any) -> None:
     """An object of fastloader's says itself what matters in it."""
-    if origin.of_class(type(node)) is not Origin.TRUSTED and spot.scope.doubts_libraries:
-        raise spot.doubt("is a subclass whose attributes cannot be told from fastloader's")
+    if origin.of_class(type(node)) is not CodeOwner.TRUSTED and spot.scope.refuses_libraries:
+        raise spot.uncomparable("is a subclass whose attributes cannot be told from fastloader's")
     spot.probe(Identity)
     # A worker's reading changes none of this, and asking again would have it look at every file.
     spot.probe(lambda it: it._reuse_state()[0], flags=Tape.PARENT_ONLY)
@@ -234,8 +236,8 @@ def _visit_opaque(spot: Spot, node: Any) -> None:
         spot.probe(Identity)
     elif callable(node) and hasattr(node, "__qualname__") and "weak" not in origin.module_of(kind):
         code.visit_compiled_function(spot, node)
-    elif spot.scope.doubts_libraries or hasattr(kind, "__next__") or issubclass(kind, _STATEFUL):
-        raise spot.doubt(f"is a {kind.__qualname__}, whose state cannot be seen")
+    elif spot.scope.refuses_libraries or hasattr(kind, "__next__") or issubclass(kind, _STATEFUL):
+        raise spot.uncomparable(f"is a {kind.__qualname__}, whose state cannot be seen")
 
 
 def _fill_in_order(mapping: Any, saved: list[Any]) -> None:

@@ -19,17 +19,16 @@ import h5py
 import numpy as np
 
 from fastloader import _core
-from fastloader.data.cache import DEFAULT_BYTES, Cache
-from fastloader.data.chunking import chunk_row_bytes
-from fastloader.data.convert import make_conversion
 from fastloader.formats.hdf5 import Hdf5Part
 from fastloader.formats.hdf5_file import descriptor_of
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.formats.hdf5_listing import PositionalFile
-from fastloader.formats.storage import Store
 from fastloader.handles import hdf5
 from fastloader.pool.job import Job
+from fastloader.sampling.chunking import chunk_row_bytes
 from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.storage.cache import DEFAULT_BYTES, Cache
+from fastloader.storage.stores import Store
 
 # The version of a file, and a dataset's name and shape.
 Key = tuple[int, str, tuple[int, ...]]
@@ -90,13 +89,14 @@ class _Reader:
         chunk_map = part.chunk_map(_core.descriptor_storage(descriptor))
         self.array = _core.JoinedArray([chunk_map], cache._core, False)
         self.length, self.row_shape, self.dtype = part.shape[0], part.shape[1:], part.dtype
-        self.conversion, _, _ = make_conversion(None, self.dtype, self.row_shape)
         self.counters = _core.Counters.private()
         self.read_rows = functools.lru_cache(8)(self._rows_reader)
         self.read_row = self._rows_reader(1)
 
     def _rows_reader(self, count: int) -> Callable[[int, list[np.ndarray]], None]:
-        box = _core.BoxReader(self.array, (count, *self.row_shape), self.conversion, False)
+        shape = count, *self.row_shape
+        copy = _core.Chain(math.prod(shape) * self.dtype.itemsize, [])
+        box = _core.ArrayField(self.array, shape, copy, False)
         return _core.ArraySource([box], [self.length], [1], [], self.counters).read_one
 
     def read(self, key: Any) -> Any:

@@ -5,7 +5,7 @@ time. Whatever is unusual, a bad index included, is left to torch, which gives i
 error.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +15,16 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from fastloader import _core
 from fastloader.compat import torch_internals
+from fastloader.indices import in_range
 from fastloader.pool.job import BatchMaker, Job
 from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
 from fastloader.transport.stacking import is_plain
+from fastloader.wrappers import Share, as_rows, unwrap
 
 _KINDS = (TensorDataset, Subset, ConcatDataset)
 _CHECKED_SAMPLES = 8
-_MAX_DEPTH = 32
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
-# The tensors of one TensorDataset, rows of theirs, and those rows' places in the batch (None: all).
-Share = tuple[tuple[torch.Tensor, ...], np.ndarray, np.ndarray | None]
 
 
 class _Unusual(Exception):
@@ -36,58 +35,13 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _as_rows(indices: Any) -> np.ndarray:
-    if type(indices) is list and (packed := _core.as_int64(indices)) is not None:
-        return np.frombuffer(packed, np.int64)
-    if type(indices) is torch.Tensor and is_plain(indices):
-        indices = indices.numpy()
-    elif type(indices) in (list, tuple, range) and all(map(_is_integer, indices)):
-        indices = np.array([int(index) for index in indices])
-    # torch takes uint8 for a mask.
-    if type(indices) is not np.ndarray or indices.ndim != 1 or indices.dtype.kind != "i":
-        raise _Unusual("its indices are not plain integers")
-    return indices.astype(np.int64)
-
-
-def _is_integer(index: Any) -> bool:
-    if type(index) is torch.Tensor:
-        return index.ndim == 0 and index.dtype in (torch.int32, torch.int64)
-    return type(index) is int or isinstance(index, np.signedinteger)
-
-
-def _from_the_start(rows: np.ndarray, length: int) -> np.ndarray:
-    lowest = rows.min()
-    if lowest < -length or rows.max() >= length:
-        raise _Unusual("an index is out of range")
-    return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)
-
-
-def _shares(dataset: Any, rows: np.ndarray, places: np.ndarray | None) -> Iterator[Share]:
-    kind = type(dataset)
-    if kind not in _KINDS or "__getitems__" in vars(dataset):
-        raise _Unusual(f"{kind.__name__} is not exactly a TensorDataset, Subset or ConcatDataset")
-    if kind is TensorDataset:
-        yield dataset.tensors, rows, places
-    elif kind is Subset:
-        chosen = dataset.indices
-        rows = _from_the_start(rows, len(chosen))
-        if type(chosen) is np.ndarray:
-            picked = chosen[rows]
-        elif type(chosen) is torch.Tensor and is_plain(chosen):
-            picked = chosen.numpy()[rows]
-        elif type(chosen) in (list, tuple, range):
-            picked = list(map(chosen.__getitem__, rows.tolist()))
-        else:
-            raise _Unusual(f"a Subset's indices are a {type(chosen).__name__}")
-        yield from _shares(dataset.dataset, _as_rows(picked), places)
-    else:
-        firsts = np.array([0, *dataset.cumulative_sizes])
-        rows = _from_the_start(rows, firsts[-1])
-        members = np.searchsorted(firsts, rows, "right") - 1
-        for member in np.unique(members).tolist():
-            at = np.flatnonzero(members == member)
-            inner = at if places is None else places[at]
-            yield from _shares(dataset.datasets[member], rows[at] - firsts[member], inner)
+def _shares(dataset: Any, rows: np.ndarray) -> list[Share]:
+    nest = unwrap(dataset)
+    for each in (part.dataset for part in nest.all()):
+        if type(each) not in _KINDS or "__getitems__" in vars(each):
+            kind = type(each).__name__
+            raise _Unusual(f"{kind} is not exactly a TensorDataset, Subset or ConcatDataset")
+    return list(nest.split(rows))
 
 
 def _form(tensors: Any) -> list[tuple[torch.dtype, torch.Size]]:
@@ -104,15 +58,15 @@ def _form(tensors: Any) -> list[tuple[torch.dtype, torch.Size]]:
 def _gather(dataset: Any, indices: Any, allocate: Allocate) -> list[torch.Tensor]:
     if torch_internals.active_modes() != (0, 0):
         raise _Unusual("a torch mode, such as a default device, is in force")
-    if not len(rows := _as_rows(indices)):
+    if not len(rows := as_rows(indices)):
         raise _Unusual("a batch is empty")
-    shares = list(_shares(dataset, rows, None))
-    form = _form(shares[0][0])
-    if any(_form(tensors) != form for tensors, _, _ in shares[1:]):
+    shares = _shares(dataset, rows)
+    form = _form(shares[0].dataset.tensors)
+    if any(_form(share.dataset.tensors) != form for share in shares[1:]):
         raise _Unusual("the concatenated datasets differ in shapes or dtypes")
     batch = [allocate((len(rows), *shape), dtype) for dtype, shape in form]
-    for tensors, own_rows, places in shares:
-        for tensor, target in zip(tensors, batch, strict=True):
+    for leaf, own_rows, places in shares:
+        for tensor, target in zip(leaf.tensors, batch, strict=True):
             _copy_rows(tensor, own_rows, target, places)
     return batch
 
@@ -122,9 +76,7 @@ def _copy_rows(
 ) -> None:
     length = tensor.shape[0]
     if not tensor.is_contiguous() and not tensor[:1].is_contiguous():
-        tensor = tensor.index_select(
-            0, torch.from_numpy(_from_the_start(rows, length))
-        ).contiguous()
+        tensor = tensor.index_select(0, torch.from_numpy(in_range(rows, length))).contiguous()
         rows, length = np.arange(len(rows)), len(rows)
     row_bytes, step_bytes = target.nbytes // len(target), tensor.stride(0) * tensor.itemsize
     source = tensor.data_ptr(), length, step_bytes
@@ -172,8 +124,9 @@ class _Maker:
             if torch_internals.collate_registry != self._rules:
                 raise _Unusual("default_collate_fn_map has been changed")
             batch = _gather(self._dataset, indices, self._allocate)
-        except _Unusual as unusual:
-            witness.gave_way(str(unusual))
+        except (_Unusual, TypeError, LookupError) as unusual:
+            is_index = isinstance(unusual, LookupError)
+            witness.gave_way("an index is out of range" if is_index else str(unusual))
             return None
         return batch if self._is_checked or self._check(batch, indices) else None
 
@@ -208,18 +161,9 @@ class TensorDatasetPlan(Plan):
         return _Maker(job.dataset, witness, allocate or _empty)
 
 
-def _holds_tensors(dataset: Any, depth: int = 0) -> bool:
-    if isinstance(dataset, TensorDataset) or depth == _MAX_DEPTH:
-        return depth < _MAX_DEPTH
-    if isinstance(dataset, Subset):
-        return _holds_tensors(vars(dataset).get("dataset"), depth + 1)
-    members = vars(dataset).get("datasets", ()) if isinstance(dataset, ConcatDataset) else ()
-    return any(_holds_tensors(member, depth + 1) for member in members)
-
-
 class TensorDatasetShortcut(Shortcut):
     def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
-        if not _holds_tensors(job.dataset):
+        if not any(isinstance(leaf, TensorDataset) for leaf in unwrap(job.dataset).leaves()):
             return None
         if not job.batched:
             return "batch_size is None"

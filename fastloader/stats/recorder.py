@@ -9,6 +9,10 @@ _SLOWEST_KEPT = 5
 _REASONS_KEPT = 32
 
 
+def _count(counts: Counter[str], reason: str) -> None:
+    counts[reason if reason in counts or len(counts) < _REASONS_KEPT else "other reasons"] += 1
+
+
 class Recorder:
     def __init__(self) -> None:
         self.batches = 0
@@ -26,6 +30,7 @@ class Recorder:
         self.lane, self.lane_detail, self.workers = "not started", "", 0
         self.pinned: Counter[str] = Counter()  # By why it took a copy, which is "" if it did not.
         self.copied: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
         self.repetition: Any = None  # What judges the workers' fingerprints.
 
     def add_work(self, timing: _core.Timing, indices: Any) -> None:
@@ -50,8 +55,10 @@ class Recorder:
         self.copied[reason] += 1
 
     def note_start(self, reason: str) -> None:
-        is_listed = reason in self.starts or len(self.starts) < _REASONS_KEPT
-        self.starts[reason if is_listed else "other reasons"] += 1
+        _count(self.starts, reason)
+
+    def note_fallback(self, cause: str) -> None:
+        _count(self.fallbacks, cause)
 
     def describe_pool(self, lane: str, detail: str, workers: int) -> None:
         self.lane, self.lane_detail, self.workers = lane, detail, workers

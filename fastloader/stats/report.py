@@ -37,6 +37,7 @@ class Stats:
     passes_loaded_ahead: int
     lookahead: str
     copied_batches: dict[str, int]
+    native_fallbacks: dict[str, int]
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -63,6 +64,8 @@ class Stats:
         yield "the loop", times("startup", "wait", "consumer")
         yield "the work", times("fetch", "collate", "transfer")
         yield "lane", f"{self.lane}{detail}, {self.num_workers} workers"
+        for cause, count in self.native_fallbacks.items():
+            yield "not native", f"{count:,} batches: {cause}"
         yield "ring", f"{self.ring_bytes / 2**20:,.1f} MiB, pinning {self.pinning}"
         for reason, count in self.copied_batches.items():
             yield "copied off it", f"{count:,} batches: {reason}"
@@ -111,6 +114,7 @@ def report(recorder: Recorder, ring_bytes: int, reads: Mapping[str, int] | None)
         passes_loaded_ahead=recorder.passes_loaded_ahead,
         lookahead=_lookahead(recorder),
         copied_batches=dict(recorder.copied),
+        native_fallbacks=dict(recorder.fallbacks.most_common()),
     )
     return dataclasses.replace(stats, advice=_advice(stats))
 
@@ -152,6 +156,8 @@ def _advice(stats: Stats) -> str:
         return "No batch has been loaded yet."
     if stats.bottleneck == "consumer":
         return "The loader keeps up: the time goes to the training step."
+    if sum(stats.native_fallbacks.values()) > stats.batches / 4:
+        return "Many batches are read on the loop's own thread: see native_fallbacks for why."
     if stats.bottleneck == "startup":
         if stats.refreshes:
             return f"Workers start again because {next(iter(stats.refreshes))}; remove that cause."

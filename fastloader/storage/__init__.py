@@ -1,1 +1,1 @@
-"""Bytes from behind a network: requests, retries, and staging on a local disk."""
+"""Bytes: local, behind a network, or staged on a local disk; and the cache of decoded ones."""

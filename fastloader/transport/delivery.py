@@ -46,7 +46,7 @@ class Outlet:
             self.pinned.close()
 
 
-class Parcel:
+class PendingBatch:
     """A batch on its way to the user, or the exception that they get in its place."""
 
     __slots__ = ("batch", "error", "moving", "pinning")
@@ -104,7 +104,7 @@ class Delivery:
         if self._outlet:
             self._outlet.recycle()
 
-    def accept(self, leases: list[_core.Lease], build: Callable[[Slots], Any]) -> Parcel:
+    def accept(self, leases: list[_core.Lease], build: Callable[[Slots], Any]) -> PendingBatch:
         """`build` makes the batch out of its slots."""
         if torch.is_inference_mode_enabled():
             with _outside_inference_mode():
@@ -118,24 +118,24 @@ class Delivery:
             why_copied = self._why_not_in_place(outlet, leases) if self._pin else "it is not pinned"
             view = partial(_tensor_buffer, outlet.pinned, not why_copied) if outlet.pinned else None
             batch = build(Slots(leases, view))
-        return self._pinned(batch, why_copied) if self._pin else Parcel(batch)
+        return self._pinned(batch, why_copied) if self._pin else PendingBatch(batch)
 
-    def send_ahead(self, parcel: Parcel) -> None:
+    def send_ahead(self, pending: PendingBatch) -> None:
         """Start the copy of the batch that is next in line, if that needs no waiting."""
-        if not (self._mover and self._side_stream) or parcel.error or parcel.moving:
+        if not (self._mover and self._side_stream) or pending.error or pending.moving:
             return
-        if parcel.is_pinned_within(0):
+        if pending.is_pinned_within(0):
             try:
                 with _outside_inference_mode():
-                    parcel.moving = self._mover.start(parcel.pinned_batch())
-                parcel.batch = parcel.pinning = None
+                    pending.moving = self._mover.start(pending.pinned_batch())
+                pending.batch = pending.pinning = None
             except Exception as error:
-                parcel.error = error
+                pending.error = error
 
-    def open(self, parcel: Parcel) -> Any:
+    def open(self, pending: PendingBatch) -> Any:
         if self._mover is None:
-            return parcel.pinned_batch()
-        return self._mover.finish(parcel.moving or self._mover.start(parcel.pinned_batch()))
+            return pending.pinned_batch()
+        return self._mover.finish(pending.moving or self._mover.start(pending.pinned_batch()))
 
     def deliver_now(self, batch: Any) -> Any:
         """For a batch made on the consumer's own thread."""
@@ -143,7 +143,7 @@ class Delivery:
             self._tally.note_pinned("there are no workers")
             with self._on_target_device():
                 batch = self._pin(batch)
-        return self.open(Parcel(batch))
+        return self.open(PendingBatch(batch))
 
     def _why_ring_is_full(self, outlet: Outlet) -> str:
         if _core.held_leases() > _MAX_HELD_SLOTS:
@@ -168,22 +168,22 @@ class Delivery:
             outlet.pinned.register(leases)
         return outlet.pinned.obstacle()
 
-    def _pinned(self, batch: Any, why_copied: str) -> Parcel:
+    def _pinned(self, batch: Any, why_copied: str) -> PendingBatch:
         """Only small tensors are copied on the training thread."""
         assert self._pin is not None
-        parcel = Parcel()
+        pending = PendingBatch()
         with self._on_target_device():
             parts = [] if why_copied else list(parts_of(batch))
             why_copied = why_copied or _large_tensor_off_the_ring(parts)
             self._tally.note_pinned(why_copied)
             if not (why_copied or any(map(_pins_itself, parts))):
-                parcel.batch = self._pin(batch)
-                return parcel
+                pending.batch = self._pin(batch)
+                return pending
         self._copier = self._copier or concurrent.futures.ThreadPoolExecutor(
             1, "fastloader-pin", _prepare_copier, (self._device_index,)
         )
-        parcel.pinning = self._copier.submit(_pin_or_fail, self._pin, [batch], self._device_index)
-        return parcel
+        pending.pinning = self._copier.submit(_pin_or_fail, self._pin, [batch], self._device_index)
+        return pending
 
     def _on_target_device(self) -> AbstractContextManager[Any]:
         """Pinning makes a context on the current device, which need not be the loader's."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import fastloader
-from fastloader.data.native import read_counters
+from fastloader.readers import read_counters
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 
@@ -130,6 +130,7 @@ def assert_loads_like(dataset, samples, lane, **options):
         for _ in range(2):
             assert_same_batch(list(loader), list(expected))
         assert lane in (None, loader.stats().lane)
+        assert lane is None or not loader.stats().native_fallbacks
 
 
 def decoded_bytes(dataset):

@@ -217,7 +217,8 @@ def test_a_file_unlike_the_others_is_read_as_it_is(tmp_path):
     samples = list(numbered(30, 4, 3))
     save_files(tmp_path, samples)
     np.save(tmp_path / "1.npy", np.asfortranarray(samples[1].astype(">i4")))
-    assert_loads_like(FileDataset(tmp_path), samples, "native")
+    with pytest.warns(UserWarning, match="1.npy.*unlike the other files"):
+        assert_loads_like(FileDataset(tmp_path), samples, None)
     np.save(tmp_path / "2.npy", np.arange(5.0))
     assert_same(FileDataset(tmp_path)[2], np.arange(5.0))
 

@@ -18,7 +18,7 @@ from array_cases import assert_same, decoded_bytes, numbered, write_chunked
 
 import fastloader
 from fastloader import ArrayDataset, Cache, Convert
-from fastloader.data.native import read_counters
+from fastloader.readers import read_counters
 from fastloader.resources import memory_limit_bytes
 
 VALUES = numbered(1200, 2048)

@@ -21,8 +21,8 @@ from array_cases import (
 )
 
 import fastloader
-from fastloader.data.native import read_counters
 from fastloader.formats import hdf5_index
+from fastloader.readers import read_counters
 
 
 def plugin(name, *args):

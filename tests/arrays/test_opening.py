@@ -21,7 +21,7 @@ from array_cases import (
 )
 
 import fastloader
-from fastloader.data.native import read_counters
+from fastloader.readers import read_counters
 
 VALUES = numbered(6, 4)
 

@@ -1,6 +1,6 @@
 // Threads and processes share one small cache. A lease must always hold its own key's bytes, and
 // a process that is killed at any moment must cost the others nothing but time.
-#include "read/chunk_cache.h"
+#include "cache/chunk_cache.h"
 
 #include <signal.h>
 #include <sys/wait.h>
@@ -8,7 +8,7 @@
 
 #include <random>
 
-#include "read/read_ahead.h"
+#include "cache/read_ahead.h"
 #include "read_test_kit.h"
 
 namespace {
@@ -31,6 +31,36 @@ void check(const ChunkCache::Lease& lease, std::uint64_t chunk) {
   std::byte wanted[kLargestBytes];
   fill(wanted, chunk);
   require(!std::memcmp(lease.data(), wanted, size_of(chunk)), "a lease holds its chunk");
+}
+
+class MadeChunk : public Chunk {
+ public:
+  MadeChunk(std::uint64_t number, std::size_t size_bytes, std::function<void(std::byte*)> make)
+      : number_(number), size_bytes_(size_bytes), make_(std::move(make)) {}
+  std::string describe() const override { return "a chunk"; }
+  CacheKey key() const override { return key_of(number_); }
+  std::size_t size_bytes() const override { return size_bytes_; }
+  bool is_slow() const override { return false; }
+  void request(ReadBatch&, Counters&) override {}
+  void decode(const ReadBatch&, std::byte* into, Counters&) override { make_(into); }
+
+ private:
+  std::uint64_t number_;
+  std::size_t size_bytes_;
+  std::function<void(std::byte*)> make_;
+};
+
+// Through a loader, as one announced use. Empty if it was cancelled.
+std::vector<std::byte> load(ChunkCache& cache, MadeChunk chunk, Counters& counters,
+                            const std::atomic<bool>* cancelled = nullptr) {
+  std::vector<std::byte> bytes;
+  ChunkLoader loader(&cache, counters, cancelled, [&](Chunk&, const std::byte* decoded) {
+    bytes.assign(decoded, decoded + chunk.size_bytes());
+    return 1;
+  });
+  if (!loader.use_if_ready(chunk)) loader.add({&chunk, true});
+  loader.finish();
+  return bytes;
 }
 
 // Every mode, with some fills given up and some leases held across others.
@@ -105,7 +135,8 @@ void a_chunk_that_fits_is_decoded_once() {
         std::this_thread::yield();
         fill(into, chunk);
       };
-      check(cache->get(key_of(chunk), size_of(chunk), counters, decode), chunk);
+      const auto bytes = load(*cache, {chunk, size_of(chunk), decode}, counters);
+      require(bytes.at(0) == std::byte(chunk * 31), "the chunk's own bytes");
     }
   });
   require(std::count(decodes.begin(), decodes.end(), 1) == kKeys, "one decode each");
@@ -130,7 +161,7 @@ void gaps_between_expected_chunks_are_joined() {
   Counters counters;
   for (const auto chunk : {first, second}) {
     cache->acquire({8, chunk}, 500, Mode::kWait).publish();
-    cache->get(key_of(chunk), size_of(chunk), counters, [&](std::byte* to) { fill(to, chunk); });
+    load(*cache, {chunk, size_of(chunk), [&](std::byte* to) { fill(to, chunk); }}, counters);
     cache->expect(key_of(chunk), 1, 9);
   }
   const auto large = cache->acquire({8, 0}, 3 * 500, Mode::kIfRoom);
@@ -155,16 +186,16 @@ void reading_ahead_stays_in_order_and_within_the_budget() {
   };
   std::vector<Upcoming> chunks;
   for (std::uint64_t chunk = 0; chunk < kKeys; ++chunk) {
-    chunks.push_back({cache, key_of(chunk), kChunkBytes, 1, false, decoder(chunk)});
+    const auto made = std::make_shared<MadeChunk>(chunk, kChunkBytes, decoder(chunk));
+    chunks.push_back({cache, made, std::make_shared<Counters>(), 1});
   }
   ReadAhead ahead;
   ahead.announce(std::move(chunks));
   Counters counters;
   for (std::uint64_t chunk = 0; chunk < kKeys; ++chunk) {
-    auto lease = cache->get(key_of(chunk), kChunkBytes, counters, decoder(chunk));
-    require(lease.data()[kChunkBytes - 1] == std::byte(chunk), "the right chunk");
+    const auto bytes = load(*cache, {chunk, kChunkBytes, decoder(chunk)}, counters);
+    require(bytes.back() == std::byte(chunk), "the right chunk");
     require(decodes <= chunk + 4, "no further ahead than the budget");
-    lease.used(1);
   }
   stop_reading_ahead();
 }

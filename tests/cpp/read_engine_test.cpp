@@ -6,8 +6,8 @@
 #include <fstream>
 #include <random>
 
-#include "read/sources.h"
 #include "read_test_kit.h"
+#include "sources/arrays/array_source.h"
 
 namespace {
 
@@ -131,16 +131,13 @@ class Store {
   std::vector<std::int64_t> chunk_;
 };
 
-BoxReader reader_of(std::shared_ptr<JoinedArray> array, std::vector<std::int64_t> box) {
-  return {std::move(array), std::move(box), {kElement, {}, {}, {}, false}, true};
-}
-
 void threads_gather_the_right_elements(Luck& luck, const Store& store) {
   const std::vector box{up_to(luck, store.shape[0]), up_to(luck, store.shape[1])};
   const std::vector counts{store.shape[0] - box[0] + 1, store.shape[1] - box[1] + 1};
   const std::size_t budgets[] = {0, 1500, 1 << 20};
   const std::size_t budget_bytes = budgets[luck() % 3];
-  ArraySource source({reader_of(store.open(budget_bytes), box)}, {counts, {1, 1}, {}},
+  const Chain copy(4 * box[0] * box[1], {});
+  ArraySource source({{store.open(budget_bytes), box, copy, true}}, {counts, {1, 1}, {}},
                      std::make_shared<Counters>());
   on_threads(3, [&, seed = luck()](int thread) {
     Luck own(seed + thread);
@@ -167,7 +164,7 @@ void threads_gather_the_right_elements(Luck& luck, const Store& store) {
 
 int refusals_of_damaged_shards(Luck& luck, const Store& store) {
   const std::string sound = store.shard(0, 0);
-  const auto reader = reader_of(store.open(0), store.shape);
+  const BoxReader reader(store.open(0), store.shape, nullptr, true);
   std::vector<std::byte> output(reader.output_bytes());
   const std::int64_t start[] = {0, 0};
   Counters counters;

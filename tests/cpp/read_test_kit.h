@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "read/chunk_cache.h"
+#include "cache/chunk_cache.h"
 
 namespace fastloader::read::test {
 

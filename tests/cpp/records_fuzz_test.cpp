@@ -6,14 +6,14 @@
 #include <numeric>
 #include <random>
 
-#include "records/array_record_shard.h"
-#include "records/mds_shard.h"
-#include "records/record_reader.h"
+#include "sources/records/array_record_shard.h"
+#include "sources/records/mds_shard.h"
+#include "sources/records/record_reader.h"
 
 namespace {
 
 using namespace fastloader;
-using namespace fastloader::records;
+using namespace fastloader::read;
 using Bytes = std::string;
 
 // Small arrays as NumPy pickles them: protocols 2, 4 and 5, transposed, and of times.
@@ -85,17 +85,18 @@ Bytes varint(std::uint64_t value) {
   return bytes + static_cast<char>(value);
 }
 
-read::ByteView view(const Bytes& bytes) {
+ByteView view(const Bytes& bytes) {
   return {reinterpret_cast<const std::byte*>(bytes.data()), bytes.size()};
 }
 
-class OneFile : public read::Storage {
+class OneFile : public Storage {
  public:
   OneFile(Bytes bytes, bool is_slow) : bytes_(std::move(bytes)), is_slow_(is_slow) {}
-  read::Version version(const std::string&) override { return 1; }
+  Version version(const std::string&) override { return 1; }
+  std::uint64_t file_bytes(const std::string&, Version) override { return bytes_.size(); }
   bool is_slow() const override { return is_slow_; }
-  void read(read::Read* reads, std::size_t count) override {
-    for (const read::Read* r = reads; r != reads + count; ++r) {
+  void read(Read* reads, std::size_t count) override {
+    for (const Read* r = reads; r != reads + count; ++r) {
       require(r->offset >= 0 && r->offset + r->size_bytes <= bytes_.size(), "a read in the file");
       std::memcpy(r->into, bytes_.data() + r->offset, r->size_bytes);
     }
@@ -125,15 +126,15 @@ class CheckingSink : public Sink {
 };
 
 // Its "snappy" leaves bytes as they are.
-const auto kDecompressor = std::make_shared<Decompressor>(
-    "", [](const std::string&, read::ByteView input, std::byte* output, std::size_t size) {
-      if (input.size != size) throw Damage("another size");
-      std::memcpy(output, input.data, size);
-    });
+std::size_t copy_as_decoder(Codec, ByteView input, std::byte* output, std::size_t capacity) {
+  if (input.size != capacity) throw damage("another size");
+  std::memcpy(output, input.data, capacity);
+  return capacity;
+}
 
 ShardFile shard_file(const Bytes& bytes, Schema schema) {
-  return {std::make_shared<OneFile>(bytes, luck() % 2), "file",       "file", 1,
-          std::make_shared<Schema>(std::move(schema)),  kDecompressor};
+  return {std::make_shared<OneFile>(bytes, luck() % 2), "file", "file", 1,
+          std::make_shared<Schema>(std::move(schema))};
 }
 
 std::shared_ptr<Shard> mds_shard() {
@@ -159,7 +160,8 @@ std::shared_ptr<Shard> mds_shard() {
   }
   const Bytes file = header + body;
   return std::make_shared<MdsShard>(shard_file(file, schema), kRecords, file.size(),
-                                    luck() % 2 ? "snappy" : "", file.size());
+                                    luck() % 2 ? std::optional(Codec::kSnappy) : std::nullopt,
+                                    file.size());
 }
 
 Bytes chunk(const std::vector<Bytes>& records, bool is_compressed) {
@@ -206,7 +208,7 @@ std::shared_ptr<Shard> array_record_shard() {
   const std::int64_t window = luck() % 2;
   ShardFile source =
       shard_file(file, {{}, {{"", 0, Encoding::kBareArray, "|u1", 1, {-1}, window}}});
-  auto index = read_array_record_index(*source.storage, "file", 1, file.size(), *kDecompressor);
+  auto index = read_array_record_index(*source.storage, "file", 1, file.size());
   return std::make_shared<ArrayRecordShard>(source, std::make_shared<ArrayRecordIndex>(index));
 }
 
@@ -214,14 +216,13 @@ std::shared_ptr<Shard> array_record_shard() {
 int read_one(bool is_mds) {
   try {
     const RecordReader reader({is_mds ? mds_shard() : array_record_shard()},
-                              std::make_shared<read::Counters>());
+                              std::make_shared<Counters>());
     std::vector<std::int64_t> indices(std::min<std::int64_t>(reader.size(), 8));
     std::iota(indices.begin(), indices.end(), 0);
     CheckingSink sink;
     reader.read(indices, luck(), sink);
     return sink.arrays;
-  } catch (const read::ReadError&) {
-  } catch (const std::invalid_argument&) {
+  } catch (const ReadError&) {
   }
   return -1;
 }
@@ -231,6 +232,7 @@ int read_one(bool is_mds) {
 int main(int argc, char** argv) {
   const long rounds = argc > 1 ? std::atol(argv[1]) : 6000;
   luck.seed(argc > 2 ? std::atol(argv[2]) : 0);
+  set_fallback_decoder(copy_as_decoder);
   long refused = 0;
   for (long round = 0; round < rounds; ++round) {
     const int mutations = mutations_left = round % 5;

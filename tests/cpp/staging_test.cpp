@@ -17,7 +17,7 @@
 namespace {
 
 using namespace fastloader;
-using namespace fastloader::storage;
+using namespace fastloader::read;
 
 constexpr std::uint64_t kFileBytes = 300'001, kRingBytes = 400 << 10, kIndexBytes = 16 << 10;
 const std::string kNames[] = {"a", "bb", "ccc"};
@@ -28,11 +28,11 @@ void require(bool condition, const char* what) {
   std::_Exit(1);
 }
 
-std::byte byte_at(read::Version version, std::uint64_t offset) {
+std::byte byte_at(Version version, std::uint64_t offset) {
   return static_cast<std::byte>((offset + version * 977) * 2654435761 >> 13);
 }
 
-class CountingOrigin : public Origin {
+class CountingOrigin : public Backend {
  public:
   std::vector<FileFacts> describe(const std::vector<const std::string*>& names) override {
     std::vector<FileFacts> facts;
@@ -55,8 +55,8 @@ class CountingOrigin : public Origin {
 void read_and_check(SlowStorage& storage, int seed, int files, int rounds) {
   std::mt19937_64 luck(seed);
   for (int round = 0; round < rounds; ++round) {
-    read::Buffer buffers[4];
-    read::Read reads[4];
+    Buffer buffers[4];
+    Read reads[4];
     for (int i = 0; i < 4; ++i) {
       const std::string& name = kNames[luck() % files];
       const std::size_t size = luck() % (luck() % 2 ? 100 : 50'000);
@@ -64,7 +64,7 @@ void read_and_check(SlowStorage& storage, int seed, int files, int rounds) {
       reads[i] = {&name, storage.version(name), offset, size, buffers[i].resize(size)};
     }
     storage.read(reads, 4);
-    for (const read::Read& done : reads) {
+    for (const Read& done : reads) {
       for (std::size_t i = 0; i < done.size_bytes; ++i)
         require(done.into[i] == byte_at(done.version, done.offset + i), "the origin's bytes");
     }
@@ -89,10 +89,10 @@ void check_that_hashing_together_changes_nothing() {
   for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = byte_at(2, i);
   for (int round = 0; round < 2000; ++round) {
     std::vector<HighwayHash> together, alone;
-    read::ByteView parts[HighwayHash::kTogether];
+    ByteView parts[HighwayHash::kTogether];
     HighwayHash* pointers[HighwayHash::kTogether];
     for (std::uint64_t i = 0, count = 1 + luck() % HighwayHash::kTogether; i < count; ++i) {
-      const read::ByteView start{bytes.data(), luck() % 40};
+      const ByteView start{bytes.data(), luck() % 40};
       parts[i] = {bytes.data() + luck() % 300, luck() % 300};
       together.emplace_back(HighwayHash::Lanes{i}, round % 2).add(start);
       alone.emplace_back(HighwayHash::Lanes{i}, false).add(start).add(parts[i]);

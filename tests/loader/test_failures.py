@@ -198,11 +198,11 @@ def test_chaos(method):
     def kill_at_random():
         progress = [-1, -1]
         while not stop.wait(rng.uniform(0, 0.04)) and len(kills) < goal:
-            crew, batches = loader._session.crew, loader._session.recorder.batches
+            keeper, batches = loader._session.keeper, loader._session.recorder.batches
             if batches == progress[-2]:
                 continue  # Workers that are killed faster than they can start never finish.
             workers = [
-                w for pool in [*crew._idle, *crew._leased] for w in list(pool._workers.values())
+                w for pool in [*keeper._idle, *keeper._leased] for w in list(pool._workers.values())
             ]
             try:
                 victim = rng.choice(workers).process

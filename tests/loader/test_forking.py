@@ -17,7 +17,7 @@ FORKS = []
 os.register_at_fork(after_in_parent=lambda: FORKS.append(None))
 
 
-@pytest.fixture(params=[2, 64], ids=["one hatchery", "assistants"])
+@pytest.fixture(params=[2, 64], ids=["one helper", "assistants"])
 def cpus(request, monkeypatch):
     monkeypatch.setattr(resources, "usual_cpus", lambda: request.param)
     return request.param
@@ -55,11 +55,11 @@ def test_a_death_is_reported_with_its_signal(cpus, victim):
         list(loader)
 
 
-def test_workers_go_on_if_the_hatchery_is_killed_and_their_death_is_still_seen():
+def test_workers_go_on_if_the_fork_helper_is_killed_and_their_death_is_still_seen():
     with fastloader.DataLoader(Calls(family, 40), None, num_workers=2) as loader:
         batches = iter(loader)
-        (worker, hatchery), _ = next(batches), next(batches)
-        os.kill(hatchery, signal.SIGKILL)
+        (worker, fork_helper), _ = next(batches), next(batches)
+        os.kill(fork_helper, signal.SIGKILL)
         assert len([next(batches) for _ in range(20)]) == 20
         os.kill(worker, signal.SIGKILL)
         with pytest.raises(RuntimeError, match=rf"pid {worker}\) is killed by signal"):
@@ -67,7 +67,7 @@ def test_workers_go_on_if_the_hatchery_is_killed_and_their_death_is_still_seen()
         assert len(list(loader)) == 40
 
 
-def test_a_fork_that_fails_in_the_hatchery_is_an_error(monkeypatch):
+def test_a_fork_that_fails_in_the_fork_helper_is_an_error(monkeypatch):
     parent, fork = os.getpid(), os.fork
 
     def fork_only_in_the_parent():
@@ -122,5 +122,5 @@ def test_native_threads_share_the_first_batch(tmp_path):
     with fastloader.DataLoader(dataset, 64, num_workers=3) as loader:
         for _ in range(20):
             np.testing.assert_array_equal(next(iter(loader))[0], values)
-        (pool,) = loader._session.crew._idle
+        (pool,) = loader._session.keeper._idle
         assert loader.stats().lane == "native" and pool.first_batch.helped > 0

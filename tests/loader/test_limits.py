@@ -258,3 +258,24 @@ def test_a_rank_counts_its_share_of_the_cpus(monkeypatch, variables, own, launch
     monkeypatch.setattr(os, "sched_getaffinity", affinity, raising=False)
     monkeypatch.setattr(resources, "_cpu_quota", lambda root: float("inf"))
     assert resources.cpus_per_rank() == expected
+
+
+@pytest.mark.parametrize("mode", ["auto", "process", "thread"])
+def test_workers_end_when_a_loader_is_collected_together_with_its_iterator(mode):
+    script = f"""if True:
+        import gc, multiprocessing, numpy, psutil, time, fastloader
+        multiprocessing.set_start_method("fork")
+        dataset = fastloader.ArrayDataset(numpy.arange(100))
+        process = psutil.Process()
+        def count():
+            return process.num_threads() + len(process.children(recursive=True))
+        before = count()
+        cycle = [fastloader.DataLoader(dataset, 2, num_workers=2, worker_mode={mode!r})]
+        cycle += [iter(cycle[0]), cycle]
+        next(cycle[1])
+        del cycle
+        gc.collect()
+        while count() > before:
+            time.sleep(0.01)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

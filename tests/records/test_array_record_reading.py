@@ -119,5 +119,5 @@ def test_what_does_not_apply_is_refused(tmp_path):
         RecordDataset(path, columns=["x"])
     with pytest.raises(ValueError, match="needs the records' dtype"):
         RecordDataset(path, random_window=2)
-    with pytest.raises(ValueError, match="cannot mix MDS"):
+    with pytest.raises(ValueError, match=r"cannot mix ArrayRecord .* and MDS"):
         RecordDataset([path, write_mds(tmp_path / "b", {"x": "int"}, [{"x": 1}])])

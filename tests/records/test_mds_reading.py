@@ -11,6 +11,7 @@ from record_writers import assert_same, edit_index, read_mds, write_mds
 
 import fastloader
 from fastloader import RecordDataset
+from fastloader.readers import read_counters
 
 PUBLIC = Path(__file__).parents[2].parent / "shared" / "public-files" / "mds"
 NUMBERS = [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)]
@@ -164,7 +165,7 @@ def test_reading_in_order_decodes_each_shard_once(tmp_path):
     stored_bytes = sum(path.stat().st_size for path in tmp_path.glob("*.zstd"))
     with fastloader.DataLoader(RecordDataset(tmp_path), batch_size=7, num_workers=2) as loader:
         assert len(list(loader)) == 43
-    assert fastloader.data.native.read_counters(loader.dataset)["bytes_read"] == stored_bytes
+    assert read_counters(loader.dataset)["bytes_read"] == stored_bytes
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_an_index_cannot_lead_outside_its_folder(tmp_path, key, path):
         ({"column_sizes": [None]}, "equally many"),
         ({"column_sizes": [None, None, 4]}, "'int', but a size of 4"),
         ({"column_names": ["a", "a", "b"]}, "bad name"),
-        ({"compression": "xz", "zip_data": {}}, "unknown compression 'xz'"),
+        ({"compression": "lz5", "zip_data": {}}, "unknown compression 'lz5'"),
         (
             {"column_encodings": ["ndarray:uint8:" + "9999999999," * 3 + "1", "pkl", "int"]},
             "larger",
@@ -99,7 +99,7 @@ def test_an_outsize_index_is_refused_unread(tmp_path):
         ("a.array_record", LFS_POINTER, "Git LFS pointer"),
         ("a.h5", b"\x89HDF\r\n", "HDF5 file"),
         ("shard.00000.mds", b"\1\0\0\0", "Give the folder"),
-        ("notes.txt", b"hello", "neither"),
+        ("notes.txt", b"hello", "no record format"),
     ],
 )
 def test_a_file_of_another_kind_says_what_it_is(tmp_path, name, contents, words):

@@ -7,7 +7,7 @@ from record_writers import EPISODE_COLUMNS, assert_same, episode, write_array_re
 from torch.utils.data import ConcatDataset, Subset
 
 from fastloader import Cache, ChunkShuffleSampler, Convert, DataLoader, RecordDataset
-from fastloader.data.native import plan_native, read_counters
+from fastloader.readers import plan_native, read_counters
 
 
 def assert_as_torch(dataset, **options):
@@ -86,7 +86,12 @@ def test_spawned_workers_share_the_cache(tmp_path):
 def test_records_of_other_shapes_leave_the_native_lane(tmp_path):
     arrays = [np.ones(2, "f4"), np.ones((1, 2), "f4"), np.ones(2, "i4"), np.ones(5, "f4")]
     dataset = RecordDataset(write_mds(tmp_path, {"x": "ndarray"}, [{"x": a} for a in arrays]))
-    assert_same([batch["x"][0].numpy() for batch in DataLoader(dataset, num_workers=2)], arrays)
+    loader = DataLoader(dataset, num_workers=2)
+    with pytest.warns(UserWarning, match="record . of .*differs from the first") as caught:
+        assert_same([batch["x"][0].numpy() for batch in loader], arrays)
+    assert len([w for w in caught if "natively" in str(w.message)]) == 1
+    assert sum(loader.stats().native_fallbacks.values()) == 3
+    assert "1 batches: Cannot read record 3" in str(loader.stats())
 
 
 def test_a_persistent_worker_reads_records_that_were_added(tmp_path):

@@ -6,15 +6,12 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import h5py
 import numpy as np
 import pytest
 from loopback_server import Server, free_port
-
-sys.path.append(str(Path(__file__).parents[1] / "records"))
 
 ROWS = np.random.default_rng(0).integers(0, 99, (256, 40, 50), np.int32)
 KEY, SECRET = "test-key", "test-secret"

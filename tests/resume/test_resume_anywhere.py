@@ -29,7 +29,7 @@ def uninterrupted(loader):
     return epochs
 
 
-def interrupted(make, chance, stop_rate=0.2):
+def interrupted(make, order_state, stop_rate=0.2):
     """A script that saves its global generators too, and may die before or after any step."""
     loader, epochs = make(0), [[]]
 
@@ -37,22 +37,22 @@ def interrupted(make, chance, stop_rate=0.2):
         state = through_a_file(loader.state_dict())
         generators = torch.get_rng_state(), np.random.get_state()
         loader.close()
-        seed_all(chance.randrange(1000))
-        resumed = make(chance.randrange(1, 1000))
+        seed_all(order_state.randrange(1000))
+        resumed = make(order_state.randrange(1, 1000))
         resumed.load_state_dict(state)
         torch.set_rng_state(generators[0])
         np.random.set_state(generators[1])
         return resumed
 
     for epoch in range(EPOCHS):
-        while chance.random() < 0.4:
+        while order_state.random() < 0.4:
             loader = restart()
         set_epoch(loader, epoch)
         batches = iter(loader)
         while True:
-            if chance.random() < stop_rate:
+            if order_state.random() < stop_rate:
                 loader = restart()
-                if chance.random() < 0.3:
+                if order_state.random() < 0.3:
                     loader = restart()  # From a loader that has only loaded a state.
                 batches = iter(loader)
             elif (batch := next(batches, None)) is None:
@@ -76,9 +76,9 @@ def test_every_epoch_is_torchs(order):
     if order.startswith("torchdata"):
         pytest.importorskip("torchdata")
     for trial in range(16):
-        chance = random.Random(f"{order} {trial}")
-        batching = {"batch_size": chance.choice([None, 2, 4, 11, 30])}
-        batching["drop_last"] = batching["batch_size"] == 4 and chance.random() < 0.5
+        order_state = random.Random(f"{order} {trial}")
+        batching = {"batch_size": order_state.choice([None, 2, 4, 11, 30])}
+        batching["drop_last"] = batching["batch_size"] == 4 and order_state.random() < 0.5
         is_eager = "batch_sampler" in ORDERS[order](0) or batching["batch_size"] is None
         if "batch_sampler" in ORDERS[order](0):
             batching = {}
@@ -92,8 +92,8 @@ def test_every_epoch_is_torchs(order):
             given = {**ORDERS[order](seed), **batching}
             return {**given, "num_workers": workers, "persistent_workers": persistent}
 
-        def make(seed, chance=chance, counts=counts, mode=mode, arguments=arguments):
-            given = arguments(seed, chance.choice(counts))
+        def make(seed, order_state=order_state, counts=counts, mode=mode, arguments=arguments):
+            given = arguments(seed, order_state.choice(counts))
             return fastloader.DataLoader(range(LENGTH), worker_mode=mode, **given)
 
         seed_all(trial)
@@ -103,7 +103,7 @@ def test_every_epoch_is_torchs(order):
         afterwards = torch.get_rng_state()
         seed_all(trial)
         with no_misfit():
-            found = interrupted(make, chance, 0.03 if mode == "process" else 0.2)
+            found = interrupted(make, order_state, 0.03 if mode == "process" else 0.2)
         assert found == expected, (trial, batching)
         assert torch.equal(torch.get_rng_state(), afterwards), (trial, batching)
 

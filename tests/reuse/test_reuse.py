@@ -338,7 +338,7 @@ def test_a_cache_over_a_rewritten_file_is_cleared(tmp_path, method):
     three_epochs(case, starts=1, multiprocessing_context=method)
 
 
-def test_another_library_is_a_doubt(tmp_path):
+def test_another_library_cannot_be_compared(tmp_path):
     def case():
         path = tmp_path / "value"
         path.write_text("old")
@@ -394,7 +394,7 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
         (functools.partial(lambda local, i: i, threading.local()), "cannot be seen"),
     ],
 )
-def test_what_cannot_be_compared_is_a_doubt(function, reason):
+def test_what_cannot_be_compared_says_so(function, reason):
     assert reason in three_epochs(lambda: (function, nothing), starts=3)
 
 

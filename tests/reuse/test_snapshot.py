@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from fastloader import _core
-from fastloader.reuse.snapshot import Doubt, Scope
+from fastloader.reuse.snapshot import Scope, Uncomparable
 from fastloader.reuse.walk import take_snapshot
 
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
@@ -144,7 +144,7 @@ def test_objects_that_a_reading_frees_are_not_touched():
             return None, []
 
     parts += [Meddling(), *(collections.deque([[place]]) for place in range(999))]
-    scope = Scope(1.0, follows_classes=False, doubts_libraries=False)
+    scope = Scope(1.0, follows_classes=False, refuses_libraries=False)
     snapshot = take_snapshot({"x": parts}, scope)
     snapshot.release()
     Meddling.is_armed = True
@@ -162,7 +162,7 @@ def test_the_name_is_the_path_to_what_changed():
 
 
 def test_a_container_beyond_the_budget_is_refused_before_it_is_copied():
-    with pytest.raises(Doubt, match=r"dataset\[0\] is too large") as raised:
+    with pytest.raises(Uncomparable, match=r"dataset\[0\] is too large") as raised:
         take_snapshot({"dataset": [[0] * 1_000_000]}, Scope(0.001))
     assert raised.value.cost_s < 1e-4
 

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, DistributedSampler, Subset, random_s
 
 import fastloader
 from fastloader import ArrayDataset, Cache, ChunkShuffleSampler, DataLoader
-from fastloader.data.native import read_counters
+from fastloader.readers import read_counters
 
 
 def chunked(folder, size, chunk, *, width=1, cache=None, name="a.h5", written=True):

@@ -457,14 +457,14 @@ def test_an_option_is_seen(name, setting):
     assert "changed" in three_epochs(lambda: (sample, changed), starts=2)
 
 
-def test_opencvs_own_generator_is_a_doubt():
+def test_opencvs_own_generator_cannot_be_compared():
     cv2 = pytest.importorskip("cv2")
     randu = cv2.randu
     for sample in (lambda i: cv2.randu(np.zeros(2), 0, 1), lambda i: randu(np.zeros(2), 0, 1)):
         assert "generator inside cv2" in three_epochs(lambda f=sample: (f, nothing), starts=3)
 
 
-def test_a_compiled_type_with_no_adapter_is_a_doubt(setting):
+def test_a_compiled_type_with_no_adapter_cannot_be_compared(setting):
     sf = pytest.importorskip("soundfile")
     with sf.SoundFile(data.wav_folder(setting, 24) / "000000.wav") as clip:
         assert "cannot be seen" in three_epochs(lambda: (lambda i: clip.frames, nothing), starts=3)

@@ -1,0 +1,104 @@
+// Decoded chunks in shared memory, within one budget for every thread and process that maps it.
+//
+// The first reader to ask for a key gets a lease to fill; others wait or come back. A lease pins
+// its entry and records the process, so whatever a dead reader held is taken back by the next one
+// that it is in the way of. Entries leave oldest first, but those with announced uses leave last:
+// only for a chunk that was announced before them, or when nothing else makes room.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "storage/bytes.h"
+#include "storage/counters.h"
+
+namespace fastloader::read {
+
+class CacheTable;
+
+struct CacheKey {
+  std::uint64_t source;  // Must change with the contents: mix a Version into it.
+  std::uint64_t chunk;
+  bool operator==(const CacheKey& other) const {
+    return source == other.source && chunk == other.chunk;
+  }
+};
+
+class ChunkCache {
+ public:
+  // Must not outlive its cache. Hold it briefly: it keeps its part of the budget from others.
+  class Lease {
+   public:
+    Lease() = default;
+    Lease(Lease&& other) noexcept { swap(other); }
+    Lease& operator=(Lease&& other) noexcept {
+      swap(other);
+      return *this;
+    }
+    ~Lease();
+
+    explicit operator bool() const { return data_ != nullptr; }
+    std::byte* data() const { return data_; }
+    // If true, write the chunk to data() and publish(). Otherwise the next reader gets to try.
+    bool must_fill() const { return must_fill_; }
+    void publish();
+    // Counts off uses that expect() announced.
+    void used(std::uint32_t uses) { uses_ += uses; }
+
+   private:
+    friend class ChunkCache;
+    void swap(Lease& other) noexcept;
+
+    ChunkCache* cache_ = nullptr;  // Null for a chunk that found no room, and lives in `own_`.
+    Buffer own_;
+    std::byte* data_ = nullptr;
+    std::uint32_t pin_ = 0;
+    std::uint32_t uses_ = 0;
+    bool must_fill_ = false;
+    bool is_ahead_ = false;
+  };
+
+  enum class Mode {
+    kIfReady,   // Only a chunk that is there already.
+    kIfRoom,    // Or one to fill, if nobody else is at it and there is room. Never waits.
+    kIfIdle,    // Or one to fill, if nobody else is at it. May wait a little for room.
+    kWait,      // Always gives a lease. Hold no other lease that is still to be filled.
+    kAhead,     // Only one to fill, and only in room that nobody has announced a use for.
+    kExpected,  // Like kAhead, while the chunk itself has announced uses.
+  };
+
+  // The size of a block that can hold a budget of `capacity_bytes`.
+  static std::size_t block_bytes(std::size_t capacity_bytes);
+
+  // Sets up a new block if `capacity_bytes` is not zero; otherwise joins one that is in use.
+  ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes);
+  ~ChunkCache();
+
+  // The budget starts at zero, never shrinks, and stops at the capacity.
+  void grow_budget(std::size_t budget_bytes);
+  std::size_t budget_bytes() const;
+
+  // A key always goes with the same size. `no_room` tells why a lease is empty.
+  Lease acquire(CacheKey key, std::size_t size_bytes, Mode mode, bool* no_room = nullptr);
+
+  // Announces that the chunk will be used `uses` more times. `ticket` names the announcement.
+  void expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket);
+  // Drops the uses that are left, unless a later announcement has added to them.
+  void forget(CacheKey key, std::uint64_t ticket);
+
+  // To wait for room: read changes(), try acquire(), then wait_for_change().
+  std::uint32_t changes() const;
+  void wait_for_change(std::uint32_t seen, double timeout_s);
+  void signal_change();
+
+ private:
+  class Lock;
+  Lease lease(std::uint32_t pin);
+  Lease lease_to_fill(std::uint32_t pin, std::size_t size_bytes, Lock& lock);
+  static Lease private_lease(std::size_t size_bytes);
+
+  std::shared_ptr<SharedBlock> block_;
+  std::unique_ptr<CacheTable> table_;
+};
+
+}  // namespace fastloader::read

@@ -1,0 +1,262 @@
+#include "sources/arrays/box_reader.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "sources/arrays/array_chunk.h"
+
+namespace fastloader::read {
+namespace {
+
+// One that is read ahead, perhaps long after it was identified.
+class WaitingChunk final : public ArrayChunk {
+ public:
+  WaitingChunk(std::shared_ptr<ChunkMap> of, std::uint64_t chunk, ChunkCache* cache)
+      : ArrayChunk(*of, chunk, cache), owner_(std::move(of)) {}
+
+  void request(ReadBatch& reads, Counters& counters) override {
+    map->begin();  // The file may have changed meanwhile.
+    ArrayChunk::request(reads, counters);
+  }
+
+ private:
+  std::shared_ptr<ChunkMap> owner_;
+};
+
+}  // namespace
+
+JoinedArray::JoinedArray(std::vector<std::shared_ptr<ChunkMap>> maps,
+                         std::shared_ptr<ChunkCache> chunk_cache, bool keeps_all_chunks)
+    : parts(std::move(maps)), cache(std::move(chunk_cache)), keeps_all(keeps_all_chunks) {
+  if (parts.empty()) throw std::invalid_argument("an array needs a part");
+  const Layout& first = parts[0]->layout();
+  shape_ = first.shape;
+  shape_[0] = 0;
+  for (const auto& part : parts) {
+    const Layout& layout = part->layout();
+    first_rows.push_back(shape_[0]);
+    if (!std::equal(shape_.begin() + 1, shape_.end(), layout.shape.begin() + 1,
+                    layout.shape.end()) ||
+        layout.element.scalar != first.element.scalar ||
+        layout.element.size_bytes != first.element.size_bytes || (!cache && !part->memory()) ||
+        __builtin_add_overflow(shape_[0], layout.shape[0], &shape_[0])) {
+      throw std::invalid_argument("the parts of an array do not agree");
+    }
+  }
+}
+
+std::size_t JoinedArray::part_of(std::int64_t row) const {
+  return std::upper_bound(first_rows.begin(), first_rows.end(), row) - first_rows.begin() - 1;
+}
+
+std::vector<Piece> cut_into_pieces(const JoinedArray& array, const Boxes& boxes) {
+  const std::size_t rank = boxes.shape.size();
+  std::vector<Piece> pieces;
+  pieces.reserve(boxes.count);
+  Extents first, last, at;
+  for (std::size_t box = 0; box < boxes.count; ++box) {
+    const std::int64_t* start = boxes.starts + box * rank;
+    const std::int64_t end_row = start[0] + boxes.shape[0];
+    for (std::int64_t row = start[0]; row < end_row;) {
+      const std::size_t part = array.part_of(row);
+      const ChunkMap& map = *array.parts[part];
+      const std::int64_t base = array.first_rows[part];
+      const std::int64_t stop = std::min(end_row, base + map.layout().shape[0]);
+      for (std::size_t axis = 0; axis < rank; ++axis) {
+        const std::int64_t low = axis ? start[axis] : row - base;
+        const std::int64_t high = axis ? low + boxes.shape[axis] : stop - base;
+        const bool is_split = map.grid()[axis] > 1;
+        at[axis] = first[axis] = is_split ? low / map.layout().chunk_shape[axis] : 0;
+        last[axis] = is_split ? (high - 1) / map.layout().chunk_shape[axis] : 0;
+      }
+      for (std::size_t axis = 1; axis > 0;) {
+        std::uint64_t chunk = 0;
+        for (axis = 0; axis < rank; ++axis) chunk = chunk * map.grid()[axis] + at[axis];
+        pieces.push_back(
+            {chunk, static_cast<std::uint32_t>(part), static_cast<std::uint32_t>(box)});
+        for (; axis > 0 && ++at[axis - 1] > last[axis - 1]; --axis) at[axis - 1] = first[axis - 1];
+      }
+      row = stop;
+    }
+  }
+  return pieces;
+}
+
+void look_up_files(const JoinedArray& array, const std::vector<Piece>& pieces) {
+  std::set<std::pair<std::uint32_t, std::uint64_t>> chunks;
+  for (const Piece& piece : pieces) {
+    if (array.parts[piece.part]->is_slow()) chunks.emplace(piece.part, piece.chunk);
+  }
+  std::map<Storage*, std::set<std::string>> files;
+  for (const auto& [part, chunk] : chunks) {
+    const ChunkMap& map = *array.parts[part];
+    files[map.storage()].insert({map.main_file(), map.chunk_file(chunk)});
+  }
+  for (auto& [storage, names] : files) {
+    names.erase("");
+    std::vector<const std::string*> list;
+    for (const auto& name : names) list.push_back(&name);
+    storage->look_up(list.data(), list.size());
+  }
+}
+
+Placement::Placement(const JoinedArray& array, const Boxes& boxes, Piece piece) {
+  const ChunkMap& map = *array.parts[piece.part];
+  const Layout& layout = map.layout();
+  const std::size_t rank = boxes.shape.size();
+  Extents position;
+  map.coordinates(piece.chunk, position.data());
+  from_offset = static_cast<std::int64_t>(layout.header_bytes);
+  to_offset = static_cast<std::int64_t>(piece.box * boxes.output_bytes);
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    const std::int64_t box_start =
+        boxes.starts[piece.box * rank + axis] - (axis ? 0 : array.first_rows[piece.part]);
+    const std::int64_t chunk_start = position[axis] * layout.chunk_shape[axis];
+    const std::int64_t chunk_end =
+        std::min(chunk_start + layout.chunk_shape[axis], layout.shape[axis]);
+    const std::int64_t low = std::max(box_start, chunk_start);
+    counts[axis] = std::min(box_start + boxes.shape[axis], chunk_end) - low;
+    is_whole_chunk &= counts[axis] == chunk_end - chunk_start;
+    from_offset += (low - chunk_start) * layout.strides[axis];
+    to_offset += (low - box_start) * boxes.output_strides[axis];
+    first_channel = low - box_start;
+  }
+}
+
+BoxReader::BoxReader(std::shared_ptr<JoinedArray> array, std::vector<std::int64_t> shape,
+                     const Converter* fused, bool overlap)
+    : array_(std::move(array)), shape_(std::move(shape)), overlap_(overlap) {
+  if (shape_.size() != array_->shape().size()) throw std::invalid_argument("wrong number of axes");
+  Element element = array_->parts[0]->layout().element;
+  element.swap_bytes = 0;
+  const Conversion conversion =
+      fused ? fused->conversion() : Conversion{element, {}, {}, {}, false};
+  converters_.emplace_back(element, conversion, shape_);
+  for (const auto& part : array_->parts) {
+    if (part->layout().element.swap_bytes == 0) continue;
+    converters_.emplace_back(part->layout().element, conversion, shape_);
+    break;
+  }
+}
+
+bool BoxReader::is_cached(const ChunkMap& map, const Placement& placement) const {
+  return !map.is_read_in_place() &&
+         (!placement.is_whole_chunk || overlap_ || array_->keeps_all || map.is_slow());
+}
+
+Boxes BoxReader::boxes(const std::int64_t* starts, std::size_t count, std::byte* output) const {
+  const std::size_t rank = shape_.size();
+  if (count >> 32) throw std::invalid_argument("too many samples at once");
+  for (std::size_t box = 0; box < count; ++box) {
+    for (std::size_t axis = 0; axis < rank; ++axis) {
+      const std::int64_t start = starts[box * rank + axis];
+      if (start < 0 || start > array_->shape()[axis] - shape_[axis]) {
+        throw std::out_of_range("an index is out of range");
+      }
+    }
+  }
+  if (output_bytes() == 0) count = 0;
+  return {starts, count, shape_, converters_[0].output_strides(), output_bytes(), output};
+}
+
+void BoxReader::read(const std::int64_t* starts, std::size_t count, std::byte* output,
+                     Counters& counters, const std::atomic<bool>* cancelled) const {
+  constexpr std::size_t kFewRows = 8;
+  Boxes wanted = boxes(starts, count, output);
+  const std::size_t rank = shape_.size();
+  // Rows in order are one box, which may use up chunks that no single row does.
+  bool is_one_run = shape_[0] == 1 && wanted.count >= kFewRows;
+  for (std::size_t box = 1; box < count && is_one_run; ++box) {
+    const std::int64_t* start = starts + box * rank;
+    is_one_run = start[0] == starts[0] + static_cast<std::int64_t>(box) &&
+                 std::equal(start + 1, start + rank, starts + 1);
+  }
+  if (is_one_run) {
+    wanted.count = 1;
+    wanted.shape[0] = static_cast<std::int64_t>(count);
+    wanted.output_strides[0] = static_cast<std::int64_t>(output_bytes());
+  }
+  gather(*this, wanted, counters, cancelled);
+  counters.bytes_delivered += count * converters_[0].input_bytes();
+}
+
+std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
+    const std::int64_t* starts, std::size_t count,
+    const std::shared_ptr<Counters>& counters) const {
+  return upcoming(boxes(starts, count, nullptr), counters);
+}
+
+std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
+    const Boxes& wanted, const std::shared_ptr<Counters>& counters) const {
+  constexpr auto kNotCached = ~std::size_t{0};
+  std::vector<std::pair<std::size_t, Upcoming>> chunks;
+  std::map<std::pair<std::uint32_t, std::uint64_t>, std::size_t> positions;
+  Lookup lookup;
+  const auto pieces = cut_into_pieces(*array_, wanted);
+  look_up_files(*array_, pieces);
+  for (const Piece piece : pieces) {
+    const auto& map = array_->parts[piece.part];
+    if (map->is_read_in_place()) continue;
+    const Placement placement(*array_, wanted, piece);
+    if (!is_cached(*map, placement)) continue;
+    const auto [known, is_new] = positions.try_emplace({piece.part, piece.chunk}, kNotCached);
+    if (is_new) {
+      const auto chunk = std::make_shared<WaitingChunk>(map, piece.chunk, array_->cache.get());
+      chunk->identify(lookup, *counters);
+      if (chunk->stored.kind == Stored::Kind::kUnwritten) continue;
+      const bool is_only_kept = chunk->stored.kind == Stored::Kind::kFromLibrary;
+      known->second = chunks.size();
+      chunks.emplace_back(piece.box, Upcoming{array_->cache, chunk, counters, 0, is_only_kept});
+    }
+    if (known->second != kNotCached) {
+      chunks[known->second].second.uses += static_cast<std::uint32_t>(placement.counts[0]);
+    }
+  }
+  return chunks;
+}
+
+std::size_t BoxReader::chunk_row_bytes(std::int64_t row) const {
+  const ChunkMap& map = *array_->parts[array_->part_of(row)];
+  if (map.is_read_in_place()) return 0;
+  double size_bytes = static_cast<double>(map.chunk_bytes());
+  for (std::size_t axis = 1; axis < shape_.size(); ++axis) {
+    const std::int64_t step = map.layout().chunk_shape[axis];
+    size_bytes *= static_cast<double>(std::min(map.grid()[axis], shape_[axis] / step + 2));
+  }
+  return static_cast<std::size_t>(std::min(size_bytes, 0x1p50));
+}
+
+void BoxReader::guess_after(const std::int64_t* start, int depth,
+                            const std::shared_ptr<Counters>& counters) const {
+  const auto next_chunk_row = [&](std::int64_t row) {
+    const std::size_t part = array_->part_of(row);
+    const Layout& layout = array_->parts[part]->layout();
+    const std::int64_t base = array_->first_rows[part], step = layout.chunk_shape[0];
+    return base + std::min(((row - base) / step + 1) * step, layout.shape[0]);
+  };
+  std::vector<std::int64_t> ahead(start, start + shape_.size());
+  ahead[0] = next_chunk_row(start[0] + shape_[0] - 1);
+  // A neighbouring batch may come late, so only a jump far back starts anew.
+  const std::int64_t guessed = array_->last_row_guessed.load();
+  if (guessed == ahead[0] || (guessed > ahead[0] && ahead[0] < array_->shape()[0] &&
+                              guessed == next_chunk_row(ahead[0]) && start[0] > 0)) {
+    return;
+  }
+  array_->last_row_guessed = ahead[0];
+  Boxes one_row = boxes(start, 1, nullptr);
+  one_row.starts = ahead.data();
+  one_row.shape[0] = 1;
+  for (; depth > 0 && ahead[0] < array_->shape()[0]; --depth) {
+    try {
+      for (auto& [box, chunk] : upcoming(one_row, counters)) {
+        if (!chunk.is_only_kept) array_->guesses.guess(std::move(chunk));
+      }
+    } catch (const std::runtime_error&) {
+      return;  // It is not for this batch to fail over a later chunk.
+    }
+    ahead[0] = next_chunk_row(ahead[0]);
+  }
+}
+
+}  // namespace fastloader::read

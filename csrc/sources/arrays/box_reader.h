@@ -1,0 +1,111 @@
+// Reads boxes of one shape out of an array: the samples of a batch, or one slice.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "cache/read_ahead.h"
+#include "sources/arrays/chunk_map.h"
+
+namespace fastloader::read {
+
+// Chunk maps joined along axis 0, with their cache.
+class JoinedArray {
+ public:
+  // With `keeps_all`, the cache also takes chunks that one box uses up.
+  JoinedArray(std::vector<std::shared_ptr<ChunkMap>> parts, std::shared_ptr<ChunkCache> cache,
+              bool keeps_all);
+
+  const std::vector<std::int64_t>& shape() const { return shape_; }
+  std::size_t part_of(std::int64_t row) const;
+
+  const std::vector<std::shared_ptr<ChunkMap>> parts;
+  const std::shared_ptr<ChunkCache> cache;  // May be null if all parts are in memory.
+  const bool keeps_all;
+  std::vector<std::int64_t> first_rows;
+
+  // To notice reading in order. Only hints, so any interleaving will do.
+  std::atomic<std::int64_t> last_row_read{-1}, last_row_guessed{-1};
+  ReadAhead guesses;
+
+ private:
+  std::vector<std::int64_t> shape_;
+};
+
+// Boxes that lie inside the array. Box i goes to `output + i * output_bytes`.
+struct Boxes {
+  const std::int64_t* starts;  // A row of coordinates for each box.
+  std::size_t count;
+  std::vector<std::int64_t> shape, output_strides;
+  std::size_t output_bytes;
+  std::byte* output;
+};
+
+// The part of one box that is in one chunk.
+struct Piece {
+  std::uint64_t chunk;
+  std::uint32_t part, box;
+};
+
+// In the order of the boxes.
+std::vector<Piece> cut_into_pieces(const JoinedArray& array, const Boxes& boxes);
+
+// Lets each slow storage ask about all the files of these pieces at once.
+void look_up_files(const JoinedArray& array, const std::vector<Piece>& pieces);
+
+// Where a piece is, in its decoded chunk and in the output.
+struct Placement {
+  Placement(const JoinedArray& array, const Boxes& boxes, Piece piece);
+
+  Extents counts;
+  std::int64_t from_offset, to_offset, first_channel = 0;
+  bool is_whole_chunk = true;
+};
+
+class BoxReader {
+ public:
+  // What `fused` does, if it is not null, is done in the gather.
+  // With `overlap`, neighbouring boxes share elements, so every chunk is worth caching.
+  BoxReader(std::shared_ptr<JoinedArray> array, std::vector<std::int64_t> shape,
+            const Converter* fused, bool overlap);
+
+  JoinedArray& array() const { return *array_; }
+  const std::vector<std::int64_t>& shape() const { return shape_; }
+  std::size_t output_bytes() const { return converters_[0].output_bytes(); }
+  const Converter& converter(const ChunkMap& map) const {
+    return converters_[map.layout().element.swap_bytes != 0];
+  }
+  bool is_cached(const ChunkMap& map, const Placement& placement) const;
+
+  // Throws std::out_of_range for a box that leaves the array. Stops early if `cancelled`.
+  void read(const std::int64_t* starts, std::size_t count, std::byte* output, Counters& counters,
+            const std::atomic<bool>* cancelled) const;
+
+  // The cached chunks that read() would use, each with the first box that needs it.
+  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
+      const std::int64_t* starts, std::size_t count,
+      const std::shared_ptr<Counters>& counters) const;
+
+  // Decodes up to `depth` rows of chunks beyond the box at `start` in the background.
+  void guess_after(const std::int64_t* start, int depth,
+                   const std::shared_ptr<Counters>& counters) const;
+  // What a row of chunks under this box takes in the cache.
+  std::size_t chunk_row_bytes(std::int64_t row) const;
+
+ private:
+  Boxes boxes(const std::int64_t* starts, std::size_t count, std::byte* output) const;
+  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
+      const Boxes& boxes, const std::shared_ptr<Counters>& counters) const;
+
+  std::shared_ptr<JoinedArray> array_;
+  std::vector<std::int64_t> shape_;
+  std::vector<Converter> converters_;  // For our byte order, then for the other if a part has it.
+  bool overlap_;
+};
+
+// Does the reading for BoxReader::read().
+void gather(const BoxReader& reader, const Boxes& boxes, Counters& counters,
+            const std::atomic<bool>* cancelled);
+
+}  // namespace fastloader::read

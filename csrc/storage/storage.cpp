@@ -1,0 +1,201 @@
+#include "storage/storage.h"
+
+#include <algorithm>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+namespace fastloader::read {
+namespace {
+
+struct OpenFile {
+  os::Descriptor descriptor;
+  std::uint64_t size_bytes;
+};
+
+// Recently read files, by version, so that a replaced file is never read through an old
+// descriptor. Opening costs a round trip on a network drive.
+class OpenFiles {
+ public:
+  static OpenFiles& instance() {
+    // Never destroyed: threads may still read while the program ends.
+    static auto* files = new OpenFiles;
+    return *files;
+  }
+
+  std::shared_ptr<OpenFile> find(Version version) {
+    const std::lock_guard lock(mutex_);
+    for (auto& slot : slots_) {
+      if (slot.version != version) continue;
+      slot.last_use = ++clock_;
+      return slot.file;
+    }
+    return nullptr;
+  }
+
+  void keep(Version version, const void* owner, std::shared_ptr<OpenFile> file) {
+    const auto limit = std::clamp<std::size_t>(os::descriptor_limit() / 16, 1, 128);
+    const std::lock_guard lock(mutex_);
+    while (slots_.size() >= limit) {
+      slots_.erase(std::min_element(slots_.begin(), slots_.end(),
+                                    [](auto& a, auto& b) { return a.last_use < b.last_use; }));
+    }
+    slots_.push_back({version, ++clock_, owner, std::move(file)});
+  }
+
+  // Closes the files that `owner` opened, or all for null.
+  void close(const void* owner) {
+    const std::lock_guard lock(mutex_);
+    const auto is_owned = [&](const Slot& slot) { return !owner || slot.owner == owner; };
+    slots_.erase(std::remove_if(slots_.begin(), slots_.end(), is_owned), slots_.end());
+  }
+
+ private:
+  struct Slot {
+    Version version;
+    std::uint64_t last_use;
+    const void* owner;
+    std::shared_ptr<OpenFile> file;
+  };
+
+  OpenFiles() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    os::at_fork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  std::mutex mutex_;
+  std::vector<Slot> slots_;
+  std::uint64_t clock_ = 0;
+};
+
+// Made at load, so that no fork can come in the middle of it.
+[[maybe_unused]] const OpenFiles& open_files_at_load = OpenFiles::instance();
+
+[[noreturn]] void throw_too_short(std::uint64_t needed_bytes, std::uint64_t file_bytes) {
+  throw ReadError("it needs " + std::to_string(needed_bytes) + " bytes of the file, which has " +
+                  std::to_string(file_bytes) + ". The file is cut short or damaged");
+}
+
+// Reads from one file. At the first range that is not in memory, the disk is told of all the
+// others, so that it works on them at once.
+void read_ranges(int descriptor, std::uint64_t file_bytes, const Read* reads, std::size_t count) {
+  constexpr std::size_t kSmallBytes = 1 << 20;
+  bool advised = false;
+  for (std::size_t i = 0; i < count; ++i) {
+    const Read range = reads[i].resolved(file_bytes);
+    const auto [offset, into, size_bytes] = std::tuple(range.offset, range.into, range.size_bytes);
+    std::size_t done = 0;
+    if (!advised && i + 1 < count && size_bytes <= kSmallBytes) {
+      done = os::read_cached_at(descriptor, offset, into, size_bytes);
+      advised = done < size_bytes;
+      for (std::size_t later = i + 1; advised && later < count; ++later) {
+        if (reads[later].whole || reads[later].offset < 0) continue;
+        os::will_read(descriptor, reads[later].offset, reads[later].size_bytes);
+      }
+    }
+    done += os::read_at(descriptor, offset + done, into + done, size_bytes - done);
+    if (done < size_bytes) throw_too_short(offset + size_bytes, offset + done);
+  }
+}
+
+class LocalStorage final : public Storage {
+ public:
+  ~LocalStorage() override { OpenFiles::instance().close(this); }
+
+  Version version(const std::string& name) override {
+    const auto status = os::status_of(name);
+    return status ? version_of(*status) : kAbsent;
+  }
+
+  void read(Read* reads, std::size_t count) override {
+    for (std::size_t first = 0, last = 0; first < count; first = last) {
+      while (last < count && reads[last].file() == reads[first].file()) ++last;
+      const auto file = open(reads[first]);
+      read_ranges(file->descriptor.number(), file->size_bytes, reads + first, last - first);
+    }
+  }
+
+  std::uint64_t file_bytes(const std::string& name, Version version) override {
+    Read read;
+    read.name = &name;
+    read.version = version;
+    return open(read)->size_bytes;
+  }
+
+ private:
+  std::shared_ptr<OpenFile> open(const Read& read) {
+    auto& files = OpenFiles::instance();
+    const bool is_versioned = read.version != kAnyVersion;
+    if (auto file = is_versioned ? files.find(read.version) : nullptr) return file;
+    os::Descriptor descriptor;
+    try {
+      descriptor = os::open_to_read(*read.name);
+    } catch (const std::system_error& error) {
+      if (error.code() != std::errc::too_many_files_open) throw;
+      files.close(nullptr);
+      descriptor = os::open_to_read(*read.name);
+    }
+    if (!descriptor) throw file_changed("the file was removed");
+    const auto status = os::status_of(descriptor.number());
+    if (is_versioned && version_of(status) != read.version) {
+      throw file_changed("the file changed while it was read");
+    }
+    auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status.size_bytes});
+    if (is_versioned && !read.whole) files.keep(read.version, this, file);
+    return file;
+  }
+};
+
+class DescriptorStorage final : public Storage {
+ public:
+  explicit DescriptorStorage(int descriptor) : descriptor_(descriptor) {}
+
+  Version version(const std::string&) override {
+    const auto status = os::status_of(descriptor_);
+    size_bytes_.store(status.size_bytes, std::memory_order_relaxed);
+    return version_of(status);
+  }
+
+  void read(Read* reads, std::size_t count) override {
+    read_ranges(descriptor_, size_bytes_.load(std::memory_order_relaxed), reads, count);
+  }
+
+  std::uint64_t file_bytes(const std::string&, Version) override { return size_bytes_; }
+
+ private:
+  int descriptor_;
+  std::atomic<std::uint64_t> size_bytes_{0};
+};
+
+}  // namespace
+
+Read Read::resolved(std::uint64_t actual_bytes) const {
+  if (whole ? actual_bytes > size_bytes : file_bytes != 0 && file_bytes != actual_bytes) {
+    throw ReadError("the file has " + std::to_string(actual_bytes) + " bytes and should have " +
+                    (whole ? "at most " : "") + std::to_string(whole ? size_bytes : file_bytes));
+  }
+  if (whole) return {name, version, 0, actual_bytes, whole->resize(actual_bytes)};
+  auto start = static_cast<std::uint64_t>(offset);
+  if (offset < 0) {
+    if (-start > actual_bytes) throw_too_short(-start, actual_bytes);
+    start += actual_bytes;
+  }
+  if (start > actual_bytes || size_bytes > actual_bytes - start) {
+    throw_too_short(start + size_bytes, actual_bytes);
+  }
+  return {name, version, static_cast<std::int64_t>(start), size_bytes, into};
+}
+
+Version version_of(const os::FileStatus& status) {
+  Version version = status.size_bytes;
+  for (const auto part : status.identity) version = mix(version, part);
+  return version | 1;  // Never kAbsent or kAnyVersion.
+}
+
+std::shared_ptr<Storage> local_storage() { return std::make_shared<LocalStorage>(); }
+
+std::shared_ptr<Storage> descriptor_storage(int descriptor) {
+  return std::make_shared<DescriptorStorage>(descriptor);
+}
+
+}  // namespace fastloader::read

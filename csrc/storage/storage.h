@@ -1,0 +1,67 @@
+// Where bytes come from: named files, read by position.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "os/os.h"
+#include "storage/bytes.h"
+
+namespace fastloader::read {
+
+// Stands for the contents of one file: it differs between files, and after a change to one.
+using Version = std::uint64_t;
+constexpr Version kAbsent = 0;
+// For a file that is read once and in one go, whatever it holds by then.
+constexpr Version kAnyVersion = 2;
+
+struct Read {
+  const std::string* name = nullptr;
+  Version version = kAbsent;  // From Storage::version(). Other contents throw file_changed.
+  std::int64_t offset = 0;    // If negative, from the end of the file.
+  std::size_t size_bytes = 0;
+  std::byte* into = nullptr;
+  // If set, takes the whole file in place of `into`. A file over `size_bytes` is a ReadError.
+  Buffer* whole = nullptr;
+  // If not zero, a storage that knows the file's size refuses any other.
+  std::uint64_t file_bytes = 0;
+
+  // Equal for reads of one file.
+  std::uint64_t file() const {
+    return version == kAnyVersion ? reinterpret_cast<std::uintptr_t>(name) : version;
+  }
+  // The plain range that it stands for in a file of this size. Throws if there is none.
+  Read resolved(std::uint64_t actual_bytes) const;
+};
+
+// Used by many threads at once, without the GIL, and on both sides of a fork.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  // Asked once a batch for each file, so a slow storage answers from memory.
+  virtual Version version(const std::string& name) = 0;
+
+  // Says whose versions will be asked next, so that a slow storage can find them out at once.
+  virtual void look_up(const std::string* const* /*names*/, std::size_t /*count*/) {}
+
+  // Does all the reads, in any order or at once. A file that ends too soon is a ReadError,
+  // which only a slow storage gives the name of its file.
+  virtual void read(Read* reads, std::size_t count) = 0;
+
+  virtual std::uint64_t file_bytes(const std::string& name, Version version) = 0;
+
+  // Whether a request costs far more than its bytes. Readers then ask for more at a time.
+  virtual bool is_slow() const { return false; }
+};
+
+Version version_of(const os::FileStatus& status);
+
+// Names are paths. All of these in a process share one bounded set of open descriptors.
+std::shared_ptr<Storage> local_storage();
+
+// The one file behind a descriptor that stays the caller's. Names only serve for messages.
+std::shared_ptr<Storage> descriptor_storage(int descriptor);
+
+}  // namespace fastloader::read

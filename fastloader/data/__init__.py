@@ -1,1 +1,0 @@
-"""Arrays, datasets, samplers and the cache."""

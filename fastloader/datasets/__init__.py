@@ -1,0 +1,1 @@
+"""Arrays and datasets over files, and the operations on their samples."""

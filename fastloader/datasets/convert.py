@@ -1,0 +1,161 @@
+"""What most users do to every sample, done in C++ while the batch is gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastloader import _core
+from fastloader.datasets.operations import Operation, make_chain
+from fastloader.formats.part import Shape, element_of, native_order
+from fastloader.readers import Form
+
+Factors = float | tuple[float, ...] | None
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _to_dtype(dtype: Any) -> np.dtype:
+    try:
+        if isinstance(dtype, torch.dtype):
+            dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+        converted = native_order(np.dtype(dtype))
+        if _is_real(converted):
+            return converted
+    except TypeError:
+        pass
+    raise TypeError(
+        f"dtype must be a bool, integer or float type that NumPy has, but got {dtype!r}."
+    )
+
+
+def _to_factors(values: Any, argument: str) -> Factors:
+    if values is None:
+        return None
+    try:
+        array = np.asarray(values.tolist() if hasattr(values, "tolist") else values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{argument} must be a number or a list of them, not {values!r}."
+        ) from error
+    if array.size == 0 or array.squeeze().ndim > 1:
+        raise ValueError(
+            f"{argument} must be one number, or one for each channel, but has shape {array.shape}."
+        )
+    return float(array.item()) if array.size == 1 else tuple(array.ravel().tolist())
+
+
+class Convert(Operation):
+    """A transform that keeps the native lane: `x.astype(dtype) * scale + offset`, and so on.
+
+    Given a sample of several arrays, it converts those that have an axis, and leaves scalars
+    (labels) alone. To choose, pass the dataset a tuple or dict with a Convert or None for each.
+
+    Args:
+        dtype: A NumPy or torch dtype. By default it stays, but scaled integers become float32.
+        scale: A number, or one for each channel. Channels are the last axis as it is stored.
+        offset: Likewise. It is added after scaling.
+        fill_nan: Takes the place of NaN in the result, so it is not scaled.
+        channels_first: Move the last axis to the front, as from (H, W, C) to (C, H, W).
+    """
+
+    __slots__ = ("_settings",)
+
+    def __init__(
+        self,
+        *,
+        dtype: Any = None,
+        scale: Any = None,
+        offset: Any = None,
+        fill_nan: float | None = None,
+        channels_first: bool = False,
+    ) -> None:
+        self._settings: dict[str, Any] = {
+            "dtype": None if dtype is None else _to_dtype(dtype),
+            "scale": _to_factors(scale, "scale"),
+            "offset": _to_factors(offset, "offset"),
+            "fill_nan": None if fill_nan is None else float(fill_nan),
+            "channels_first": bool(channels_first),
+        }
+
+    dtype = property(lambda self: self._settings["dtype"])
+    scale = property(lambda self: self._settings["scale"])
+    offset = property(lambda self: self._settings["offset"])
+    fill_nan = property(lambda self: self._settings["fill_nan"])
+    channels_first = property(lambda self: self._settings["channels_first"])
+
+    def __call__(self, sample: Any) -> Any:
+        """Convert an array or tensor, or a tuple, list or dict of them."""
+        if isinstance(sample, Mapping):
+            chosen = self._fields({key: _field_shape(value) for key, value in sample.items()})
+            return {
+                key: self._apply(value) if key in chosen else value for key, value in sample.items()
+            }
+        if isinstance(sample, tuple | list):
+            chosen = self._fields(dict(enumerate(map(_field_shape, sample))))
+            fields = [
+                self._apply(value) if i in chosen else value for i, value in enumerate(sample)
+            ]
+            return tuple(fields) if isinstance(sample, tuple) else fields
+        return self._apply(sample)
+
+    def _apply(self, values: Any) -> Any:
+        if isinstance(values, torch.Tensor):
+            return torch.as_tensor(self._apply(values.numpy(force=True)))
+        values = np.asarray(values, order="C")
+        if values.dtype.hasobject:
+            raise TypeError("Convert works on bools, integers and floats, but got Python objects.")
+        chain, (dtype, shape) = make_chain(self, Form(values.dtype, values.shape))
+        converted = np.empty(shape, dtype)
+        chain.run(values, 0, converted)
+        return converted if shape else converted[()]
+
+    def _bind(self, form: Form) -> tuple[list[_core.Operation], Form]:
+        dtype, shape = form
+        scale, offset = (
+            _factors(name, self._settings[name], shape) for name in ("scale", "offset")
+        )
+        computes = scale or offset or self.dtype is not None or self.fill_nan is not None
+        if computes and not _is_real(dtype):
+            raise TypeError(
+                f"Convert works on bools, integers and floats, but the data is {dtype}."
+            )
+        output = native_order(dtype) if self.dtype is None else self.dtype
+        if self.dtype is None and (scale or offset) and dtype.kind != "f":
+            output = np.dtype(np.float32)
+        moves = self.channels_first and len(shape) > 1
+        conversion = _core.Conversion(element_of(output), scale, offset, self.fill_nan, moves)
+        step = _core.ConvertOperation(element_of(dtype), conversion, shape)
+        return [step], Form(output, (shape[-1], *shape[:-1]) if moves else shape)
+
+    def _fields(self, shapes: Mapping[Any, Shape | None]) -> set[Hashable]:
+        with_axes = {key for key, shape in shapes.items() if shape}
+        return with_axes or {key for key, shape in shapes.items() if shape is not None}
+
+    def __repr__(self) -> str:
+        settings = {**self._settings, "dtype": None if self.dtype is None else self.dtype.name}
+        shown = (f"{k}={v!r}" for k, v in settings.items() if v is not None and v is not False)
+        return f"Convert({', '.join(shown)})"
+
+    def _reuse_state(self) -> tuple[object, list[object]]:
+        return Convert.__repr__(self), list(getattr(self, "__dict__", {}).values())
+
+
+def _field_shape(value: Any) -> Shape | None:
+    is_array = isinstance(value, np.ndarray | np.generic | torch.Tensor | int | float)
+    is_text = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "biufc"
+    return tuple(np.shape(value)) if is_array and not is_text else None
+
+
+def _factors(name: str, values: Factors, shape: Shape) -> tuple[float, ...]:
+    if isinstance(values, tuple) and shape[-1:] != (len(values),):
+        raise ValueError(
+            f"Convert has {len(values)} values in {name}, one for each channel on the last "
+            f"axis, but a sample has shape {shape}."
+        )
+    return () if values is None else values if isinstance(values, tuple) else (values,)

@@ -1,0 +1,124 @@
+"""A RecordDataset's files as they were when it opened them."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.datasets.record_samples import SampleMaker, Selection, is_plain_array
+from fastloader.datasets.record_sources import ChangeWatch
+from fastloader.formats import codecs
+from fastloader.formats.record_file import RecordFile
+from fastloader.sampling.chunking import Chunking
+from fastloader.storage.cache import DEFAULT_BYTES, Cache, default_cache
+from fastloader.storage.counters import SharedCounters
+from fastloader.storage.shared_memory import is_pickling_for_worker
+
+# Without a Cache of the user's: enough to read in order while several workers cross a boundary.
+_DEFAULT_GROUPS = 4
+
+
+class RecordFiles:
+    """Immutable. A change to a file means a new one."""
+
+    def __init__(
+        self,
+        sources: list[RecordFile],
+        selection: Selection,
+        counters: SharedCounters,
+        given_cache: Cache | None,
+        parents_cache: Cache | None = None,
+    ) -> None:
+        self.sources, self.watch = sources, ChangeWatch(sources)
+        self._arguments = sources, selection, counters, given_cache
+        self._shards: list[tuple[str, int, SampleMaker]] = []
+        makers: dict[Any, SampleMaker] = {}
+        shards, self.size = [], 0
+        for source in sources:
+            index_name = os.fsencode(source.index_name)
+            for shard in source.shards:
+                if shard.columns not in makers:
+                    makers[shard.columns] = SampleMaker(selection, shard.columns, source.index_name)
+                maker = makers[shard.columns]
+                file = _core.ShardFile(
+                    source.store.core,
+                    os.fsencode(shard.name),
+                    index_name,
+                    source.version,
+                    maker.core,
+                )
+                shards.append(shard.open(file))
+                self._shards.append((shard.name, self.size, maker))
+                self.size += shard.records
+        names = {shard.codec for source in sources for shard in source.shards if shard.codec}
+        codecs.load_libraries()
+        self.codec_remark = codecs.first_missing(map(codecs.OF_RECORDS.__getitem__, sorted(names)))
+        self.makers = list(makers.values())
+        self.reader = _core.RecordReader(shards, counters.core)
+        self.cache, self._budget_bytes = given_cache, given_cache.memory if given_cache else 0
+        if given_cache is None and (need_bytes := self._need_bytes()):
+            self.cache = parents_cache or default_cache(self, need_bytes)
+            # What else this process has opened must not change a sampler's order.
+            self._budget_bytes = min(max(DEFAULT_BYTES, need_bytes), self.cache.memory)
+        if self.cache is not None:
+            self.reader.use_cache(self.cache._core, given_cache is not None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordFiles, (*self._arguments, self.cache if is_pickling_for_worker() else None)
+
+    def _need_bytes(self) -> int:
+        grouping = self.reader.grouping()
+        wanted_bytes = min(grouping.total_bytes, _DEFAULT_GROUPS * grouping.largest_bytes)
+        return wanted_bytes + grouping.table_bytes
+
+    @cached_property
+    def chunking(self) -> Chunking | None:
+        grouping = self.reader.grouping()
+        if not grouping.largest_bytes or self.cache is None:
+            return None
+        starts = np.frombuffer(grouping.starts, np.int64)
+        sample_bytes = max(1, grouping.total_bytes // self.size)
+        if not grouping.needs_whole_groups:  # A true shuffle wastes nothing.
+            sample_bytes = grouping.largest_bytes
+        sizes = grouping.largest_bytes, self._budget_bytes, sample_bytes
+        return Chunking(starts, *sizes, cache=self.cache)
+
+    @cached_property
+    def stored_fields(self) -> dict[str, tuple[str, tuple[int, ...]]] | str:
+        """The dtype and shape of each value of the first record, or why they make no tensors."""
+        if not self.size:
+            return "the dataset is empty"
+        columns = self.makers[0].columns
+        if len({tuple(column.name for column in maker.columns) for maker in self.makers}) > 1:
+            return "the shards have different columns"
+        for column in columns:
+            if column.encoding.layout is _core.ColumnEncoding.BYTES:
+                return f"{column.description} is decoded in Python"
+        try:
+            ((_, (found, _, steps)),) = self.reader.read([0], 0)
+        except (OSError, ValueError) as error:
+            return f"the first record cannot be read ({error})"
+        fields = {}
+        for column, parts in zip(columns, found, strict=True):
+            if not is_plain_array(parts):
+                return f"{column.description} is a pickle that is loaded in Python"
+            dtype = np.dtype(parts[1])
+            if dtype.kind not in "biufc" or not dtype.isnative or dtype.char in "gG":
+                return f"{column.description} has the dtype {dtype}, which no tensor has"
+            fields[column.name] = parts[1], tuple(parts[2])
+        if steps < 0 and any(column.window for column in columns):
+            return "no column has an axis for random_window"
+        return fields
+
+    def read(self, indices: list[int], seed: int) -> list[Any]:
+        samples = []
+        for index, (shard, found) in zip(indices, self.reader.read(indices, seed), strict=True):
+            name, first, maker = self._shards[shard]
+            try:
+                samples.append(maker.make(*found))
+            except ValueError as error:
+                message = f"Cannot read record {index - first} of {name!r}: {error}."
+                raise ValueError(message) from error.__cause__
+        return samples

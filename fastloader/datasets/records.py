@@ -1,0 +1,162 @@
+"""A dataset over files of records: MDS and ArrayRecord."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastloader import _core, pass_seed
+from fastloader.datasets.convert import Convert
+from fastloader.datasets.operations import (
+    PYTHON_TRANSFORM,
+    is_operation,
+    make_chain,
+    split_transform,
+)
+from fastloader.datasets.record_files import RecordFiles
+from fastloader.datasets.record_samples import Selection
+from fastloader.datasets.record_sources import open_sources
+from fastloader.datasets.reopening import reopening_on_change
+from fastloader.readers import Form, NativeDataset, NativePlan
+from fastloader.sampling.chunking import Chunking
+from fastloader.storage.cache import Cache, check_cache
+from fastloader.storage.counters import SharedCounters
+
+
+class RecordDataset(NativeDataset):
+    """The records of MDS folders or ArrayRecord files, read in place.
+
+    An MDS sample is a dict of its columns, with the values that mosaicml-streaming gives. An
+    ArrayRecord sample is bytes, or an array if `dtype` is given.
+
+    Args:
+        sources: A path or URL, a glob, or a list of them. Each is an MDS folder, an ArrayRecord
+            file, or a folder that holds either.
+        columns: The MDS columns to read. By default, all.
+        dtype, shape: Of the array that each ArrayRecord record holds in C order. One extent may be
+            -1, and with no shape the array is flat.
+        random_window: Take this many steps along axis 0 of every array column, from one random
+            start, and read only those. `{column: steps}` names the columns and leaves the others
+            whole. Starts are new in each epoch and follow from the loader's seed.
+        transform: Applied to each sample. A `Convert`, or a dict of them by column, keeps the
+            native lane.
+        allow_pickle: Load pickles other than plain NumPy arrays, which can run any code.
+        cache: Holds decompressed shards, and stages remote ones if it has a directory.
+    """
+
+    _OWN_STATE = ("_selection", "_cache", "_counters", "_files")
+
+    def __init__(
+        self,
+        sources: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        dtype: Any = None,
+        shape: Sequence[int] | int | None = None,
+        random_window: int | Mapping[str, int] | None = None,
+        transform: Callable[[Any], Any] | Mapping[str, Convert | None] | None = None,
+        allow_pickle: bool = False,
+        cache: Cache | None = None,
+    ) -> None:
+        check_cache(cache)
+        if not (transform is None or callable(transform) or isinstance(transform, Mapping)):
+            raise TypeError(f"transform must be callable or a dict of Convert, not {transform!r}.")
+        self.transform = transform
+        self._selection = Selection.of(columns, dtype, shape, random_window, allow_pickle)
+        self._cache = cache
+        self._counters = SharedCounters()
+        opened = open_sources(sources, cache)
+        self._files = RecordFiles(opened, self._selection, self._counters, cache)
+        if isinstance(transform, Mapping):
+            for maker in self._files.makers:
+                split_transform(transform, dict.fromkeys(column.name for column in maker.columns))
+
+    def __len__(self) -> int:
+        return self._files.size
+
+    def __getitem__(self, index: int) -> Any:
+        return self._samples([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not RecordDataset.__getitem__:
+            return [self[index] for index in indices]
+        return self._samples(indices)
+
+    def _samples(self, indices: Sequence[int]) -> list[Any]:
+        seed = self._window_seed()
+
+        def read() -> list[Any]:
+            try:
+                numbers = [_checked(index, self._files.size) for index in indices]
+            except IndexError:  # A persistent worker's parent may have seen records added.
+                self._begin_pass()
+                numbers = [_checked(index, self._files.size) for index in indices]
+            return self._files.read(numbers, seed)
+
+        samples = reopening_on_change(read, self._begin_pass)
+        return samples if self.transform is None else list(map(self._transformed, samples))
+
+    def _transformed(self, sample: Any) -> Any:
+        if callable(self.transform):
+            return self.transform(sample)
+        converts, _ = split_transform(self.transform, dict.fromkeys(sample))
+        return {name: c(sample[name]) if c else sample[name] for name, c in converts.items()}
+
+    def _window_seed(self) -> int:
+        if self._selection.window is None:
+            return 0
+        if pass_seed.current.value is not None:
+            return pass_seed.current.value
+        # Outside our loader it draws as any random transform does.
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+    def _begin_pass(self) -> None:
+        if (sources := self._files.watch.reopen_changed(self._cache)) is not None:
+            self._files = RecordFiles(sources, self._selection, self._counters, self._cache)
+
+    def _plan(self) -> NativePlan | str:
+        if callable(self.transform) and not is_operation(self.transform):
+            return PYTHON_TRANSFORM
+        files = self._files
+        stored = files.stored_fields
+        if isinstance(stored, str):
+            return stored
+        operations, _ = split_transform(self.transform, {k: v[1] for k, v in stored.items()})
+        fields, outputs = [], []
+        for name, (dtype, shape) in stored.items():
+            try:
+                chain, output = make_chain(operations[name], Form(np.dtype(dtype), shape))
+            except (TypeError, ValueError) as error:  # The first sample raises it again.
+                return str(error)
+            fields.append(_core.RecordField(dtype, shape, chain))
+            outputs.append(output)
+        keys = tuple(stored) if files.makers[0].is_dict else None
+        remark = f"{files.codec_remark}, so Python's is called" if files.codec_remark else ""
+        return NativePlan(
+            _core.RecordSource(files.reader, fields), outputs, files.size, keys, remark
+        )
+
+    def _chunking(self) -> Chunking | None:
+        return self._files.chunking
+
+    def _chunk_user(self) -> _core.RecordReader:
+        return self._files.reader
+
+    def _totals(self) -> dict[str, int]:
+        return self._counters.totals()
+
+    def _reuse_state(self) -> tuple[object, list[object]]:
+        signature, others = super()._reuse_state()
+        return (self._files, signature), others
+
+
+def _checked(index: Any, size: int) -> int:
+    try:
+        number = operator.index(index)
+    except TypeError:
+        raise TypeError(f"A RecordDataset takes one integer as its index, not {index!r}.") from None
+    if not -size <= number < size:
+        raise IndexError(f"Index {number} is out of range for {size:,} records.")
+    return number % size

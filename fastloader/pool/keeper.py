@@ -1,0 +1,170 @@
+"""A loader's pools: one for each live iterator, kept for the next."""
+
+import atexit
+import multiprocessing.context
+import multiprocessing.util  # Its exit hook must be registered first, so that ours runs before it.
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastloader.pool.base import END_WAIT_S, Listener, Pool, open_pools
+from fastloader.pool.exit import see_threads_out
+from fastloader.pool.job import Job
+
+_MAX_IDLE_POOLS = 3
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What makes one pool fit for another's pass."""
+
+    lane: str  # "native", "thread", or the start method of worker processes.
+    capacity: int
+    keeps: bool
+    is_promised: bool  # The user has promised that nothing changes between passes.
+
+    @property
+    def has_own_copies(self) -> bool:
+        """Of the dataset, in each worker."""
+        return self.lane not in ("native", "thread")
+
+    @property
+    def pickles_job(self) -> bool:
+        return self.lane in ("spawn", "forkserver")
+
+
+def _create(spec: Spec, listener: Listener) -> Pool:
+    # Imported here because together they take a while, and a program needs one.
+    if spec.lane == "native":
+        from fastloader.pool.native import NativePool
+
+        return NativePool(spec.capacity, listener)
+    if spec.lane == "thread":
+        from fastloader.pool.threads import ThreadPool
+
+        return ThreadPool(spec.capacity, listener)
+    context = multiprocessing.get_context(spec.lane)
+    if spec.lane == "fork":
+        from fastloader.pool.forked import ForkedPool
+
+        return ForkedPool(spec.capacity, listener, context, spec.keeps, spec.is_promised)
+    from fastloader.pool.spawned import SpawnedPool
+
+    return SpawnedPool(spec.capacity, listener, context, spec.is_promised)
+
+
+class PoolKeeper:
+    """Takes no lock, since the collector may return a pool in the middle of any method here."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._pid = os.getpid()
+        self._spec: Spec | None = None
+        self._idle: list[Pool] = []
+        self._leased: dict[Pool, weakref.ref[Any]] = {}  # With the iterator that holds each.
+        self._to_keep: set[Pool] = set()
+        self._finalizer = weakref.finalize(self, _close_all, self._idle)
+        self._finalizer.atexit = False
+
+    def lease(self, spec: Spec, holder: Any) -> Pool:
+        self._adopt(spec)
+        try:
+            pool = self._idle.pop()
+        except IndexError:
+            pool = _create(spec, self._listener)
+        self._leased[pool] = weakref.ref(holder)
+        if spec.keeps:
+            self._to_keep.add(pool)
+        return pool
+
+    def is_fully_booked(self, spec: Spec) -> bool:
+        """Whether a lease now would start a second pool, beside one that is in use."""
+        self._adopt(spec)
+        for holder in [] if self._idle else list(self._leased.values()):
+            if (iterator := holder()) not in (None, self):
+                iterator.release_if_complete()
+        return not self._idle and bool(self._to_keep)
+
+    def start(self, spec: Spec, job: Job, size: int, wait: bool) -> None:
+        pool = self.lease(spec, self)
+        self._to_keep.add(pool)
+        try:
+            if pool.guess is None:
+                pool.start(job, size, wait)
+        finally:
+            self._put_away(pool)
+
+    def has_guessed(self, spec: Spec) -> bool:
+        """Whether the pool that a lease would get has begun a pass on a guess."""
+        self._adopt(spec)
+        return any(pool.guess for pool in self._idle[-1:])
+
+    def give_back(self, pool: Pool, reusable: bool, then: Callable[[Pool], None]) -> None:
+        """End the pool's pass, which has its workers let go of their files.
+
+        Args:
+            then: Called if workers are kept, and no other pool is waiting for the next pass.
+        """
+        # The collector runs our finalizer before the __del__ of an iterator in the same garbage.
+        if not (reusable and self._finalizer.alive):
+            self._to_keep.discard(pool)
+        try:
+            if pool in self._to_keep:
+                pool.end()
+                if pool.size and not pool.closed and not any(p.guess for p in self._idle):
+                    then(pool)
+        finally:
+            self._put_away(pool)
+
+    def _put_away(self, pool: Pool) -> None:
+        self._leased.pop(pool, None)
+        if pool in self._to_keep and not pool.closed and len(self._idle) < _MAX_IDLE_POOLS:
+            is_behind_a_guess = any(other.guess for other in self._idle)
+            self._idle.insert(0 if is_behind_a_guess else len(self._idle), pool)
+        else:
+            pool.close(wait_s=END_WAIT_S)
+        self._to_keep.discard(pool)
+
+    def is_in_use(self) -> bool:
+        return bool(self._leased) and self._pid == os.getpid()
+
+    def release(self) -> None:
+        """Stop the idle workers now, and the others when their iterators are done."""
+        self._to_keep.clear()
+        _close_all(self._idle)
+
+    def close(self) -> None:
+        self._idle += list(self._leased)
+        self._leased.clear()
+        self.release()
+
+    def ring_bytes(self) -> int:
+        return sum(pool.outlet.ring.size_bytes for pool in [*self._idle, *self._leased])
+
+    def _adopt(self, spec: Spec) -> None:
+        if self._pid != os.getpid():
+            _inherited.extend([*self._idle, *self._leased])
+            self._pid = os.getpid()
+            self._leased.clear()
+            self._spec = None
+        if spec != self._spec:
+            self._spec = spec
+            self.release()
+
+
+# Pools that a fork copied. Dropping them would close descriptors whose numbers may be reused.
+_inherited: list[Pool] = []
+
+
+def _close_all(pools: list[Pool]) -> None:
+    while pools:
+        pools.pop().close()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    for pool in list(open_pools):
+        pool.close(wait_s=0.04)
+    see_threads_out()

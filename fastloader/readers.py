@@ -1,0 +1,165 @@
+"""What the loader asks of our arrays and datasets. It knows them by these classes alone."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils import data
+
+from fastloader import _core
+from fastloader.indices import as_indices, in_range
+from fastloader.wrappers import Nest, as_rows, override, unwrap
+
+_MAX_SEARCHED = 100_000
+_FEW_MEMBERS = 64
+
+
+class Form(NamedTuple):
+    """Of one field of a sample."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Reader:
+    """Reads through the extension."""
+
+    def _begin_pass(self) -> None:
+        """Notice files that have changed."""
+
+    def _totals(self) -> dict[str, int]:
+        """Running totals over all workers."""
+        raise NotImplementedError
+
+    def _chunking(self) -> Any:
+        """A `sampling.chunking.Chunking`, if samples share chunks."""
+
+    def _chunk_user(self) -> _core.ArraySource | _core.RecordReader:
+        """Given a chunking: who is to be told of the samples that will be read."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass
+class NativePlan:
+    """All that the native lane needs to make a dataset's batches."""
+
+    source: _core.BatchSource
+    fields: list[Form]
+    length: int
+    keys: int | tuple[Any, ...] | None  # None for an array, n for a tuple of n, or a dict's keys.
+    remark: str = ""  # For stats().
+    translate: Callable[[Any], np.ndarray] | None = None  # To the source's indices, if they differ.
+
+    def locate(self, indices: Any) -> np.ndarray:
+        return self.translate(indices) if self.translate else as_indices(indices, self.length)
+
+    def assemble(self, columns: Sequence[Any]) -> Any:
+        if self.keys is None:
+            return columns[0]
+        if isinstance(self.keys, int):
+            return list(columns)
+        return dict(zip(self.keys, columns, strict=True))
+
+
+class NativeDataset(Reader, data.Dataset[Any]):
+    """A dataset whose batches C++ threads may be able to make."""
+
+    _OWN_STATE: tuple[str, ...]  # Attributes that only follow from the others.
+
+    def _plan(self) -> NativePlan | str:
+        """The plan, or in words why there is none."""
+        raise NotImplementedError
+
+    def _reuse_state(self) -> tuple[object, list[object]]:
+        others = {key: value for key, value in vars(self).items() if key not in self._OWN_STATE}
+        return [(key, id(value)) for key, value in others.items()], list(others.values())
+
+
+def plan_native(dataset: object) -> NativePlan | str:
+    """How C++ threads can make this dataset's batches, or in words why they cannot.
+
+    There are no words for a dataset that has nothing to do with our readers.
+    """
+    nest = unwrap(dataset)
+    leaves = nest.leaves()
+    for leaf in leaves:
+        if not isinstance(leaf, NativeDataset):
+            is_ours = bool(readers_in(dataset))
+            return f"{type(leaf).__name__} is not one of fastloader's datasets" * is_ours
+    if obstacle := nest.override():
+        return obstacle
+    plans: list[NativePlan] = []
+    for plan in map(_plan_leaf, leaves):
+        if isinstance(plan, str):
+            return plan
+        if plans and (plan.fields, plan.keys) != (plans[0].fields, plans[0].keys):
+            return "the samples of the concatenated datasets differ in shape, dtype or fields"
+        plans.append(plan)
+    return _plan_nest(nest, plans) if nest.members else plans[0]
+
+
+def _plan_leaf(dataset: NativeDataset) -> NativePlan | str:
+    base = next(kind for kind in type(dataset).__mro__ if kind.__module__.startswith("fastloader."))
+    plan = override(dataset, base) or dataset._plan()
+    for dtype, _ in () if isinstance(plan, str) else plan.fields:
+        if dtype.kind not in "biufc" or dtype.char in "gG":
+            return f"torch has no tensors of {dtype}"
+    return plan
+
+
+def _plan_nest(nest: Nest, plans: list[NativePlan]) -> NativePlan:
+    """The source is the leaves' sources end to end."""
+    firsts = [0, *itertools.accumulate(plan.length for plan in plans)]
+    ranges = dict(zip(map(id, nest.leaves()), itertools.pairwise(firsts), strict=True))
+
+    def translate(indices: Any) -> np.ndarray:
+        rows = as_rows(indices)
+        located = np.empty_like(rows)
+        for leaf, own_rows, places in nest.split(rows):
+            first, end = ranges[id(leaf)]
+            located[... if places is None else places] = first + in_range(own_rows, end - first)
+        return located
+
+    is_flat = nest.firsts is not None and not any(member.members for member in nest.members)
+    is_direct = is_flat and np.array_equal(nest.firsts, firsts)  # type: ignore[arg-type]
+    sources = [plan.source for plan in plans]
+    return dataclasses.replace(
+        plans[0],
+        source=_core.ConcatSource(sources, firsts[1:]) if len(plans) > 1 else sources[0],
+        length=firsts[-1],
+        remark=next(filter(None, (plan.remark for plan in plans)), ""),
+        translate=None if is_direct else translate,
+    )
+
+
+def readers_in(dataset: object) -> list[Reader]:
+    """Those in a nest of torch's wrappers, or in the attributes of a user's class."""
+    found: list[Reader] = []
+    seen: set[int] = set()
+    pending = [dataset]
+    while pending and len(seen) < _MAX_SEARCHED:
+        for leaf in unwrap(pending.pop()).leaves():
+            if id(leaf) in seen:
+                continue
+            seen.add(id(leaf))
+            if isinstance(leaf, Reader):
+                found.append(leaf)
+                continue
+            for value in getattr(leaf, "__dict__", {}).values():
+                is_few = type(value) in (list, tuple, dict) and len(value) <= _FEW_MEMBERS
+                members = (value.values() if type(value) is dict else value) if is_few else [value]
+                pending += [m for m in members if issubclass(type(m), (data.Dataset, Reader))]
+    return found
+
+
+def read_counters(dataset: object) -> dict[str, int] | None:
+    """The totals of its readers, or None if it has none."""
+    totals = [reader._totals() for reader in readers_in(dataset)]
+    return {name: sum(total[name] for total in totals) for name in totals[0]} if totals else None

@@ -1,0 +1,1 @@
+"""Chunk-aware order, and reading ahead for it."""

@@ -1,0 +1,267 @@
+"""A shuffle that reads each chunk once."""
+
+import itertools
+import operator
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.distributed
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from fastloader.compat import accelerate_internals
+from fastloader.sampling.blocks import BlockMix
+from fastloader.sampling.layout import group_by_chunk
+from fastloader.sampling.order import Mix, Pieces, derive_key, offsets_in_chunks
+from fastloader.sampling.read_ahead import read_ahead
+
+# Raise this with any change to the order: a checkpoint is only a position in it.
+_STATE_VERSION = 1
+_CHUNK_ORDER, _SAMPLE_ORDER, _MIXING = range(3)
+
+
+class _Leg(NamedTuple):
+    """A part of an epoch that ran on one number of ranks."""
+
+    ranks: int
+    buffer_chunks: int
+    consumed: int  # By each rank.
+    in_blocks: int = 0
+
+    def mix(self, share: Pieces, key: int) -> Mix:
+        return (BlockMix if self.in_blocks else Mix)(share, self.buffer_chunks, key)
+
+
+@dataclass(frozen=True)
+class _Position:
+    epoch: int
+    legs: tuple[_Leg, ...]  # The last one is under way.
+
+
+class ChunkShuffleSampler(DistributedSampler[int]):
+    """Shuffles the chunks, and mixes the samples of a few of them at a time.
+
+    Each sample comes once an epoch and each chunk is decoded once. The order depends only on the
+    arguments and the epoch, so call `set_epoch` before each, as with any `DistributedSampler`.
+
+    Args:
+        dataset: One of fastloader's datasets, also inside `Subset` or `ConcatDataset`, or your own
+            that holds `fastloader.open` arrays of its length. Any other gets a plain shuffle.
+        seed: The same on every rank.
+        buffer_chunks: How many chunks are mixed at a time. By default, what the dataset's cache
+            holds beside its read-ahead.
+        num_replicas, rank: By default those of `torch.distributed` when the pass begins, or a
+            single rank. Each rank gets `ceil(len(dataset) / num_replicas)` samples.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        seed: int = 0,
+        buffer_chunks: int | None = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        # The base class would ask for the ranks now, and Lightning starts its process group later.
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise TypeError(
+                "ChunkShuffleSampler needs a map-style dataset with a length, "
+                f"not {type(dataset).__name__}."
+            )
+        self.dataset = dataset
+        self.seed = _integer("seed", seed)
+        self.epoch = 0
+        self.shuffle = True
+        self.drop_last = False
+        self._num_replicas = _optional("num_replicas", num_replicas, minimum=1)
+        self._rank = _optional("rank", rank, minimum=0)
+        self._given_buffer = _optional("buffer_chunks", buffer_chunks, minimum=1)
+        if num_replicas is not None and rank is not None:
+            self._ranks()
+        self._groups = group_by_chunk(dataset)
+        self._resumed: _Position | None = None  # For the next pass.
+        self._running: _Position | None = None
+        accelerate_internals.leave_unsharded(_shards_itself)
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self._ranks()[0]
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._ranks()[1]
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return -(-len(self.dataset) // self.num_replicas)  # type: ignore[arg-type]
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self.num_samples * self.num_replicas
+
+    @property
+    def buffer_chunks(self) -> int:
+        if self._given_buffer is not None:
+            return self._given_buffer
+        chunks, held = len(self._groups.edges) - 1, self._groups.chunks_in_budget
+        if held is None or held >= chunks:
+            return max(1, chunks)
+        # The rest of the budget takes the chunks that are being read ahead.
+        return max(1, held - (max(1, held // 4) if held > 2 else 0))
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator, so that an iterator that is made and dropped unread resumes nothing.
+        self._check_accelerate()
+        position = self._running = self._next_position()
+        self._resumed = None
+        yield from read_ahead(self.dataset, self._blocks(position))
+
+    def _resume_state(self, consumed: int) -> dict[str, Any]:
+        """The position after `consumed` samples of the current pass. Equal on all ranks."""
+        running = self._running
+        if running is None or (consumed == 0 and (self._resumed or running.epoch != self.epoch)):
+            running = self._next_position()
+        *earlier, last = running.legs
+        legs = [*earlier, last._replace(consumed=last.consumed + consumed)]
+        return {
+            "version": _STATE_VERSION,
+            **self._identity(),
+            "epoch": running.epoch,
+            "buffer_chunks": last.buffer_chunks,
+            "legs": [list(leg) for leg in legs],
+        }
+
+    def _resume_from(self, state: dict[str, Any]) -> None:
+        """Make the next pass go on from `state`, unless `set_epoch` first moves to another."""
+        if not isinstance(state, dict) or state.get("version") != _STATE_VERSION:
+            raise ValueError(
+                f"Cannot resume: the state is not one of ChunkShuffleSampler's version "
+                f"{_STATE_VERSION}."
+            )
+        for name, value in self._identity().items():
+            if state.get(name) != value:
+                raise ValueError(
+                    f"Cannot resume: the checkpoint was made with {name}={state.get(name)}, but "
+                    f"this ChunkShuffleSampler has {name}={value}. Its seed, and the length and "
+                    "the chunks of its dataset, must stay the same."
+                )
+        try:
+            epoch = operator.index(state["epoch"])
+            legs = tuple(_Leg(*map(operator.index, leg)) for leg in state["legs"])
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"Cannot resume: the sampler's state is damaged ({error}).") from None
+        if not legs or any(min(ranks, width) < 1 or done < 0 for ranks, width, done, _ in legs):
+            raise ValueError(f"Cannot resume: the sampler's state is damaged (legs={legs}).")
+        self.epoch = epoch
+        self._resumed, self._running = _Position(epoch, legs), None
+
+    def _identity(self) -> dict[str, int]:
+        edges = self._groups.edges
+        return {
+            "seed": self.seed,
+            "samples": int(edges[-1]),
+            "chunks": len(edges) - 1,
+            "layout_checksum": self._groups.checksum,
+        }
+
+    def _ranks(self) -> tuple[int, int]:
+        ranks, rank = self._num_replicas, self._rank
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if ranks is None:
+            ranks = torch.distributed.get_world_size() if grouped else 1
+        if rank is None and ranks > 1 and not grouped:
+            raise ValueError(
+                f"num_replicas={ranks} needs rank too, as torch.distributed is not initialized."
+            )
+        if rank is None:
+            rank = torch.distributed.get_rank() if ranks > 1 else 0
+        if rank >= ranks:
+            raise ValueError(f"rank must be below num_replicas={ranks}, but is {rank}.")
+        return ranks, rank
+
+    def _check_accelerate(self) -> None:
+        if self.num_replicas > 1 and accelerate_internals.shards_around_caller() > 1:
+            warnings.warn(
+                "accelerate is sharding this ChunkShuffleSampler a second time, so most samples "
+                "are left out. Import accelerate before the sampler is made, and prepare its "
+                "loader with Accelerator.prepare.",
+                stacklevel=3,
+            )
+
+    def _next_position(self) -> _Position:
+        if len(self.dataset) != self._groups.edges[-1]:  # type: ignore[arg-type]
+            self._groups, self._resumed = group_by_chunk(self.dataset), None
+        is_tight = self._given_buffer is None and self._groups.chunks_in_budget == 2
+        fresh = _Leg(self.num_replicas, self.buffer_chunks, 0, int(is_tight))
+        if self._resumed is None or self._resumed.epoch != self.epoch:
+            return _Position(self.epoch, (fresh,))
+        if self._resumed.legs[-1].ranks == fresh.ranks:
+            return self._resumed
+        return _Position(self.epoch, (*self._resumed.legs, fresh))
+
+    def _line(self, position: _Position) -> Pieces:
+        """What the last leg divides among its ranks."""
+        key = derive_key(self.seed, position.epoch, _CHUNK_ORDER)
+        line = Pieces.shuffled(np.diff(self._groups.edges), key)
+        for number, leg in enumerate(position.legs[:-1]):
+            mixes = (
+                leg.mix(share, self._mixing_key(position, number, rank))
+                for rank, share in enumerate(line.shares(leg.ranks, range(leg.ranks)))
+            )
+            line = Pieces.joined([mix.left_after(leg.consumed) for mix in mixes])
+        return line
+
+    def _mixing_key(self, position: _Position, leg_number: int, rank: int) -> int:
+        return derive_key(self.seed, position.epoch, _MIXING, leg_number, rank)
+
+    def _mix(self, position: _Position, line: Pieces) -> Mix:
+        leg, rank = position.legs[-1], self.rank
+        (share,) = line.shares(leg.ranks, range(rank, rank + 1))
+        key = self._mixing_key(position, len(position.legs) - 1, rank)
+        return leg.mix(share, key)
+
+    def _blocks(self, position: _Position) -> Iterator[np.ndarray]:
+        groups, leg, line = self._groups, position.legs[-1], self._line(position)
+        mix = self._mix(position, line)
+        blocks = mix.positions(leg.consumed)
+        length = -(-int(line.count.sum()) // leg.ranks)
+        if length > max(mix.size, leg.consumed):
+            # The padding repeats a sample of the last chunk, which is still in the cache.
+            last = mix.pieces if mix.size else line
+            blocks = itertools.chain(blocks, [(last.chunk[-1:], last.first[-1:])])
+        sizes = np.diff(groups.edges)
+        key = derive_key(self.seed, position.epoch, _SAMPLE_ORDER)
+        for chunks, positions in blocks:
+            yield groups.samples(chunks, offsets_in_chunks(chunks, positions, sizes, key))
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but is {value!r}.")
+    return operator.index(value)
+
+
+def _optional(name: str, value: Any, *, minimum: int) -> int | None:
+    if value is None:
+        return None
+    if _integer(name, value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but is {value}.")
+    return operator.index(value)
+
+
+def _shards_itself(sampler: Any, splits_batches: bool, has_mesh: bool) -> bool:
+    """Whether accelerate must leave it whole. Or all but 1/N of the data would be dropped."""
+    if not isinstance(sampler, ChunkShuffleSampler):
+        return False
+    if sampler._num_replicas is None and (splits_batches or has_mesh):
+        # Only accelerate knows which processes must see the same batch, so it gets every sample.
+        sampler._num_replicas, sampler._rank = 1, 0
+    if splits_batches and sampler.num_replicas > 1:
+        raise ValueError(
+            "With split_batches or dispatch_batches, accelerate divides each batch itself, but "
+            f"this ChunkShuffleSampler has num_replicas={sampler.num_replicas}. Leave that unset."
+        )
+    return sampler.num_replicas > 1

@@ -1,0 +1,97 @@
+"""Tells the cache which samples a sampler will give next."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fastloader.indices import as_indices
+from fastloader.readers import Reader
+from fastloader.sampling.chunking import chunkings_of
+from fastloader.wrappers import Nest, unwrap
+
+Tickets = list[tuple[Reader, Any, int]]  # Whose samples, who was told of them, and the number.
+# Tickets of passes that ended. Their last batches were still being read then.
+_left_over: weakref.WeakKeyDictionary[Reader, list[tuple[Any, int]]] = weakref.WeakKeyDictionary()
+
+
+def _announce(nest: Nest, readers: dict[int, list[Reader]], indices: np.ndarray) -> Tickets:
+    tickets = []
+    # It is for the reader of a bad index or file to raise the error, at its turn.
+    with suppress(OSError, LookupError, TypeError, ValueError):
+        for leaf, rows, _ in nest.split(indices):
+            for reader in readers[id(leaf)]:
+                user = reader._chunk_user()
+                tickets.append((reader, user, user.announce(as_indices(rows, len(leaf)))))
+    return tickets
+
+
+def _retire(tickets: Iterable[tuple[Any, ...]]) -> None:
+    for *_, user, number in tickets:
+        user.retire(number)
+
+
+def _slices(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    for block in blocks:
+        yield from (block[first : first + size] for first in range(0, len(block), size))
+
+
+def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
+    """Yield the indices in `blocks`, and tell the cache of them about one budget before.
+
+    The cache then decodes chunks as room frees up, and keeps each until its last use.
+    """
+    nest = unwrap(dataset)
+    found = {
+        id(leaf): {r: c for r, c in chunkings_of(leaf).items() if c.is_decoded and r is leaf}
+        for leaf in nest.leaves()
+    }
+    readers = {leaf: list(some) for leaf, some in found.items()}
+    chunkings = [chunking for some in found.values() for chunking in some.values()]
+    for reader in itertools.chain(*readers.values()):
+        _retire(_left_over.pop(reader, []))
+    if not chunkings:
+        for block in _slices(blocks, 1 << 16):
+            yield from block.tolist()
+        return
+
+    held_groups = max(c.budget_bytes // max(1, c.chunk_bytes) + 1 for c in chunkings)
+    group_samples = max(int(c.starts[-1]) // max(1, len(c.starts) - 1) + 1 for c in chunkings)
+    horizon = min(held_groups * group_samples, 1 << 22)
+    # Large enough that a chunk is announced for many samples at a time, and small enough that
+    # chunks of different datasets are announced nearly in the order of need.
+    step = min(max(16 * held_groups, 256 if len(readers) > 1 else 4096), 1 << 16)
+    in_flight = 1 << 16  # More samples than workers are behind the sampler.
+
+    upcoming = _slices(blocks, step)
+    ahead: deque[np.ndarray] = deque()
+    announced: deque[tuple[int, Tickets]] = deque()
+    yielded_count = announced_count = 0
+    try:
+        while True:
+            # The distance grows over the first steps, so that the first batch need not wait.
+            distance = min(horizon, 8 * (step + yielded_count)) + step
+            while announced_count < yielded_count + distance:
+                if (indices := next(upcoming, None)) is None:
+                    break
+                announced_count += len(indices)
+                announced.append((announced_count, _announce(nest, readers, indices)))
+                ahead.append(indices)
+            if not ahead:
+                break
+            yielded_count += len(ahead[0])
+            yield from ahead.popleft().tolist()
+            while announced and announced[0][0] < yielded_count - in_flight:
+                _retire(announced.popleft()[1])
+        while announced:
+            for reader, user, number in announced.popleft()[1]:
+                _left_over.setdefault(reader, []).append((user, number))
+    finally:
+        for _, tickets in announced:
+            _retire(tickets)
