@@ -406,7 +406,9 @@ class Operation:
     pass
 
 class ConvertOperation(Operation):
-    def __init__(self, input: Element, conversion: Conversion, shape: Sequence[int]) -> None: ...
+    def __init__(
+        self, input: Element, conversion: Conversion, shape: Sequence[int], channel_axis: int = -1
+    ) -> None: ...
 
 class Chain:
     def __init__(self, input_bytes: int, operations: Sequence[Operation]) -> None: ...
@@ -558,6 +560,17 @@ class MdsShard(RecordShard):
         self, file: ShardFile, records: int, raw_bytes: int, codec: Codec | None, stored_bytes: int
     ) -> None: ...
 
+class TableShard(RecordShard):
+    def __init__(
+        self,
+        file: ShardFile,
+        spans: object,
+        text: object,
+        raw_bytes: int,
+        codec: Codec | None,
+        stored_bytes: int,
+    ) -> None: ...
+
 class ArrayRecordShard(RecordShard):
     def __init__(self, file: ShardFile, index: ArrayRecordIndex) -> None: ...
 
@@ -588,7 +601,7 @@ class RecordReader:
     def read(self, indices: Sequence[int], seed: int) -> list: ...
 
 class RecordField:
-    def __init__(self, dtype: str, shape: Sequence[int], chain: Chain) -> None: ...
+    def __init__(self, dtype: str, shape: Sequence[int], chain: Chain | None) -> None: ...
 
 class RecordSource(BatchSource):
     def __init__(self, reader: RecordReader, fields: Sequence[RecordField]) -> None: ...

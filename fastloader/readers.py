@@ -28,6 +28,12 @@ class Form(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Varying(NamedTuple):
+    """A field of bytes, as many as each sample has. A batch has a list of them."""
+
+    decode: Callable[[bytes], Any] | None = None
+
+
 class Reader:
     """Reads through the extension."""
 
@@ -51,7 +57,7 @@ class NativePlan:
     """All that the native lane needs to make a dataset's batches."""
 
     source: _core.BatchSource
-    fields: list[Form]
+    fields: list[Form | Varying]
     length: int
     keys: int | tuple[Any, ...] | None  # None for an array, n for a tuple of n, or a dict's keys.
     remark: str = ""  # For stats().
@@ -108,9 +114,9 @@ def plan_native(dataset: object) -> NativePlan | str:
 def _plan_leaf(dataset: NativeDataset) -> NativePlan | str:
     base = next(kind for kind in type(dataset).__mro__ if kind.__module__.startswith("fastloader."))
     plan = override(dataset, base) or dataset._plan()
-    for dtype, _ in () if isinstance(plan, str) else plan.fields:
-        if dtype.kind not in "biufc" or dtype.char in "gG":
-            return f"torch has no tensors of {dtype}"
+    for form in () if isinstance(plan, str) else plan.fields:
+        if isinstance(form, Form) and (form.dtype.kind not in "biufc" or form.dtype.char in "gG"):
+            return f"torch has no tensors of {form.dtype}"
     return plan
 
 

@@ -97,6 +97,12 @@ void bind_shared(nb::module_& module) {
       .def_static("block_bytes", ChunkCache::block_bytes)
       .def("grow_budget", &ChunkCache::grow_budget, WithoutGil())
       .def_prop_ro("budget_bytes", &ChunkCache::budget_bytes);
+  // A thread of Python's that waits for a chunk still answers Ctrl-C.
+  ChunkCache::while_waiting = [] {
+    if (!PyGILState_GetThisThreadState()) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
   module.def("stop_reading_ahead", stop_reading_ahead, WithoutGil());
 }
 
@@ -124,7 +130,8 @@ void bind_operations(nb::module_& module) {
            "output"_a, "scale"_a, "offset"_a, "fill_nan"_a.none(), "channels_first"_a);
   nb::class_<Operation>(module, "Operation");
   nb::class_<ConvertOperation, Operation>(module, "ConvertOperation")
-      .def(nb::init<Element, Conversion, Integers>(), "input"_a, "conversion"_a, "shape"_a);
+      .def(nb::init<Element, Conversion, Integers, int>(), "input"_a, "conversion"_a, "shape"_a,
+           "channel_axis"_a = -1);
   nb::class_<Chain>(module, "Chain")
       .def(nb::init<std::size_t, std::vector<std::shared_ptr<const Operation>>>(), "input_bytes"_a,
            "operations"_a)

@@ -10,6 +10,7 @@
 #include "sources/records/array_record_shard.h"
 #include "sources/records/mds_shard.h"
 #include "sources/records/record_source.h"
+#include "sources/records/table_shard.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -130,6 +131,24 @@ void bind_shards(nb::module_& module) {
   nb::class_<MdsShard, Shard>(module, "MdsShard")
       .def(nb::init<ShardFile, std::uint32_t, std::uint32_t, std::optional<Codec>, std::uint64_t>(),
            "file"_a, "records"_a, "raw_bytes"_a, "codec"_a.none(), "stored_bytes"_a);
+  using Spans =
+      nb::ndarray<const std::uint64_t, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
+  using Text = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  nb::class_<TableShard, Shard>(module, "TableShard")
+      .def(
+          "__init__",
+          [](TableShard* self, const ShardFile& file, nb::handle spans, nb::handle text,
+             std::uint64_t raw_bytes, std::optional<Codec> codec, std::uint64_t stored_bytes) {
+            const auto numbers = nb::cast<Spans>(spans, false);
+            const auto letters = nb::cast<Text>(text, false);
+            FieldTable table{reinterpret_cast<const Span*>(numbers.data()),
+                             numbers.shape(0),
+                             numbers.shape(1),
+                             {reinterpret_cast<const std::byte*>(letters.data()), letters.size()},
+                             share(nb::make_tuple(spans, text))};
+            new (self) TableShard(file, std::move(table), raw_bytes, codec, stored_bytes);
+          },
+          "file"_a, "spans"_a, "text"_a, "raw_bytes"_a, "codec"_a.none(), "stored_bytes"_a);
   nb::class_<ArrayRecordShard, Shard>(module, "ArrayRecordShard")
       .def(nb::init<ShardFile, std::shared_ptr<ArrayRecordIndex>>(), "file"_a, "index"_a);
 }
@@ -151,7 +170,8 @@ void bind_reader(nb::module_& module) {
       .def("grouping", &RecordReader::grouping)
       .def("read", &read_records, "indices"_a, "seed"_a);
   nb::class_<RecordField>(module, "RecordField")
-      .def(nb::init<std::string, Integers, Chain>(), "dtype"_a, "shape"_a, "chain"_a);
+      .def(nb::init<std::string, Integers, std::optional<Chain>>(), "dtype"_a, "shape"_a,
+           "chain"_a.none());
   nb::class_<RecordSource, BatchSource>(module, "RecordSource")
       .def(nb::init<std::shared_ptr<RecordReader>, std::vector<RecordField>>(), "reader"_a,
            "fields"_a);

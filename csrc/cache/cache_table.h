@@ -28,7 +28,7 @@ class CacheTable {
     std::uint64_t ticket;
     // Its place in the order of first need, from its announcement until its first use. Else 0.
     std::uint64_t turn;
-    double last_used_s;
+    double last_used_s, filled_since_s;
     std::uint32_t uses, pins;
     Index next_in_bucket, previous, next;
     State state;

@@ -27,6 +27,9 @@ constexpr double kAnyTime = std::numeric_limits<double>::infinity();
 // Room is worth waiting for about as long as decoding a displaced chunk again could take.
 double patience_s(std::size_t size_bytes) { return 0.05 + static_cast<double>(size_bytes) / 100e6; }
 
+// Far more than reading and decoding take, even over a network.
+double longest_fill_s(std::size_t size_bytes) { return 5 + static_cast<double>(size_bytes) / 2e6; }
+
 }  // namespace
 
 // A mutex for several processes that outlives its holder.
@@ -150,16 +153,25 @@ ChunkCache::Lease ChunkCache::private_lease(std::size_t size_bytes) {
 }
 
 ChunkCache::Lease ChunkCache::lease_to_fill(std::uint32_t pin, std::size_t size_bytes, Lock& lock) {
-  Lease filling = lease(pin);
-  filling.must_fill_ = true;
   auto& touched_bytes = table_->header().touched_bytes;
   const std::uint64_t offset = table_->pinned_by(pin).offset, end = offset + size_bytes;
   const std::uint64_t fresh = std::clamp(touched_bytes, offset, end);
+  // Under the lock, so that no memory counts as touched that a failure or a death left a hole.
+  try {
+    if (touched_bytes < end) {
+      os::reserve(block_->file(), table_->arena_offset() + touched_bytes, end - touched_bytes);
+    }
+  } catch (const std::system_error&) {
+    table_->unpin(pin);
+    throw;
+  }
   touched_bytes = std::max(touched_bytes, end);
+  table_->pinned_by(pin).filled_since_s = os::monotonic_s();
+  Lease filling = lease(pin);
+  filling.must_fill_ = true;
   lock.unlock();
   if (fresh < end) {
     const std::size_t start = table_->arena_offset() + fresh;
-    os::reserve(block_->file(), start, end - fresh);
     const std::size_t lead = start % os::page_bytes();
     block_->mapping().prefault(start - lead, lead + end - fresh);
   }
@@ -167,7 +179,7 @@ ChunkCache::Lease ChunkCache::lease_to_fill(std::uint32_t pin, std::size_t size_
 }
 
 ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode mode,
-                                      bool* no_room) {
+                                      bool* no_room, const std::atomic<bool>* cancelled) {
   const bool is_ahead = mode == Mode::kAhead || mode == Mode::kExpected;
   const bool may_wait = mode == Mode::kIfIdle || mode == Mode::kWait;
   const auto without_room = [&] {
@@ -196,7 +208,12 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
       header.last_reap_s = now_s;
       if (table_->reap()) continue;
     }
-    if (!table_->can_pin()) return without_room();
+    // Whoever is at it may have been stopped, or be stuck on a drive that this reader can do
+    // without.
+    const bool is_overdue =
+        state == State::kFilling &&
+        now_s > table_->entry(index).filled_since_s + longest_fill_s(size_bytes);
+    if (is_overdue || !table_->can_pin()) return without_room();
 
     if (!is_taken) {
       const bool stalled = !is_ahead && now_s > header.last_progress_s + kStalledS;
@@ -207,6 +224,8 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
       if (!index && turn) index = table_->place(key, size_bytes, {false, used_before_s, turn});
       if (!index && !may_wait) return without_room();
       if (give_up_s == 0) give_up_s = now_s + patience_s(size_bytes) + (turn ? kLaggardS : 0);
+      // For as long as that worker gets on, however slowly.
+      if (turn) give_up_s = std::max(give_up_s, header.last_progress_s + kLaggardS);
       if (!index && (now_s > give_up_s || now_s < header.impatient_until_s)) {
         // More is in use than the budget holds, and waiting does not help for now.
         if (now_s > give_up_s)
@@ -222,6 +241,8 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
     }
     lock.unlock();
     wait_for_change(seen, kLivenessCheckS);
+    if (is_set(cancelled)) return {};
+    if (while_waiting) while_waiting();
   }
 }
 

@@ -1,6 +1,7 @@
 // Decoded chunks in shared memory, within one budget for every thread and process that maps it.
 //
-// The first reader to ask for a key gets a lease to fill; others wait or come back. A lease pins
+// The first reader to ask for a key gets a lease to fill; others come back, or wait until that
+// is overdue and then decode the chunk for themselves. A lease pins
 // its entry and records the process, so whatever a dead reader held is taken back by the next one
 // that it is in the way of. Entries leave oldest first, but those with announced uses leave last:
 // only for a chunk that was announced before them, or when nothing else makes room.
@@ -62,7 +63,7 @@ class ChunkCache {
     kIfReady,   // Only a chunk that is there already.
     kIfRoom,    // Or one to fill, if nobody else is at it and there is room. Never waits.
     kIfIdle,    // Or one to fill, if nobody else is at it. May wait a little for room.
-    kWait,      // Always gives a lease. Hold no other lease that is still to be filled.
+    kWait,      // A lease unless cancelled. Hold no other that is still to be filled.
     kAhead,     // Only one to fill, and only in room that nobody has announced a use for.
     kExpected,  // Like kAhead, while the chunk itself has announced uses.
   };
@@ -79,7 +80,10 @@ class ChunkCache {
   std::size_t budget_bytes() const;
 
   // A key always goes with the same size. `no_room` tells why a lease is empty.
-  Lease acquire(CacheKey key, std::size_t size_bytes, Mode mode, bool* no_room = nullptr);
+  Lease acquire(CacheKey key, std::size_t size_bytes, Mode mode, bool* no_room = nullptr,
+                const std::atomic<bool>* cancelled = nullptr);
+  // Called every so often by a thread that waits in acquire(). It may throw. Set it only at load.
+  static inline void (*while_waiting)() = nullptr;
 
   // Announces that the chunk will be used `uses` more times. `ticket` names the announcement.
   void expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket);

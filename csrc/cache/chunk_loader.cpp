@@ -31,7 +31,8 @@ void Chunk::load(std::byte* into, Counters& counters) {
 }
 
 bool ChunkLoader::acquire(Need& need, Mode mode, bool* no_room) {
-  need.lease = cache_->acquire(need.chunk->key(), need.chunk->size_bytes(), mode, no_room);
+  need.lease =
+      cache_->acquire(need.chunk->key(), need.chunk->size_bytes(), mode, no_room, cancelled_);
   return static_cast<bool>(need.lease);
 }
 

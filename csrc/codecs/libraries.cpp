@@ -49,8 +49,15 @@ struct Libdeflate {
 
 std::atomic<const Libdeflate*> libdeflate{nullptr};
 
-using BrotliDecompress = int (*)(std::size_t, const std::byte*, std::size_t*, std::byte*);
-std::atomic<BrotliDecompress> brotli{nullptr};
+struct Brotli {
+  void* (*create)(void*, void*, void*);
+  void (*destroy)(void*);
+  int (*set_parameter)(void*, int parameter, std::uint32_t value);
+  int (*decompress)(void*, std::size_t*, const std::byte**, std::size_t*, std::byte**,
+                    std::size_t*);
+};
+
+std::atomic<const Brotli*> brotli{nullptr};
 
 template <class Function>
 bool find(const std::string& library, Function& function, const char* name) {
@@ -110,17 +117,28 @@ bool load_libdeflate(const std::string& library) {
 }
 
 bool load_brotli(const std::string& library) {
-  BrotliDecompress found = nullptr;
-  if (find(library, found, "BrotliDecoderDecompress")) brotli.store(found);
-  return found;
+  Brotli found{};
+  if (!brotli.load() && find(library, found.create, "BrotliDecoderCreateInstance") &&
+      find(library, found.destroy, "BrotliDecoderDestroyInstance") &&
+      find(library, found.set_parameter, "BrotliDecoderSetParameter") &&
+      find(library, found.decompress, "BrotliDecoderDecompressStream")) {
+    brotli.store(new Brotli(found));
+  }
+  return brotli.load() != nullptr;
 }
 
 std::size_t decode_brotli(ByteView input, std::byte* output, std::size_t capacity) {
-  constexpr int kSuccess = 1;
-  const auto decompress = brotli.load();
-  if (!decompress) throw NoDecoder("Brotli");
-  if (decompress(input.size, input.data, &capacity, output) != kSuccess) throw_damaged("Brotli");
-  return capacity;
+  constexpr int kSuccess = 1, kNeedsMoreOutput = 3, kLargeWindow = 1;
+  const auto* library = brotli.load();
+  if (!library) throw NoDecoder("Brotli");
+  const std::unique_ptr<void, void (*)(void*)> state(library->create({}, {}, {}), library->destroy);
+  if (!state) throw std::bad_alloc();
+  library->set_parameter(state.get(), kLargeWindow, 1);  // ArrayRecord's window_log above 24.
+  std::size_t room = capacity;
+  const int status = library->decompress(state.get(), &input.size, &input.data, &room, &output, {});
+  if (status == kNeedsMoreOutput) throw_too_long("Brotli");
+  if (status != kSuccess) throw_damaged("Brotli");
+  return capacity - room;
 }
 
 std::uint32_t crc32(ByteView bytes) {
@@ -235,7 +253,9 @@ std::size_t decode_blosc2_frame(ByteView input, std::byte* output, std::size_t c
   std::unique_ptr<blosc2_schunk, FreedBy<blosc2_schunk_free>> chunks(
       blosc2_schunk_from_buffer(frame, static_cast<std::int64_t>(input.size), false));
   if (!chunks || chunks->nchunks != 1) throw_damaged("Blosc2");
-  if (blosc2_meta_exists(chunks.get(), "b2nd") < 0) {
+  // "caterva" is the older name.
+  if (blosc2_meta_exists(chunks.get(), "b2nd") < 0 &&
+      blosc2_meta_exists(chunks.get(), "caterva") < 0) {
     const int size = blosc2_schunk_decompress_chunk(chunks.get(), 0, output, as_int(capacity));
     if (size < 0) throw_damaged("Blosc2", blosc2_error_string(size));
     return static_cast<std::size_t>(size);

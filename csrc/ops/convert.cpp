@@ -38,11 +38,14 @@ To same_bits(From value) {
 }
 
 float to_float(Half half) {
-  // Shifted into place, the value is off by the difference of the exponent biases.
-  const std::uint32_t magnitude = (half.bits & 0x7fffu) << 13;
-  const auto scaled = same_bits<std::uint32_t>(same_bits<float>(magnitude) * 0x1p112f);
-  const std::uint32_t not_finite = magnitude >= 0x0f800000 ? 0x7f800000 : 0;
-  return same_bits<float>(scaled | not_finite | (half.bits & 0x8000u) << 16);
+  // No step makes a denormal float, which torch.set_flush_denormal would turn into zero.
+  const std::uint32_t magnitude = half.bits & 0x7fffu;
+  const auto tiny =
+      same_bits<std::uint32_t>(static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24f);
+  const std::uint32_t bias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+  const std::uint32_t is_tiny = 0 - static_cast<std::uint32_t>(magnitude < 0x400);
+  const std::uint32_t bits = (tiny & is_tiny) | (((magnitude << 13) + (bias << 23)) & ~is_tiny);
+  return same_bits<float>(bits | (half.bits & 0x8000u) << 16);
 }
 
 Half to_half(double value) {
@@ -227,11 +230,6 @@ Converter::Converter(Element input, Conversion conversion, std::vector<std::int6
   if (conversion_.channels_first) {
     output_strides_.back() = static_cast<std::int64_t>(plane * output.size_bytes);
   }
-}
-
-void Converter::convert(const std::byte* from, std::byte* to) const {
-  copy({static_cast<int>(shape_.size()), shape_.data(), from, input_strides_.data(), to,
-        output_strides_.data(), 0});
 }
 
 void Converter::copy(const BoxCopy& box) const {

@@ -66,14 +66,13 @@ class Converter {
 
   std::size_t input_bytes() const { return elements_ * input_.size_bytes; }
   std::size_t output_bytes() const { return elements_ * conversion_.output.size_bytes; }
-  // For each stored axis, its stride in a converted sample.
+  // For each stored axis, its stride in a sample in C order, and in a converted one.
+  const std::vector<std::int64_t>& input_strides() const { return input_strides_; }
   const std::vector<std::int64_t>& output_strides() const { return output_strides_; }
   // Whether an element's bytes stay as they are.
   bool keeps_elements() const { return !computes_ && input_.swap_bytes == 0; }
   const Conversion& conversion() const { return conversion_; }
 
-  // Converts one whole sample that is stored in C order.
-  void convert(const std::byte* from, std::byte* to) const;
   void copy(const BoxCopy& box) const;
 
  private:

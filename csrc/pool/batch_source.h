@@ -9,6 +9,19 @@
 
 namespace fastloader {
 
+// What a field of varying size holds for each sample: where the arena has its bytes.
+struct VaryingValue {
+  std::uint64_t block, offset, size_bytes;
+};
+
+// Room that goes to the consumer with the batch. Threads may share one.
+class Arena {
+ public:
+  virtual ~Arena() = default;
+  // Writes a VaryingValue to `field`, and returns the room that it stands for.
+  virtual std::byte* allocate(std::size_t size_bytes, std::byte* field) = 0;
+};
+
 struct BatchRequest {
   std::vector<std::int64_t> indices;
   std::uint64_t pass_seed = 0;
@@ -16,6 +29,7 @@ struct BatchRequest {
   std::vector<std::byte*> outputs;
   // When this turns true, nobody wants the batch and fill() may return with it unfinished.
   const std::atomic<bool>* cancelled = nullptr;
+  Arena* arena = nullptr;
 };
 
 inline void check_index(std::int64_t index, std::int64_t length) {

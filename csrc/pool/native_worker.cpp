@@ -1,6 +1,43 @@
 #include "pool/native_worker.h"
 
+#include <algorithm>
+#include <deque>
+
 namespace fastloader {
+namespace {
+
+// Each block is twice the last, so that there are few, and batches of like size use like slots.
+class RingArena : public Arena {
+ public:
+  explicit RingArena(Port& port) : port_(port) {}
+
+  std::byte* allocate(std::size_t size_bytes, std::byte* field) override {
+    const std::lock_guard lock(mutex_);
+    if (blocks.empty() || size_bytes > block_bytes_ - used_bytes_) {
+      const bool is_large = block_bytes_ >= kLargeBytes && blocks.size() < kManyBlocks;
+      block_bytes_ = std::max(is_large ? kLargeBytes : 2 * block_bytes_, kSmallLeafBytes);
+      while (block_bytes_ < size_bytes) block_bytes_ *= 2;
+      blocks.push_back(port_.acquire(block_bytes_));
+      used_bytes_ = 0;
+    }
+    const VaryingValue value{blocks.size() - 1, used_bytes_, size_bytes};
+    std::memcpy(field, &value, sizeof value);
+    used_bytes_ += size_bytes;
+    return blocks.back().data() + value.offset;
+  }
+
+  std::deque<Lease> blocks;
+
+ private:
+  // From here on they stay as large, which wastes less, unless there get to be many.
+  static constexpr std::size_t kLargeBytes = 4 << 20, kManyBlocks = 64;
+
+  Port& port_;
+  std::mutex mutex_;
+  std::size_t block_bytes_ = 0, used_bytes_ = 0;
+};
+
+}  // namespace
 
 NativeWorker::NativeWorker(Port port, std::shared_ptr<SharedBatch> first_batch)
     : port_(std::move(port)),
@@ -55,6 +92,8 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
               request.indices.size() * sizeof(std::int64_t));
   request.pass_seed = pass_seed;
   request.cancelled = &port_.cancelled();
+  RingArena arena(port_);
+  request.arena = &arena;
 
   std::vector<Lease> large;
   std::vector<std::vector<std::byte>> small;
@@ -76,6 +115,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
   }
   std::vector<Lease*> slots;
   for (Lease& lease : large) slots.push_back(&lease);
+  for (Lease& lease : arena.blocks) slots.push_back(&lease);
   Header header{Kind::kBatch, task.header.position, 0, {}};
   header.timing.fetch_s = os::monotonic_s() - start_s;
   port_.send(header, body, slots);

@@ -1,7 +1,8 @@
 // A worker of the native lane: a thread that fills batches from a BatchSource, with no Python.
 //
 // A task's body is its int64 indices; a kBegin or kRewind carries the pass's seed as its position.
-// A batch has a slot for each large field, and the small fields end to end as its body.
+// A batch has a slot for each large field, then its arena's blocks, and the small fields end to end
+// as its body.
 #pragma once
 
 #include <memory>

@@ -16,7 +16,8 @@ void fill_slice(BatchSource& source, const BatchRequest& whole, std::size_t slic
   BatchRequest part{{whole.indices.begin() + first, whole.indices.begin() + end},
                     whole.pass_seed,
                     whole.outputs,
-                    whole.cancelled};
+                    whole.cancelled,
+                    whole.arena};
   const std::vector<std::size_t> field_bytes = source.field_bytes();
   for (std::size_t field = 0; field < field_bytes.size(); ++field) {
     part.outputs[field] += first * field_bytes[field];

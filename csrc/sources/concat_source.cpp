@@ -31,7 +31,7 @@ void ConcatSource::fill(const BatchRequest& request) {
   }
   for (const auto& [source, positions] : positions_by_source) {
     if (is_set(request.cancelled)) return;
-    BatchRequest part{{}, request.pass_seed, {}, request.cancelled};
+    BatchRequest part{{}, request.pass_seed, {}, request.cancelled, request.arena};
     for (const auto position : positions) {
       part.indices.push_back(request.indices[position] - (source ? ends_[source - 1] : 0));
     }

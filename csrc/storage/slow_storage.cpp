@@ -70,16 +70,25 @@ class SlowStorage::Memory {
     return entry->second.facts;
   }
 
-  void remember(const std::string& name, FileFacts facts, std::uint64_t generation) {
+  void remember(const std::string& name, FileFacts facts, std::uint64_t generation,
+                double asked_at_s = 0) {
     const std::lock_guard lock(mutex_);
-    entries_[name] = {facts, generation, os::monotonic_s()};
+    entries_[name] = {facts, generation, os::monotonic_s(), asked_at_s};
+  }
+
+  // Whether the question about `name` went out after the answer about `other` had come.
+  bool was_asked_after(const std::string& name, const std::string& other) {
+    const std::lock_guard lock(mutex_);
+    const auto one = entries_.find(name), earlier = entries_.find(other);
+    return one != entries_.end() && earlier != entries_.end() &&
+           one->second.asked_at_s > earlier->second.told_at_s;
   }
 
  private:
   struct Entry {
     FileFacts facts;
     std::uint64_t generation;
-    double told_at_s;
+    double told_at_s, asked_at_s;
   };
   std::mutex mutex_;
   std::unordered_map<std::string, Entry> entries_;
@@ -138,6 +147,14 @@ void SlowStorage::look_up(const std::string* const* names, std::size_t count) {
   const std::vector<FileFacts> facts = backend_->describe(unknown);
   for (std::size_t i = 0; i < unknown.size(); ++i)
     memory().remember(*unknown[i], facts.at(i), generation);
+}
+
+void SlowStorage::prove_absent(const std::string& name, const std::string& witness, Version known) {
+  if (!memory().was_asked_after(witness, name)) {
+    const double asked_at_s = os::monotonic_s();
+    memory().remember(witness, backend_->describe({&witness}).at(0), generation_, asked_at_s);
+  }
+  if (facts(witness).version != known) throw_changed(witness);
 }
 
 void SlowStorage::throw_changed(const std::string& name) {

@@ -55,6 +55,7 @@ class SlowStorage : public Storage {
   Version version(const std::string& name) override { return facts(name).version; }
   std::uint64_t file_bytes(const std::string& name, Version version) override;
   void look_up(const std::string* const* names, std::size_t count) override;
+  void prove_absent(const std::string& name, const std::string& witness, Version known) override;
   void read(Read* reads, std::size_t count) override;
   bool is_slow() const override { return true; }
 

@@ -46,6 +46,14 @@ class Storage {
   // Says whose versions will be asked next, so that a slow storage can find them out at once.
   virtual void look_up(const std::string* const* /*names*/, std::size_t /*count*/) {}
 
+  // `name` has no version. Throws unless `witness`, a file that must be there, has had its own
+  // since that was found out: a server that has locked us out, or a drive that is gone, has no file
+  // at all.
+  virtual void prove_absent(const std::string& /*name*/, const std::string& witness,
+                            Version known) {
+    if (version(witness) != known) throw file_changed("the store changed while it was read");
+  }
+
   // Does all the reads, in any order or at once. A file that ends too soon is a ReadError,
   // which only a slow storage gives the name of its file.
   virtual void read(Read* reads, std::size_t count) = 0;

@@ -18,7 +18,7 @@ import fastloader
 from fastloader.datasets.array import Array
 from fastloader.formats import detect
 from fastloader.formats.part import Part
-from fastloader.storage.stores import expand
+from fastloader.storage.names import expand
 
 _FUNCTION = re.compile(r"(?P<module>[\w.]+|[^:]+\.py):(?P<name>[\w.]+)")
 _MAX_OPEN_FILES = 256

@@ -17,8 +17,9 @@ from fastloader.readers import plan_native
 from fastloader.sampling.chunking import chunk_row_bytes
 from fastloader.sampling.shuffle_cost import WASTEFUL, shuffle_cost
 from fastloader.storage.cache import DEFAULT_BYTES
+from fastloader.storage.names import expand
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
-from fastloader.storage.stores import Store, expand
+from fastloader.storage.stores import Store
 
 _STEPS_WITHOUT_PROGRESS = 100
 _LEAST_CHUNKS_TO_MIX = 4

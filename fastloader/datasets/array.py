@@ -164,11 +164,15 @@ class Array(Reader):
         return np.asarray(self[...], dtype)
 
     def __repr__(self) -> str:
-        more = f" and {len(self._parts) - 1} more" if len(self._parts) > 1 else ""
         return (
             f"<fastloader.Array {self.dtype} {self.shape}, chunks={self.chunks}, "
-            f"native={self.native}: {self._parts[0].label}{more}>"
+            f"native={self.native}: {self._label}>"
         )
+
+    @property
+    def _label(self) -> str:
+        more = len(self._parts) - 1
+        return self._parts[0].label + (f" and {more} more" if more else "")
 
     def __getitem__(self, key: Any) -> Any:
         if (type(key) is int or isinstance(key, np.integer)) and self.shape and not self._is_direct:

@@ -12,7 +12,12 @@ import numpy as np
 from fastloader import _core
 from fastloader.datasets.array import Array, budget_of
 from fastloader.datasets.array import open as open_array
-from fastloader.datasets.operations import PYTHON_TRANSFORM, make_chain, split_transform
+from fastloader.datasets.operations import (
+    PYTHON_TRANSFORM,
+    is_operation,
+    make_chain,
+    split_transform,
+)
 from fastloader.formats.part import Shape
 from fastloader.indices import as_indices, in_range
 from fastloader.readers import Form, NativeDataset, NativePlan
@@ -48,31 +53,27 @@ class _Sampling:
         lengths = self.arrays[0].shape[:rank]
         if any(array.shape[:rank] != lengths or array.ndim < rank for array in self.arrays):
             shared = "length" if rank == 1 else f"first {rank} axes"
-            raise ValueError(
-                f"The arrays must all have the same {shared}, "
-                f"but their shapes are {', '.join(str(array.shape) for array in self.arrays)}."
-            )
+            found = ", ".join(f"{array.shape} for {array._label}" for array in self.arrays)
+            raise ValueError(f"The arrays must all have the same {shared}, but have {found}.")
         axes = list(zip(lengths, self.window, self.stride, strict=True))
         if has_window and any(window > length for length, window, _ in axes):
-            raise ValueError(
-                f"window={dataset.window} does not fit in an array of shape {self.arrays[0].shape}."
-            )
+            found = f"{self.arrays[0].shape}: {self.arrays[0]._label}"
+            raise ValueError(f"window={dataset.window} does not fit in an array of shape {found}.")
         self.counts = tuple((length - window) // stride + 1 for length, window, stride in axes)
         self.length = math.prod(self.counts)
 
         self.boxes = [(*self.window, *array.shape[rank:]) for array in self.arrays]
         self.shapes = [box if has_window else box[1:] for box in self.boxes]
-        numeric = [array.dtype.kind in "biufc" for array in self.arrays]
-        names = self.keys or range(len(self.arrays))
-        operations, self.transform = split_transform(
-            dataset.transform,
-            {
-                k: s if is_numeric else None
-                for k, s, is_numeric in zip(names, self.shapes, numeric, strict=True)
-            },
-        )
+        forms = list(map(Form, (array.dtype for array in self.arrays), self.shapes))
+        named = dict(zip(self.keys or range(len(forms)), forms, strict=True))
+        self.numeric_forms = {
+            key: form for key, form in named.items() if form.dtype.kind in "biufc"
+        }
+        shapes = {
+            key: form.shape if key in self.numeric_forms else None for key, form in named.items()
+        }
+        operations, self.transform = split_transform(dataset.transform, shapes)
         self.operations = list(operations.values())
-        forms = map(Form, (array.dtype for array in self.arrays), self.shapes)
         self.chains, self.fields = zip(*map(make_chain, self.operations, forms), strict=True)
         self.direct = [number for number, array in enumerate(self.arrays) if array._is_direct]
         self._counters = dataset._counters
@@ -152,6 +153,8 @@ class ArrayDataset(NativeDataset):
         self.window, self.stride, self.transform = window, stride, transform
         self._counters = SharedCounters()
         self._sampling: _Sampling | None = _Sampling(self)
+        if is_operation(transform):
+            transform._check_fields(self._sampling.numeric_forms)
 
     def _settings(self) -> tuple[Any, ...]:
         transform = self.transform

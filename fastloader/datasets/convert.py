@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -9,10 +11,12 @@ import numpy as np
 import torch
 
 from fastloader import _core
+from fastloader.compat.frames import users_stack_level
 from fastloader.datasets.operations import Operation, make_chain
 from fastloader.formats.part import Shape, element_of, native_order
 from fastloader.readers import Form
 
+_FACTORS = ("scale", "offset")
 Factors = float | tuple[float, ...] | None
 
 
@@ -50,6 +54,12 @@ def _to_factors(values: Any, argument: str) -> Factors:
     return float(array.item()) if array.size == 1 else tuple(array.ravel().tolist())
 
 
+def _axis_of(values: Any) -> int:
+    """Where NumPy would broadcast them, counted from the end."""
+    shape = np.shape(values.tolist() if hasattr(values, "tolist") else values)
+    return next((axis - len(shape) for axis, length in enumerate(shape) if length > 1), -1)
+
+
 class Convert(Operation):
     """A transform that keeps the native lane: `x.astype(dtype) * scale + offset`, and so on.
 
@@ -58,7 +68,8 @@ class Convert(Operation):
 
     Args:
         dtype: A NumPy or torch dtype. By default it stays, but scaled integers become float32.
-        scale: A number, or one for each channel. Channels are the last axis as it is stored.
+        scale: A number, or one for each channel. Channels are the last axis as it is stored,
+            or the one that NumPy would broadcast a shape such as (C, 1, 1) to.
         offset: Likewise. It is added after scaling.
         fill_nan: Takes the place of NaN in the result, so it is not scaled.
         channels_first: Move the last axis to the front, as from (H, W, C) to (C, H, W).
@@ -81,6 +92,7 @@ class Convert(Operation):
             "offset": _to_factors(offset, "offset"),
             "fill_nan": None if fill_nan is None else float(fill_nan),
             "channels_first": bool(channels_first),
+            "axes": {"scale": _axis_of(scale), "offset": _axis_of(offset)},
         }
 
     dtype = property(lambda self: self._settings["dtype"])
@@ -117,9 +129,7 @@ class Convert(Operation):
 
     def _bind(self, form: Form) -> tuple[list[_core.Operation], Form]:
         dtype, shape = form
-        scale, offset = (
-            _factors(name, self._settings[name], shape) for name in ("scale", "offset")
-        )
+        (scale, scale_axis), (offset, offset_axis) = (self._factors(n, shape) for n in _FACTORS)
         computes = scale or offset or self.dtype is not None or self.fill_nan is not None
         if computes and not _is_real(dtype):
             raise TypeError(
@@ -128,10 +138,49 @@ class Convert(Operation):
         output = native_order(dtype) if self.dtype is None else self.dtype
         if self.dtype is None and (scale or offset) and dtype.kind != "f":
             output = np.dtype(np.float32)
+        steps: list[_core.Operation] = []
+        if scale_axis and offset_axis and scale_axis != offset_axis:  # A step has one such axis.
+            work = np.dtype("f4" if output.kind == "f" and output.itemsize <= 4 else "f8")
+            scaling = _core.Conversion(element_of(work), scale, [], None, False)
+            steps.append(_core.ConvertOperation(element_of(dtype), scaling, shape, scale_axis))
+            dtype, scale = work, ()
         moves = self.channels_first and len(shape) > 1
-        conversion = _core.Conversion(element_of(output), scale, offset, self.fill_nan, moves)
-        step = _core.ConvertOperation(element_of(dtype), conversion, shape)
-        return [step], Form(output, (shape[-1], *shape[:-1]) if moves else shape)
+        rest = _core.Conversion(element_of(output), scale, offset, self.fill_nan, moves)
+        steps.append(
+            _core.ConvertOperation(element_of(dtype), rest, shape, offset_axis or scale_axis or -1)
+        )
+        return steps, Form(output, (shape[-1], *shape[:-1]) if moves else shape)
+
+    def _factors(self, name: str, shape: Shape) -> tuple[tuple[float, ...], int | None]:
+        """With the axis, counted from the end, along which they differ."""
+        values = self._settings[name]
+        if not isinstance(values, tuple):
+            return () if values is None else (values,), None
+        # A shape of (C, 1, 1) also suits channels that are stored last, and will be first.
+        for axis in (self._axis(name), -1):
+            if len(shape) >= -axis and shape[axis] == len(values):
+                return values, axis
+        where = "the last axis" if self._axis(name) == -1 else f"axis {self._axis(name)}"
+        raise ValueError(
+            f"Convert has {len(values)} values in {name}, one for each channel on {where}, but a "
+            f"sample has shape {shape}."
+        )
+
+    def _axis(self, name: str) -> int:
+        return self._settings.get("axes", {}).get(name, -1)
+
+    def _check_fields(self, forms: Mapping[Any, Form]) -> None:
+        chosen = {key: forms[key] for key in self._fields({k: f.shape for k, f in forms.items()})}
+        if not chosen or (self.scale is None and self.offset is None):
+            return
+        largest = max(chosen.values(), key=lambda form: (len(form.shape), math.prod(form.shape)))
+        for key, (dtype, shape) in chosen.items():
+            if dtype.kind in "biu" and (len(shape), dtype) != (len(largest.shape), largest.dtype):
+                return warnings.warn(
+                    f"{self!r} also scales the field {key!r}, {dtype} {shape}, as it does each "
+                    "that has an axis. For labels, pass a tuple or dict with None for them.",
+                    stacklevel=users_stack_level(),
+                )
 
     def _fields(self, shapes: Mapping[Any, Shape | None]) -> set[Hashable]:
         with_axes = {key for key, shape in shapes.items() if shape}
@@ -139,6 +188,9 @@ class Convert(Operation):
 
     def __repr__(self) -> str:
         settings = {**self._settings, "dtype": None if self.dtype is None else self.dtype.name}
+        settings.pop("axes", None)
+        for name in (name for name in _FACTORS if self._axis(name) < -1):
+            settings[name] = np.reshape(settings[name], (-1, *[1] * ~self._axis(name))).tolist()
         shown = (f"{k}={v!r}" for k, v in settings.items() if v is not None and v is not False)
         return f"Convert({', '.join(shown)})"
 
@@ -150,12 +202,3 @@ def _field_shape(value: Any) -> Shape | None:
     is_array = isinstance(value, np.ndarray | np.generic | torch.Tensor | int | float)
     is_text = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "biufc"
     return tuple(np.shape(value)) if is_array and not is_text else None
-
-
-def _factors(name: str, values: Factors, shape: Shape) -> tuple[float, ...]:
-    if isinstance(values, tuple) and shape[-1:] != (len(values),):
-        raise ValueError(
-            f"Convert has {len(values)} values in {name}, one for each channel on the last "
-            f"axis, but a sample has shape {shape}."
-        )
-    return () if values is None else values if isinstance(values, tuple) else (values,)

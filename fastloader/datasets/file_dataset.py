@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import operator
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from fastloader.formats.part import is_number, native_order
 from fastloader.indices import as_indices, in_range
 from fastloader.readers import Form, NativeDataset, NativePlan
 from fastloader.storage.counters import SharedCounters
-from fastloader.storage.stores import Store, expand, is_litter, is_location, natural_key
+from fastloader.storage.names import expand, is_litter, is_location, natural_key
+from fastloader.storage.stores import Store
 
 _PROBED_FILES = 8
 
@@ -34,7 +36,10 @@ class FileDataset(NativeDataset):
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, but got {transform!r}.")
         files = expand(paths)
-        if is_location(paths) and len(files) == 1 and files[0][0].kind(files[0][1]) == "folder":
+        kind = files[0][0].kind(files[0][1]) if is_location(paths) and len(files) == 1 else "file"
+        if kind is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), files[0][1])
+        if kind == "folder":
             store, folder = files[0]
             names = (
                 n for n in store.children(folder) if n.lower().endswith(".npy") and not is_litter(n)
@@ -70,7 +75,7 @@ class FileDataset(NativeDataset):
         plan = self._gathering()
         transform = self.transform
         if isinstance(plan, NativePlan):
-            dtype, shape = plan.fields[0]
+            dtype, shape = cast(Form, plan.fields[0])
             batch = np.empty((len(indices), *shape), dtype)
             try:
                 plan.source.read(indices, [batch])  # type: ignore[attr-defined]

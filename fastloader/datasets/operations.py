@@ -24,6 +24,9 @@ class Operation:
         """Which it applies to, if it is given the whole sample. A shape of None is no number."""
         raise NotImplementedError
 
+    def _check_fields(self, forms: Mapping[Any, Form]) -> None:
+        """May warn, given the numeric fields of the whole sample that it was passed for."""
+
 
 def is_operation(transform: Any) -> bool:
     """A user's subclass is Python code."""

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
-from fastloader.datasets.record_samples import SampleMaker, Selection, is_plain_array
+from fastloader.datasets.record_samples import Column, SampleMaker, Selection, is_plain_array
 from fastloader.datasets.record_sources import ChangeWatch
 from fastloader.formats import codecs
 from fastloader.formats.record_file import RecordFile
+from fastloader.readers import Form, Varying
 from fastloader.sampling.chunking import Chunking
 from fastloader.storage.cache import DEFAULT_BYTES, Cache, default_cache
 from fastloader.storage.counters import SharedCounters
@@ -18,6 +19,12 @@ from fastloader.storage.shared_memory import is_pickling_for_worker
 
 # Without a Cache of the user's: enough to read in order while several workers cross a boundary.
 _DEFAULT_GROUPS = 4
+
+
+def _kind_of(column: Column) -> object:
+    """Whether arrays agree is seen record by record, but bytes do not tell what they stand for."""
+    is_bytes = column.encoding.layout is _core.ColumnEncoding.BYTES
+    return column.name, column.encoding if is_bytes else None
 
 
 class RecordFiles:
@@ -36,6 +43,9 @@ class RecordFiles:
         self._shards: list[tuple[str, int, SampleMaker]] = []
         makers: dict[Any, SampleMaker] = {}
         shards, self.size = [], 0
+        sources[0].check_columns(
+            [one for some in sources for one in some.shards], selection.columns
+        )
         for source in sources:
             index_name = os.fsencode(source.index_name)
             for shard in source.shards:
@@ -86,28 +96,33 @@ class RecordFiles:
         return Chunking(starts, *sizes, cache=self.cache)
 
     @cached_property
-    def stored_fields(self) -> dict[str, tuple[str, tuple[int, ...]]] | str:
-        """The dtype and shape of each value of the first record, or why they make no tensors."""
+    def stored_fields(self) -> dict[str, Form | Varying] | str:
+        """The form of each value of the first record, or why C++ cannot make batches of them."""
         if not self.size:
             return "the dataset is empty"
         columns = self.makers[0].columns
-        if len({tuple(column.name for column in maker.columns) for maker in self.makers}) > 1:
+        kinds = {tuple(map(_kind_of, maker.columns)) for maker in self.makers}
+        if len(kinds) > 1:
             return "the shards have different columns"
         for column in columns:
-            if column.encoding.layout is _core.ColumnEncoding.BYTES:
+            is_bytes = column.encoding.layout is _core.ColumnEncoding.BYTES
+            if is_bytes and not column.encoding.is_text_or_bytes:
                 return f"{column.description} is decoded in Python"
         try:
             ((_, (found, _, steps)),) = self.reader.read([0], 0)
         except (OSError, ValueError) as error:
             return f"the first record cannot be read ({error})"
-        fields = {}
+        fields: dict[str, Form | Varying] = {}
         for column, parts in zip(columns, found, strict=True):
+            if column.encoding.is_text_or_bytes:
+                fields[column.name] = Varying(column.encoding.finish)
+                continue
             if not is_plain_array(parts):
                 return f"{column.description} is a pickle that is loaded in Python"
             dtype = np.dtype(parts[1])
             if dtype.kind not in "biufc" or not dtype.isnative or dtype.char in "gG":
                 return f"{column.description} has the dtype {dtype}, which no tensor has"
-            fields[column.name] = parts[1], tuple(parts[2])
+            fields[column.name] = Form(dtype, tuple(parts[2]))
         if steps < 0 and any(column.window for column in columns):
             return "no column has an axis for random_window"
         return fields

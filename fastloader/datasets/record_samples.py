@@ -113,7 +113,7 @@ class SampleMaker:
         self._selection = selection
         self.is_dict = stored is not None
         try:
-            self.columns = self._mds_columns(stored) if stored else [self._only_column()]
+            self.columns = self._named_columns(stored) if stored else [self._only_column()]
         except ValueError as error:
             raise ValueError(f"Cannot read {source!r}: {error}.") from None
         self._longest_window = max(column.window for column in self.columns)
@@ -134,10 +134,10 @@ class SampleMaker:
         encoding = Encoding(ColumnEncoding.BARE_ARRAY, None, selection.dtype, selection.shape)
         return Column("", 0, encoding, window or 0)
 
-    def _mds_columns(self, stored: tuple[StoredColumn, ...]) -> list[Column]:
+    def _named_columns(self, stored: tuple[StoredColumn, ...]) -> list[Column]:
         selection, window = self._selection, self._selection.window
         if selection.dtype is not None:
-            raise ValueError("dtype and shape are for ArrayRecord; MDS columns have their own")
+            raise ValueError("dtype and shape are for ArrayRecord, and these records have columns")
         positions = {column.name: position for position, column in enumerate(stored)}
         names = selection.columns or tuple(positions)
         for name in (*names, *(window if isinstance(window, dict) else ())):
@@ -145,12 +145,12 @@ class SampleMaker:
                 raise ValueError(f"it has no column {name!r}, only {list(positions)}")
             if selection.columns is not None and name not in names:
                 raise ValueError(f"random_window names {name!r}, which columns= leaves out")
-        columns = [self._mds_column(stored[positions[name]], positions[name]) for name in names]
+        columns = [self._named_column(stored[positions[name]], positions[name]) for name in names]
         if window and not any(column.window for column in columns):
             raise ValueError(f"random_window needs an array column, and none of {names} is one")
         return columns
 
-    def _mds_column(self, stored: StoredColumn, position: int) -> Column:
+    def _named_column(self, stored: StoredColumn, position: int) -> Column:
         encoding, window = parse_encoding(stored.encoding), self._selection.window
         described = f"column {stored.name!r} has the encoding {stored.encoding!r}"
         if encoding is None:

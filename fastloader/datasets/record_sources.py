@@ -3,23 +3,22 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar
+import warnings
+from collections.abc import Iterable
+from typing import Any
 
 from fastloader import _core
-from fastloader.formats.mds import INDEX_NAME
-from fastloader.formats.record_file import RecordFile
-from fastloader.formats.registry import FORMAT_NAMES, NotRecords, read_record_file
+from fastloader.compat.frames import users_stack_level
+from fastloader.formats.mds import INDEX_NAME, MdsFolder
+from fastloader.formats.record_file import Opening, RecordFile
+from fastloader.formats.registry import FORMAT_NAMES, NotRecords, format_of, read_record_file
 from fastloader.storage.cache import Cache
-from fastloader.storage.stores import Store, expand, is_litter, is_location, natural_key
+from fastloader.storage.names import expand, is_litter, is_location, natural_key
+from fastloader.storage.stores import Store, each
 
-Place = tuple[Store, str]
-Result = TypeVar("Result")
+Found = tuple[Store, str, type[RecordFile]]
 
 _MAX_DEPTH = 4  # Of folders that are searched. It also ends a loop of links.
-_OPENING_THREADS = 32
 
 
 def open_sources(sources: Any, cache: Cache | None) -> list[RecordFile]:
@@ -31,13 +30,12 @@ def open_sources(sources: Any, cache: Cache | None) -> list[RecordFile]:
         raise kind(f"sources must be a path, a URL, a glob or a list of them, not {given!r:.200}.")
     if isinstance(sources, set | frozenset):  # Its order differs between processes.
         given.sort(key=lambda location: natural_key(os.fsdecode(location)))
-    opened = _each(partial(_open_given, cache=cache), expand(given, cache))
-    found = [source for some in opened for source in some]
-    examples = {source.format: source.index_name for source in reversed(found)}
+    found = [file for some in each(_find, expand(given, cache)) for file in some]
+    examples = {kind.format: name for _, name, kind in reversed(found)}
     if len(examples) > 1:
         mixed = " and ".join(f"{kind} ({name!r})" for kind, name in sorted(examples.items()))
         raise ValueError(f"One RecordDataset cannot mix {mixed}. Join two with ConcatDataset.")
-    return found
+    return _read_all(found, cache)
 
 
 class ChangeWatch:
@@ -53,7 +51,7 @@ class ChangeWatch:
 
     def reopen_changed(self, cache: Cache | None) -> list[RecordFile] | None:
         """All the sources as they are now, or None if no index has changed."""
-        changed: set[Place] = set()
+        changed: set[tuple[Store, str]] = set()
         for store, (names, versions) in self._known.items():
             store.refresh()
             if (now := _core.versions(store.core, names)) != versions:
@@ -61,41 +59,35 @@ class ChangeWatch:
                 changed.update((store, os.fsdecode(name)) for name, a, b in files if a != b)
         if not changed:
             return None
-        reopened = dict(
-            zip(changed, _each(partial(read_record_file, cache=cache), list(changed)), strict=True)
-        )
+        found = [(*place, type(self._sources[0])) for place in changed]
+        reopened = dict(zip(changed, _read_all(found, cache), strict=True))
         return [reopened.get((old.store, old.index_name), old) for old in self._sources]
 
 
-def _each(function: Callable[[Store, str], Result], places: Sequence[Place]) -> list[Result]:
-    if len(places) < 2 or all(store.is_local for store, _ in places):
-        return [function(*place) for place in places]
-    threads = ThreadPoolExecutor(_OPENING_THREADS)
-    try:
-        return list(threads.map(lambda place: function(*place), places))
-    finally:
-        threads.shutdown(cancel_futures=True)
+def _read_all(found: list[Found], cache: Cache | None) -> list[RecordFile]:
+    opening = Opening(cache, len(found))
+    return each(lambda store, name, kind: read_record_file(kind, store, name, opening), found)
 
 
-def _open_given(store: Store, name: str, cache: Cache | None) -> list[RecordFile]:
+def _find(store: Store, name: str) -> list[Found]:
     # Asking a server for the index at once saves asking it what the name is.
     is_bare = not store.is_local and "." not in name.rpartition("/")[2]
     kind = "folder" if is_bare and _has_index(store, name) else store.kind(name)
     if kind is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     if kind == "file":
-        return [read_record_file(store, name, cache)]
-    if found := _open_folder(store, name, cache, 0):
-        return found
+        return [(store, name, format_of(store, name))]
+    if found := _find_in(store, name, 0):
+        return [file for file in found if not file[2].is_archive] or found
     raise FileNotFoundError(
         f"Cannot read {name!r}: the folder has no {INDEX_NAME} and no other file of a record "
         f"format ({FORMAT_NAMES})."
     )
 
 
-def _open_folder(store: Store, folder: str, cache: Cache | None, depth: int) -> list[RecordFile]:
+def _find_in(store: Store, folder: str, depth: int) -> list[Found]:
     if _has_index(store, folder):
-        return [read_record_file(store, f"{folder}/{INDEX_NAME}", cache)]
+        return [(store, f"{folder}/{INDEX_NAME}", MdsFolder)]
     children = [child for child in store.children(folder) if not is_litter(child)]
     if any(re.match(r"shard\.\d+\.mds", child) for child in children):
         raise FileNotFoundError(
@@ -103,18 +95,22 @@ def _open_folder(store: Store, folder: str, cache: Cache | None, depth: int) -> 
             "that last, when it finishes."
         )
 
-    def open_child(store: Store, name: str) -> list[RecordFile]:
+    def find(store: Store, name: str) -> list[Found]:
         kind = store.kind(name)
-        if kind == "folder":
-            return _open_folder(store, name, cache, depth + 1) if depth < _MAX_DEPTH else []
+        if kind == "folder" and depth < _MAX_DEPTH:
+            return _find_in(store, name, depth + 1)
+        if kind != "file":
+            why = f"it is over {_MAX_DEPTH} folders down" if kind else "it is listed, but not there"
+            warnings.warn(f"{name!r} is left out: {why}.", stacklevel=users_stack_level())
+            return []
         try:
-            return [read_record_file(store, name, cache)] if kind else []
+            return [(store, name, format_of(store, name))]
         except NotRecords:
             return []
 
     places = [(store, f"{folder}/{child}") for child in sorted(children, key=natural_key)]
-    opened = _each(open_child, places) if depth == 0 else [open_child(*p) for p in places]
-    return [source for some in opened for source in some]
+    found = each(find, places) if depth == 0 else [find(*place) for place in places]
+    return [file for some in found for file in some]
 
 
 def _has_index(store: Store, folder: str) -> bool:

@@ -1,16 +1,16 @@
-"""A dataset over files of records: MDS and ArrayRecord."""
+"""A dataset over files of records: MDS, ArrayRecord and tar."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastloader import _core, pass_seed
 from fastloader.datasets.convert import Convert
 from fastloader.datasets.operations import (
     PYTHON_TRANSFORM,
+    Operation,
     is_operation,
     make_chain,
     split_transform,
@@ -19,22 +19,23 @@ from fastloader.datasets.record_files import RecordFiles
 from fastloader.datasets.record_samples import Selection
 from fastloader.datasets.record_sources import open_sources
 from fastloader.datasets.reopening import reopening_on_change
-from fastloader.readers import Form, NativeDataset, NativePlan
+from fastloader.readers import Form, NativeDataset, NativePlan, Varying
 from fastloader.sampling.chunking import Chunking
 from fastloader.storage.cache import Cache, check_cache
 from fastloader.storage.counters import SharedCounters
 
 
 class RecordDataset(NativeDataset):
-    """The records of MDS folders or ArrayRecord files, read in place.
+    """The records of MDS folders, ArrayRecord files or WebDataset's tar shards, read in place.
 
     An MDS sample is a dict of its columns, with the values that mosaicml-streaming gives. An
-    ArrayRecord sample is bytes, or an array if `dtype` is given.
+    ArrayRecord sample is bytes, or an array if `dtype` is given. A tar sample is a dict of bytes by
+    extension, and its `__key__`.
 
     Args:
-        sources: A path or URL, a glob, or a list of them. Each is an MDS folder, an ArrayRecord
-            file, or a folder that holds either.
-        columns: The MDS columns to read. By default, all.
+        sources: A path or URL, a glob, a range such as "{000..099}.tar", or a list of them. Each
+            is an MDS folder, an ArrayRecord or tar file, or a folder that holds those.
+        columns: The MDS columns or tar fields to read. By default, all.
         dtype, shape: Of the array that each ArrayRecord record holds in C order. One extent may be
             -1, and with no shape the array is flat.
         random_window: Take this many steps along axis 0 of every array column, from one random
@@ -43,7 +44,8 @@ class RecordDataset(NativeDataset):
         transform: Applied to each sample. A `Convert`, or a dict of them by column, keeps the
             native lane.
         allow_pickle: Load pickles other than plain NumPy arrays, which can run any code.
-        cache: Holds decompressed shards, and stages remote ones if it has a directory.
+        cache: Holds decompressed shards. With a directory, it stages remote ones, and keeps the
+            indexes of tar shards for later jobs.
     """
 
     _OWN_STATE = ("_selection", "_cache", "_counters", "_files")
@@ -69,6 +71,10 @@ class RecordDataset(NativeDataset):
         self._counters = SharedCounters()
         opened = open_sources(sources, cache)
         self._files = RecordFiles(opened, self._selection, self._counters, cache)
+        if isinstance(transform, Operation) and isinstance(
+            forms := self._files.stored_fields, dict
+        ):
+            transform._check_fields({k: v for k, v in forms.items() if isinstance(v, Form)})
         if isinstance(transform, Mapping):
             for maker in self._files.makers:
                 split_transform(transform, dict.fromkeys(column.name for column in maker.columns))
@@ -123,15 +129,24 @@ class RecordDataset(NativeDataset):
         stored = files.stored_fields
         if isinstance(stored, str):
             return stored
-        operations, _ = split_transform(self.transform, {k: v[1] for k, v in stored.items()})
-        fields, outputs = [], []
-        for name, (dtype, shape) in stored.items():
+        shapes = {name: form.shape if type(form) is Form else None for name, form in stored.items()}
+        operations, _ = split_transform(self.transform, shapes)
+        fields, outputs = [], list[Form | Varying]()
+        for name, form in stored.items():
+            if isinstance(form, Varying):
+                if operations[name]:
+                    return f"column {name!r} holds no numbers"
+                fields.append(_core.RecordField("", (), None))
+                outputs.append(form)
+                continue
             try:
-                chain, output = make_chain(operations[name], Form(np.dtype(dtype), shape))
+                chain, output = make_chain(operations[name], form)
             except (TypeError, ValueError) as error:  # The first sample raises it again.
                 return str(error)
-            fields.append(_core.RecordField(dtype, shape, chain))
+            fields.append(_core.RecordField(form.dtype.str, form.shape, chain))
             outputs.append(output)
+        if is_operation(self.transform) and not any(operations.values()):
+            return "the samples hold no numbers"
         keys = tuple(stored) if files.makers[0].is_dict else None
         remark = f"{files.codec_remark}, so Python's is called" if files.codec_remark else ""
         return NativePlan(

@@ -67,6 +67,7 @@ class PooledIterator(Iterator):
                 self._pool = None
             if resume or self._failure or not self._keeps_state():
                 self._release()
+                self._session.note_reads(loader)
             self._begin(loader, resume, next_pass_seed(self._progress.pass_seed))
         self._recorder.startup_s += perf_counter() - started
 

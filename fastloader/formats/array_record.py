@@ -4,8 +4,7 @@ import os
 from typing import NamedTuple
 
 from fastloader import _core
-from fastloader.formats.record_file import RecordFile
-from fastloader.storage.cache import Cache
+from fastloader.formats.record_file import Opening, RecordFile
 from fastloader.storage.stores import Store
 
 # The header of the first block of every Riegeli file.
@@ -37,7 +36,7 @@ class ArrayRecordFile(RecordFile):
         return start.startswith(_SIGNATURE)
 
     @classmethod
-    def read(cls, store: Store, name: str, version: int, cache: Cache | None) -> RecordFile:
+    def read(cls, store: Store, name: str, version: int, opening: Opening) -> RecordFile:
         with store.open(name) as file:
             start, size = file.read(_FIRST_CODEC_AT + 1), file.seek(0, os.SEEK_END)
         if not cls.has_signature(start):

@@ -7,6 +7,7 @@ import io
 import lzma
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import IO, Any, NamedTuple
@@ -16,6 +17,7 @@ from fastloader._core import Codec
 from fastloader.compat.frames import users_stack_level
 
 Stage = tuple[Codec, int]
+STREAM_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)  # Of damaged data, in `Known.open`.
 
 _DEFLATE = "libdeflate, from `pip install deflate`"
 _BLOSC = "the library of the blosc2 wheel, which was missing when fastloader was built"

@@ -5,13 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import sys
+import warnings
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastloader.compat.frames import users_stack_level
 from fastloader.formats import foreign, npy, zarr
 from fastloader.formats.part import MemoryPart, Part
-from fastloader.storage.stores import LocalStore, Store, expand, is_location, resolve
+from fastloader.storage.names import expand, is_location, resolve
+from fastloader.storage.stores import LocalStore, Store
 
 if TYPE_CHECKING:
     from fastloader.storage.cache import Cache
@@ -118,6 +121,18 @@ def _is_from(source: object, library: str) -> bool:
     return any(base.__module__.partition(".")[0] == library for base in type(source).__mro__)
 
 
+def _in_memory(values: np.ndarray) -> Part:
+    if values.ndim == 1 and len(values) and values.dtype.kind in "OSUT":
+        ends = values[0], values[-1]
+        if all(is_location(name) and os.path.exists(name) for name in ends):
+            warnings.warn(
+                f"This opens an array of text, and not the files that it names, such as "
+                f"{os.fsdecode(ends[0])!r}. To join those, pass list(...) of it.",
+                stacklevel=users_stack_level(),
+            )
+    return MemoryPart(values)
+
+
 def _open_object(
     source: Any, key: str | None, cache: Cache | None, local: LocalStore
 ) -> list[Part]:
@@ -141,9 +156,9 @@ def _open_object(
     if isinstance(source, np.ma.MaskedArray):
         raise TypeError("A masked array would lose its mask. Pass array.filled(value).")
     if isinstance(source, np.ndarray):
-        return [MemoryPart(source)]
+        return [_in_memory(source)]
     if _is_from(source, "pandas"):
-        return [MemoryPart(source.to_numpy())]
+        return [_in_memory(source.to_numpy())]
     if all(hasattr(source, name) for name in ("shape", "dtype", "__getitem__")):
         return foreign.from_sliceable(source)
     raise TypeError(

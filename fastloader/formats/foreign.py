@@ -9,8 +9,45 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats.part import MAX_CHUNK_BYTES, Box, MemoryPart, Part, Shape, choose_key
+from fastloader.formats.part import (
+    MAX_CHUNK_BYTES,
+    Box,
+    MemoryPart,
+    Part,
+    Shape,
+    choose_key,
+    native_order,
+)
 from fastloader.storage.counters import SharedCounters
+
+
+def _values(array: Any, box: Box, label: str) -> np.ndarray:
+    values = array[box]
+    if getattr(values, "__dask_graph__", lambda: None)() is not None:
+        # dask's pool of threads does not survive a fork, and the loader has its own workers.
+        values = values.compute(scheduler="synchronous")
+    if np.ma.is_masked(values):
+        if values.dtype.kind not in "fc":
+            raise ValueError(
+                f"Cannot read {label}: some of its {values.dtype} values are masked, and only "
+                "floats have NaN for that. Fill them first, or turn its masking off."
+            )
+        values = values.filled(np.nan)
+    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)  # SciPy's sparse.
+
+
+def _delivered_dtype(source: Any, label: str) -> np.dtype:
+    """An object's `dtype` may be the stored one, while slicing scales its values."""
+    try:
+        corner = source[tuple(slice(0, min(1, length)) for length in source.shape)]
+        corner = np.asarray(corner.toarray() if hasattr(corner, "toarray") else corner)
+    except (TypeError, IndexError, NotImplementedError) as error:
+        raise TypeError(f"Cannot open {label}: it cannot be sliced ({error}).") from error
+    if corner.ndim != len(source.shape):
+        raise TypeError(f"Cannot open {label}: slicing it does not give an array of its axes.")
+    # The length of text may differ between slices.
+    is_text = corner.dtype.kind in "SU" and np.dtype(source.dtype).kind == corner.dtype.kind
+    return np.dtype(source.dtype) if is_text else corner.dtype
 
 
 class ForeignPart(Part):
@@ -28,10 +65,14 @@ class ForeignPart(Part):
         obstacle: str,
         is_cached: bool = True,
         rows: range | None = None,
+        dtype: np.dtype | None = None,
     ) -> None:
         self.array, self.label, self.obstacle = array, label, obstacle
         self.format = type(array).__module__.partition(".")[0]
-        self.shape, self.dtype = tuple(array.shape), np.dtype(array.dtype)
+        self.shape, self.dtype = (
+            tuple(array.shape),
+            np.dtype(array.dtype if dtype is None else dtype),
+        )
         self._first_row = 0
         if rows is not None:
             self._first_row, self.shape = rows.start, (len(rows), *self.shape[1:])
@@ -51,11 +92,22 @@ class ForeignPart(Part):
     def read_box(self, box: Box) -> np.ndarray:
         if self._first_row:
             box = (slice(box[0].start + self._first_row, box[0].stop + self._first_row), *box[1:])
-        values = self.array[box]
-        if getattr(values, "__dask_graph__", lambda: None)() is not None:
-            # dask's pool of threads does not survive a fork, and the loader has its own workers.
-            values = values.compute(scheduler="synchronous")
-        return np.asarray(values)
+        values = _values(self.array, box, self.label)
+        if (wanted := tuple(part.stop - part.start for part in box)) != values.shape:
+            raise ValueError(f"Cannot read {self.label}: it gave {values.shape} for {wanted}.")
+        if native_order(values.dtype) == native_order(self.dtype):
+            return values
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = values.astype(self.dtype)
+            is_exact = (
+                (cast.astype(values.dtype) == values) | ((values != values) & (cast != cast))
+            ).all()
+        if not is_exact:
+            raise ValueError(
+                f"Cannot read {self.label}: it was opened as {self.dtype}, but gave values of "
+                f"{values.dtype} that this cannot hold."
+            )
+        return cast
 
     def begin_pass(self) -> None:
         self._generation.core.next_generation()
@@ -110,4 +162,5 @@ def from_sliceable(source: Any) -> list[Part]:
     blocks = getattr(source, "chunks", None)
     if blocks and all(isinstance(lengths, tuple) for lengths in blocks):
         return _parts_by_blocks(source, blocks, label, obstacle)
-    return [ForeignPart(source, label=label, chunks=None, obstacle=obstacle)]
+    dtype = _delivered_dtype(source, label)
+    return [ForeignPart(source, label=label, chunks=None, obstacle=obstacle, dtype=dtype)]

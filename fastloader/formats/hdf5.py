@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 import weakref
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -13,7 +14,8 @@ import h5py
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats import codecs
+from fastloader.compat.frames import users_stack_level
+from fastloader.formats import codecs, netcdf
 from fastloader.formats.hdf5_file import (
     LIBRARY_ERRORS,
     descriptor_of,
@@ -21,7 +23,9 @@ from fastloader.formats.hdf5_file import (
     find_dataset,
     keys_in,
     may_lead_outside,
+    missing_sources,
     opened_file,
+    uses_other_files,
 )
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
@@ -29,6 +33,8 @@ from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, on
 from fastloader.pass_hooks import at_pass_end
 from fastloader.storage.shared_memory import descriptor_allowance
 from fastloader.storage.stores import Locate, Store
+
+_SHORTER = "it is shorter than its unlimited dimension"
 
 
 def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
@@ -74,9 +80,13 @@ class Hdf5Part(_Described):
     """A dataset of a file that is opened by its name."""
 
     store: Store
+    _is_variable = True  # Whether it is read as NetCDF would, and not as h5py.
 
-    def __init__(self, dataset: Any, store: Store, name: str, version: int, by_path: bool) -> None:
+    def __init__(
+        self, dataset: Any, store: Store, name: str, version: int, by_path: bool, is_variable: bool
+    ) -> None:
         self.store, self.file, self.version = store, name, version
+        self._is_variable = is_variable
         self.key: str = dataset.name
         self.label = f"{self.key!r} in {name!r}"
         self._handle: tuple[int, Any] | None = None
@@ -84,6 +94,9 @@ class Hdf5Part(_Described):
         self.values: np.ndarray | None = None
         self._describe(dataset)
         self.is_decoded = bool(self.codecs)
+        if is_variable and (shape := netcdf.variable_shape(dataset)) != dataset.shape:
+            self.shape = shape + dataset.dtype.shape
+            self.obstacle = _SHORTER
         if by_path and not self.obstacle:
             self.obstacle = "its file is open for writing"
         self._by_path = store.is_local and (by_path or self.storage.uses_other_files)
@@ -131,17 +144,37 @@ class Hdf5Part(_Described):
         )
 
     def read_box(self, box: Box) -> np.ndarray:
+        try:
+            dataset = self._dataset(avoids_lock=False)
+            values: Any = _read(dataset, box, self.label)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+            values = dataset = None
+        if values is None:  # The user has one of its sources open with locking=False.
+            self.close()
+            dataset = self._dataset(avoids_lock=True)
+            values = _read(dataset, box, self.label)
+        wanted = tuple(part.stop - part.start for part in box)
+        if self.obstacle != _SHORTER or values.shape == wanted:
+            return values
+        padded = np.full(wanted, netcdf.fill_value(dataset), self.dtype)
+        padded[tuple(map(slice, values.shape))] = values
+        return padded
+
+    def _dataset(self, avoids_lock: bool) -> Any:
         handle = self._handle
         if handle is None or handle[0] != os.getpid():
             self._load_plugins()
             stack = ExitStack()
             with explained(self.label), stack:
-                opened, _ = stack.enter_context(opened_file(self.store, self.file, self._by_path))
+                opening = opened_file(self.store, self.file, self._by_path, avoids_lock)
+                opened, _ = stack.enter_context(opening)
                 dataset = opened[self.key]
                 weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
             handle = self._handle = (os.getpid(), dataset)
             _note_handle(self)
-        return _read(handle[1], box, self.label)
+        return handle[1]
 
     def close(self) -> None:
         self._handle = None  # The file closes when the last reader has let go of the dataset.
@@ -156,7 +189,7 @@ class Hdf5Part(_Described):
         return super().is_current()
 
     def reopen(self) -> Part:
-        return open_part(self.store, self.file, self.key)
+        return open_part(self.store, self.file, self.key, self._is_variable)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_handle": None}
@@ -187,7 +220,9 @@ def _close_here(stack: ExitStack, pid: int) -> None:
         stack.close()
 
 
-def open_part(store: Store, name: str, key: str | None, by_path: bool = False) -> Part:
+def open_part(
+    store: Store, name: str, key: str | None, is_variable: bool = True, by_path: bool = False
+) -> Part:
     key = key and key.strip("/")
     version = store.version(name)
     with ExitStack() as stack:
@@ -199,15 +234,32 @@ def open_part(store: Store, name: str, key: str | None, by_path: bool = False) -
         except (KeyError, OSError):
             if not (may_retry and key and may_lead_outside(opened, key)):
                 raise
-            return open_part(store, name, key, by_path=True)
+            return open_part(store, name, key, is_variable, by_path=True)
         if dataset.id.fileno != opened.id.fileno:  # Behind an external link.
             if may_retry:
-                return open_part(store, name, key, by_path=True)
+                return open_part(store, name, key, is_variable, by_path=True)
             if file is not None:
                 raise OSError(f"Cannot read {key!r} in {name!r}: it is a link to another file.")
-            return open_part(store, os.path.abspath(dataset.file.filename), dataset.name)
+            return open_part(
+                store, os.path.abspath(dataset.file.filename), dataset.name, is_variable
+            )
+        if file is not None and uses_other_files(dataset):
+            if may_retry:
+                return open_part(store, name, key, is_variable, by_path=True)
+            raise OSError(
+                f"Cannot read {dataset.name!r} in {name!r}: its values are in other files, which "
+                "HDF5 opens only by their paths. Open those, or copy them all to a disk."
+            )
         with explained(repr(name)):
-            return Hdf5Part(dataset, store, name, version, by_path=file is None)
+            part = Hdf5Part(dataset, store, name, version, file is None, is_variable)
+            missing = missing_sources(dataset)
+        if missing:
+            warnings.warn(
+                f"The virtual dataset {part.label} reads as its fill value where these sources are "
+                f"missing: {missing!r:.300}.",
+                stacklevel=users_stack_level(),
+            )
+        return part
 
 
 class OpenDatasetPart(_Described):
@@ -258,4 +310,4 @@ def from_object(source: Any, key: str | None, locate: Locate) -> Part:
         is_there = False
     if not is_there or dataset.name is None:
         return OpenDatasetPart(dataset, "its file is no longer at its path")
-    return open_part(*locate(file.filename), dataset.name)
+    return open_part(*locate(file.filename), dataset.name, is_variable=False)

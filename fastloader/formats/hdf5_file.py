@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import h5py
 
+from fastloader.formats import netcdf
 from fastloader.formats.part import choose_key
 from fastloader.storage.stores import Store
 
@@ -28,19 +30,26 @@ def explained(label: str) -> Iterator[None]:
         raise OSError(f"Cannot read {label}: {error}") from error
 
 
-def _open_by_path(path: str) -> Any:
-    # HDF5 refuses flags that differ from those of a handle that this process already has.
+def _open_by_path(path: str, avoids_lock: bool) -> Any:
+    # HDF5 refuses flags that differ from those of any handle on the file in this process, also one
+    # that comes later, or is on a virtual dataset's source. So h5py's own come first.
     errors = []
-    for options in ({"locking": False}, {}, {"swmr": True, "locking": False}, {"swmr": True}):
-        try:
-            return h5py.File(path, "r", **options)
-        except OSError as error:
-            errors.append(error)
+    locking: list[dict[str, Any]] = (
+        [{"locking": False}] if avoids_lock else [{}, {"locking": False}]
+    )
+    for swmr in (False, True):
+        for options in locking:
+            try:
+                return h5py.File(path, "r", swmr=swmr, **options)
+            except OSError as error:
+                errors.append(error)
     raise errors[0]
 
 
 @contextmanager
-def opened_file(store: Store, name: str, by_path: bool) -> Iterator[tuple[Any, IO[bytes] | None]]:
+def opened_file(
+    store: Store, name: str, by_path: bool, avoids_lock: bool = False
+) -> Iterator[tuple[Any, IO[bytes] | None]]:
     """The file in h5py, and its bytes unless it had to be opened by its path.
 
     Through a file object, HDF5 takes no lock, and shares no cached metadata with other handles
@@ -57,13 +66,7 @@ def opened_file(store: Store, name: str, by_path: bool) -> Iterator[tuple[Any, I
             else:
                 yield opened, file
                 return
-        yield stack.enter_context(_open_by_path(name)), None
-
-
-def _is_placeholder(dataset: Any) -> bool:
-    """NetCDF stores a dimension without coordinates as a dataset that holds nothing."""
-    name = dataset.attrs.get("NAME") if "NAME" in dataset.attrs else None
-    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
+        yield stack.enter_context(_open_by_path(name, avoids_lock)), None
 
 
 def keys_in(group: Any) -> list[str]:
@@ -80,7 +83,9 @@ def keys_in(group: Any) -> list[str]:
         return len(keys) >= MAX_LISTED_KEYS or None
 
     group.id.links.visit(note, info=True)
-    return keys if len(keys) > 1000 else [key for key in keys if not _is_placeholder(group[key])]
+    if len(keys) <= 1000:
+        keys = [key for key in keys if not netcdf.is_bare_dimension(group[key])]
+    return [key.replace(netcdf.RENAMED, "") for key in keys]
 
 
 def keys(store: Store, name: str) -> list[str]:
@@ -90,7 +95,7 @@ def keys(store: Store, name: str) -> list[str]:
 
 def find_dataset(opened: Any, key: str | None, name: str) -> Any:
     with explained(repr(name)):
-        found = opened.get(key or "/", None)
+        found = _variable(opened, key or "/")
         if isinstance(found, h5py.Dataset):
             return found
         is_group = isinstance(found, h5py.Group)
@@ -98,7 +103,37 @@ def find_dataset(opened: Any, key: str | None, name: str) -> Any:
         listed = [prefix + inner for inner in keys_in(found if is_group else opened)]
     chosen = choose_key(listed, None if is_group else key, name)
     with explained(repr(name)):
-        return opened[chosen]
+        return _variable(opened, chosen)
+
+
+def _variable(opened: Any, key: str) -> Any:
+    found = opened.get(key, None)
+    if found is not None and not (
+        isinstance(found, h5py.Dataset) and netcdf.is_bare_dimension(found)
+    ):
+        return found
+    group, slash, name = key.rpartition("/")
+    return opened.get(group + slash + netcdf.RENAMED + name, None)
+
+
+def uses_other_files(dataset: Any) -> bool:
+    """Ask before anything else: through a file object, even its shape may be wrong, or hang."""
+    properties = dataset.id.get_create_plist()
+    return properties.get_layout() == h5py.h5d.VIRTUAL or properties.get_external_count() > 0
+
+
+def missing_sources(dataset: Any) -> list[str]:
+    """Of a virtual dataset. HDF5 gives the fill value for them, in silence."""
+    if not dataset.is_virtual or os.environ.get("HDF5_VDS_PREFIX"):
+        return []
+    properties, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
+    names = {properties.get_virtual_filename(i) for i in range(properties.get_virtual_count())}
+
+    def is_found(name: str) -> bool:
+        tails = name, os.path.basename(name) if os.path.isabs(name) else name
+        return any(os.path.exists(os.path.join(base, t)) for base in (folder, "") for t in tails)
+
+    return sorted(name for name in names if "%" not in name and not is_found(name))
 
 
 def may_lead_outside(opened: Any, key: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastloader._core import Codec
 from fastloader.formats import codecs
+from fastloader.formats.hdf5_file import uses_other_files
 from fastloader.formats.hdf5_index import MAX_CHUNKS
 
 _BLOSC_SNAPPY = 3
@@ -35,7 +36,7 @@ def _ask_library(function: str, object_id: int) -> int | None:
     """Call a getter of HDF5 that h5py does not wrap."""
     answer = ctypes.c_uint()
     try:
-        call = getattr(ctypes.PyDLL(h5py.h5d.__file__), function)
+        call = getattr(ctypes.PyDLL(h5py.defs.__file__), function)
     except (OSError, AttributeError):
         return None
     with h5py._objects.phil:
@@ -65,6 +66,8 @@ def _chunking_obstacle(dataset: Any, properties: Any) -> str | None:
     # The index takes 16 bytes a chunk, so a small file must not be able to ask for gigabytes.
     if chunk_count > _SPARSE_CHUNKS and chunk_count > dataset.file.id.get_filesize() // 8:
         return f"most of its {chunk_count:,} chunks were never written"
+    if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < (1, 14, 4):
+        return "HDF5 before 1.14.4 lists chunks wrongly behind a user block"
     is_unlimited = [length is None for length in dataset.maxshape]
     grows_sideways = sum(is_unlimited) == 1 and not is_unlimited[0]
     index_type = _ask_library("H5Dget_chunk_index_type", dataset.id.id) if grows_sideways else 0
@@ -103,7 +106,7 @@ def storage_of(dataset: Any) -> Storage:
         else:
             storage.stages.insert(0, (codec, options[0] if codec is Codec.SHUFFLE else 0))
 
-    if dataset.is_virtual or properties.get_external_count():
+    if uses_other_files(dataset):
         storage.uses_other_files = True
         storage.obstacle = (
             f"it is {'a virtual dataset' if dataset.is_virtual else 'stored externally'}"

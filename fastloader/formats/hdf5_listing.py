@@ -71,7 +71,7 @@ def list_chunks(core: Any, dataset: Any, file: IO[bytes], table: np.ndarray) -> 
     state = FAILED
     try:
         filters = dataset.id.get_create_plist().get_nfilters()
-        library = os.fsencode(h5py.h5d.__file__)
+        library = os.fsencode(h5py.defs.__file__)  # In every build, this module links libhdf5.
         with h5py._objects.phil:
             is_listed = core.list_hdf5_chunks(
                 library, dataset.id.id, dataset.shape, dataset.chunks, filters, table

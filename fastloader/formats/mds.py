@@ -8,8 +8,7 @@ from urllib.parse import unquote
 
 from fastloader import _core
 from fastloader.formats.codecs import OF_RECORDS
-from fastloader.formats.record_file import RecordFile, StoredColumn
-from fastloader.storage.cache import Cache
+from fastloader.formats.record_file import Opening, RecordFile, StoredColumn
 from fastloader.storage.stores import Store
 
 INDEX_NAME = "index.json"
@@ -41,7 +40,7 @@ class MdsFolder(RecordFile):
     named_like = r"^index\.json$"
 
     @classmethod
-    def read(cls, store: Store, name: str, version: int, cache: Cache | None) -> RecordFile:
+    def read(cls, store: Store, name: str, version: int, opening: Opening) -> RecordFile:
         return cls(store, name, version, [*_shards(store, name)])
 
 

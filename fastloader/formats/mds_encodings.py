@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import re
 import struct
 from collections.abc import Callable
@@ -34,6 +35,12 @@ class Encoding:
         if self.layout is ColumnEncoding.BARE_ARRAY:
             return bool(self.shape)
         return self.layout is not ColumnEncoding.BYTES
+
+    @property
+    def is_text_or_bytes(self) -> bool:
+        """Which default_collate leaves in a list."""
+        is_bytes = self.layout is ColumnEncoding.BYTES
+        return is_bytes and self.finish in (None, bytes.decode, os.fsdecode)
 
     @property
     def fixed_bytes(self) -> int | None:
@@ -108,6 +115,7 @@ def _list_of(decode: Callable[[bytes], Any], count_at: int, data: bytes) -> list
 _DECODERS: dict[str, Callable[[bytes], Any] | None] = {
     "bytes": None,
     "str": bytes.decode,
+    "file name": os.fsdecode,  # Not MDS's: the key of a sample in a table.
     "str_int": lambda data: int(data.decode()),
     "str_float": lambda data: float(data.decode()),
     "str_decimal": lambda data: Decimal(data.decode()),

@@ -1,5 +1,9 @@
 """What every record format provides: shards that can tell where the fields of a record are."""
 
+import sys
+import threading
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -8,6 +12,8 @@ from fastloader.storage.cache import Cache
 from fastloader.storage.stores import Store
 
 START_BYTES = 512
+_QUIET_S = 3.0  # An opening that takes longer shows its progress.
+_LOG_EVERY_S = 30.0
 
 
 class StoredColumn(NamedTuple):
@@ -32,12 +38,52 @@ class Shard(Protocol):
     def open(self, file: _core.ShardFile) -> _core.RecordShard: ...
 
 
+class Opening:
+    """The opening of some files, by any number of threads."""
+
+    def __init__(self, cache: Cache | None, count: int) -> None:
+        self.cache = cache
+        self._count, self._done = count, 0
+        self._under_way: dict[str, float] = {}
+        self._started_s = time.monotonic()
+        self._due_s = self._started_s + _QUIET_S
+        self._has_shown = False
+        self._lock = threading.Lock()
+
+    def note_progress(self, name: str, share: float) -> None:
+        with self._lock:
+            self._under_way[name] = share
+            self._show(is_last=False)
+
+    def note_done(self, name: str) -> None:
+        with self._lock:
+            self._under_way.pop(name, None)
+            self._done += 1
+            self._show(is_last=self._done == self._count)
+
+    def _show(self, is_last: bool) -> None:
+        now_s = time.monotonic()
+        if sys.stderr is None or not (self._has_shown if is_last else now_s >= self._due_s):
+            return
+        is_live = sys.stderr.isatty()
+        self._has_shown, self._due_s = True, now_s + (0.5 if is_live else _LOG_EVERY_S)
+        share = (self._done + sum(self._under_way.values())) / self._count
+        line = (
+            f"fastloader: indexing records, {share:.0%} ({self._done:,} of {self._count:,} files) "
+            f"after {now_s - self._started_s:.0f} s"
+        )
+        print(line, end="\r" if is_live and not is_last else "\n", file=sys.stderr, flush=True)
+
+
 @dataclass(frozen=True)
 class RecordFile:
     """One version of a file that holds or lists shards. Each format has a subclass."""
 
     format: ClassVar[str]
     named_like: ClassVar[str]  # A pattern for the names that such files have as a rule.
+    # Such a file may only be a packed copy of its neighbours, so a folder's other formats come
+    # first.
+    is_archive: ClassVar[bool] = False
 
     store: Store
     index_name: str
@@ -50,5 +96,9 @@ class RecordFile:
         return False
 
     @classmethod
-    def read(cls, store: Store, name: str, version: int, cache: Cache | None) -> "RecordFile":
+    def read(cls, store: Store, name: str, version: int, opening: Opening) -> "RecordFile":
         raise NotImplementedError
+
+    @classmethod
+    def check_columns(cls, shards: Sequence[Shard], chosen: Sequence[str] | None) -> None:
+        """Given all the shards of a dataset. Raises ValueError if they do not go together."""

@@ -1,10 +1,10 @@
 """The record formats, and which of them a file is."""
 
 import re
+from contextlib import suppress
 
 from fastloader.formats import array_record, codecs, mds
-from fastloader.formats.record_file import START_BYTES, RecordFile
-from fastloader.storage.cache import Cache
+from fastloader.formats.record_file import START_BYTES, Opening, RecordFile
 from fastloader.storage.stores import Store
 
 RECORD_FORMATS: tuple[type[RecordFile], ...] = (
@@ -26,23 +26,42 @@ class NotRecords(ValueError):
     """Neither its name nor its first bytes are those of a record file."""
 
 
-def read_record_file(store: Store, name: str, cache: Cache | None) -> RecordFile:
-    codecs.load_libraries()
-    version, base = store.version(name), name.rpartition("/")[2]  # First, so that a change shows.
+def format_of(store: Store, name: str) -> type[RecordFile]:
+    base = name.rpartition("/")[2]
     if base == mds.INDEX_NAME:
-        return mds.MdsFolder.read(store, name, version, cache)
+        return mds.MdsFolder
     with store.open(name) as file:
         start = file.read(START_BYTES)
+    signed = [kind for kind in RECORD_FORMATS if kind.has_signature(start)]
     named = [kind for kind in RECORD_FORMATS if re.search(kind.named_like, base, re.IGNORECASE)]
-    kinds = [kind for kind in RECORD_FORMATS if kind.has_signature(start)]
-    other = next((what for sign, what in _OTHER_FORMATS.items() if start.startswith(sign)), None)
-    if kinds or (named and start and not other):
-        return (kinds or named)[0].read(store, name, version, cache)
-    if not start:
-        other = "empty. Even a file with no records is not, once its writer is closed"
-    elif ".mds" in base.lower():
-        other = other or "one shard of an MDS dataset. Give the folder that holds its index.json"
-    # A file that is named like one is not passed over because it is damaged.
-    raise (ValueError if named else NotRecords)(
-        f"Cannot read {name!r}: it is {other or f'of no record format ({FORMAT_NAMES})'}."
+    if signed or named:  # One that is damaged is not passed over.
+        return (signed or named)[0]
+    what = _what_else(start)
+    if not what and ".mds" in base.lower():
+        what = "one shard of an MDS dataset. Give the folder that holds its index.json"
+    raise NotRecords(
+        f"Cannot read {name!r}: it is {what or f'of no record format ({FORMAT_NAMES})'}."
     )
+
+
+def read_record_file(
+    kind: type[RecordFile], store: Store, name: str, opening: Opening
+) -> RecordFile:
+    codecs.load_libraries()
+    try:
+        file = kind.read(store, name, store.version(name), opening)
+    except (ConnectionError, TimeoutError):
+        raise
+    except (OSError, ValueError):
+        with suppress(OSError), store.open(name) as opened:
+            if what := _what_else(opened.read(START_BYTES)):
+                raise ValueError(f"Cannot read {name!r}: it is {what}.") from None
+        raise
+    opening.note_done(name)
+    return file
+
+
+def _what_else(start: bytes) -> str | None:
+    if not start:
+        return "empty. Even a file with no records is not, once its writer is closed"
+    return next((what for magic, what in _OTHER_FORMATS.items() if start.startswith(magic)), None)

@@ -15,7 +15,9 @@ from fastloader import _core
 from fastloader.formats import codecs, zarr_metadata
 from fastloader.formats.foreign import ForeignPart
 from fastloader.formats.part import Box, Part, choose_key, import_extra
-from fastloader.storage.stores import Locate, Store, is_litter, natural_key
+from fastloader.storage.names import is_litter, natural_key
+from fastloader.storage.secrets import masked
+from fastloader.storage.stores import Locate, Store
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 MAX_METADATA_BYTES = 64 << 20
@@ -38,7 +40,7 @@ def _parsing(file: str) -> Iterator[None]:
         OverflowError,
         RecursionError,
     ) as error:
-        cause = f"{type(error).__name__}: {error}"
+        cause = f"it has no entry {error}" if type(error) is KeyError else error
         raise OSError(f"Cannot read {file!r}: this Zarr metadata is damaged ({cause}).") from error
 
 
@@ -122,6 +124,24 @@ def open_part(store: Store, folder: str, key: str | None, root: Node | None = No
     return open_part(store, node.folder, choose_key(keys(node), None, node.folder))
 
 
+def _is_nested_unsaid(node: Node) -> bool:
+    """Before zarr 2.8 only the store's class knew that chunks are in folders, not the metadata."""
+    document = node.document
+    if document["zarr_format"] != 2 or document.get("dimension_separator"):
+        return False
+    if not isinstance(shape := document["shape"], list) or len(shape) < 2:
+        return False
+    first = ["0"] * len(shape)
+    for separator in "./":
+        if node.store.version(f"{node.folder}/{separator.join(first)}"):
+            return separator == "/"
+    try:
+        children = node.store.children(node.folder)
+    except (FileNotFoundError, PermissionError):  # A server need not list folders.
+        return False
+    return any(name.isdigit() and kind == "folder" for name, kind in children.items())
+
+
 class ZarrPart(Part):
     format = "Zarr"
     store: Store
@@ -134,12 +154,19 @@ class ZarrPart(Part):
             self.format = f"Zarr v{node.document['zarr_format']}"
             self.naming = zarr_metadata.naming(node.document)
             self.codecs = zarr_metadata.codec_names(node.document)
+            if is_nested_unsaid := _is_nested_unsaid(node):
+                self.naming.separator = "/"
             try:
                 self.metadata = zarr_metadata.parse(node.document)
                 self.obstacle = codecs.first_missing(codec for codec, _ in self.metadata.stages)
             except zarr_metadata.NotNative as reason:
                 self.obstacle = str(reason)
         if self.obstacle:
+            if is_nested_unsaid:
+                raise OSError(
+                    f"Cannot read {self.label}: its chunks are in folders, and zarr would not find "
+                    f'them. Add "dimension_separator": "/" to {node.file!r}.'
+                )
             array = self._library_array()
             shards = getattr(array, "shards", None) or ()
             self.metadata = zarr_metadata.Metadata(array.shape, array.chunks, np.dtype(array.dtype))
@@ -157,9 +184,14 @@ class ZarrPart(Part):
         if opened is None or opened[0] != os.getpid():
             zarr = import_extra("zarr", f"Reading {self.label} ({self.obstacle})")
             try:
-                opened = self._array = os.getpid(), zarr.open_array(self.folder, mode="r")
+                opened = self._array = (
+                    os.getpid(),
+                    zarr.open_array(self.store.address(self.folder), mode="r"),
+                )
             except Exception as error:
-                raise OSError(f"Cannot read {self.label}: zarr says: {error!r}") from error
+                raise OSError(
+                    f"Cannot read {self.label}: zarr says: {masked(repr(error))}"
+                ) from None
         return opened[1]
 
     def chunk_map(self) -> _core.ChunkMap:
@@ -186,7 +218,9 @@ class ZarrPart(Part):
             return np.asarray(array[box], self.dtype)
         except Exception as error:  # Each codec has errors of its own.
             first = tuple(part.start // n for part, n in zip(box, self.chunk_shape, strict=False))
-            raise OSError(f"Cannot read chunk {first} of {self.label}: {error!r}") from error
+            raise OSError(
+                f"Cannot read chunk {first} of {self.label}: {masked(repr(error))}"
+            ) from None
 
     def reopen(self) -> Part:
         return open_part(self.store, self.folder, None)
@@ -207,13 +241,14 @@ def from_object(source: Any, key: str | None, locate: Locate) -> Part:
         root = source.store.root
     elif kind in ("DirectoryStore", "NestedDirectoryStore") and source.chunk_store is source.store:
         root = source.store.path  # zarr 2.
-    if root is not None:
+    is_view = getattr(source, "is_view", False)  # zarr 2: other filters, or another dtype.
+    if root is not None and not is_view:
         return open_part(*locate(os.path.join(root, source.path)), None)
     is_in_memory = kind in ("MemoryStore", "KVStore")
     return ForeignPart(
         source,
         label=f"the zarr array {source.path!r} of a {kind}",
         chunks=source.chunks,
-        obstacle=f"it is in a {kind}, not a folder",
+        obstacle="it is a view" if is_view else f"it is in a {kind}, not a folder",
         is_cached=not is_in_memory,
     )

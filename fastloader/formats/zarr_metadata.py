@@ -48,11 +48,19 @@ class Metadata:
     index_has_checksum: bool = True
 
 
-def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
+def _one_of(choices: dict[Any, Any], entries: dict[str, Any], key: str, default: Any = None) -> Any:
+    value = entries.get(key) or default
+    if not isinstance(value, str | int) or value not in choices:
+        raise ValueError(f"its {key!r} is {entries.get(key)!r:.40}, not one of {list(choices)}")
+    return choices[value]
+
+
+def _lengths(entries: dict[str, Any], key: str, least: int, rank: int | None = None) -> Shape:
+    values = entries[key]
     if not isinstance(values, list) or not all(type(n) is int and n >= least for n in values):
-        raise ValueError(f"{values!r:.80} is not a shape")
+        raise ValueError(f"its {key!r} is {values!r:.80}, which is not a shape")
     if rank not in (None, len(values)):
-        raise ValueError(f"{values!r:.80} does not have {rank} axes")
+        raise ValueError(f"its {key!r} is {values!r:.80}, which does not have {rank} axes")
     return tuple(values)
 
 
@@ -63,6 +71,8 @@ def _named(entry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _fill_bytes(value: Any, dtype: np.dtype) -> bytes:
+    if dtype.kind in "mM" and value in (None, "NaT"):
+        return np.array("NaT", dtype).tobytes()
     if value is None:
         return bytes(dtype.itemsize)
     if dtype.kind == "c":
@@ -73,16 +83,16 @@ def _fill_bytes(value: Any, dtype: np.dtype) -> bytes:
         return np.array(int(value, 16), f"{dtype.byteorder}u{dtype.itemsize}").tobytes()
     if dtype.kind == "f" and value in ("NaN", "Infinity", "-Infinity"):
         value = float(value)
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float) or (dtype.kind != "f" and value % 1):
         raise NotNative(f"its fill value {value!r:.40} is unusual")
     with np.errstate(over="ignore"):
         return np.array(value, dtype).tobytes()
 
 
-def _stage(name: str, options: dict[str, Any]) -> Stage:
+def _stage(name: str, options: dict[str, Any], item_bytes: int) -> Stage:
     name = name.removeprefix("numcodecs.")
     codec = OF_ZARR.get(name)
-    element_bytes = options.get("elementsize", 4) if codec is Codec.SHUFFLE else 0
+    element_bytes = options.get("elementsize", item_bytes) if codec is Codec.SHUFFLE else 0
     is_usual = options.get("cname") != "snappy" and options.get("location") in (None, "end")
     if codec is None or not is_usual or element_bytes not in range(1 << 20):
         raise NotNative(f"the codec {name} has no native decoder")
@@ -96,9 +106,9 @@ def _v2_codecs(document: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _parse_v2(document: dict[str, Any]) -> Metadata:
-    shape = _lengths(document["shape"], 0)
+    shape = _lengths(document, "shape", 0)
     chunks = tuple(
-        max(1, n) for n in _lengths(document["chunks"], 1 if all(shape) else 0, len(shape))
+        max(1, n) for n in _lengths(document, "chunks", 1 if all(shape) else 0, len(shape))
     )
     dtype = np.dtype(document["dtype"]) if isinstance(document["dtype"], str) else None
     if dtype is None or not is_number(dtype):
@@ -109,13 +119,13 @@ def _parse_v2(document: dict[str, Any]) -> Metadata:
         chunks,
         dtype,
         _fill_bytes(document.get("fill_value"), dtype),
-        {"C": axes, "F": axes[::-1]}[document["order"]],
-        [_stage(entry["id"], entry) for entry in reversed(_v2_codecs(document))],
+        _one_of({"C": axes, "F": axes[::-1]}, document, "order"),
+        [_stage(entry["id"], entry, 4) for entry in reversed(_v2_codecs(document))],
     )
 
 
 def _enter_shards(metadata: Metadata, options: dict[str, Any]) -> None:
-    inner = _lengths(options["chunk_shape"], 1, len(metadata.shape))
+    inner = _lengths(options, "chunk_shape", 1, len(metadata.shape))
     pairs = list(zip(metadata.chunks, inner, strict=True))
     if any(shard % chunk for shard, chunk in pairs):
         raise ValueError("its chunks do not divide its shards")
@@ -126,12 +136,12 @@ def _enter_shards(metadata: Metadata, options: dict[str, Any]) -> None:
         raise NotNative("its shard index is encoded in an unusual way")
     metadata.chunks = inner
     metadata.chunks_per_shard = tuple(shard // chunk for shard, chunk in pairs)
-    metadata.index_at_end = {"end": True, "start": False}[options.get("index_location", "end")]
+    metadata.index_at_end = _one_of({"end": True, "start": False}, options, "index_location", "end")
     metadata.index_has_checksum = len(names) == 2
 
 
 def _parse_v3(document: dict[str, Any]) -> Metadata:
-    shape = _lengths(document["shape"], 0)
+    shape = _lengths(document, "shape", 0)
     for name, value in document.items():
         is_optional = isinstance(value, dict) and value.get("must_understand") is False
         if name not in _V3_FIELDS and not is_optional:
@@ -142,7 +152,7 @@ def _parse_v3(document: dict[str, Any]) -> Metadata:
     type_name, _ = _named(document["data_type"])
     if type_name not in _V3_TYPES:
         raise NotNative(f"its elements ({type_name}) are not plain numbers")
-    chunks = _lengths(grid["chunk_shape"], 1 if all(shape) else 0, len(shape))
+    chunks = _lengths(grid, "chunk_shape", 1 if all(shape) else 0, len(shape))
     metadata = Metadata(shape, tuple(max(1, n) for n in chunks), np.dtype(type_name))
 
     chain = [_named(entry) for entry in document["codecs"]]
@@ -158,19 +168,21 @@ def _parse_v3(document: dict[str, Any]) -> Metadata:
     name, options = chain.pop(0)
     if name != "bytes":
         raise NotNative(f"the codec {name} has no native decoder in this position")
-    byte_order: Any = {"little": "<", "big": ">"}[options.get("endian") or "little"]
+    byte_order: Any = _one_of({"little": "<", "big": ">"}, options, "endian", "little")
     metadata.dtype = metadata.dtype.newbyteorder(byte_order)
     metadata.fill = _fill_bytes(document["fill_value"], metadata.dtype)
-    metadata.stages = [_stage(*entry) for entry in reversed(chain)]
+    metadata.stages = [
+        _stage(name, options, metadata.dtype.itemsize) for name, options in chain[::-1]
+    ]
     return metadata
 
 
 def parse(document: dict[str, Any]) -> Metadata:
-    return {2: _parse_v2, 3: _parse_v3}[document["zarr_format"]](document)
+    return _one_of({2: _parse_v2, 3: _parse_v3}, document, "zarr_format")(document)
 
 
 def naming(document: dict[str, Any]) -> Naming:
-    if document["zarr_format"] == 2:
+    if _one_of({2: True, 3: False}, document, "zarr_format"):
         found = Naming(separator=document.get("dimension_separator") or ".")
     else:
         name, options = _named(document["chunk_key_encoding"])

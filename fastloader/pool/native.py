@@ -2,11 +2,12 @@
 
 import ctypes
 import dataclasses
-import itertools
 import math
 import threading
 import time
 from typing import Any
+
+import numpy as np
 
 from fastloader import _core, pass_seed
 from fastloader._core import Kind
@@ -14,10 +15,18 @@ from fastloader.pool.base import Listener, Pool
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, Likeness, PassPlan
-from fastloader.readers import NativePlan
+from fastloader.readers import Form, NativePlan, Varying
 from fastloader.transport.stacking import TORCH_DTYPES
 from fastloader.transport.structure import to_numpy
 from fastloader.transport.unpack import Slots, copied_tensor, tensor_on
+
+_PLACES = Form(np.dtype(np.int64), (3,))  # A VaryingValue of csrc/pool/batch_source.h.
+
+
+def _values(places: list[list[int]], field: Varying, slots: Slots, first_slot: int) -> list[Any]:
+    blocks = {block: slots.for_copying(first_slot + block) for block, _, _ in places}
+    values = [bytes(blocks[block][offset : offset + size]) for block, offset, size in places]
+    return list(map(field.decode, values)) if field.decode else values
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -74,28 +83,40 @@ class NativePool(Pool):
     def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
         assert self._current is not None
         job, native = self._current
-        large = map(slots.for_array if job.gives_arrays else slots.for_tensor, itertools.count())
-        small, tensors = memoryview(body), []
-        for dtype, sample_shape in native.fields:
+        for_leaf = slots.for_array if job.gives_arrays else slots.for_tensor
+        small, used_slots, columns = memoryview(body), 0, list[Any]()
+        for field in native.fields:
+            is_varying = isinstance(field, Varying)
+            dtype, sample_shape = _PLACES if isinstance(field, Varying) else field
             shape = (len(indices), *sample_shape)
             size_bytes = math.prod(shape) * dtype.itemsize
             if size_bytes < _core.SMALL_LEAF_BYTES:
-                tensors.append(copied_tensor(small[:size_bytes], TORCH_DTYPES[dtype], shape))
+                columns.append(copied_tensor(small[:size_bytes], TORCH_DTYPES[dtype], shape))
                 small = small[size_bytes:]
             else:
-                tensors.append(tensor_on(next(large), 0, TORCH_DTYPES[dtype], shape))
-        batch = native.assemble(tensors)
+                slot = (slots.for_copying if is_varying else for_leaf)(used_slots)
+                columns.append(tensor_on(slot, 0, TORCH_DTYPES[dtype], shape))
+                used_slots += 1
+        try:
+            for number, field in enumerate(native.fields):
+                if isinstance(field, Varying):
+                    columns[number] = _values(columns[number].tolist(), field, slots, used_slots)
+        except UnicodeError:
+            return self._fetch_in_python(indices, 0)  # For the error that names the record.
+        batch = native.assemble(columns)
         return to_numpy(batch) if job.gives_arrays else batch
 
     def recover(self, message: _core.Message, indices: Any) -> Any:
-        """Fetch the batch through Python, which has the same values and the exact errors."""
+        return self._fetch_in_python(indices, message.worker)
+
+    def _fetch_in_python(self, indices: Any, worker: int) -> Any:
+        """That has the same values, and the exact errors."""
         assert self._current is not None and self._plan is not None
         previous, pass_seed.current.value = pass_seed.current.value, self._plan.pass_seed
         try:
             return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
         except Exception:
-            where = f"in DataLoader worker thread {message.worker}"
-            failure = Failure(where)
+            failure = Failure(f"in DataLoader worker thread {worker}")
         finally:
             pass_seed.current.value = previous
         failure.reraise()

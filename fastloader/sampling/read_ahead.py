@@ -49,7 +49,7 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     """
     nest = unwrap(dataset)
     found = {
-        id(leaf): {r: c for r, c in chunkings_of(leaf).items() if c.is_decoded and r is leaf}
+        id(leaf): {r: c for r, c in chunkings_of(leaf).items() if c.is_decoded}
         for leaf in nest.leaves()
     }
     readers = {leaf: list(some) for leaf, some in found.items()}

@@ -20,7 +20,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.formats.hdf5 import Hdf5Part
-from fastloader.formats.hdf5_file import descriptor_of
+from fastloader.formats.hdf5_file import descriptor_of, uses_other_files
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.formats.hdf5_listing import PositionalFile
 from fastloader.handles import hdf5
@@ -58,8 +58,12 @@ def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | str:
     """
     file: Any = PositionalFile(descriptor)
     try:
+        if uses_other_files(dataset):
+            return "its values are in other files"
         with h5py.File(file, "r") as opened:
             fresh = opened[dataset.name]
+            if uses_other_files(fresh):
+                return "its file has changed since it was opened"
             addresses = {h5py.h5g.get_objinfo(each.id).objno for each in (fresh, dataset)}
             is_same = (
                 fresh.id.fileno == opened.id.fileno
@@ -73,7 +77,9 @@ def _describe(dataset: Any, key: Key, descriptor: int) -> Hdf5Part | str:
                 return "its file has changed since it was opened"
             if not fresh.dtype.isnative or fresh.dtype.metadata or not fresh.size:
                 return "it is empty, or not of plain numbers in this machine's byte order"
-            part = Hdf5Part(fresh, Store(), dataset.file.filename, key[0], by_path=False)
+            part = Hdf5Part(
+                fresh, Store(), dataset.file.filename, key[0], by_path=False, is_variable=False
+            )
             if part.values is not None or chunk_row_bytes(part) * part.is_decoded > DEFAULT_BYTES:
                 return "it is stored in its header, or a row of its chunks is too large to cache"
             part.build_index(fresh, file)

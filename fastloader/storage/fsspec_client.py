@@ -9,7 +9,7 @@ import fsspec
 from fsspec.config import apply_config
 from fsspec.core import url_to_fs
 
-from fastloader.storage.requests import Config, Facts, Transient, timeout_s
+from fastloader.storage.requests import Config, Facts, Listing, Transient, timeout_s
 
 # What the file systems call the things that change with a file's contents.
 _VALIDATORS = (
@@ -57,21 +57,15 @@ def _fetch(url: str, config: Config, offset: int, size: int) -> tuple[bytes, Fac
     return data, _describe(url, config) if len(data) == size else None
 
 
-def _children(url: str, config: Config) -> list[str]:
+def _children(url: str, config: Config) -> Listing:
     files, path = _open(url, config)
     files.invalidate_cache(path)
-    paths = (child.rstrip("/") for child in files.ls(path, detail=False))
-    return [child.rpartition("/")[2] for child in paths if child != path.rstrip("/")]
-
-
-def _glob(pattern: str, config: Config) -> list[str]:
-    files, path = _open(pattern, config)
-    files.invalidate_cache()
-    # The paths of some file systems leave out the host, so take what precedes them from the URL.
-    prefix, found, chained = pattern.partition(path.lstrip("/"))
-    if not found:
-        return [files.unstrip_protocol(match) for match in files.glob(path)]
-    return [prefix + match.lstrip("/") + chained for match in files.glob(path)]
+    entries = {entry["name"].rstrip("/"): entry["type"] for entry in files.ls(path, detail=True)}
+    entries.pop(path.rstrip("/"), None)
+    return {
+        name.rpartition("/")[2]: "folder" if kind == "directory" else "file"
+        for name, kind in entries.items()
+    }
 
 
 async def _in_thread(function: Callable[..., Any], *args: Any, size: int = 0) -> Any:
@@ -92,11 +86,8 @@ class FsspecClient:
     async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
         return await _in_thread(_fetch, url, self._config, offset, size, size=size)
 
-    async def children(self, url: str) -> list[str]:
+    async def children(self, url: str) -> Listing:
         return await _in_thread(_children, url, self._config)
-
-    async def glob(self, pattern: str) -> list[str]:
-        return await _in_thread(_glob, pattern, self._config)
 
     async def close(self) -> None:
         pass

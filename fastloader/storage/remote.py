@@ -10,6 +10,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from fastloader import _core, pass_hooks
+from fastloader.storage.secrets import masked
 from fastloader.storage.shared_memory import is_pickling_for_worker
 from fastloader.storage.slow_file import SlowFile
 from fastloader.storage.staging import Staging
@@ -73,11 +74,11 @@ class UrlStore(Store):
     def open(self, name: str) -> BinaryIO:
         return cast(BinaryIO, SlowFile(self.core, name))
 
-    def children(self, name: str) -> list[str]:
+    def children(self, name: str) -> dict[str, Kind | None]:
         return self.backend.children(name)
 
-    def glob(self, pattern: str) -> list[str]:
-        return self.backend.glob(pattern)
+    def address(self, name: str) -> str:
+        return self.backend.secrets.reveal(name)
 
     def refresh(self) -> None:
         self.core.refresh()
@@ -104,14 +105,14 @@ def _end_pass() -> None:
         io_thread.stop()
 
 
-def remote_store(location: str, cache: "Cache | None") -> Store | None:
-    """None for a path that is read where it is."""
+def remote_place(location: str, cache: "Cache | None") -> tuple[Store, str] | None:
+    """The store, and the name there. None for a path that is read where it is."""
     directory, disk = (None, None) if cache is None else (cache.directory, cache.disk)
     match = _PROTOCOL.match(location)
     protocol = match[1].lower() if match else None
     if protocol is None and (directory is None or _device(location) == _device(directory)):
         return None
-    key = protocol, directory, disk, protocol and _settings()
+    key = protocol, directory, disk, protocol and _settings(), masked(location) != location
     store = _stores.get(key)
     if store is None or not _is_reusable(store):
         staging = None if directory is None else Staging(directory, disk)
@@ -123,7 +124,7 @@ def remote_store(location: str, cache: "Cache | None") -> Store | None:
             store = DriveStore(cast(Staging, staging))
         _stores[key] = store
     store.refresh()
-    return store
+    return store, store.backend.secrets.hide(location) if isinstance(store, UrlStore) else location
 
 
 def _is_reusable(store: UrlStore | DriveStore) -> bool:

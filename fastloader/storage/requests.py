@@ -8,11 +8,15 @@ import resource
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from fastloader.storage.stores import Kind
+
 Result = TypeVar("Result")
+Listing = dict[str, Kind | None]
 Config = dict[str, Any]  # Options by protocol, as in `fsspec.config.conf`.
 
 _MAX_FAILURES = 12  # With the pauses below, about ten seconds of a server that refuses.
 _MAX_TIMEOUTS = 3
+_MAX_ASKED_WAIT_S = 300  # In all, for one request.
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
 
@@ -24,6 +28,8 @@ class Facts(NamedTuple):
 class Transient(Exception):
     """A failure that the next attempt may not meet."""
 
+    wait_s = 0.0  # As the server has asked.
+
 
 class Client(Protocol):
     """One attempt at each operation. Used on the I/O thread only."""
@@ -34,9 +40,8 @@ class Client(Protocol):
     async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
         """The bytes, and the file that they came from: None if it is gone or too short."""
 
-    async def children(self, url: str) -> list[str]: ...
-
-    async def glob(self, pattern: str) -> list[str]: ...
+    async def children(self, url: str) -> Listing:
+        """All of them, or an error."""
 
     async def close(self) -> None: ...
 
@@ -61,6 +66,7 @@ def max_in_flight() -> int:
 
 async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
     failures = timeouts = 0
+    asked_wait_s = 0.0
     while True:
         try:
             return await attempt()
@@ -73,10 +79,13 @@ async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Re
                 ) from None
         except Transient as error:
             failures += 1
-            if failures == _MAX_FAILURES:
+            asked_wait_s += error.wait_s
+            if failures == _MAX_FAILURES or asked_wait_s > _MAX_ASKED_WAIT_S:
                 message = f"Cannot read {url!r}: {error} (tried {failures} times)."
                 raise ConnectionError(message) from error.__cause__
-            await asyncio.sleep(min(2.0, 0.01 * 2**failures) * _jitter.uniform(0.5, 1.0))
+            await asyncio.sleep(
+                error.wait_s + min(2.0, 0.01 * 2**failures) * _jitter.uniform(0.5, 1.0)
+            )
 
 
 async def all_or_first_error(work: Iterable[Awaitable[Result]]) -> list[Result]:

@@ -20,7 +20,7 @@ import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from fastloader.storage.http_client import HttpClient, check_status, validator_of
-from fastloader.storage.requests import Facts, Transient, max_in_flight, timeout_s
+from fastloader.storage.requests import Facts, Listing, Transient, max_in_flight, timeout_s
 
 Result = TypeVar("Result")
 
@@ -35,10 +35,13 @@ def _botocore_errors(url: str) -> Iterator[None]:
     try:
         yield
     except errors.ClientError as error:
-        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        answer = error.response["ResponseMetadata"]
+        status = answer["HTTPStatusCode"]
         if status in (404, 416):
             raise FileNotFoundError(url) from error
-        check_status(url, status, error.response.get("Error", {}).get("Code"))
+        check_status(
+            url, status, error.response.get("Error", {}).get("Code"), answer["HTTPHeaders"]
+        )
         raise
     except errors.NoCredentialsError as error:
         raise PermissionError(
@@ -80,7 +83,7 @@ class S3Client:
         # Not by calling the class, which would add the user's headers for other servers.
         plain = object.__new__(HTTPFileSystem)
         plain.__init__(asynchronous=True, encoded=True)
-        self._http = HttpClient(plain)
+        self._http = HttpClient(plain, trusts_head=True)
         self._signs = True
         self._signed: dict[tuple[str, str], tuple[str, float]] = {}
 
@@ -167,18 +170,19 @@ class S3Client:
         except FileNotFoundError:
             return b"", None
 
-    async def children(self, url: str) -> list[str]:
+    async def children(self, url: str) -> Listing:
+        bucket, key, _ = self._files.split_path(url)
+        prefix = key and key.rstrip("/") + "/"
+        found: Listing = {}
         with _botocore_errors(url):
-            await self._connect()
-            folder = self._files._strip_protocol(url) + "/"
-            paths = await self._files._ls(url, detail=False)
-        names = (path.removeprefix(folder).rstrip("/") for path in paths if path.startswith(folder))
-        return [name for name in names if name]
-
-    async def glob(self, pattern: str) -> list[str]:
-        with _botocore_errors(pattern):
-            await self._connect()
-            return [f"{self._protocol}://{path}" for path in await self._files._glob(pattern)]
+            paginator = (await self._connect()).get_paginator("list_objects_v2")
+            options = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self._files.req_kw}
+            async for page in paginator.paginate(**options):
+                found |= {entry["Key"]: "file" for entry in page.get("Contents", ())}
+                found |= {entry["Prefix"]: "folder" for entry in page.get("CommonPrefixes", ())}
+        names = {path.removeprefix(prefix).rstrip("/"): kind for path, kind in found.items()}
+        names.pop("", None)  # The empty object that stands for a folder.
+        return names
 
     async def close(self) -> None:
         await self._http.close()

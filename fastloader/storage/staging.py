@@ -31,7 +31,7 @@ class Staging:
             if limit_bytes >= _MIN_DISK_BYTES:
                 self.core = self._open(limit_bytes)
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if error.errno not in (*_NO_ROOM, errno.ELOOP):
                 message = f"Cannot stage files in Cache(directory={str(directory)!r})"
                 raise OSError(error.errno, f"{message}: {error.strerror}") from None
             self._warn(error.errno)
@@ -50,8 +50,10 @@ class Staging:
     def _warn(self, error_number: int) -> None:
         if not self._has_warned:
             self._has_warned = True
+            is_link = error_number == errno.ELOOP
+            cause = "a link stands in place of a file" if is_link else os.strerror(error_number)
             warnings.warn(
-                f"Cannot stage more in {str(self._folder)!r}: {os.strerror(error_number)}. "
+                f"Cannot stage more in {str(self._folder)!r}: {cause}. "
                 "Reading goes on from the source.",
                 stacklevel=1,
             )
@@ -63,12 +65,14 @@ class Staging:
 
     def _open(self, limit_bytes: int) -> _core.Staging:
         with contextlib.ExitStack() as files:
-            index, blocks = (
-                os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o666)
-                for name in ("index", "blocks")
-            )
-            files.callback(os.close, index)
-            files.callback(os.close, blocks)
+
+            def open_own(name: str) -> int:
+                """Whoever left a link in the folder must not have its target spoilt."""
+                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+                files.callback(os.close, number := os.open(self._folder / name, flags, 0o666))
+                return number
+
+            index, blocks = open_own("index"), open_own("blocks")
             # Four slots for each full block. As a power of two it is the same for two jobs that
             # start at once with nearly the same limit. A new size loses what is staged, so one
             # that is about right stays.

@@ -1,21 +1,21 @@
-"""The one place where a path or URL becomes bytes."""
+"""File systems, as the formats see them."""
 
 from __future__ import annotations
 
-import glob
 import os
-import re
 import stat
-from collections.abc import Callable, Iterable
-from typing import IO, TYPE_CHECKING, Any, Literal
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, Literal, TypeVar
 
 from fastloader import _core
 
-if TYPE_CHECKING:
-    from fastloader.storage.cache import Cache
-
 Kind = Literal["file", "folder"]
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(::[A-Za-z0-9+.-]+)*://")
+Result = TypeVar("Result")
+
+_WAITING_THREADS = 32
+_PATIENCE_S = 0.2
 
 
 class Store:
@@ -33,11 +33,13 @@ class Store:
     def open(self, name: str) -> IO[bytes]:
         raise NotImplementedError
 
-    def children(self, name: str) -> list[str]:
+    def children(self, name: str) -> dict[str, Kind | None]:
+        """All of them, or an error. None for a link that leads nowhere."""
         raise NotImplementedError
 
-    def glob(self, pattern: str) -> list[str]:
-        raise NotImplementedError
+    def address(self, name: str) -> str:
+        """For a library that opens the file itself."""
+        return name
 
     def version(self, name: str) -> int:
         """A number that changes with the file's contents, or 0 if there is no such file."""
@@ -73,88 +75,35 @@ class LocalStore(Store):
     def open(self, name: str) -> IO[bytes]:
         return open(name, "rb")
 
-    def children(self, name: str) -> list[str]:
-        return os.listdir(name)
-
-    def glob(self, pattern: str) -> list[str]:
-        return glob.glob(pattern, recursive=True)
+    def children(self, name: str) -> dict[str, Kind | None]:
+        with os.scandir(name) as entries:
+            return {entry.name: _kind_of(entry) for entry in entries}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_storage"}
 
 
+def _kind_of(entry: os.DirEntry[str]) -> Kind | None:
+    if entry.is_symlink() and not os.path.exists(entry):
+        return None
+    return "folder" if entry.is_dir() else "file"
+
+
 Locate = Callable[[str], tuple[Store, str]]
 
 
-def is_location(source: object) -> bool:
-    return isinstance(source, str | bytes | os.PathLike)
-
-
-def resolve(
-    location: Any, cache: Cache | None = None, local: LocalStore | None = None
-) -> tuple[Store, str]:
-    """The store of a path or URL, and its name there. A plain path gets `local`, if given."""
-    name = os.fsdecode(location)
-    if name.startswith("file://"):
-        name = name.removeprefix("file://")
-    is_url = _URL.match(name) is not None
-    if is_url:
-        name = name.rstrip("/")
-    else:
-        # Not abspath: it would resolve ".." without regard to symbolic links.
-        name = os.path.expanduser(name)
-        name = (name if os.path.isabs(name) else os.path.join(os.getcwd(), name)).rstrip("/") or "/"
-    if is_url or (cache is not None and cache.directory is not None):
-        from fastloader.storage.remote import remote_store
-
-        store = remote_store(name, cache)
-        if store is not None:
-            return store, name
-    return local or LocalStore(), name
-
-
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts "part2" before "part10"."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
-
-
-def _is_pattern(store: Store, name: str) -> bool:
-    # In a URL, "?" starts the query, and brackets may hold an address.
-    if not store.is_local:
-        return "*" in name.partition("?")[0]
-    return glob.has_magic(name) and not os.path.lexists(name)
-
-
-def _matches(store: Store, name: str) -> list[str]:
-    folder = os.getcwd() if store.is_local else ""
-    if glob.has_magic(folder) and name.startswith(folder + "/"):
-        name = glob.escape(folder) + name.removeprefix(folder)
-    wants_hidden = name.rpartition("/")[2].startswith(".")
-    found = (match.rstrip("/") for match in store.glob(name))
-    return sorted((m for m in found if wants_hidden or not is_litter(m)), key=natural_key)
-
-
-def is_litter(name: str) -> bool:
-    """Whether a file was left by a file manager, and is not anybody's data."""
-    base = name.rpartition("/")[2]
-    return base.startswith(".") or base.lower() in ("thumbs.db", "desktop.ini", "__macosx")
-
-
-def expand(
-    source: Any, cache: Cache | None = None, local: LocalStore | None = None
-) -> list[tuple[Store, str]]:
-    """The files of a path, a glob or a list of them. A list keeps its order."""
-    local = local or LocalStore()
-    locations: Iterable[Any] = [source] if is_location(source) else source
-    found: list[tuple[Store, str]] = []
-    for location in locations:
-        store, name = resolve(location, cache, local)
-        if not _is_pattern(store, name):
-            found.append((store, name))
-            continue
-        matches = _matches(store, name)
-        if not matches:
-            raise FileNotFoundError(f"No file matches {name!r}.")
-        found += [(store, match) for match in matches]
-    return found
+def each(function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
+    """Each call's first argument is a store. They go side by side if they mostly wait."""
+    results: list[Result] = []
+    started_s, cpu_s = time.monotonic(), time.thread_time()
+    for call in calls:
+        took_s = time.monotonic() - started_s
+        is_waiting = took_s > _PATIENCE_S and time.thread_time() - cpu_s < took_s / 3
+        if (is_waiting or not call[0].is_local) and len(calls) - len(results) > 1:
+            threads = ThreadPoolExecutor(_WAITING_THREADS)
+            try:
+                return results + list(threads.map(lambda c: function(*c), calls[len(results) :]))
+            finally:
+                threads.shutdown(cancel_futures=True)
+        results.append(function(*call))
+    return results

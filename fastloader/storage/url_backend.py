@@ -1,6 +1,7 @@
 """What `_core.SlowStorage` calls for the bytes behind URLs. Any thread may call it."""
 
 import asyncio
+import functools
 import hashlib
 import os
 from collections.abc import Awaitable, Callable
@@ -11,10 +12,12 @@ from fastloader.storage.requests import (
     Client,
     Config,
     Facts,
+    Listing,
     all_or_first_error,
     max_in_flight,
     with_retries,
 )
+from fastloader.storage.secrets import Secrets, masked
 from fastloader.storage.staging import Staging
 
 Result = TypeVar("Result")
@@ -45,7 +48,7 @@ class UrlBackend:
 
     def describe(self, names: list[bytes]) -> list[tuple[int, int, bool]]:
         """For each file: its version, its size, and whether a change would show."""
-        urls = list(map(os.fsdecode, names))
+        urls = list(map(self._url, names))
         found = self._request_all(lambda client, url: client.describe(url), [(u,) for u in urls])
         self.has_guessed |= any(facts and facts.validator is None for facts in found)
         return [
@@ -68,13 +71,18 @@ class UrlBackend:
 
         if self.staging is not None:
             self.staging.warn_if_failing()
-        return self._request_all(fetch_one, [(os.fsdecode(name), *rest) for name, *rest in ranges])
+        return self._request_all(fetch_one, [(self._url(name), *rest) for name, *rest in ranges])
 
-    def children(self, url: str) -> list[str]:
-        return self._request_all(lambda client, url: client.children(url), [(url,)])[0]
+    def children(self, name: str) -> Listing:
+        call = (self.secrets.reveal(name),)
+        return self._request_all(lambda client, url: client.children(url), [call])[0]
 
-    def glob(self, pattern: str) -> list[str]:
-        return self._request_all(lambda client, url: client.glob(url), [(pattern,)])[0]
+    @functools.cached_property
+    def secrets(self) -> Secrets:
+        return Secrets()
+
+    def _url(self, name: bytes) -> str:
+        return self.secrets.reveal(os.fsdecode(name))
 
     def _version(self, url: str, facts: Facts) -> int:
         text = f"{url}\0{facts.size}\0{facts.validator or self._salt}"
@@ -96,7 +104,13 @@ class UrlBackend:
 
             return await all_or_first_error(map(run_one, calls))
 
-        return io_thread.run(run_all)
+        try:
+            return io_thread.run(run_all)
+        except Exception as error:
+            if (text := masked(str(error))) == str(error) and not self.secrets:
+                raise
+            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        raise kind(text)  # Out here it has no context, whose messages have the URL too.
 
     def _new_client(self, url: str) -> Client:
         try:

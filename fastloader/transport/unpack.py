@@ -72,6 +72,9 @@ class Slots:
     def for_array(self, number: int) -> Any:
         return self._view(number, self._for_arrays)
 
+    def for_copying(self, number: int) -> memoryview:
+        return memoryview(self._leases[number])  # type: ignore[arg-type]
+
     def _view(self, number: int, make: View) -> Any:
         if number not in self._views:
             self._views[number] = make(self._leases[number])

@@ -3,6 +3,7 @@
 #include "cache/chunk_cache.h"
 
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -200,10 +201,53 @@ void reading_ahead_stays_in_order_and_within_the_budget() {
   stop_reading_ahead();
 }
 
+void memory_that_could_not_be_reserved_is_asked_for_again() {
+  constexpr std::size_t kBytes = 1 << 20;
+  const auto block = std::make_shared<SharedBlock>(ChunkCache::block_bytes(kBytes));
+  ChunkCache cache(block, kBytes);
+  cache.grow_budget(kBytes);
+  // Beyond the file's end, a write is a SIGBUS just as in a hole that cannot be backed.
+  require(ftruncate(block->file().number(), block->size() - kBytes) == 0, "a shorter file");
+  rlimit usual;
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit tight{1, usual.rlim_max};
+  signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &tight);
+  bool was_refused = false;
+  try {
+    cache.acquire(key_of(1), kBytes, Mode::kWait);
+  } catch (const std::system_error&) {
+    was_refused = true;
+  }
+  setrlimit(RLIMIT_FSIZE, &usual);
+  require(was_refused, "a shortage is an error");
+  std::memset(cache.acquire(key_of(1), kBytes, Mode::kWait).data(), 1, kBytes);
+}
+
+void a_wait_for_another_reader_ends() {
+  const auto cache = make_cache(1000);
+  const auto stuck = cache->acquire(key_of(1), 100, Mode::kWait);
+  const MadeChunk chunk(1, 100, [](std::byte* into) { std::memset(into, 7, 100); });
+  Counters counters;
+  static std::atomic<bool> cancelled{false};
+  ChunkCache::while_waiting = [] { cancelled = true; };
+  require(load(*cache, chunk, counters, &cancelled).empty(), "when its batch is cancelled");
+  ChunkCache::while_waiting = [] { throw std::domain_error("Ctrl-C"); };
+  try {
+    load(*cache, chunk, counters);
+    require(false, "on a signal");
+  } catch (const std::domain_error&) {
+  }
+  ChunkCache::while_waiting = nullptr;
+  require(load(*cache, chunk, counters).at(99) == std::byte{7}, "when the other is overdue");
+}
+
 }  // namespace
 
 int main() {
   killed_processes_block_nobody();  // First, while this process has no threads.
+  memory_that_could_not_be_reserved_is_asked_for_again();
+  a_wait_for_another_reader_ends();
   threads_see_only_their_chunks();
   a_chunk_that_fits_is_decoded_once();
   a_chunk_gives_way_to_one_that_is_due_before_it();

@@ -1,4 +1,8 @@
 // The pool and the ring under contention, and their messages under damage.
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -239,9 +243,29 @@ void a_damaged_queue_is_refused() {
   }
 }
 
+// Much of the child's time goes to evicting.
+void a_worker_that_is_killed_while_evicting_leaves_no_slot() {
+  const auto ring = Ring::create();
+  for (int round = 0; round < 40; ++round) {
+    const pid_t child = fork();
+    require(child >= 0, "fork");
+    for (const auto own = child ? nullptr : Ring::attach(os::duplicate(ring->descriptor())); own;) {
+      own->acquire(4 << 20, kFirstWorker);
+      own->trim(kFirstWorker);
+    }
+    usleep(3000 + 137 * round);
+    kill(child, SIGKILL);
+    waitpid(child, nullptr, 0);
+    ring->reclaim(kFirstWorker);
+    ring->trim(kConsumer);
+    require(!os::kCanDiscard || ring->size_bytes() == 0, "all of its memory is given back");
+  }
+}
+
 }  // namespace
 
 int main() {
+  a_worker_that_is_killed_while_evicting_leaves_no_slot();  // While there are no threads.
   batches_arrive_once_and_stay_intact();
   a_first_batch_is_shared_whatever_becomes_of_it();
   a_backlog_of_long_tasks_does_not_deadlock();

@@ -29,6 +29,12 @@ DEFAULTS = {
     "validators": ["ETag", "Last-Modified"],
     "refuse_signed_urls": False,
     "token": None,  # The value of X-Token that a request must have. False if it may have none.
+    "only": "",  # What a path must hold for `status`, `stall` and `redirect` to apply.
+    "times": -1,  # How many requests those apply to.
+    "headers": {},  # Added to every answer.
+    "redirect": None,  # Where requests are sent. "{}" stands for their path.
+    "head_status": 405,  # Where `head` is off.
+    "most_bytes": None,  # Of a range in one answer.
 }
 
 
@@ -70,7 +76,7 @@ class _Service:
         self.take_log()
 
     def take_log(self):
-        counts = "GET", "HEAD", "bytes", "in_flight", "faults", "refused", "signed"
+        counts = "GET", "HEAD", "bytes", "in_flight", "faults", "refused", "signed", "authorized"
         log, self.log = self.log, dict.fromkeys(counts, 0)
         return log
 
@@ -93,17 +99,22 @@ class _Service:
             return True
         settings, log = self.settings, self.log
         log[method] += 1
+        log["authorized"] += "authorization" in headers
         log["signed"] += "X-Amz-Signature" in path
+        applies = settings["only"] in path and path != settings["redirect"] and settings["times"]
+        settings["times"] -= bool(applies)
         self.in_flight += 1
         log["in_flight"] = max(log["in_flight"], self.in_flight)
         try:
-            if settings["stall"] in (True, method):
+            if applies and settings["stall"] in (True, method):
                 return await reader.read() and False
             if settings["latency_s"]:
                 await asyncio.sleep(settings["latency_s"])
         finally:
             self.in_flight -= 1
-        reply = await self.answer(request, method, path, headers)
+        reply = await self.answer(request, method, path, headers, applies)
+        added = "".join(f"\r\n{name}: {value}" for name, value in settings["headers"].items())
+        reply = reply.replace(b"\r\n", added.encode() + b"\r\n", 1)
         if self.luck.random() < settings["drop"]:
             log["faults"] += 1
             writer.write(reply[: self.luck.choice([0, self.luck.randrange(len(reply))])])
@@ -112,12 +123,14 @@ class _Service:
         writer.write(reply)
         return True
 
-    async def answer(self, request, method, path, headers):
+    async def answer(self, request, method, path, headers, applies):
         settings = self.settings
         if self.luck.random() < settings["busy"]:
             self.log["faults"] += 1
             return _reply(503)
-        if settings["status"]:
+        if applies and settings["redirect"]:
+            return _reply(302, {"Location": settings["redirect"].format(path)})
+        if applies and settings["status"]:
             return _reply(settings["status"])
         if settings["refuse_signed_urls"] and "X-Amz-Signature" in path:
             return _reply(403)
@@ -125,7 +138,7 @@ class _Service:
             self.log["refused"] += 1
             return _reply(401)
         if method == "HEAD" and not settings["head"]:
-            return _reply(405)
+            return _reply(settings["head_status"])
         if self.target.isdigit():
             return await self.pass_on(request, method)
         reply = self.from_folder(unquote(path.partition("?")[0]), headers, method == "GET")
@@ -161,6 +174,7 @@ class _Service:
                 if first >= stat.st_size:
                     return _reply(416, {"Content-Range": f"bytes */{stat.st_size}"})
                 status, size = 206, min(last + 1, stat.st_size) - first
+                size = min(size, self.settings["most_bytes"] or size)
                 fields["Content-Range"] = f"bytes {first}-{first + size - 1}/{stat.st_size}"
             body = os.pread(file.fileno(), size, first) if wants_body else b""
             return _reply(status, {**fields, "Content-Length": size}, body)

@@ -121,3 +121,9 @@ def test_what_does_not_apply_is_refused(tmp_path):
         RecordDataset(path, random_window=2)
     with pytest.raises(ValueError, match=r"cannot mix ArrayRecord .* and MDS"):
         RecordDataset([path, write_mds(tmp_path / "b", {"x": "int"}, [{"x": 1}])])
+
+
+def test_brotli_with_a_large_window_reads(tmp_path):
+    records = [bytes([number]) * 1000 for number in range(5)]
+    path = write_array_record(tmp_path / "a", records, "group_size:5,brotli:6,window_log:26")
+    assert RecordDataset(path).__getitems__(range(5)) == records

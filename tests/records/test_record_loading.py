@@ -66,7 +66,7 @@ def take_id(sample):
 
 def test_python_is_used_where_it_is_needed(tmp_path):
     samples = [{"id": number, "text": str(number)} for number in range(9)]
-    write_mds(tmp_path, {"id": "int", "text": "str"}, samples, compression="zstd")
+    write_mds(tmp_path, {"id": "int", "text": "json"}, samples, compression="zstd")
     assert "'text' is decoded in Python" in plan_native(RecordDataset(tmp_path))
     assert_as_torch(RecordDataset(tmp_path))
     assert_as_torch(RecordDataset(tmp_path, columns=["id"], transform=take_id))
@@ -105,13 +105,13 @@ def test_a_persistent_worker_reads_records_that_were_added(tmp_path):
     assert list(loader) == [b"added"]
 
 
-@pytest.mark.parametrize("mode", ["auto", "process"])
-def test_files_replaced_between_epochs_are_read_anew(tmp_path, mode):
+@pytest.mark.parametrize("options", [{}, {"worker_mode": "process"}, {"persistent_workers": True}])
+def test_files_replaced_between_epochs_are_read_anew(tmp_path, options):
     def write(ids):
         shutil.rmtree(tmp_path / "a", ignore_errors=True)
         return write_mds(tmp_path / "a", {"id": "int"}, [{"id": i} for i in ids], compression="gz")
 
-    with DataLoader(RecordDataset(write([1, 2])), 8, num_workers=1, worker_mode=mode) as loader:
+    with DataLoader(RecordDataset(write([1, 2])), 8, num_workers=1, **options) as loader:
         assert [batch["id"].tolist() for batch in loader] == [[1, 2]]
         write([7, 8, 9])
         assert [batch["id"].tolist() for batch in loader] == [[7, 8, 9]]

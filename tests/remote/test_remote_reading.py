@@ -11,19 +11,18 @@ import numpy as np
 import pytest
 import torch
 from loopback_server import free_port
-from remote_fixtures import ROWS, epoch_of, write_hdf5, write_npy
-
-import fastloader
-from fastloader import ArrayDataset, ChunkShuffleSampler, DataLoader, RecordDataset
-from fastloader.storage import io_thread, requests
-
-from record_writers import (  # isort: skip
+from record_writers import (
     EPISODE_COLUMNS,
     assert_same,
     episode,
     write_array_record,
     write_mds,
 )
+from remote_fixtures import ROWS, epoch_of, write_hdf5, write_npy
+
+import fastloader
+from fastloader import ArrayDataset, ChunkShuffleSampler, DataLoader, RecordDataset
+from fastloader.storage import io_thread, requests
 
 ORDER = np.random.default_rng(1).permutation(len(ROWS)).tolist()
 

@@ -5,12 +5,11 @@ import ssl
 import zipfile
 
 import pytest
+from record_writers import assert_same
 from remote_fixtures import KEY, ROWS, SECRET, epoch_of, write_npy
 
 import fastloader
 from fastloader import ArrayDataset, DataLoader
-
-from record_writers import assert_same  # isort: skip
 
 fsspec = pytest.importorskip("fsspec")
 aiohttp = pytest.importorskip("aiohttp")

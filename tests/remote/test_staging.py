@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from record_writers import assert_same, write_mds
 from remote_fixtures import ROWS, aged, epoch_of, write_hdf5, write_npy
 
 import fastloader
 from fastloader import ArrayDataset, Cache, DataLoader, RecordDataset
-
-from record_writers import assert_same, write_mds  # isort: skip
 
 
 def staged(url, directory, key=None, disk="64MiB"):

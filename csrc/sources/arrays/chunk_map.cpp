@@ -93,6 +93,9 @@ class ZarrMap final : public ChunkMap {
     stored.own_name = chunk_file(chunk);
     if (stored.own_name != lookup.last_name) {
       lookup.last_version = storage()->version(stored.own_name);
+      if (lookup.last_version == kAbsent) {
+        storage()->prove_absent(stored.own_name, files_.metadata_file, files_.metadata_version);
+      }
       lookup.last_name = stored.own_name;
     }
     stored.version = lookup.last_version;

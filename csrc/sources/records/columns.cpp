@@ -67,7 +67,9 @@ std::optional<Value> headed_array(const Column& column, Span span, Record& recor
   return value;
 }
 
-std::optional<Value> find_value(const Column& column, Span span, Record& record) {
+std::optional<Value> find_value(const Column& column, Place place, Record& record) {
+  const Span span = place.span;
+  if (place.kept) return Value{Form::kBytes, span, {}, {}, {}, false, place.kept};
   switch (column.encoding) {
     case Encoding::kBareArray:
       return bare_array(column, span);
@@ -130,7 +132,7 @@ bool Schema::takes_whole_records() const {
 }
 
 std::optional<Sample> find_values(const Schema& schema, Record& record,
-                                  const std::vector<Span>& fields, std::uint64_t draw) {
+                                  const std::vector<Place>& fields, std::uint64_t draw) {
   Sample sample{{}, draw};
   sample.values.reserve(schema.columns.size());
   for (const Column& column : schema.columns) {

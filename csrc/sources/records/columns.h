@@ -43,6 +43,12 @@ enum class Form : std::uint8_t {
   kLatin1Array,  // Pickle protocol 2 stores bytes as text.
 };
 
+// Of a stored field.
+struct Place {
+  Span span;                        // In its record.
+  const std::byte* kept = nullptr;  // If set, its bytes are here and not in the record.
+};
+
 struct Value {
   Form form = Form::kBytes;
   Span span;
@@ -51,6 +57,7 @@ struct Value {
   // What unpickling would do to it. With no `axes` it is not transposed.
   std::vector<std::int64_t> axes = {};
   bool to_native_order = false;
+  const std::byte* kept = nullptr;  // See Place.
 
   // Whether its rows are ranges of bytes. Python cuts the windows of other values.
   bool is_plain_array() const { return form == Form::kArray && axes.empty(); }
@@ -66,7 +73,7 @@ struct Sample {
 // Empty if the record has misses. Throws damage(), and mismatch() for a record that does
 // not fit the user's arguments.
 std::optional<Sample> find_values(const Schema& schema, Record& record,
-                                  const std::vector<Span>& fields, std::uint64_t draw);
+                                  const std::vector<Place>& fields, std::uint64_t draw);
 
 // Empty on overflow.
 std::optional<std::uint64_t> array_bytes(const std::vector<std::int64_t>& shape,

@@ -57,17 +57,17 @@ void MdsShard::place(Record& record, std::int64_t number, const OpenFile& file,
   });
 }
 
-std::optional<std::vector<Span>> MdsShard::fields(Record& record, std::int64_t) const {
+std::optional<std::vector<Place>> MdsShard::fields(Record& record, std::int64_t) const {
   const auto& sizes = file().schema->stored_sizes;
   std::uint64_t offset = 4 * static_cast<std::uint64_t>(std::count(sizes.begin(), sizes.end(), 0u));
   if (offset > record.size()) throw damage("it is too short for the sizes of its columns");
   const std::byte* next_size = record.peek({0, offset});
   if (!next_size) return std::nullopt;
-  std::vector<Span> spans;
+  std::vector<Place> spans;
   spans.reserve(sizes.size());
   for (std::uint64_t size : sizes) {
     if (size == 0) size = load_little<std::uint32_t>(std::exchange(next_size, next_size + 4));
-    spans.push_back({offset, size});
+    spans.push_back({{offset, size}});
     offset += size;
   }
   if (offset != record.size()) {

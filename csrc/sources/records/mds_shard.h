@@ -24,7 +24,7 @@ class MdsShard : public Shard {
              const std::byte* decoded) const override;
   void place(Record& record, std::int64_t number, const OpenFile& file,
              ReadBatch& reads) const override;
-  std::optional<std::vector<Span>> fields(Record& record, std::int64_t) const override;
+  std::optional<std::vector<Place>> fields(Record& record, std::int64_t) const override;
 
  private:
   std::uint64_t table_bytes() const { return 4 * (std::uint64_t{records_} + 2); }

@@ -166,13 +166,14 @@ class RecordReader::Batch {
     std::uint64_t delivered_bytes = 0;
     for (std::size_t i = 0; i < targets_.size(); ++i) {
       const Span span = item.sample->values[i].span;
+      const std::byte* kept = item.sample->values[i].kept;
       const Sink::Target target = targets_[i];
       const auto finish = [&item, target, span](const std::byte* bytes) {
         if (!target.chain) return void(std::memcpy(target.into, bytes, span.size));
         naming(item, [&] { target.chain->run({bytes, span.size}, item.draw, target.into); });
       };
       delivered_bytes += span.size;
-      if (const std::byte* bytes = item.record.loaded(span)) {
+      if (const std::byte* bytes = kept ? kept : item.record.loaded(span)) {
         finish(bytes);
       } else if (target.chain) {
         std::byte* stored = reads_.scratch(span.size);

@@ -5,19 +5,24 @@ namespace {
 
 class FieldSink : public Sink {
  public:
-  FieldSink(const std::vector<RecordField>& fields, const std::vector<std::byte*>& outputs)
-      : fields_(fields), outputs_(outputs) {}
+  FieldSink(const std::vector<RecordField>& fields, const BatchRequest& request)
+      : fields_(fields), request_(request) {}
 
   void accept(std::size_t slot, const Sample& sample, std::vector<Target>& targets) override {
     if (sample.values.size() != fields_.size()) refuse();
     for (std::size_t i = 0; i < fields_.size(); ++i) {
       const Value& value = sample.values[i];
-      const Chain& chain = fields_[i].chain;
+      const auto& chain = fields_[i].chain;
+      std::byte* const output = request_.outputs[i] + slot * fields_[i].output_bytes();
+      if (!chain) {
+        if (value.form != Form::kBytes) refuse();
+        targets.push_back({request_.arena->allocate(value.span.size, output)});
+        continue;
+      }
       if (!value.is_plain_array() || value.dtype != fields_[i].dtype ||
-          value.shape != fields_[i].shape || value.span.size != chain.input_bytes())
+          value.shape != fields_[i].shape || value.span.size != chain->input_bytes())
         refuse();
-      targets.push_back(
-          {outputs_[i] + slot * chain.output_bytes(), chain.size() > 0 ? &chain : nullptr});
+      targets.push_back({output, chain->size() > 0 ? &*chain : nullptr});
     }
   }
 
@@ -27,19 +32,19 @@ class FieldSink : public Sink {
   }
 
   const std::vector<RecordField>& fields_;
-  const std::vector<std::byte*>& outputs_;
+  const BatchRequest& request_;
 };
 
 }  // namespace
 
 std::vector<std::size_t> RecordSource::field_bytes() const {
   std::vector<std::size_t> sizes;
-  for (const RecordField& field : fields_) sizes.push_back(field.chain.output_bytes());
+  for (const RecordField& field : fields_) sizes.push_back(field.output_bytes());
   return sizes;
 }
 
 void RecordSource::fill(const BatchRequest& request) {
-  FieldSink sink(fields_, request.outputs);
+  FieldSink sink(fields_, request);
   reader_->read(request.indices, request.pass_seed, sink, request.cancelled);
 }
 

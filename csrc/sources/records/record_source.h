@@ -14,7 +14,9 @@ struct RecordField {
   // As stored, after the window is cut. A batch with any other value fails.
   std::string dtype;
   std::vector<std::int64_t> shape;
-  Chain chain;
+  std::optional<Chain> chain;  // None for bytes of any size, which go to the arena as they are.
+
+  std::size_t output_bytes() const { return chain ? chain->output_bytes() : sizeof(VaryingValue); }
 };
 
 class RecordSource : public BatchSource {

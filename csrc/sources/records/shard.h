@@ -57,8 +57,8 @@ class Shard {
   virtual void place(Record& record, std::int64_t number, const OpenFile& file,
                      ReadBatch& reads) const = 0;
   // Where each stored field lies in a placed record. Empty if the record has misses.
-  virtual std::optional<std::vector<Span>> fields(Record& record, std::int64_t /*number*/) const {
-    return std::vector<Span>{{0, record.size()}};
+  virtual std::optional<std::vector<Place>> fields(Record& record, std::int64_t /*number*/) const {
+    return std::vector<Place>{{{0, record.size()}}};
   }
 
  private:

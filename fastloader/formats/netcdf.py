@@ -1,0 +1,52 @@
+"""Where NetCDF-4's variables differ from the HDF5 datasets that hold them."""
+
+from typing import Any
+
+import numpy as np
+
+from fastloader.formats.part import Shape
+
+# Of a variable that has the name of a dimension, and is not its coordinate.
+RENAMED = "_nc4_non_coord_"
+# From netcdf.h.
+_DEFAULT_FILLS: dict[str, Any] = {
+    **{f"i{size}": 1 - 2 ** (8 * size - 1) for size in (1, 2, 4)},
+    **{f"u{size}": 2 ** (8 * size) - 1 for size in (1, 2, 4)},
+    **dict.fromkeys(("f4", "f8"), 9.9692099683868690e36),
+    "i8": 2 - 2**63,
+    "u8": 2**64 - 2,
+}
+
+
+def is_bare_dimension(dataset: Any) -> bool:
+    """A dimension without coordinates is stored as a dataset that holds nothing."""
+    name = dataset.attrs.get("NAME") if "NAME" in dataset.attrs else None
+    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
+
+
+def variable_shape(dataset: Any) -> Shape:
+    """An unlimited dimension is as long as its longest variable, which HDF5 does not know."""
+    shape = list(dataset.shape)
+    for axis in (axis for axis, limit in enumerate(dataset.maxshape) if limit is None):
+        if "DIMENSION_LIST" in dataset.attrs:
+            references = dataset.attrs["DIMENSION_LIST"][axis]
+            scale = dataset.file[references[0]] if len(references) else None
+        else:
+            scale = dataset if axis == 0 else None
+        if scale is not None and _is_dimension(scale):
+            users = scale.attrs.get("REFERENCE_LIST", ())
+            lengths = [dataset.file[user].shape[its_axis] for user, its_axis in users]
+            shape[axis] = max(shape[axis], *lengths, 0 if is_bare_dimension(scale) else len(scale))
+    return tuple(shape)
+
+
+def _is_dimension(scale: Any) -> bool:
+    """Plain HDF5 files have dimension scales too."""
+    is_netcdf = "_Netcdf4Dimid" in scale.attrs or "_NCProperties" in scale.file.attrs
+    return scale.maxshape[:1] == (None,) and (is_netcdf or is_bare_dimension(scale))
+
+
+def fill_value(dataset: Any) -> Any:
+    if "_FillValue" in dataset.attrs:
+        return np.ravel(dataset.attrs["_FillValue"])[0]
+    return _DEFAULT_FILLS.get(dataset.dtype.str[1:], dataset.fillvalue or b"")

@@ -1,0 +1,184 @@
+"""From what users write (paths, URLs, globs and ranges) to stores and the names of files."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import itertools
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+from fastloader.compat.frames import users_stack_level
+from fastloader.storage.cache import Cache
+from fastloader.storage.stores import Kind, LocalStore, Store, each
+
+MAX_NAMES_IN_BRACES = 1 << 24
+_MAX_DEPTH = 40  # Under "**". Linux follows no more links in one path.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(::[A-Za-z0-9+.-]+)*://")
+_FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))")
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}/,]*(?:,[^{}/,]*)+)\}")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "lost+found", "system volume information")
+
+
+def is_location(source: object) -> bool:
+    return isinstance(source, str | bytes | os.PathLike)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file was left by a file manager or the system, and is not anybody's data."""
+    base = name.rpartition("/")[2]
+    return base.startswith(".") or base.lower() in _LITTER
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts "part2" before "part10"."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
+
+
+def resolve(
+    location: Any, cache: Cache | None = None, local: LocalStore | None = None
+) -> tuple[Store, str]:
+    """The store of a path or URL, and its name there. A plain path gets `local`, if given."""
+    name = os.fsdecode(location)
+    if match := _FILE_URL.match(name):
+        name = name[match.end() :]
+        # fsspec's file URLs are not quoted, and those of Path.as_uri() are.
+        is_quoted = not os.path.lexists(re.split(r"/[^/]*\*", name)[0])
+        name = unquote(name, errors="surrogateescape") if is_quoted else name
+    is_url = _URL.match(name) is not None
+    if is_url:
+        name = name.rstrip("/")
+    else:
+        # Not abspath: it would resolve ".." without regard to symbolic links.
+        name = os.path.expanduser(name)
+        name = (name if os.path.isabs(name) else os.path.join(os.getcwd(), name)).rstrip("/") or "/"
+    if is_url or (cache is not None and cache.directory is not None):
+        from fastloader.storage.remote import remote_place
+
+        if place := remote_place(name, cache):
+            return place
+    return local or LocalStore(), name
+
+
+def expand(
+    source: Any, cache: Cache | None = None, local: LocalStore | None = None
+) -> list[tuple[Store, str]]:
+    """The files of a path, a glob or a list of them. A list keeps its order, and so do braces."""
+    local = local or LocalStore()
+    locations: Iterable[Any] = [source] if is_location(source) else source
+    found: list[tuple[Store, str]] = []
+    for location in locations:
+        store, written = resolve(location, cache, local)
+        for name in _without_braces(store, written):
+            matches = _matches(store, name) if _is_pattern(store, name) else [name]
+            if not matches:
+                raise FileNotFoundError(f"No file matches {name!r}.")
+            found += [(store, match) for match in matches]
+    return found
+
+
+def _without_braces(store: Store, name: str) -> list[str]:
+    """As a shell expands {08..10} and {a,b}."""
+    if "{" not in name:
+        return [name]
+    path, mark, query = (name, "", "") if store.is_local else name.partition("?")
+    choices: list[list[str]] = []
+    done = 0
+    for braces in _BRACES.finditer(path):
+        slash = path.find("/", braces.end())
+        if store.is_local and os.path.lexists(path if slash < 0 else path[:slash]):
+            continue  # It is a file's real name.
+        inside = braces[1]
+        options = inside.split(",") if "," in inside else _numbers(name, *inside.split(".."))
+        choices += [[path[done : braces.start()]], options]
+        done = braces.end()
+    choices.append([path[done:]])
+    if math.prod(map(len, choices)) > MAX_NAMES_IN_BRACES:
+        raise ValueError(f"{name!r} stands for more than the limit of 2**24 names.")
+    return ["".join(pieces) + mark + query for pieces in itertools.product(*choices)]
+
+
+def _numbers(name: str, first: str, last: str) -> list[str]:
+    step = 1 if int(first) <= int(last) else -1
+    numbers = range(int(first), int(last) + step, step)
+    if len(numbers) > MAX_NAMES_IN_BRACES:
+        raise ValueError(f"{name!r} stands for more than the limit of 2**24 names.")
+    is_padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    return [str(number).zfill(max(len(first), len(last)) * is_padded) for number in numbers]
+
+
+def _is_pattern(store: Store, name: str) -> bool:
+    # In a URL, "?" starts the query, and brackets may hold an address.
+    if not store.is_local:
+        return "*" in name.partition("?")[0]
+    return glob.has_magic(name) and not os.path.lexists(name)
+
+
+def _matches(store: Store, pattern: str) -> list[str]:
+    """Not Python's glob or fsspec's: they pass over a folder that they cannot list."""
+    # Of a chain such as "zip://*.npy::https://...", only one link is a pattern.
+    end = -1 if store.is_local else pattern.find("::", pattern.index("*"))
+    path, chained = (pattern, "") if end < 0 else (pattern[:end], pattern[end:])
+    steps = path.split("/")
+    has_host = not store.is_local and "*" not in steps[2]
+    first = next(i for i, s in enumerate(steps) if glob.has_magic(s) and (i > 2 or not has_host))
+
+    def children(store: Store, folder: str) -> dict[str, Kind | None]:
+        return store.children(folder + "/" * (not folder or folder.endswith("/")) + chained)
+
+    def listed(folders: list[str]) -> Iterable[tuple[str, dict[str, Kind | None]]]:
+        return zip(folders, each(children, [(store, folder) for folder in folders]), strict=True)
+
+    top = "/".join(steps[:first])
+    try:
+        level = dict(listed([top]))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    steps = steps[first:] + ["*"] * (steps[-1] == "**")
+    for step in filter(None, steps[:-1]):
+        below = dict(listed(_matching(store, level, step, wants_folders=True)))
+        for depth in itertools.count() if step == "**" else ():
+            if not below:
+                below = level
+                break
+            if depth == _MAX_DEPTH:
+                raise OSError(f"Cannot list {next(iter(below))!r}: it is over 40 folders down.")
+            level |= below
+            below = dict(listed(_matching(store, below, step, wants_folders=True)))
+        level = below
+    found = {name + chained for name in _matching(store, level, steps[-1], wants_folders=False)}
+    return sorted(found, key=natural_key)
+
+
+def _leads_back(folder: str, name: str) -> bool:
+    is_link = os.path.islink(path := f"{folder}/{name}")
+    return is_link and f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(path)}/")
+
+
+def _matching(
+    store: Store, level: dict[str, dict[str, Kind | None]], step: str, wants_folders: bool
+) -> list[str]:
+    found: list[str] = []
+    for folder, kinds in level.items():
+        # A name such as "set [v2]" means itself, if there is such a file. A web server quotes it.
+        names = [n for n in kinds if step == n or (not store.is_local and step == unquote(n))]
+        if not names and glob.has_magic(step):
+            matches = (name for name in kinds if fnmatch.fnmatchcase(name, step))
+            names = [name for name in matches if step.startswith(".") or not is_litter(name)]
+        elif not names and store.is_local and (kind := store.kind(f"{folder}/{step}")):
+            names, kinds = [step], {step: kind}  # Such as "..", or a name in another case.
+        for name in names:
+            if wants_folders and kinds[name] is None:
+                text = f"{f'{folder}/{name}'!r} is left out: it is a link that leads nowhere."
+                warnings.warn(text, stacklevel=users_stack_level())
+            elif step == "**" and store.is_local and _leads_back(folder, name):
+                continue
+            elif not wants_folders or kinds[name] == "folder":
+                found.append(f"{folder}/{name}")
+    return found
