@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from harness import AS_RUN
 
-PACKAGES = "torch torchvision numpy h5py zarr torchdata spdl grain tensorstore"
+PACKAGES = "torch torchvision numpy h5py zarr torchdata spdl grain tensorstore webdataset"
 # The ordinary programs get a table of their own. A workload of theirs is "<one of these>: <name>".
 FIRST_BATCH, WHOLE_EPOCHS = "A later epoch's first batch", "Whole epochs"
 

@@ -1,4 +1,4 @@
-"""Random windows of pickled episodes in MDS, and large records in ArrayRecord."""
+"""Random windows of pickled episodes in MDS, large records in ArrayRecord, and tar shards."""
 
 import itertools
 import json
@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 import peers
 import pytest
-from harness import WORKERS, drain, generated
+import torch
+from harness import AS_RUN, WORKERS, drain, generated
 from record_writers import streaming_formats, write_array_record, write_mds
 from torch.utils.data import Subset
 
@@ -24,6 +25,9 @@ SCALE = np.float32(1 / 255)
 BIG_RECORDS = "Uncompressed ArrayRecord, 20 MB records, batch 5"
 RECORDS, RECORD_SHAPE, RECORD_BATCH = 100, (100, 500, 99), 5
 RECORD_ORDER = np.random.default_rng(0).permutation(RECORDS).tolist()
+
+TAR = "WebDataset tar shards, undecoded 100 KB samples, batch 64"
+TAR_SAMPLES, TAR_BATCH = 10_000, 64
 
 PEERS = [name for name in peers.PEERS if "Stateful" not in name]
 
@@ -217,4 +221,73 @@ def test_big_records(compare, big_records):
         (partial(records_peer, big_records), PEERS),
         (partial(records_limit, big_records), "limit: read into a reused batch, with no checksum"),
         rounds=3,
+    )
+
+
+# Tar shards
+
+
+@pytest.fixture
+def tar_shards():
+    webdataset = pytest.importorskip("webdataset")
+
+    def write(folder):
+        folder.mkdir(exist_ok=True)
+        rng = np.random.default_rng(0)
+        with webdataset.ShardWriter(f"{folder}/%03d.tar", maxcount=1000, verbose=0) as writer:
+            for number in range(TAR_SAMPLES):
+                data = rng.bytes(int(rng.integers(80_000, 120_000)))
+                writer.write({"__key__": f"{number:05d}", "jpg": data, "cls": number % 1000})
+
+    paths = sorted(generated("tar-shards", write).glob("*.tar"))
+    warm(paths)
+    return [str(path) for path in paths]
+
+
+def check_tar_epoch(loader):
+    found = {k: c for batch in loader for k, c in zip(batch["__key__"], batch["cls"], strict=True)}
+    assert found == {f"{n:05d}": b"%d" % (n % 1000) for n in range(TAR_SAMPLES)}
+
+
+def tar_ours(shards, clock, _):
+    started = time.perf_counter()
+    dataset = fastloader.RecordDataset(shards)
+    clock.note(f"a true shuffle; indexing took {time.perf_counter() - started:.2f} s, once")
+    with fastloader.DataLoader(dataset, TAR_BATCH, shuffle=True, num_workers=WORKERS) as loader:
+        check_tar_epoch(loader)
+        clock.measure(partial(drain, loader), samples=TAR_SAMPLES)
+
+
+def tar_webdataset(shards, clock, name):
+    import webdataset
+
+    samples = webdataset.WebDataset(shards, shardshuffle=False)
+    workers = 0 if "no workers" in name else WORKERS
+    loader = torch.utils.data.DataLoader(
+        samples, TAR_BATCH, num_workers=workers, persistent_workers="persistent" in name
+    )
+    check_tar_epoch(loader)
+    clock.note("in order")
+    clock.measure(partial(drain, loader), samples=TAR_SAMPLES, warmup=0)
+
+
+def tar_limit(shards, clock, _):
+    size = 100_000
+
+    def work(numbers):
+        for number in numbers:
+            with open(shards[number], "rb", 0) as file:
+                for offset in range(0, 1000 * size, size):
+                    os.pread(file.fileno(), size, offset)
+
+    clock.measure(lambda: in_threads(work, len(shards)), samples=TAR_SAMPLES)
+
+
+def test_tar(compare, tar_shards):
+    theirs = [f"{AS_RUN}, over webdataset", "webdataset, persistent", "webdataset, no workers"]
+    compare(
+        TAR,
+        (partial(tar_ours, tar_shards), "fastloader"),
+        (partial(tar_webdataset, tar_shards), theirs),
+        (partial(tar_limit, tar_shards), "limit: read each sample into bytes that are dropped"),
     )

@@ -3,13 +3,14 @@
 import re
 from contextlib import suppress
 
-from fastloader.formats import array_record, codecs, mds
+from fastloader.formats import array_record, codecs, mds, tar
 from fastloader.formats.record_file import START_BYTES, Opening, RecordFile
 from fastloader.storage.stores import Store
 
 RECORD_FORMATS: tuple[type[RecordFile], ...] = (
     mds.MdsFolder,
     array_record.ArrayRecordFile,
+    tar.TarFile,
 )
 FORMAT_NAMES = ", ".join(kind.format for kind in RECORD_FORMATS)
 

@@ -1,19 +1,22 @@
 """The code in the manual's pages on records, shuffling and URLs runs as it stands."""
 
+import gzip
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from remote_fixtures import ROWS, epoch_of, write_hdf5
-
-from record_writers import (  # isort: skip
+from record_writers import (
     EPISODE_COLUMNS,
     assert_same,
     episode,
     write_array_record,
     write_mds,
 )
+from remote_fixtures import ROWS, epoch_of, write_hdf5
+
+import fastloader
+from fastloader.formats import registry
 
 
 @pytest.fixture
@@ -32,9 +35,24 @@ def test_records(tmp_path, run_page):
     for number in range(3):
         write_mds(tmp_path / "episodes" / str(number), EPISODE_COLUMNS, [episode(number)])
     write_array_record(tmp_path / "fields.array_record", [np.ones((2, 500, 99), "f4")])
+    (tmp_path / "shards").mkdir()
+    pattern = str(tmp_path / "shards" / "%03d.tar")
+    with pytest.importorskip("webdataset").ShardWriter(pattern, maxcount=3, verbose=0) as writer:
+        for number in range(5):
+            writer.write({"__key__": str(number), "jpg": b"?", "cls": number})
     names = run_page("records.md")
-    assert names["batch"]["frames"].shape == (3, 16, 8, 8, 3)
+    assert len(names["photos"]) == 5
+    assert names["episodes"][0]["frames"].shape == (16, 8, 8, 3)
     assert names["fields"][0].shape == (2, 500, 99)
+
+
+def test_a_format_is_one_class_and_one_line(tmp_path, run_page, monkeypatch):
+    formats = (*registry.RECORD_FORMATS, run_page("architecture.md")["SizedFile"])
+    monkeypatch.setattr(registry, "RECORD_FORMATS", formats)
+    (tmp_path / "a.sized").write_bytes(gzip.compress(b"\2\0\0\0ab\1\0\0\0c"))
+    with fastloader.DataLoader(fastloader.RecordDataset(tmp_path), 2, num_workers=1) as loader:
+        assert list(loader) == [{"__key__": ["4", "10"], "data": [b"ab", b"c"]}]
+        assert loader.stats().lane == "native"
 
 
 def test_shuffling(tmp_path, run_page):
