@@ -65,7 +65,7 @@ def test_a_bad_index_is_refused_when_it_is_opened(tmp_path, fields, words):
 @pytest.mark.parametrize(
     ("name", "contents", "words"),
     [
-        ("index.json", b"", "not valid JSON"),
+        ("index.json", b"", "empty"),
         ("index.json", b"[" * 100_000, "not valid JSON"),
         ("index.json", b'{"weight_map": {}}', "not an MDS index"),
         ("index.json", b'{"shards": [], "version": 3}', "version 3"),
