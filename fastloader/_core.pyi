@@ -6,7 +6,8 @@ import numpy
 from numpy.typing import NDArray
 
 class BatchSource:
-    pass
+    @property
+    def field_bytes(self) -> list[int]: ...
 
 CAN_DISCARD: bool = True
 
@@ -72,27 +73,29 @@ class Kind(enum.Enum):
 
     REWIND = 1
 
-    TASK = 2
+    SEED = 2
 
-    HELP = 3
+    TASK = 3
 
-    PAUSE = 4
+    HELP = 4
 
-    RESUME = 5
+    PAUSE = 5
 
-    END = 6
+    RESUME = 6
 
-    EXIT = 7
+    END = 7
 
-    BATCH = 8
+    EXIT = 8
 
-    ERROR = 9
+    BATCH = 9
 
-    EXHAUSTED = 10
+    ERROR = 10
 
-    NOTE = 11
+    EXHAUSTED = 11
 
-    DONE = 12
+    NOTE = 12
+
+    DONE = 13
 
 class Timing:
     def __init__(self) -> None: ...
@@ -605,3 +608,189 @@ class RecordField:
 
 class RecordSource(BatchSource):
     def __init__(self, reader: RecordReader, fields: Sequence[RecordField]) -> None: ...
+
+class ZipSource(BatchSource):
+    def __init__(self, sources: Sequence[BatchSource], owners: Sequence[int]) -> None: ...
+
+class MemoryRows(BatchSource):
+    def __init__(self, buffer: object, rows: int, row_bytes: int) -> None: ...
+
+class PythonBytes(BatchSource):
+    def __init__(self, arg: Callable, /) -> None: ...
+
+class WholeFiles(BatchSource):
+    pass
+
+class LabelledFiles:
+    def __init__(self, samples: list, folder: bytes) -> None: ...
+    def is_of(self, arg: list, /) -> bool: ...
+    @property
+    def files(self) -> BatchSource: ...
+    @property
+    def classes(self) -> BatchSource: ...
+
+class Filter(enum.Enum):
+    BILINEAR = 0
+
+    BICUBIC = 1
+
+class Rounding(enum.Enum):
+    PILLOW = 0
+
+    TORCH = 1
+
+class PadMode(enum.Enum):
+    CONSTANT = 0
+
+    EDGE = 1
+
+    REFLECT = 2
+
+    SYMMETRIC = 3
+
+class ImageLibrary(enum.Enum):
+    V1 = 0
+
+    V2 = 1
+
+    TIMM = 2
+
+class PassOrder(enum.Enum):
+    NEVER = 0
+
+    IF_VERY_TALL = 1
+
+    IF_IT_SHRINKS_MORE = 2
+
+class ImageSize:
+    def __init__(self, width: int, height: int) -> None: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def height(self) -> int: ...
+
+class RandomResizedCrop:
+    def __init__(
+        self,
+        arg0: ImageLibrary,
+        arg1: ImageSize,
+        arg2: Sequence[float],
+        arg3: Sequence[float],
+        arg4: Sequence[float],
+        arg5: Sequence[Filter],
+        arg6: Rounding,
+        /,
+    ) -> None: ...
+
+class Resize:
+    def __init__(
+        self, arg0: ImageSize, arg1: int, arg2: int, arg3: Filter, arg4: Rounding, /
+    ) -> None: ...
+
+class CenterCrop:
+    def __init__(self, arg: ImageSize, /) -> None: ...
+
+class RandomCrop:
+    def __init__(
+        self,
+        arg0: ImageLibrary,
+        arg1: ImageSize,
+        arg2: Sequence[int],
+        arg3: bool,
+        arg4: PadMode,
+        arg5: Sequence[int],
+        /,
+    ) -> None: ...
+
+class RandomFlip:
+    def __init__(self, arg0: bool, arg1: float, /) -> None: ...
+
+class Habits:
+    def __init__(
+        self, vertical_first: PassOrder, uniform_is_fused: bool, uniform_wraps: bool, exp: Callable
+    ) -> None: ...
+
+class UnusualImage(Exception):
+    pass
+
+class Libjpeg:
+    @staticmethod
+    def find(arg: bytes, /) -> Libjpeg | None: ...
+
+class Packing(enum.Enum):
+    GREY = 0
+
+    COLOUR_PLANES = 1
+
+    RGB = 2
+
+    RGBX = 3
+
+class Bitmap:
+    def __init__(self, arg0: ImageSize, arg1: Packing, /) -> None: ...
+    @property
+    def size(self) -> ImageSize: ...
+    @property
+    def packing(self) -> Packing: ...
+
+class JpegHeader:
+    @property
+    def size(self) -> ImageSize: ...
+
+class Drawn:
+    @property
+    def size(self) -> tuple[int, int]: ...
+    @property
+    def pads(self) -> bool: ...
+    @property
+    def torch_words(self) -> int: ...
+    @property
+    def python_words(self) -> int: ...
+
+class ImageRecipe:
+    def __init__(
+        self,
+        steps: Sequence[RandomResizedCrop | Resize | CenterCrop | RandomCrop | RandomFlip],
+        channels: int,
+        is_planar: bool,
+        table: bytes,
+        habits: Habits,
+        libjpeg: Libjpeg | None,
+        most_pixels: int,
+    ) -> None: ...
+    def read_header(self, arg: bytes, /) -> JpegHeader: ...
+    def draw(
+        self,
+        input: ImageSize,
+        torch_state: Annotated[
+            NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ]
+        | None,
+        python_state: tuple | None,
+    ) -> Drawn: ...
+    def needed(self, arg: Drawn, /) -> list[int]: ...
+    def render_file(
+        self, arg0: Drawn, arg1: bytes, arg2: JpegHeader, arg3: int, arg4: int, /
+    ) -> None: ...
+    def render_pixels(
+        self, arg0: Drawn, arg1: object, arg2: Bitmap, arg3: int, arg4: int, /
+    ) -> None: ...
+
+class ImageField:
+    @staticmethod
+    def of_files(arg0: ImageRecipe, arg1: ImageSize, arg2: object, /) -> ImageField: ...
+    @staticmethod
+    def of_pixels(arg0: ImageRecipe, arg1: ImageSize, arg2: Bitmap, /) -> ImageField: ...
+
+class ImagePart:
+    def __init__(self, end: int, fields: Sequence[ImageField | None]) -> None: ...
+
+class ImageSource(BatchSource):
+    def __init__(
+        self,
+        inner: BatchSource,
+        is_varying: Sequence[bool],
+        parts: Sequence[ImagePart],
+        group_samples: int,
+    ) -> None: ...
+    def try_sample(self, arg0: int, arg1: int, /) -> tuple: ...

@@ -1,7 +1,8 @@
 """The state of a torch, NumPy or Python random generator, as plain data."""
 
+import contextlib
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 GLOBAL_GENERATORS = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_WORDS_AT_ONCE = 1 << 20
 
 
 def get_state(generator: Any) -> Any:
@@ -43,3 +45,28 @@ def capture_globals(names: Collection[str] = GLOBAL_GENERATORS.keys()) -> dict[s
 def restore_globals(states: Mapping[str, Any]) -> None:
     for name in states.keys() & GLOBAL_GENERATORS.keys():
         set_state(GLOBAL_GENERATORS[name], states[name])
+
+
+@contextlib.contextmanager
+def sparing_globals() -> Iterator[None]:
+    """Afterwards torch's and Python's generators are as they were."""
+    before = capture_globals(("torch", "random"))
+    try:
+        yield
+    finally:
+        restore_globals(before)
+
+
+def seed_globals(seed: int) -> None:
+    """torch's on the CPU, and Python's."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+
+
+def skip_words(torch_words: int, python_words: int) -> None:
+    """Move those two past so many of their 32-bit words, which C++ has drawn from a copy."""
+    for done in range(0, torch_words, _WORDS_AT_ONCE):
+        count = min(_WORDS_AT_ONCE, torch_words - done)
+        torch.empty(count, dtype=torch.int32, device="cpu").random_()
+    for done in range(0, python_words, _WORDS_AT_ONCE):
+        random.getrandbits(32 * min(_WORDS_AT_ONCE, python_words - done))

@@ -4,7 +4,9 @@ A dataset that draws from `(seed, index)` gives the same samples in every lane a
 number of workers, which the global generators cannot offer.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 
 class _Current(threading.local):
@@ -13,3 +15,12 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+@contextlib.contextmanager
+def using(seed: int) -> Iterator[None]:
+    before, current.value = current.value, seed
+    try:
+        yield
+    finally:
+        current.value = before

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch.utils import data
@@ -32,6 +32,14 @@ class Varying(NamedTuple):
     """A field of bytes, as many as each sample has. A batch has a list of them."""
 
     decode: Callable[[bytes], Any] | None = None
+    is_collated: bool = False  # They decode to numbers, of which a batch has a tensor.
+
+
+class Transformed(NamedTuple):
+    """A field of images, for an `ImagePlanner` to turn into a Form."""
+
+    transform: Any
+    pixels: _core.Bitmap | None = None  # None if the source gives each file's bytes.
 
 
 class Reader:
@@ -57,11 +65,15 @@ class NativePlan:
     """All that the native lane needs to make a dataset's batches."""
 
     source: _core.BatchSource
-    fields: list[Form | Varying]
+    fields: Sequence[Form | Varying | Transformed]
     length: int
     keys: int | tuple[Any, ...] | None  # None for an array, n for a tuple of n, or a dict's keys.
     remark: str = ""  # For stats().
     translate: Callable[[Any], np.ndarray] | None = None  # To the source's indices, if they differ.
+    # For each field, if any has images: their recipe, and whether the source gives it as Varying.
+    images: Sequence[_core.ImageField | None] = ()
+    is_varying: Sequence[bool] = ()
+    images_in_a_group: int = 64  # How many are read before the first of them is decoded.
 
     def locate(self, indices: Any) -> np.ndarray:
         return self.translate(indices) if self.translate else as_indices(indices, self.length)
@@ -74,6 +86,18 @@ class NativePlan:
         return dict(zip(self.keys, columns, strict=True))
 
 
+class ImagePlanner(Protocol):
+    """The shortcut for torchvision. What it cannot plan, it says in words."""
+
+    def knows(self, dataset: Any) -> bool:
+        """Whether it is one of the library's that `plan` may cover."""
+
+    def plan(self, dataset: Any) -> NativePlan | str: ...
+
+    def bind(self, dataset: Any, plan: NativePlan) -> NativePlan | str:
+        """The plan with its `images`, and a Form for each Transformed, checked on some samples."""
+
+
 class NativeDataset(Reader, data.Dataset[Any]):
     """A dataset whose batches C++ threads may be able to make."""
 
@@ -83,37 +107,65 @@ class NativeDataset(Reader, data.Dataset[Any]):
         """The plan, or in words why there is none."""
         raise NotImplementedError
 
+    def _has_images(self) -> bool:
+        """Whether a field has a torchvision transform."""
+        return False
+
     def _reuse_state(self) -> tuple[object, list[object]]:
         others = {key: value for key, value in vars(self).items() if key not in self._OWN_STATE}
         return [(key, id(value)) for key, value in others.items()], list(others.values())
 
 
-def plan_native(dataset: object) -> NativePlan | str:
+def plan_native(
+    dataset: object, images: ImagePlanner | str = "", image_obstacle: str | None = None
+) -> NativePlan | str:
     """How C++ threads can make this dataset's batches, or in words why they cannot.
 
-    There are no words for a dataset that has nothing to do with our readers.
+    There are no words for a dataset that has nothing to do with our readers or with `images`.
     """
     nest = unwrap(dataset)
     leaves = nest.leaves()
     for leaf in leaves:
-        if not isinstance(leaf, NativeDataset):
+        is_known = not isinstance(images, str) and images.knows(leaf)
+        if not (is_known or isinstance(leaf, NativeDataset)):
             is_ours = bool(readers_in(dataset))
             return f"{type(leaf).__name__} is not one of fastloader's datasets" * is_ours
     if obstacle := nest.override():
         return obstacle
     plans: list[NativePlan] = []
-    for plan in map(_plan_leaf, leaves):
-        if isinstance(plan, str):
+    for leaf in leaves:
+        if isinstance(plan := _plan_leaf(leaf, image_obstacle or images), str):
             return plan
-        if plans and (plan.fields, plan.keys) != (plans[0].fields, plans[0].keys):
+        if plans and _layout(plan) != _layout(plans[0]):
             return "the samples of the concatenated datasets differ in shape, dtype or fields"
         plans.append(plan)
-    return _plan_nest(nest, plans) if nest.members else plans[0]
+    whole = _plan_nest(nest, plans) if nest.members else plans[0]
+    if whole.images:
+        whole = dataclasses.replace(whole, source=image_source(whole.source, plans))
+    return whole
 
 
-def _plan_leaf(dataset: NativeDataset) -> NativePlan | str:
-    base = next(kind for kind in type(dataset).__mro__ if kind.__module__.startswith("fastloader."))
-    plan = override(dataset, base) or dataset._plan()
+def image_source(joined: _core.BatchSource, plans: list[NativePlan]) -> _core.ImageSource:
+    """Around the plans' sources end to end."""
+    ends = itertools.accumulate(plan.length for plan in plans)
+    parts = [_core.ImagePart(end, plan.images) for end, plan in zip(ends, plans, strict=True)]
+    return _core.ImageSource(joined, plans[0].is_varying, parts, plans[0].images_in_a_group)
+
+
+def _layout(plan: NativePlan) -> object:
+    stored = plan.source.field_bytes, plan.is_varying, [*map(bool, plan.images)]
+    return plan.fields, plan.keys, stored
+
+
+def _plan_leaf(dataset: Any, images: ImagePlanner | str) -> NativePlan | str:
+    plan: NativePlan | str
+    if isinstance(dataset, NativeDataset):
+        base = next(k for k in type(dataset).__mro__ if k.__module__.startswith("fastloader."))
+        plan = override(dataset, base) or dataset._plan()
+    else:
+        plan = images if isinstance(images, str) else images.plan(dataset)
+    if not isinstance(plan, str) and any(isinstance(field, Transformed) for field in plan.fields):
+        plan = images if isinstance(images, str) else images.bind(dataset, plan)
     for form in () if isinstance(plan, str) else plan.fields:
         if isinstance(form, Form) and (form.dtype.kind not in "biufc" or form.dtype.char in "gG"):
             return f"torch has no tensors of {form.dtype}"

@@ -27,7 +27,7 @@ READERS = {"storage", "formats", "sampling", "datasets"}
 MACHINERY = {"handles", "transport", "reuse", "pool"}
 CPP_LAYERS = [
     {"os"},
-    {"ring", "storage"},
+    {"random", "ring", "storage"},
     {"pool", "codecs", "cache", "ops"},
     {"sources"},
     {"bindings"},

@@ -1,3 +1,5 @@
+#include <nanobind/stl/vector.h>
+
 #include <system_error>
 
 #include "bindings/bindings.h"
@@ -20,7 +22,8 @@ NB_MODULE(_core, module) {
   // A batch or a daemon thread may rightly hold one of our objects when the interpreter ends.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_system_error);
-  nb::class_<fastloader::BatchSource>(module, "BatchSource");
+  nb::class_<fastloader::BatchSource>(module, "BatchSource")
+      .def_prop_ro("field_bytes", &fastloader::BatchSource::field_bytes);
   bind_pool(module);
   bind_compact(module);
   bind_reuse(module);

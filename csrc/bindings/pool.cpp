@@ -79,6 +79,7 @@ void bind_messages(nb::module_& module) {
   nb::enum_<Kind>(module, "Kind")
       .value("BEGIN", Kind::kBegin)
       .value("REWIND", Kind::kRewind)
+      .value("SEED", Kind::kSeed)
       .value("TASK", Kind::kTask)
       .value("HELP", Kind::kHelp)
       .value("PAUSE", Kind::kPause)

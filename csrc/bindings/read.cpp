@@ -152,6 +152,8 @@ void bind_read(nb::module_& module) {
   bind_operations(module);
   bind_arrays(module);
   bind_records(module);
+  bind_plain_sources(module);
+  bind_images(module);
 }
 
 }  // namespace fastloader::bindings

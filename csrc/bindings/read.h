@@ -17,6 +17,8 @@ using Indices = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::d
 void bind_storage(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_records(nb::module_& module);
+void bind_plain_sources(nb::module_& module);
+void bind_images(nb::module_& module);
 
 inline Integers to_vector(const Indices& indices) {
   return {indices.data(), indices.data() + indices.size()};
@@ -40,6 +42,18 @@ inline std::shared_ptr<PyObject> share(nb::handle object) {
             const nb::gil_scoped_acquire gil;
             Py_DECREF(held);
           }};
+}
+
+// For any thread. What Python raises becomes an error that needs no GIL.
+template <class Call>
+auto calling_python(Call&& call) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;  // Ctrl-C, which only Python's own thread gets.
+    throw std::runtime_error(nb::repr(error.value()).c_str());
+  }
 }
 
 inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "pool/worker_draws.h"
+
 namespace fastloader {
 
 // What a field of varying size holds for each sample: where the arena has its bytes.
@@ -30,6 +32,23 @@ struct BatchRequest {
   // When this turns true, nobody wants the batch and fill() may return with it unfinished.
   const std::atomic<bool>* cancelled = nullptr;
   Arena* arena = nullptr;
+  WorkerDraws* draws = nullptr;
+  std::size_t place = 0;  // Of its first sample, if it is a slice of a batch.
+
+  BatchRequest slice(std::size_t first, std::size_t end,
+                     const std::vector<std::size_t>& field_bytes) const {
+    BatchRequest part{{indices.begin() + first, indices.begin() + end},
+                      pass_seed,
+                      outputs,
+                      cancelled,
+                      arena,
+                      draws,
+                      place + first};
+    for (std::size_t field = 0; field < field_bytes.size(); ++field) {
+      part.outputs.at(field) += first * field_bytes[field];
+    }
+    return part;
+  }
 };
 
 inline void check_index(std::int64_t index, std::int64_t length) {
@@ -51,6 +70,13 @@ class BatchSource {
   // batch again through Python, which raises the error that the user sees; or
   // else the loader reports what was thrown.
   virtual void fill(const BatchRequest& request) = 0;
+
+  // The most samples that a thread should take at once of a batch that threads share.
+  virtual std::size_t longest_slice() const { return ~std::size_t{0}; }
+
+  // After fill() has thrown, and the generators are back where they were: draws what Python would
+  // before it met the error, which it may throw again.
+  virtual void draw_until_failure(const BatchRequest& /*request*/) {}
 };
 
 }  // namespace fastloader

@@ -60,12 +60,18 @@ void NativeWorker::run() {
   std::uint64_t pass_seed = 0;
   for (;;) {
     Header header{Kind::kError, -1, 0, {}};
+    const DrawnSoFar before{seed_, draws_.generators.torch.drawn, draws_.generators.python.drawn};
     try {
       const Message message = *port_.receive(-1);
       header = message.header;
       if (header.kind == Kind::kExit) return;
       if (header.kind == Kind::kTask) {
         if (!port_.cancelled()) fill(message, pass_seed);
+        continue;
+      }
+      if (header.kind == Kind::kSeed) {
+        std::memcpy(&seed_, message.body.data(), std::min(sizeof seed_, message.body.size()));
+        draws_.seed(seed_);
         continue;
       }
       if (header.kind == Kind::kHelp) {
@@ -76,8 +82,9 @@ void NativeWorker::run() {
       if (header.kind != Kind::kBegin) port_.send({Kind::kDone, header.position, 0, {}}, {}, {});
     } catch (const std::exception& error) {
       first_batch_->give_up(header.position);
-      const std::string_view cause = error.what();
-      port_.send({Kind::kError, header.position, 0, {}}, cause.substr(0, 4096), {});
+      std::string body(reinterpret_cast<const char*>(&before), sizeof before);
+      body += std::string_view(error.what()).substr(0, 4096);
+      port_.send({Kind::kError, header.position, 0, {}}, body, {});
     }
   }
 }
@@ -94,6 +101,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
   request.cancelled = &port_.cancelled();
   RingArena arena(port_);
   request.arena = &arena;
+  request.draws = &draws_;
 
   std::vector<Lease> large;
   std::vector<std::vector<std::byte>> small;
@@ -106,7 +114,16 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
                                   ? small.emplace_back(size_bytes).data()
                                   : large.emplace_back(port_.acquire(size_bytes)).data());
   }
-  first_batch_->fill(task.header.position, source, request);
+  const Generators before = draws_.generators;
+  draws_.begin_batch();
+  try {
+    first_batch_->fill(task.header.position, source, request);
+  } catch (const std::exception&) {
+    // So that the batches after an error are torch's too.
+    draws_.generators = before;
+    source.draw_until_failure(request);
+    throw;
+  }
   if (port_.cancelled()) return;
 
   std::string body;

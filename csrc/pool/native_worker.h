@@ -2,7 +2,7 @@
 //
 // A task's body is its int64 indices; a kBegin or kRewind carries the pass's seed as its position.
 // A batch has a slot for each large field, then its arena's blocks, and the small fields end to end
-// as its body.
+// as its body. An error's body is a DrawnSoFar of before its task, and then the cause.
 #pragma once
 
 #include <memory>
@@ -13,6 +13,11 @@
 #include "pool/shared_batch.h"
 
 namespace fastloader {
+
+// Enough for Python to put its own generators where a worker's were.
+struct DrawnSoFar {
+  std::uint64_t seed, torch_words, python_words;
+};
 
 class NativeWorker {
  public:
@@ -33,6 +38,8 @@ class NativeWorker {
   Port port_;
   std::shared_ptr<SharedBatch> first_batch_;
   std::atomic<BatchSource*> source_{nullptr};
+  std::uint64_t seed_ = 0;
+  WorkerDraws draws_;
   const int pid_ = os::process_id();
   std::unique_ptr<std::thread> thread_;
 };

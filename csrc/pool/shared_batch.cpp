@@ -11,18 +11,9 @@ constexpr std::chrono::milliseconds kCancelPoll{20};
 
 void fill_slice(BatchSource& source, const BatchRequest& whole, std::size_t slice,
                 std::size_t slices) {
-  const std::size_t first = whole.indices.size() * slice / slices;
-  const std::size_t end = whole.indices.size() * (slice + 1) / slices;
-  BatchRequest part{{whole.indices.begin() + first, whole.indices.begin() + end},
-                    whole.pass_seed,
-                    whole.outputs,
-                    whole.cancelled,
-                    whole.arena};
-  const std::vector<std::size_t> field_bytes = source.field_bytes();
-  for (std::size_t field = 0; field < field_bytes.size(); ++field) {
-    part.outputs[field] += first * field_bytes[field];
-  }
-  source.fill(part);
+  const std::size_t samples = whole.indices.size();
+  source.fill(
+      whole.slice(samples * slice / slices, samples * (slice + 1) / slices, source.field_bytes()));
 }
 
 }  // namespace
@@ -41,7 +32,8 @@ void SharedBatch::fill(std::int64_t position, BatchSource& source, const BatchRe
     return source.fill(request);
   }
   state_ = State::kOpen;
-  slices_ = std::clamp<std::size_t>(slices_, 1, request.indices.size());
+  const std::size_t samples = request.indices.size();
+  slices_ = std::clamp(slices_, (samples - 1) / source.longest_slice() + 1, samples);
   taken_ = done_ = 0;
   source_ = &source;
   request_ = &request;

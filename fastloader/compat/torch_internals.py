@@ -134,6 +134,19 @@ def active_modes() -> tuple[int, int]:
     return _count_function_modes(), _count_dispatch_modes()
 
 
+def has_forward_hooks(candidate: object) -> bool:
+    """Whether calling it may do more than its `forward`, if it is a Module."""
+    if not isinstance(candidate, torch.nn.Module):
+        return False
+    own, shared = vars(candidate), vars(torch.nn.modules.module)
+    return bool(
+        own.get("_forward_hooks", True)
+        or own.get("_forward_pre_hooks", True)
+        or shared.get("_global_forward_hooks", True)
+        or shared.get("_global_forward_pre_hooks", True)
+    )
+
+
 def index_sampler(loader: DataLoader) -> Any:
     """What gives the indices of each batch. A subclass may have its own idea of that."""
     public = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from fastloader import _core
 from fastloader.datasets.array import Array, budget_of
 from fastloader.datasets.array import open as open_array
+from fastloader.datasets.encoded_images import OnImage, as_file
 from fastloader.datasets.operations import (
     PYTHON_TRANSFORM,
     is_operation,
@@ -20,7 +22,7 @@ from fastloader.datasets.operations import (
 )
 from fastloader.formats.part import Shape
 from fastloader.indices import as_indices, in_range
-from fastloader.readers import Form, NativeDataset, NativePlan
+from fastloader.readers import Form, NativeDataset, NativePlan, Transformed
 from fastloader.sampling.chunking import Chunking, chunking_of
 from fastloader.storage.counters import SharedCounters
 
@@ -32,6 +34,10 @@ def _positive(value: Any, argument: str) -> Shape:
     if min(entries) < 1:
         raise ValueError(f"{argument} must be at least 1, but got {value!r}.")
     return tuple(map(operator.index, entries))
+
+
+def _files(array: Array, stride: int, indices: list[int]) -> list[bytes]:
+    return [as_file(array[index * stride]) for index in indices]
 
 
 class _Sampling:
@@ -73,7 +79,17 @@ class _Sampling:
             key: form.shape if key in self.numeric_forms else None for key, form in named.items()
         }
         operations, self.transform = split_transform(dataset.transform, shapes)
-        self.operations = list(operations.values())
+        self.images = {n: op for n, op in enumerate(operations.values()) if type(op) is OnImage}
+        self.operations = [None if type(op) is OnImage else op for op in operations.values()]
+        for number, array in enumerate(self.arrays):
+            if self.operations[number] is int:
+                raise TypeError(f"transform has int for {array._label}. Use Convert for numbers.")
+            if number in self.images and (not array.dtype.hasobject or self.shapes[number]):
+                raise TypeError(
+                    f"transform has an image transform for {array._label}, whose samples are "
+                    f"{array.dtype}{list(self.shapes[number])}. It needs one image file for each "
+                    "sample, as variable-length bytes."
+                )
         self.chains, self.fields = zip(*map(make_chain, self.operations, forms), strict=True)
         self.direct = [number for number, array in enumerate(self.arrays) if array._is_direct]
         self._counters = dataset._counters
@@ -99,6 +115,19 @@ class _Sampling:
             )
         return self._source
 
+    def source_with_files(self) -> _core.BatchSource:
+        """Only an array's own library can find its variable-length values."""
+        sources: list[_core.BatchSource] = [
+            _core.PythonBytes(functools.partial(_files, self.arrays[number], self.stride[0]))
+            for number in self.images
+        ]
+        owners = dict(zip(self.images, range(len(sources)), strict=True))
+        if len(self.images) < len(self.arrays):
+            sources.append(self.source)
+        return _core.ZipSource(
+            sources, [owners.get(n, len(owners)) for n in range(len(self.arrays))]
+        )
+
     def read(self, indices: np.ndarray) -> list[np.ndarray]:
         """A column for each field."""
         columns = [np.empty((len(indices), *shape), dtype) for dtype, shape in self.fields]
@@ -114,8 +143,17 @@ class _Sampling:
                 columns[number][position, ...] = apply(values) if apply else values
         return columns
 
-    def samples(self, columns: list[np.ndarray]) -> list[Any]:
+    def _with_images(self, row: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+        values = list(row)
+        for number, on_image in self.images.items():
+            name = functools.partial("sample {} of {}".format, index, self.arrays[number]._label)
+            values[number] = on_image(values[number], name)
+        return tuple(values)
+
+    def samples(self, columns: list[np.ndarray], indices: Any = ()) -> list[Any]:
         rows: Any = zip(*columns, strict=True)
+        if self.images:
+            rows = map(self._with_images, rows, indices)
         if self.keys is not None:
             rows = (dict(zip(self.keys, row, strict=True)) for row in rows)
         return list(rows if self.transform is None else map(self.transform, rows))
@@ -131,7 +169,8 @@ class ArrayDataset(NativeDataset):
             tuple, samples are patches over that many leading axes, counted in C order.
         stride: The distance between samples: an integer, or one for each axis of the window.
         transform: Called with each whole sample. A `Convert`, or a tuple or dict with a `Convert`
-            or None for each array, is applied in C++ and keeps the native lane.
+            or None for each array, is applied in C++ and keeps the native lane. So is a
+            torchvision transform in such a tuple or dict, for an array of image files.
     """
 
     _OWN_STATE = ("_sampling", "_counters")
@@ -175,7 +214,7 @@ class ArrayDataset(NativeDataset):
             return sampling, sampling.read(as_indices(indices, sampling.length))
 
         sampling, columns = Array._retrying(read, self.arrays)
-        return sampling.samples(columns)
+        return sampling.samples(columns, [indices] if isinstance(indices, int) else indices)
 
     def __len__(self) -> int:
         return self._current().length
@@ -195,7 +234,7 @@ class ArrayDataset(NativeDataset):
             columns = sampling.read(as_indices(indices, sampling.length))
             return sampling.samples([column[np.newaxis] for column in columns])[0]
 
-        if self._current().transform is not None:
+        if self._current().transform is not None or self._has_images():
             raise TypeError(
                 f"With a Python transform, an index must be an integer, not {indices!r:.80}."
             )
@@ -215,13 +254,21 @@ class ArrayDataset(NativeDataset):
         sampling = self._current()
         if sampling.transform is not None:
             return PYTHON_TRANSFORM
-        for array in self.arrays:
-            if obstacle := array._obstacle():
+        for number, array in enumerate(self.arrays):
+            if number not in sampling.images and (obstacle := array._obstacle()):
                 return obstacle
-        if sampling.direct:
+        if sampling.direct != list(sampling.images):
             return "an array has no elements"
         keys = self._keys or len(self.arrays)
-        return NativePlan(sampling.source, list(sampling.fields), sampling.length, keys)
+        fields = [
+            Transformed(sampling.images[number].transform) if number in sampling.images else form
+            for number, form in enumerate(sampling.fields)
+        ]
+        source = sampling.source_with_files() if sampling.images else sampling.source
+        return NativePlan(source, fields, sampling.length, keys)
+
+    def _has_images(self) -> bool:
+        return bool(self._current().images)
 
     def _chunking(self) -> Chunking | None:
         sampling = self._current()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from fastloader import _core
+from fastloader.datasets.encoded_images import OnImage, is_image_transform
 from fastloader.formats.part import Shape, element_of, native_order
 from fastloader.readers import Form
 
@@ -47,9 +48,9 @@ def make_chain(operation: Operation | None, form: Form) -> tuple[_core.Chain, Fo
 
 def split_transform(
     transform: Any, shapes: Mapping[Any, Shape | None]
-) -> tuple[dict[Any, Operation | None], Callable[[Any], Any] | None]:
-    """The operation for each field, and what is left for Python."""
-    operations: dict[Any, Operation | None] = dict.fromkeys(shapes)
+) -> tuple[dict[Any, Any], Callable[[Any], Any] | None]:
+    """For each field its Operation, OnImage, `int` or None, and what is left for Python."""
+    operations: dict[Any, Any] = dict.fromkeys(shapes)
     if is_operation(transform):
         return operations | dict.fromkeys(transform._fields(shapes), transform), None
     if transform is None or callable(transform):
@@ -64,6 +65,12 @@ def split_transform(
         operations.update(zip(shapes, transform, strict=True))
     else:
         raise TypeError(f"transform must be callable, but got {transform!r}.")
-    if not all(entry is None or is_operation(entry) for entry in operations.values()):
-        raise TypeError("A tuple or dict given as transform may hold only Convert and None.")
+    for key, entry in operations.items():
+        if is_image_transform(entry):
+            operations[key] = OnImage(entry, key)
+        elif not (entry is None or entry is int or is_operation(entry)):
+            raise TypeError(
+                "A tuple or dict given as transform may hold only Convert, torchvision's "
+                f"transforms, int and None, but has {entry!r} for field {key!r}."
+            )
     return operations, None

@@ -106,7 +106,7 @@ class RecordFiles:
             return "the shards have different columns"
         for column in columns:
             is_bytes = column.encoding.layout is _core.ColumnEncoding.BYTES
-            if is_bytes and not column.encoding.is_text_or_bytes:
+            if is_bytes and not column.encoding.is_varying:
                 return f"{column.description} is decoded in Python"
         try:
             ((_, (found, _, steps)),) = self.reader.read([0], 0)
@@ -114,7 +114,7 @@ class RecordFiles:
             return f"the first record cannot be read ({error})"
         fields: dict[str, Form | Varying] = {}
         for column, parts in zip(columns, found, strict=True):
-            if column.encoding.is_text_or_bytes:
+            if column.encoding.is_varying:
                 fields[column.name] = Varying(column.encoding.finish)
                 continue
             if not is_plain_array(parts):
@@ -127,13 +127,17 @@ class RecordFiles:
             return "no column has an axis for random_window"
         return fields
 
+    def name_record(self, index: int) -> str:
+        index %= self.size
+        name, first, _ = next(shard for shard in reversed(self._shards) if shard[1] <= index)
+        return f"record {index - first} of {name!r}"
+
     def read(self, indices: list[int], seed: int) -> list[Any]:
         samples = []
         for index, (shard, found) in zip(indices, self.reader.read(indices, seed), strict=True):
-            name, first, maker = self._shards[shard]
             try:
-                samples.append(maker.make(*found))
+                samples.append(self._shards[shard][2].make(*found))
             except ValueError as error:
-                message = f"Cannot read record {index - first} of {name!r}: {error}."
+                message = f"Cannot read {self.name_record(index)}: {error}."
                 raise ValueError(message) from error.__cause__
         return samples

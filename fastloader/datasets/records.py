@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fastloader import _core, pass_seed
-from fastloader.datasets.convert import Convert
+from fastloader.datasets.encoded_images import OnImage, is_image_transform, starts_with_image
 from fastloader.datasets.operations import (
     PYTHON_TRANSFORM,
     Operation,
@@ -19,7 +19,8 @@ from fastloader.datasets.record_files import RecordFiles
 from fastloader.datasets.record_samples import Selection
 from fastloader.datasets.record_sources import open_sources
 from fastloader.datasets.reopening import reopening_on_change
-from fastloader.readers import Form, NativeDataset, NativePlan, Varying
+from fastloader.formats.mds_encodings import image_file
+from fastloader.readers import Form, NativeDataset, NativePlan, Transformed, Varying
 from fastloader.sampling.chunking import Chunking
 from fastloader.storage.cache import Cache, check_cache
 from fastloader.storage.counters import SharedCounters
@@ -41,8 +42,9 @@ class RecordDataset(NativeDataset):
         random_window: Take this many steps along axis 0 of every array column, from one random
             start, and read only those. `{column: steps}` names the columns and leaves the others
             whole. Starts are new in each epoch and follow from the loader's seed.
-        transform: Applied to each sample. A `Convert`, or a dict of them by column, keeps the
-            native lane.
+        transform: Applied to each sample. These keep the native lane: a `Convert`; a dict that has
+            for some columns a `Convert`, a torchvision transform for image files, or `int` for
+            digits; and a torchvision transform alone, for an ArrayRecord of image files.
         allow_pickle: Load pickles other than plain NumPy arrays, which can run any code.
         cache: Holds decompressed shards. With a directory, it stages remote ones, and keeps the
             indexes of tar shards for later jobs.
@@ -58,13 +60,13 @@ class RecordDataset(NativeDataset):
         dtype: Any = None,
         shape: Sequence[int] | int | None = None,
         random_window: int | Mapping[str, int] | None = None,
-        transform: Callable[[Any], Any] | Mapping[str, Convert | None] | None = None,
+        transform: Callable[[Any], Any] | Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
         cache: Cache | None = None,
     ) -> None:
         check_cache(cache)
         if not (transform is None or callable(transform) or isinstance(transform, Mapping)):
-            raise TypeError(f"transform must be callable or a dict of Convert, not {transform!r}.")
+            raise TypeError(f"transform must be callable or a dict by column, not {transform!r}.")
         self.transform = transform
         self._selection = Selection.of(columns, dtype, shape, random_window, allow_pickle)
         self._cache = cache
@@ -102,13 +104,28 @@ class RecordDataset(NativeDataset):
             return self._files.read(numbers, seed)
 
         samples = reopening_on_change(read, self._begin_pass)
-        return samples if self.transform is None else list(map(self._transformed, samples))
+        return samples if self.transform is None else list(map(self._transformed, samples, indices))
 
-    def _transformed(self, sample: Any) -> Any:
+    def _is_one_image(self) -> bool:
+        is_bytes = self._selection.dtype is None and not self._files.makers[0].is_dict
+        return is_bytes and starts_with_image(self.transform)
+
+    def _has_images(self) -> bool:
+        entries = self.transform.values() if isinstance(self.transform, Mapping) else ()
+        return any(map(is_image_transform, entries)) or self._is_one_image()
+
+    def _transformed(self, sample: Any, index: int) -> Any:
+        def apply(transform: Any, value: Any) -> Any:
+            if isinstance(transform, OnImage):
+                return transform(value, lambda: self._files.name_record(operator.index(index)))
+            return transform(value) if transform else value
+
+        if type(sample) is bytes and self._is_one_image():
+            return apply(OnImage(self.transform, 0), sample)
         if callable(self.transform):
             return self.transform(sample)
-        converts, _ = split_transform(self.transform, dict.fromkeys(sample))
-        return {name: c(sample[name]) if c else sample[name] for name, c in converts.items()}
+        by_column, _ = split_transform(self.transform, dict.fromkeys(sample))
+        return {name: apply(each, sample[name]) for name, each in by_column.items()}
 
     def _window_seed(self) -> int:
         if self._selection.window is None:
@@ -123,22 +140,25 @@ class RecordDataset(NativeDataset):
             self._files = RecordFiles(sources, self._selection, self._counters, self._cache)
 
     def _plan(self) -> NativePlan | str:
-        if callable(self.transform) and not is_operation(self.transform):
+        transform = {"": self.transform} if self._is_one_image() else self.transform
+        if callable(transform) and not is_operation(transform):
             return PYTHON_TRANSFORM
         files = self._files
         stored = files.stored_fields
         if isinstance(stored, str):
             return stored
         shapes = {name: form.shape if type(form) is Form else None for name, form in stored.items()}
-        operations, _ = split_transform(self.transform, shapes)
-        fields, outputs = [], list[Form | Varying]()
+        operations, _ = split_transform(transform, shapes)
+        fields, outputs = [], list[Form | Varying | Transformed]()
         for name, form in stored.items():
             if isinstance(form, Varying):
-                if operations[name]:
-                    return f"column {name!r} holds no numbers"
+                if isinstance(output_bytes := _bytes_field(name, form, operations[name]), str):
+                    return output_bytes
                 fields.append(_core.RecordField("", (), None))
-                outputs.append(form)
+                outputs.append(output_bytes)
                 continue
+            if not (operations[name] is None or is_operation(operations[name])):
+                return f"column {name!r} holds numbers, and its transform is for bytes"
             try:
                 chain, output = make_chain(operations[name], form)
             except (TypeError, ValueError) as error:  # The first sample raises it again.
@@ -165,6 +185,16 @@ class RecordDataset(NativeDataset):
     def _reuse_state(self) -> tuple[object, list[object]]:
         signature, others = super()._reuse_state()
         return (self._files, signature), others
+
+
+def _bytes_field(name: str, stored: Varying, transform: Any) -> Varying | Transformed | str:
+    if isinstance(transform, OnImage) and stored.decode in (None, image_file):
+        return Transformed(transform.transform)
+    if stored.decode is image_file:
+        return f"column {name!r} is decoded in Python"
+    if transform is int and stored.decode is None:
+        return Varying(int, is_collated=True)
+    return stored if transform is None else f"column {name!r} holds no numbers"
 
 
 def _checked(index: Any, size: int) -> int:

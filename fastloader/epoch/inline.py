@@ -45,9 +45,9 @@ class InlineIterator(Iterator):
         job = plain_job(loader)
         session.add_shortcuts(loader, job, in_processes=False)
         if job.shortcuts is not None:
-            job.make_batch = job.shortcuts.batch_maker(
-                job, partial(_deliver, session.recorder), None
-            )
+            tell = partial(_deliver, session.recorder)
+            job.make_batch = job.shortcuts.batch_maker(job, tell, None)
+            job.dataset = job.shortcuts.stand_in(job, tell)
         self._fetcher = make_fetcher(job, None, self._progress.streams.get(0))
         if isinstance(self._fetcher, StreamFetcher):
             self._progress.live_stream = self._fetcher

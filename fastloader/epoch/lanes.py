@@ -12,7 +12,7 @@ from fastloader.epoch.autotune import MAX_WORKERS, AutoWorkers
 from fastloader.pool.job import Job
 from fastloader.pool.keeper import Spec
 from fastloader.pool.native import NativeJob
-from fastloader.readers import plan_native
+from fastloader.readers import ImagePlanner, plan_native
 from fastloader.reuse.origin import only_seeds
 from fastloader.transport.structure import numpy_collate
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fastloader.loader import DataLoader
 
 WORKER_MODES = ("auto", "process", "thread")
+_INIT_IS_PYTHON = "worker_init_fn is Python code"
 
 
 def plain_job(loader: "DataLoader") -> Job:
@@ -63,12 +64,12 @@ class Lane:
     description: str
 
 
-def choose_lane(loader: "DataLoader") -> Lane:
+def choose_lane(loader: "DataLoader", images: ImagePlanner | str) -> Lane:
     job = plain_job(loader)
     name: str = loader.worker_mode
     remark = ""
     if name == "auto":
-        native = _native_job(loader, job)
+        native = _native_job(job, images)
         if isinstance(native, NativeJob):
             name, job, remark = "native", native, native.native.remark
         else:
@@ -80,11 +81,19 @@ def choose_lane(loader: "DataLoader") -> Lane:
     return Lane(job, Spec(name, capacity, bool(loader.reuse_workers), is_promised(loader)), remark)
 
 
-def _native_job(loader: "DataLoader", job: Job) -> NativeJob | str:
+def _native_job(job: Job, images: ImagePlanner | str) -> NativeJob | str:
     """The job for the native lane, or what stands in the way: nothing, for a foreign dataset."""
-    plan = plan_native(job.dataset)
+    obstacle = _obstacle(job)
+    # Seeding matters to images alone, whose transforms draw from the global generators.
+    image_obstacle = obstacle or (job.worker_init_fn is not None and _INIT_IS_PYTHON)
+    plan = plan_native(job.dataset, images, image_obstacle or None)
     if isinstance(plan, str):
         return plan
+    gives_arrays = job.collate_fn is numpy_collate
+    return obstacle or NativeJob(**vars(job), native=plan, gives_arrays=gives_arrays, images=images)
+
+
+def _obstacle(job: Job) -> str | None:
     if not job.batched:
         return "batch_size is None"
     if job.collate_fn not in (default_collate, numpy_collate):
@@ -92,5 +101,5 @@ def _native_job(loader: "DataLoader", job: Job) -> NativeJob | str:
     if not torch_internals.collates_arrays_as_stock():
         return "default_collate_fn_map has been changed"
     if job.worker_init_fn is not None and not only_seeds(job.worker_init_fn):
-        return "worker_init_fn is Python code"
-    return NativeJob(**vars(job), native=plan, gives_arrays=job.collate_fn is numpy_collate)
+        return _INIT_IS_PYTHON
+    return None

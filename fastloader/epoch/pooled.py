@@ -1,7 +1,6 @@
 """The iterator for num_workers > 0. It leases a pool from its first task to its last result."""
 
 import dataclasses
-import os
 import pickle
 import threading
 from functools import partial
@@ -143,7 +142,7 @@ class PooledIterator(Iterator):
         if was_right:
             self._unproven.clear()
         self._delivery.connect(pool.outlet)
-        if self._keeps_state() and pool.lane == "process":
+        if self._keeps_state() and pool.sees_a_copy:
             self._change_watch = ChangeWatch(self._lane.job.dataset)
         self._recorder.describe_pool(pool.lane, self._lane.description, self._schedule.workers)
         return pool
@@ -363,7 +362,7 @@ class PooledIterator(Iterator):
             # Without its traceback, whose frames would keep this iterator and its pool leased.
             return PendingBatch(error=_detached(error))
         if message.kind is not Kind.BATCH:
-            self._session.note_fallback(os.fsdecode(message.body))
+            self._session.note_fallback(pool.cause_of(message))
         self._recorder.add_work(task.timing, task.indices)
         self._recorder.transfer_s += perf_counter() - started
         return pending

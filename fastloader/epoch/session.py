@@ -13,6 +13,7 @@ from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Misfit, Resume, warn_misfit
 from fastloader.pool.job import Job
 from fastloader.pool.keeper import PoolKeeper
+from fastloader.pool.native import NativeJob
 from fastloader.pool.repetition import Judge
 from fastloader.readers import read_counters, readers_in
 from fastloader.shortcuts.mechanism import Recogniser
@@ -61,9 +62,11 @@ class Session:
         return tuner.workers if tuner else int(loader.num_workers)
 
     def lane(self, loader: "DataLoader") -> Lane:
-        lane = choose_lane(loader)
-        if lane.spec.lane != "native":
+        lane = choose_lane(loader, self._shortcuts.image_planner(self.recorder, loader.shortcuts))
+        if not isinstance(lane.job, NativeJob):
             self.add_shortcuts(loader, lane.job, in_processes=lane.spec.lane != "thread")
+        elif lane.job.native.images:
+            self._shortcuts.note_native_images(self.recorder)
         return lane
 
     def add_shortcuts(self, loader: "DataLoader", job: Job, in_processes: bool) -> None:

@@ -37,10 +37,10 @@ class Encoding:
         return self.layout is not ColumnEncoding.BYTES
 
     @property
-    def is_text_or_bytes(self) -> bool:
-        """Which default_collate leaves in a list."""
+    def is_varying(self) -> bool:
+        """Whether the native lane can take it as bytes: text, bytes, or an image's file."""
         is_bytes = self.layout is ColumnEncoding.BYTES
-        return is_bytes and self.finish in (None, bytes.decode, os.fsdecode)
+        return is_bytes and self.finish in (None, bytes.decode, os.fsdecode, image_file)
 
     @property
     def fixed_bytes(self) -> int | None:
@@ -95,7 +95,7 @@ def _raw_image(data: bytes) -> Any:
     return _pillow().frombytes(data[12 : 12 + mode_bytes].decode(), (width, height), pixels)
 
 
-def _image_file(data: bytes) -> Any:
+def image_file(data: bytes) -> Any:
     return _pillow().open(io.BytesIO(data))
 
 
@@ -121,11 +121,11 @@ _DECODERS: dict[str, Callable[[bytes], Any] | None] = {
     "str_decimal": lambda data: Decimal(data.decode()),
     "json": lambda data: json.loads(data.decode()),
     "pil": _raw_image,
-    "jpeg": _image_file,
-    "png": _image_file,
+    "jpeg": image_file,
+    "png": image_file,
     "list[pil]": partial(_list_of, _raw_image, 4),
-    "list[jpeg]": partial(_list_of, _image_file, 4),
-    "list[png]": partial(_list_of, _image_file, 4),
-    "jpeg_array": partial(_list_of, _image_file, 0),
-    "jpegarray": partial(_list_of, _image_file, 0),
+    "list[jpeg]": partial(_list_of, image_file, 4),
+    "list[png]": partial(_list_of, image_file, 4),
+    "jpeg_array": partial(_list_of, image_file, 0),
+    "jpegarray": partial(_list_of, image_file, 0),
 }

@@ -48,6 +48,7 @@ class Opening(NamedTuple):
 class Pool(ABC):
     lane: str
     has_state = True  # Whether workers can differ from new ones, so that persistence matters.
+    sees_a_copy = False  # Whether persistent workers miss changes to the dataset.
 
     def __init__(self, capacity: int, listener: Listener) -> None:
         self.capacity = capacity
@@ -189,6 +190,10 @@ class Pool(ABC):
     def recover(self, message: _core.Message, indices: Any) -> Any:
         """Raise the error that a worker reported, or return the batch after all."""
         unpack(message.body, NO_SLOTS, self.known_definitions).reraise()
+
+    def cause_of(self, message: _core.Message) -> str:
+        """Of the error, when `recover` has returned."""
+        raise NotImplementedError
 
     def has_begun(self, worker: int) -> bool:
         return self._dispatcher.began(worker)

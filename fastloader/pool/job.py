@@ -23,6 +23,9 @@ class Shortcuts(Protocol):
     ) -> BatchMaker | None:
         """`allocate(shape, dtype)` gives a tensor in the ring, if the batch is bound for it."""
 
+    def stand_in(self, job: "Job", tell: Callable[[Any], None]) -> Any:
+        """Without workers: what to take the samples from. It may be the dataset itself."""
+
 
 @dataclass
 class Job:

@@ -1,54 +1,63 @@
 """The native lane: C++ threads that fill whole batches, with no Python and no other process."""
 
+import contextlib
 import ctypes
 import dataclasses
 import math
+import os
+import struct
 import threading
 import time
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from fastloader import _core, pass_seed
 from fastloader._core import Kind
+from fastloader.generator_states import seed_globals, skip_words, sparing_globals
 from fastloader.pool.base import Listener, Pool
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
-from fastloader.pool.job import Job, Likeness, PassPlan
-from fastloader.readers import Form, NativePlan, Varying
+from fastloader.pool.job import Job, Likeness, PassPlan, derive_seed
+from fastloader.readers import Form, ImagePlanner, NativePlan, Varying, plan_native, readers_in
 from fastloader.transport.stacking import TORCH_DTYPES
 from fastloader.transport.structure import to_numpy
 from fastloader.transport.unpack import Slots, copied_tensor, tensor_on
 
 _PLACES = Form(np.dtype(np.int64), (3,))  # A VaryingValue of csrc/pool/batch_source.h.
+_DRAWN_SO_FAR = struct.Struct("=3Q")  # Of csrc/pool/native_worker.h.
 
 
-def _values(places: list[list[int]], field: Varying, slots: Slots, first_slot: int) -> list[Any]:
+def _values(places: list[list[int]], field: Varying, slots: Slots, first_slot: int) -> Any:
     blocks = {block: slots.for_copying(first_slot + block) for block, _, _ in places}
     values = [bytes(blocks[block][offset : offset + size]) for block, offset, size in places]
-    return list(map(field.decode, values)) if field.decode else values
+    values = list(map(field.decode, values)) if field.decode else values
+    return default_collate(values) if field.is_collated else values
 
 
 @dataclasses.dataclass(kw_only=True)
 class NativeJob(Job):
     native: NativePlan
     gives_arrays: bool = False  # Its collate_fn is numpy_collate.
+    images: ImagePlanner | str = ""
 
 
 class NativePool(Pool):
     lane = "native"
-    has_state = False
 
     def __init__(self, capacity: int, listener: Listener) -> None:
         super().__init__(capacity, listener)
         self.first_batch = _core.SharedBatch.create()
-        self._awaits_first_task = False
+        self.has_state = self._awaits_first_task = False
         self._workers: list[_core.NativeWorker] = []
         self._current: tuple[NativeJob, NativePlan] | None = None
 
     def _take_job(self, job: Job, size: int) -> None:
         assert isinstance(job, NativeJob)
         self._current, self._awaits_first_task = (job, job.native), True
+        self.has_state = bool(job.native.images)  # Their generators, and the dataset as it was.
+        self.sees_a_copy = self.has_state and not readers_in(job.dataset)
 
     def _resume(self, job: Job) -> bool:
         assert self._current is not None
@@ -65,9 +74,30 @@ class NativePool(Pool):
         assert self._current is not None
         self._workers[worker].set_source(self._current[1].source)
         self._dispatcher.send(worker, Kind.BEGIN, plan.pass_seed, b"")
+        self._seed(worker, plan.base_seed + worker)
+
+    def _seed(self, worker: int, seed: int) -> None:
+        if self.has_state:
+            self._dispatcher.send(worker, Kind.SEED, 0, struct.pack("=Q", seed))
+
+    def rewind(self, plan: PassPlan, timeout_s: float | None) -> str | None:
+        if problem := super().rewind(plan, timeout_s):
+            return problem
+        assert self._current is not None
+        job, self._awaits_first_task = self._current[0], True
+        if readers := readers_in(job.dataset):  # Their files may have changed.
+            for reader in readers:
+                reader._begin_pass()
+            if isinstance(native := plan_native(job.dataset, job.images), NativePlan):
+                for worker in self._workers:
+                    worker.set_source(native.source)
+                self._current = job, native
+        return None
 
     def send(self, worker: int, position: int, indices: Any) -> None:
-        assert self._current is not None
+        assert self._current is not None and self._plan is not None
+        if self._plan.seeds_by_batch:
+            self._seed(worker, derive_seed(self._plan.pass_seed, position))
         try:
             body = self._current[1].locate(indices).tobytes()
         except Exception:
@@ -87,7 +117,7 @@ class NativePool(Pool):
         small, used_slots, columns = memoryview(body), 0, list[Any]()
         for field in native.fields:
             is_varying = isinstance(field, Varying)
-            dtype, sample_shape = _PLACES if isinstance(field, Varying) else field
+            dtype, sample_shape = field if isinstance(field, Form) else _PLACES
             shape = (len(indices), *sample_shape)
             size_bytes = math.prod(shape) * dtype.itemsize
             if size_bytes < _core.SMALL_LEAF_BYTES:
@@ -101,24 +131,31 @@ class NativePool(Pool):
             for number, field in enumerate(native.fields):
                 if isinstance(field, Varying):
                     columns[number] = _values(columns[number].tolist(), field, slots, used_slots)
-        except UnicodeError:
-            return self._fetch_in_python(indices, 0)  # For the error that names the record.
+        except ValueError:
+            with sparing_globals():
+                return self._fetch_in_python(indices, 0)  # For the error that names the record.
         batch = native.assemble(columns)
         return to_numpy(batch) if job.gives_arrays else batch
 
     def recover(self, message: _core.Message, indices: Any) -> Any:
-        return self._fetch_in_python(indices, message.worker)
+        with sparing_globals() if self.has_state else contextlib.nullcontext():
+            if self.has_state:  # So that it draws what the worker would have.
+                seed, *words = _DRAWN_SO_FAR.unpack_from(message.body)
+                seed_globals(seed)
+                skip_words(*words)
+            return self._fetch_in_python(indices, message.worker)
+
+    def cause_of(self, message: _core.Message) -> str:
+        return os.fsdecode(message.body[_DRAWN_SO_FAR.size :])
 
     def _fetch_in_python(self, indices: Any, worker: int) -> Any:
         """That has the same values, and the exact errors."""
         assert self._current is not None and self._plan is not None
-        previous, pass_seed.current.value = pass_seed.current.value, self._plan.pass_seed
         try:
-            return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
+            with pass_seed.using(self._plan.pass_seed):
+                return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
         except Exception:
             failure = Failure(f"in DataLoader worker thread {worker}")
-        finally:
-            pass_seed.current.value = previous
         failure.reraise()
 
     def _stop_workers(self, wait_s: float) -> None:

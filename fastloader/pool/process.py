@@ -144,6 +144,7 @@ def see_out(dispatcher: _core.Dispatcher, workers: dict[int, Worker], wait_s: fl
 
 class ProcessPool(Pool):
     lane = "process"
+    sees_a_copy = True
 
     def __init__(self, capacity: int, listener: Listener, context: Any) -> None:
         if multiprocessing.current_process().daemon:

@@ -4,9 +4,11 @@ import contextlib
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from fastloader.pool.job import BatchMaker, Job
+from fastloader.readers import ImagePlanner
 from fastloader.stats.recorder import Recorder
 
 USED = "used"
@@ -58,6 +60,10 @@ class Witness:
         self.is_off = True
         self._say(Outcome(self._name, f"its result differed from the library's {where}", True))
 
+    def forget(self) -> None:
+        """Let it say again what it has said."""
+        self._told.clear()
+
     def _say(self, outcome: Outcome) -> None:
         if outcome not in self._told:
             self._told.add(outcome)
@@ -82,12 +88,19 @@ class Plan:
     ) -> BatchMaker | None:
         return None
 
+    def stand_in(self, job: Job, witness: Witness) -> Any:
+        """Without workers: what to take the samples from in place of the dataset, if anything."""
+
 
 class Shortcut:
     """One loader's. It may remember what it found from one pass to the next."""
 
     def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
         """A plan, or what stands in the way, or None if the job has nothing to do with it."""
+        raise NotImplementedError
+
+    def image_planner(self, witness: Witness) -> ImagePlanner:
+        """For one pass of the native lane."""
         raise NotImplementedError
 
 
@@ -109,9 +122,9 @@ def passes_fixed_cases(agrees: Callable[[], bool], witness: Witness) -> bool:
     return _verdicts[agrees]
 
 
-def patched_method(kind: type, *names: str) -> str | None:
-    """The first of these methods that the class has, but not as its own package wrote it."""
-    package = kind.__module__.partition(".")[0]
+def patched_method(kind: type | ModuleType, *names: str) -> str | None:
+    """The first of these that the class or module has, but not as its own package wrote it."""
+    package = (kind.__module__ if isinstance(kind, type) else kind.__name__).partition(".")[0]
     for name in names:
         method = getattr(kind, name, None)
         # Not __module__, which a wrapper copies from the function that it wraps.

@@ -15,13 +15,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastloader.pool.job import BatchMaker, Job, Likeness
-from fastloader.shortcuts.base import Outcome, Plan, Shortcut, Witness, switched_off
+from fastloader.readers import ImagePlanner
+from fastloader.shortcuts.base import USED, Outcome, Plan, Shortcut, Witness, switched_off
 from fastloader.stats.recorder import Recorder
 
+_IMAGES = "torchvision"
 # By name: the library that the program must have imported, and the module and class here.
 _SHORTCUTS = {
     "TensorDataset": ("torch", "tensor_dataset", "TensorDatasetShortcut"),
     "h5py": ("h5py", "h5py_reads", "H5pyShortcut"),
+    _IMAGES: ("torchvision", "images.shortcut", "ImagesShortcut"),
 }
 
 
@@ -44,6 +47,10 @@ class Chosen:
         makers = (plan.batch_maker(job, Witness(plan.name, tell), allocate) for plan in self.plans)
         return next(filter(None, makers), None)
 
+    def stand_in(self, job: Job, tell: Callable[[Outcome], None]) -> Any:
+        found = (plan.stand_in(job, Witness(plan.name, tell)) for plan in self.plans)
+        return next((each for each in found if each is not None), job.dataset)
+
 
 class Recogniser:
     """One loader's."""
@@ -64,13 +71,9 @@ class Recogniser:
         if key and self._promised and self._promised[0] == key:
             return self._promised[1]
         plans = []
-        for name, (library, module, kind) in _SHORTCUTS.items():
-            if library not in sys.modules:
-                continue
-            if name not in self._shortcuts:
-                found = importlib.import_module(f"fastloader.shortcuts.{module}")
-                self._shortcuts[name] = getattr(found, kind)()
-            plan = self._shortcuts[name].recognise(job, in_processes)
+        for name in _SHORTCUTS:
+            shortcut = self._shortcut(name)
+            plan = shortcut and shortcut.recognise(job, in_processes)
             if isinstance(plan, str) or (plan and name in switched_off):
                 recorder.shortcuts.pop(name, None)
                 Outcome(name, switched_off.get(name) or str(plan)).deliver(recorder)
@@ -79,6 +82,25 @@ class Recogniser:
         chosen = Chosen(plans) if plans else None
         self._promised = (key, chosen) if key else None
         return chosen
+
+    def image_planner(self, recorder: Recorder, is_wanted: bool) -> ImagePlanner | str:
+        """At each iter(), for the native lane. Or why there is none."""
+        if refusal := _refusal(is_wanted) or switched_off.get(_IMAGES):
+            return f"the shortcut for torchvision is not used: {refusal}"
+        if (shortcut := self._shortcut(_IMAGES)) is None:
+            return ""
+        return shortcut.image_planner(Witness(_IMAGES, lambda note: note.deliver(recorder)))
+
+    @staticmethod
+    def note_native_images(recorder: Recorder) -> None:
+        recorder.shortcuts[_IMAGES] = USED
+
+    def _shortcut(self, name: str) -> Shortcut | None:
+        library, module, kind = _SHORTCUTS[name]
+        if name not in self._shortcuts and library in sys.modules:
+            found = importlib.import_module(f"fastloader.shortcuts.{module}")
+            self._shortcuts[name] = getattr(found, kind)()
+        return self._shortcuts.get(name)
 
 
 def _refusal(is_wanted: bool) -> str | None:

@@ -1,0 +1,67 @@
+// A run of transforms, fused: geometry, and then one table for all that is done to the values.
+#pragma once
+
+#include <string>
+
+#include "ops/image/libjpeg.h"
+#include "ops/image/steps.h"
+
+namespace fastloader::image {
+
+// How pixels become the output.
+struct Finish {
+  int channels;  // 1 or 3; or 4, for the pixels as they are.
+  bool is_planar;
+  std::string table;  // For each channel 256 elements, of 1, 2, 4 or 8 bytes.
+
+  std::size_t element_bytes() const { return channels == 4 ? 1 : table.size() / 256 / channels; }
+};
+
+enum class Packing { kGrey, kColourPlanes, kRgb, kRgbx };
+
+// The form of decoded pixels, whose rows are end to end.
+struct Bitmap {
+  Size size;
+  Packing packing = Packing::kRgbx;
+
+  std::size_t size_bytes() const {
+    const int each = packing == Packing::kGrey ? 1 : packing == Packing::kRgbx ? 4 : 3;
+    return size.width * size.height * each;
+  }
+};
+
+// Immutable. Any number of threads may use one.
+class Recipe {
+ public:
+  // With no `libjpeg`, every file is Unusual. Pillow's limit bounds each image along the way.
+  Recipe(std::vector<Step> steps, Finish finish, Habits habits,
+         std::shared_ptr<const Libjpeg> libjpeg, std::int64_t most_pixels);
+
+  std::size_t output_bytes(Size size) const {
+    return size.width * size.height * finish_.channels * finish_.element_bytes();
+  }
+
+  // These throw Unusual.
+  JpegHeader read_header(read::ByteView file) const;
+  Moves draw(Size input, Generators& generators) const {
+    return draw_moves(steps_, input, habits_, generators);
+  }
+  void check(const Moves& moves) const { moves.check(most_pixels_); }
+  Window needed(const Moves& moves) const;
+  void render(const Moves& moves, read::ByteView file, const JpegHeader& header,
+              std::byte* output) const;
+  // The bitmap is the whole input, or only what is needed().
+  void render(const Moves& moves, const std::byte* data, const Bitmap& bitmap,
+              std::byte* output) const;
+
+ private:
+  void finish(const Pixels& pixels, std::byte* output) const;
+
+  std::vector<Step> steps_;
+  Finish finish_;
+  Habits habits_;
+  std::shared_ptr<const Libjpeg> libjpeg_;
+  std::int64_t most_pixels_;
+};
+
+}  // namespace fastloader::image

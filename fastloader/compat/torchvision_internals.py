@@ -1,0 +1,20 @@
+"""The settings that torchvision's v2 transforms work out when they are made, and use from then on.
+
+A version that lacks one raises AttributeError, and that step is left to torchvision.
+"""
+
+from typing import Any
+
+LOG_RATIO, FILL = "_log_ratio", "_fill"
+
+
+def log_ratio(random_resized_crop: Any) -> list[float]:
+    return list(getattr(random_resized_crop, LOG_RATIO).tolist())
+
+
+def fill(random_crop: Any) -> Any:
+    """Raises ValueError if it depends on the type of the input."""
+    (only,) = getattr(random_crop, FILL).items()
+    if only[0] != "others":
+        raise ValueError("the fill is for one type")
+    return only[1]

@@ -1,0 +1,173 @@
+"""A run of known transforms as one recipe of the extension.
+
+What the run does to values is not worked out but looked up: its steps are run on a ramp of 0 to
+255, and the result is the recipe's table. So it is exact for any of their formulas.
+"""
+
+import io
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fastloader import _core
+from fastloader._core import Bitmap, ImageLibrary, ImageSize, Packing
+from fastloader.generator_states import skip_words
+from fastloader.shortcuts.images import geometry, habits
+from fastloader.shortcuts.images.steps import Step
+
+CHANNELS = {"L": 1, "RGB": 3}
+_RAMP = np.tile(np.arange(256, dtype=np.uint8), (2, 1))
+
+
+def most_pixels() -> int:
+    limit = Image.MAX_IMAGE_PIXELS
+    return 1 << 31 if limit is None else int(min(limit, 1 << 31))
+
+
+def _image_tensor_type() -> type | None:
+    return getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+
+
+def is_interleaved(tensor: torch.Tensor) -> bool:
+    return len(tensor) > 1 and tensor.stride(0) == 1
+
+
+def _is_untouched(ramp: torch.Tensor) -> bool:
+    return ramp.dtype is torch.uint8 and bool((ramp.numpy() == _RAMP).all())
+
+
+def _geometry(step: Step, ramp: Any, channels: int) -> Any:
+    """None if it cannot be done before the table."""
+    name, on_tensor = step.kind.name, isinstance(ramp, torch.Tensor)
+    is_v2, is_flip = step.kind.library is ImageLibrary.V2, name.endswith("Flip")
+    if on_tensor and is_flip and not (is_v2 or type(ramp) is torch.Tensor):
+        return None  # The type of its result depends on the draw.
+    if on_tensor and not is_flip and not (is_v2 and _is_untouched(ramp)):
+        return None
+    if on_tensor and "Resize" in name and not habits.resizes_tensors_as_torch():
+        return None
+    try:
+        return geometry.BUILDERS[name](step, on_tensor, channels)
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+def _through(step: Step, ramp: Any, channels: int) -> Any:
+    """None unless it only changes each value by itself."""
+    try:
+        result = step.transform(ramp.clone() if isinstance(ramp, torch.Tensor) else ramp)
+    except Exception:
+        return None
+    if result is ramp:
+        return ramp
+    is_tensor = type(result) in (torch.Tensor, _image_tensor_type()) and result.itemsize <= 8
+    return result if is_tensor and result.shape == (channels, *_RAMP.shape) else None
+
+
+class Fused:
+    """The longest start of `steps` that can be fused, for images of one mode."""
+
+    def __init__(self, steps: list[Step], mode: str) -> None:
+        self.mode, self.channels = mode, CHANNELS[mode]
+        ramp: Any = Image.fromarray(_RAMP).convert(mode)
+        self._geometry: list[Any] = []
+        self._fixed_size: ImageSize | None = None
+        self.count = self._sized_by = 0
+        for step in steps:
+            if step.kind.name not in geometry.BUILDERS:
+                if (changed := _through(step, ramp, self.channels)) is None:
+                    break
+                ramp = changed
+            elif (built := _geometry(step, ramp, self.channels)) is not None:
+                self._geometry.append(built)
+                if size := geometry.fixed_size(step):
+                    self._fixed_size, self._sized_by = size, len(self._geometry)
+            else:
+                break
+            self.count += 1
+        taken = steps[: self.count]
+        self._uses_python = any(step.kind.library is ImageLibrary.TIMM for step in taken)
+        self.dtype = ramp.dtype if isinstance(ramp, torch.Tensor) else None  # None for an image.
+        self._type = type(ramp)
+        row = _RAMP[0] if self.dtype is None else ramp[:, 0].contiguous().view(torch.uint8).numpy()
+        self._table = row.tobytes()
+        # A flip alone costs Pillow less than getting at its pixels costs us.
+        only_flips = all(isinstance(each, _core.RandomFlip) for each in self._geometry)
+        self.is_worthwhile = self.dtype is not None or not only_flips
+        self.checks_passed = {"file": 0, "image": 0}
+        self.lay_out(self.dtype is not None and is_interleaved(ramp))
+
+    def output_size(self, stored: ImageSize | None) -> ImageSize | None:
+        """None if it depends on the size of the input, and that is not known."""
+        if (size := self._fixed_size or stored) is None:
+            return None
+        # What follows is no crop, so its size depends on no draw.
+        rest = self._geometry[self._sized_by :]
+        return ImageSize(*self.recipe(True, rest).draw(size, None, None).size)
+
+    def recipe(self, is_planar: bool, steps: list[Any] | None = None) -> _core.ImageRecipe:
+        channels = 4 if self.dtype is None and self.mode == "RGB" else self.channels
+        found = habits.habits()
+        assert found is not None
+        finish = channels, is_planar, self._table
+        steps = self._geometry if steps is None else steps
+        return _core.ImageRecipe(steps, *finish, found, habits.libjpeg(), most_pixels())
+
+    def lay_out(self, interleaves: bool) -> None:
+        """The order of a result's memory shows in a batch that is stacked without workers."""
+        self._interleaves, self._recipe = interleaves, self.recipe(not interleaves)
+
+    # These two raise UnusualImage, and have then drawn nothing.
+
+    def on_file(self, file: bytes) -> Any:
+        header = self._recipe.read_header(file)
+        drawn = self._draw(header.size)
+        # The user's own steps may go by an image's metadata, such as its orientation.
+        return self._render(
+            drawn,
+            lambda *into: self._recipe.render_file(drawn, file, header, *into),
+            lambda: Image.open(io.BytesIO(file)).info,
+        )
+
+    def on_image(self, image: Image.Image) -> Any:
+        drawn = self._draw(ImageSize(*image.size))
+        left, top, right, bottom = self._recipe.needed(drawn)
+        is_small_part = 2 * (right - left) * (bottom - top) < image.width * image.height
+        part = image.crop((left, top, right, bottom)) if is_small_part else image
+        raw_mode, packing = ("L", Packing.GREY) if self.mode == "L" else ("RGBX", Packing.RGBX)
+        pixels, form = part.tobytes("raw", raw_mode), Bitmap(ImageSize(*part.size), packing)
+        return self._render(
+            drawn,
+            lambda *into: self._recipe.render_pixels(drawn, pixels, form, *into),
+            image.info.copy,
+        )
+
+    def _draw(self, size: ImageSize) -> _core.Drawn:
+        torch_state = torch.default_generator.get_state().numpy() if self._geometry else None
+        python_state = random.getstate()[1] if self._uses_python else None
+        return self._recipe.draw(size, torch_state, python_state)
+
+    def _render(
+        self, drawn: _core.Drawn, render: Callable[[int, int], None], info: Callable[[], Any]
+    ) -> Any:
+        width, height = drawn.size
+        result: Any
+        if self.dtype is None:
+            raw_mode = "L" if self.mode == "L" else "RGBX"
+            pixels = np.empty((height, width, len(raw_mode)), np.uint8)
+            render(pixels.ctypes.data, pixels.nbytes)
+            result = Image.frombytes(self.mode, (width, height), pixels.data, "raw", raw_mode)
+            result.info = {} if drawn.pads else info()
+        else:
+            shape = self.channels, height, width
+            strides = (1, 3 * width, 3) if self._interleaves else (height * width, width, 1)
+            result = torch.empty_strided(shape, strides, dtype=self.dtype)
+            render(result.data_ptr(), result.nbytes)
+            result = result if self._type is torch.Tensor else result.as_subclass(self._type)
+        skip_words(drawn.torch_words, drawn.python_words)
+        return result

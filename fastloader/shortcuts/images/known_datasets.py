@@ -1,0 +1,105 @@
+"""torchvision's datasets of files and of pixels, and how their samples reach a pipeline."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torchvision
+from torchvision.datasets import CIFAR10, MNIST, DatasetFolder, folder
+
+from fastloader.datasets import encoded_images
+from fastloader.datasets.encoded_images import Undecoded
+from fastloader.readers import NativeDataset
+from fastloader.shortcuts.base import patched_method
+from fastloader.shortcuts.images.pipeline import Pipeline
+from fastloader.wrappers import as_rows, unwrap
+
+BASES = (DatasetFolder, CIFAR10, MNIST)
+
+
+def base_of(dataset: Any) -> Any:
+    """The class whose `__getitem__` alone makes its samples, or None if it is not torchvision's."""
+    kind = type(dataset)
+    if not str(kind.__module__).startswith("torchvision.") or hasattr(dataset, "__getitems__"):
+        return None
+    base = next((b for b in BASES if getattr(kind, "__getitem__", None) is b.__getitem__), None)
+    return None if base is None or patched_method(base, "__getitem__") else base
+
+
+def loads_with_pillow(dataset: Any) -> bool:
+    loader = getattr(dataset, "loader", None)
+    is_default = loader is folder.default_loader and torchvision.get_image_backend() == "PIL"
+    is_stock = not patched_method(folder, "default_loader", "pil_loader")
+    return (is_default or loader is folder.pil_loader) and is_stock
+
+
+def _read(path: Any) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+class _Disguise:
+    """Takes a dataset's place in its class's own `__getitem__`, with our loader and transform."""
+
+    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
+        self._dataset = dataset
+        self.transform = functools.partial(pipeline.apply, dataset.transform)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def loader(self, path: Any) -> Any:
+        load = functools.partial(self._dataset.loader, path)
+        is_known = loads_with_pillow(self._dataset)
+        return Undecoded(functools.partial(_read, path), load) if is_known else load()
+
+
+def fetch(getitem: Callable[[Any, Any], Any], pipeline: Pipeline, dataset: Any, index: Any) -> Any:
+    has_transform = getattr(dataset, "transform", None) is not None
+    return getitem(_Disguise(dataset, pipeline) if has_transform else dataset, index)
+
+
+class StandIn:
+    """Gives a dataset's samples without workers, where no library may be patched."""
+
+    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
+        self._dataset, self._pipeline = dataset, pipeline
+
+    def __getitem__(self, index: Any) -> Any:
+        leaf, own_index = self._dataset, index
+        nest = unwrap(leaf)  # Anew, since the loop may change it at any time.
+        if nest.members and not nest.override():
+            try:
+                (share,) = nest.split(as_rows([index]))
+                leaf, own_index = share.dataset, int(share.rows[0])
+            except (TypeError, LookupError):
+                pass
+        if base := base_of(leaf):
+            return fetch(base.__getitem__, self._pipeline, leaf, own_index)
+        return self._dataset[index]
+
+
+class ReadersStandIn:
+    """The same for our own datasets, which ask for the pipeline themselves."""
+
+    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
+        self._dataset, self._pipeline = dataset, pipeline
+
+    def __getitem__(self, index: Any) -> Any:
+        with encoded_images.applying(self._pipeline.apply):
+            return self._dataset[index]
+
+    def __getitems__(self, indices: Any) -> Any:
+        with encoded_images.applying(self._pipeline.apply):
+            if getattr(self._dataset, "__getitems__", None):
+                return self._dataset.__getitems__(indices)
+            return [self._dataset[index] for index in indices]
+
+
+def stand_in_class(dataset: Any) -> type | None:
+    nest = unwrap(dataset)
+    leaves = nest.leaves()
+    if not nest.override() and all(map(base_of, leaves)):
+        return StandIn if any(leaf.transform is not None for leaf in leaves) else None
+    has_images = any(isinstance(leaf, NativeDataset) and leaf._has_images() for leaf in leaves)
+    return ReadersStandIn if has_images else None

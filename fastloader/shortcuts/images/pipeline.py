@@ -1,0 +1,147 @@
+"""Applies a transform to one image: the known runs in C++, and the other steps as they are."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+from PIL import Image
+
+from fastloader import _core
+from fastloader.datasets.encoded_images import Undecoded
+from fastloader.shortcuts.base import Witness, passes_fixed_cases
+from fastloader.shortcuts.images import checks
+from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved, most_pixels
+from fastloader.shortcuts.images.steps import Catalogue, Step
+
+# Fusing and checking a run costs as much as several images.
+_MOST_RECIPES = 64
+_fused: dict[Hashable, Fused] = {}  # They outlast a pass, with the checks that they have passed.
+
+
+class _GiveWay(Exception):
+    """The text, if any, says why."""
+
+
+def signature_of(steps: list[Step], mode: str) -> Hashable:
+    return tuple(step.signature for step in steps), mode, most_pixels()
+
+
+def _is_pillows(value: Any) -> bool:
+    return isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
+
+
+class Pipeline:
+    """For one pass."""
+
+    def __init__(self, witness: Witness) -> None:
+        self.catalogue, self._witness = Catalogue(), witness
+        self._recipes_left = _MOST_RECIPES
+        self._trusted: set[_core.ImageLibrary] = set()
+        self._patches: tuple[str | None, str | None] | None = None
+
+    def obstacle(self, steps: list[Step], decodes: bool) -> str | None:
+        # Not asked before the first image, so that a worker_init_fn has run.
+        self._patches = self._patches or (checks.patch_obstacle(), checks.decoding_obstacle())
+        if found := self._patches[0] or (decodes and self._patches[1]) or checks.mode_obstacle():
+            return found
+        for library in {step.kind.library for step in steps} - self._trusted:
+            if not passes_fixed_cases(checks.FIXED_CASES[library], self._witness):
+                return "it failed its self-check"
+            self._trusted.add(library)
+        return None
+
+    def fuse(self, steps: list[Step], mode: str) -> Fused | None:
+        signature = signature_of(steps, mode)
+        if (fused := _fused.get(signature)) is None:
+            if not self._recipes_left:
+                return None
+            self._recipes_left -= 1
+            if len(_fused) >= 4 * _MOST_RECIPES:
+                _fused.clear()
+            fused = _fused[signature] = Fused(steps, mode)
+        return fused
+
+    def apply(self, transform: Any, value: Any) -> Any:
+        return self.apply_each(self.catalogue.flatten(transform), value)
+
+    def apply_each(self, transforms: list[Any], value: Any) -> Any:
+        has_seen_image, first_obstacle = False, None
+        while transforms or type(value) is Undecoded:
+            is_file = type(value) is Undecoded
+            try:
+                if is_file or _is_pillows(value):
+                    has_seen_image = True
+                    value, count = self._start(transforms, value)
+                    transforms = transforms[count:]
+                    continue
+                if has_seen_image:
+                    first_obstacle = first_obstacle or runs_in_python(transforms[0])
+            except _GiveWay as obstacle:
+                first_obstacle = first_obstacle or str(obstacle)
+            if first_obstacle:  # Now, since what follows may raise.
+                self._witness.gave_way(first_obstacle)
+            if is_file:
+                value = value.load()
+            else:
+                value, transforms = transforms[0](value), transforms[1:]
+        if not has_seen_image:
+            self._witness.gave_way("a Compose is not given a PIL image")
+        return value
+
+    def _start(self, transforms: list[Any], value: Any) -> tuple[Any, int]:
+        """What some of the first transforms give, and how many those are."""
+        is_file = type(value) is Undecoded
+        mode = "RGB" if is_file else value.mode
+        if self._witness.is_off or not transforms:
+            raise _GiveWay
+        if not (steps := self.catalogue.known_start(transforms)):
+            raise _GiveWay(runs_in_python(transforms[0]))
+        if mode not in CHANNELS:
+            raise _GiveWay(f"an image's mode is {mode}")
+        if obstacle := self.obstacle(steps, is_file):
+            raise _GiveWay(obstacle)
+        if (fused := self.fuse(steps, mode)) is None:
+            raise _GiveWay("the transform's settings keep changing")
+        if not fused.is_worthwhile:
+            raise _GiveWay(runs_in_python(transforms[min(fused.count, len(transforms) - 1)]))
+        try:
+            ours = (
+                partial(fused.on_file, _read(value)) if is_file else partial(fused.on_image, value)
+            )
+            route = "file" if is_file else "image"
+            if fused.checks_passed[route] >= checks.CHECKED_SAMPLES:
+                result = ours()
+            else:
+                run = transforms[: fused.count]
+                result, is_same = checks.both_ways(
+                    ours, lambda: checks.apply_all(run, value.load() if is_file else value)
+                )
+                self._note_check(fused, route, result, is_same)
+        except _core.UnusualImage as unusual:
+            raise _GiveWay(left_to_pillow(unusual) if is_file else str(unusual)) from None
+        if not self._witness.is_off:
+            self._witness.used()
+        return result, fused.count
+
+    def _note_check(self, fused: Fused, route: str, result: Any, is_same: bool) -> None:
+        if not is_same:
+            self._witness.differed("on your images")
+            return
+        fused.checks_passed[route] += 1
+        if fused.dtype is not None:
+            fused.lay_out(is_interleaved(result))
+
+
+def _read(file: Undecoded) -> bytes:
+    try:
+        return file.read()
+    except (OSError, TypeError, ValueError):
+        raise _GiveWay from None  # It is for the library to raise.
+
+
+def runs_in_python(transform: Any) -> str:
+    return f"{getattr(transform, '__name__', type(transform).__name__)} runs in Python"
+
+
+def left_to_pillow(cause: object) -> str:
+    return f"Pillow decodes a file, since {cause}"

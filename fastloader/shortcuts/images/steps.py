@@ -1,0 +1,139 @@
+"""Which transforms are known, and a signature of all that decides what one does."""
+
+import enum
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fastloader._core import ImageLibrary
+from fastloader.compat import torch_internals
+from fastloader.compat.torchvision_internals import FILL, LOG_RATIO
+from fastloader.shortcuts.base import patched_method
+
+_PACKAGES = ("torchvision", "timm")
+_RESAMPLING = ("size", "interpolation", "antialias")
+_PADDING = ("size", "padding", "pad_if_needed", "padding_mode")
+_IN_BOTH = {
+    "Resize": (*_RESAMPLING, "max_size"),
+    "CenterCrop": ("size",),
+    "RandomHorizontalFlip": ("p",),
+    "RandomVerticalFlip": ("p",),
+    "ToTensor": (),
+    "PILToTensor": (),
+    "ConvertImageDtype": ("dtype",),
+    "Normalize": ("mean", "std"),
+    "Compose": (),
+}
+MODULES = {
+    ImageLibrary.V1: "torchvision.transforms",
+    ImageLibrary.V2: "torchvision.transforms.v2",
+    ImageLibrary.TIMM: "timm.data.transforms",
+}
+# Each library's classes, and the attributes that they go by.
+_KNOWN = {
+    ImageLibrary.V1: {
+        **_IN_BOTH,
+        "RandomResizedCrop": (*_RESAMPLING, "scale", "ratio"),
+        "RandomCrop": (*_PADDING, "fill"),
+    },
+    ImageLibrary.V2: {
+        **_IN_BOTH,
+        "RandomResizedCrop": (*_RESAMPLING, "scale", "ratio", LOG_RATIO),
+        "RandomCrop": (*_PADDING, FILL),
+        "ToImage": (),
+        "ToDtype": ("dtype", "scale"),
+        "ToPureTensor": (),
+    },
+    ImageLibrary.TIMM: {
+        "RandomResizedCropAndInterpolation": ("size", "interpolation", "scale", "ratio"),
+        "ToTensor": ("dtype",),
+        "MaybeToTensor": (),
+        "MaybePILToTensor": (),
+    },
+}
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, type})
+_MAX_DEPTH = 16
+
+
+class Kind(NamedTuple):
+    library: ImageLibrary
+    name: str
+    settings: tuple[str, ...]
+    methods: frozenset[str]
+
+
+class Step(NamedTuple):
+    transform: Any
+    kind: Kind
+    signature: tuple[type, Hashable]
+
+
+def _frozen(value: Any) -> Hashable:
+    kind = type(value)
+    if kind in _PLAIN or isinstance(value, enum.Enum):
+        return value
+    if kind is list or kind is tuple:
+        return tuple(map(_frozen, value))
+    if kind is dict:
+        return tuple(map(_frozen, value.items()))
+    is_tensor = kind is torch.Tensor and value.is_cpu and not value.requires_grad
+    if is_tensor or kind is np.ndarray or isinstance(value, np.generic):
+        return value.dtype, _frozen(value.tolist())
+    raise TypeError(f"a setting is a {kind.__name__}")
+
+
+def _find_kind(cls: type) -> Kind | None:
+    for library, classes in _KNOWN.items():
+        name = cls.__name__
+        if name in classes and getattr(sys.modules.get(MODULES[library]), name, None) is cls:
+            bases = [b for b in cls.__mro__ if b.__module__.partition(".")[0] in _PACKAGES]
+            methods = {
+                base: [n for n, m in vars(base).items() if callable(m) and not isinstance(m, type)]
+                for base in bases
+            }
+            if cls not in bases or any(patched_method(b, *names) for b, names in methods.items()):
+                return None
+            return Kind(library, name, classes[name], frozenset().union(*methods.values()))
+    return None
+
+
+class Catalogue:
+    """Lasts for one pass, so a class that is patched later is noticed at the next."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[type, Kind | None] = {}
+
+    def kind_of_class(self, cls: type) -> Kind | None:
+        if cls not in self._kinds:
+            self._kinds[cls] = _find_kind(cls)
+        return self._kinds[cls]
+
+    def _kind_of(self, transform: Any) -> Kind | None:
+        kind = self.kind_of_class(type(transform))
+        if kind is None or not kind.methods.isdisjoint(vars(transform)):
+            return None
+        return None if torch_internals.has_forward_hooks(transform) else kind
+
+    def flatten(self, transform: Any, depth: int = 0) -> list[Any]:
+        """The transforms that it applies one after another."""
+        kind = self._kind_of(transform)
+        if kind is None or kind.name != "Compose" or depth == _MAX_DEPTH:
+            return [transform]
+        return [each for inner in transform.transforms for each in self.flatten(inner, depth + 1)]
+
+    def known_start(self, transforms: list[Any]) -> list[Step]:
+        """Up to the first that is not known."""
+        steps = []
+        for transform in transforms:
+            kind = self._kind_of(transform)
+            if kind is None or kind.name == "Compose":
+                break
+            try:
+                settings = _frozen([getattr(transform, name) for name in kind.settings])
+            except (AttributeError, TypeError):
+                break
+            steps.append(Step(transform, kind, (type(transform), settings)))
+        return steps

@@ -1,0 +1,213 @@
+"""Seeded random recipes, sizes and files give the libraries' bits, and draw what they draw."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import timm.data
+import torch
+from image_kit import MEAN, STD, Trial, encode, picture, training
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode, v2
+
+from fastloader import _core
+from fastloader.shortcuts.images import habits
+
+ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
+FILTERS = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
+
+
+@pytest.fixture
+def trial(monkeypatch):
+    return Trial(monkeypatch)
+
+
+def random_size(dice):
+    return dice.choice([dice.randint(1, 70), (dice.randint(1, 70), dice.randint(1, 70))])
+
+
+def random_step(dice, library, channels):
+    how, size, kind = dice.choice(FILTERS), random_size(dice), dice.randrange(6)
+    if kind == 0:
+        scale = dice.choice([(0.08, 1.0), (0.5, 1), (0.9, 1.5), (0.001, 0.01)])
+        return library.RandomResizedCrop(
+            size, scale, dice.choice([(0.75, 4 / 3), (1, 1), (0.2, 6)]), how
+        )
+    if kind == 1:
+        is_bounded = isinstance(size, int) and size > 9 and dice.random() < 0.4
+        return library.Resize(size, how, size + dice.randint(1, 20) if is_bounded else None)
+    if kind == 2:
+        return library.CenterCrop(size)
+    if kind == 3:
+        mode = dice.choice(["constant", "constant", "edge", "reflect", "symmetric"])
+        padding = dice.choice([None, 0, 4, (1, 5), [3], (1, 2, 3, 4)])
+        fill = dice.choice([0, 117, (9, 200, 31)[:channels]]) if mode == "constant" else 0
+        return library.RandomCrop(size, padding, dice.random() < 0.7, fill, mode)
+    flip = library.RandomHorizontalFlip if kind == 4 else library.RandomVerticalFlip
+    return flip(dice.choice([0.5, 0.3, 0, 1]))
+
+
+def random_recipe(dice, style, channels):
+    library = v1 if style == "v1" else v2
+    geometry = [random_step(dice, library, channels) for _ in range(dice.randint(1, 4))]
+    normalise = library.Normalize(MEAN[:channels], STD[:channels], dice.random() < 0.3)
+    dtype = dice.choice(
+        [torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64]
+    )
+    if style == "v1":
+        finishes = [[v1.ToTensor()], [v1.PILToTensor(), v1.ConvertImageDtype(dtype)]]
+        steps = [*geometry, *dice.choice(finishes), normalise, v1.RandomHorizontalFlip()]
+    else:
+        first = dice.choice([v2.ToImage(), v2.PILToTensor()])
+        steps = (
+            [*geometry, first]
+            if style == "v2"
+            else [first, v2.ToDtype(torch.uint8, True), *geometry]
+        )
+        steps += [v2.ToDtype(dtype, dice.random() < 0.8), normalise, v2.ToPureTensor()]
+    return library.Compose(
+        steps[: dice.choice([len(steps), len(steps), dice.randint(1, len(steps))])]
+    )
+
+
+def random_source(dice):
+    image = picture(dice.randint(1, 160), dice.randint(1, 160), dice.randrange(99))
+    kind = dice.randrange(5)
+    if kind < 2:
+        return image.convert("L" if kind else "RGB"), 1 if kind else 3
+    options = {"subsampling": dice.randrange(3), "quality": dice.choice([30, 75, 98])}
+    options |= {"progressive": dice.random() < 0.2, "optimize": dice.random() < 0.2}
+    options |= {"restart_marker_blocks": dice.choice([0, 0, 1, 7])}
+    return encode(image.convert("L" if dice.random() < 0.15 else "RGB"), **options), 3
+
+
+@pytest.mark.parametrize("style", ["v1", "v2", "v2 on tensors"])
+def test_random_recipes(trial, style):
+    dice, wholly_fused, cases = random.Random(style), 0, 700 * ROUNDS
+    for seed in range(cases):
+        source, channels = random_source(dice)
+        wholly_fused += not trial.compare(random_recipe(dice, style, channels), source, seed)
+    assert wholly_fused > 0.7 * cases
+
+
+@pytest.mark.parametrize("how", FILTERS)
+@pytest.mark.parametrize("on_tensors", [False, True])
+def test_resizes_of_the_sizes_in_use(trial, how, on_tensors):
+    """Simple ratios put weights on the very edge between two roundings."""
+    dice, first = random.Random(0), [v2.PILToTensor()] * on_tensors
+    lengths = [32, 64, 96, 128, 176, 224, 232, 256, 288, 299, 320, 384, 448, 512]
+    row = np.random.default_rng(0).choice([0, 255], (12, 2100, 3)).astype(np.uint8)
+    for _ in range(400 * ROUNDS):
+        before, after = (
+            dice.choice([dice.randint(1, 2100), dice.choice(lengths)]),
+            dice.choice(lengths),
+        )
+        is_vertical = dice.random() < 0.5
+        image = Image.fromarray(row[:, :before].swapaxes(0, 1) if is_vertical else row[:, :before])
+        resize = v2.Resize((after, 12) if is_vertical else (12, after), how)
+        assert not trial.compare(v2.Compose([*first, resize]), image)
+
+
+def test_shapes_on_both_sides_of_pillows_order_of_passes(trial):
+    for width, height in [(2, 199), (2, 200), (2, 201), (3, 700), (40, 59), (40, 60), (40, 61)]:
+        for size in [(20, 20), (190, 7), (height + 1, 1), (height - 1, 90), (height - 1, 1)]:
+            assert not trial.compare(v1.Resize(size), picture(width, height))
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "random"])
+def test_timms_recipes(trial, interpolation):
+    plain = {"color_jitter": None, "vflip": 0.3, "interpolation": interpolation}
+    recipes = [timm.data.create_transform(48, True, **plain)]
+    recipes.append(timm.data.create_transform(48, True, use_prefetcher=True, **plain))
+    if interpolation != "random":
+        for mode in ("center", "squash"):
+            recipes.append(
+                timm.data.create_transform(48, interpolation=interpolation, crop_mode=mode)
+            )
+    for seed in range(60):
+        file = encode(picture(30 + 3 * seed, 200 - 3 * seed, seed))
+        assert not any(trial.compare(recipe, file, seed) for recipe in recipes)
+
+
+@pytest.mark.parametrize(
+    "unknown",
+    [
+        v1.RandAugment(),
+        v1.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        v1.Lambda(lambda image: image.rotate(random.random() * 90)),
+        v1.Grayscale(3),
+        v1.Resize(20, InterpolationMode.NEAREST),
+        v1.RandomApply([v1.RandomCrop(9)]),
+    ],
+    ids=lambda step: type(step).__name__,
+)
+def test_the_steps_around_an_unknown_one_are_fused(trial, unknown):
+    for seed in range(20):
+        obstacles = trial.compare(training(32, unknown), encode(picture(90, 70, seed)), seed)
+        assert obstacles == [f"{type(unknown).__name__} runs in Python"]
+
+
+def test_the_users_own_step_sees_the_images_metadata(trial):
+    (exif := Image.Exif())[0x0112] = 6
+    file = encode(picture(60, 40), exif=exif)
+    for first in (v1.Resize(20), v1.RandomCrop(30, padding=3)):
+        recipe = v1.Compose([first, lambda image: sorted(image.info)])
+        assert trial.compare(recipe, file) == ["<lambda> runs in Python"]
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "RGBA", "CMYK", "I", "F", "LA"])
+def test_other_modes_are_left_to_the_library(trial, mode):
+    recipe = v1.Compose([v1.RandomResizedCrop(9), v1.ToTensor()])
+    assert trial.compare(recipe, picture(30, 20).convert(mode)) == [f"an image's mode is {mode}"]
+
+
+def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
+    asked, recipe = [], v1.RandomResizedCrop(8)
+    log_ratio = torch.tensor(recipe.ratio).log().tolist()
+    step = _core.RandomResizedCrop(
+        _core.ImageLibrary.V1, _core.ImageSize(8, 8), recipe.scale, recipe.ratio, log_ratio,
+        [_core.Filter.BILINEAR], _core.Rounding.PILLOW,
+    )  # fmt: skip
+
+    def exp(power):
+        asked.append(power)
+        return torch.tensor(power).exp().item()
+
+    found = _core.Habits(_core.PassOrder.NEVER, *habits._uniform_habits(), exp)
+    ours = _core.ImageRecipe([step], 4, False, b"", found, None, 1 << 60)
+    side = 4_000_000  # So large that the last bit of the ratio often shows.
+    image, differ_from_libm = torch.empty(1).expand(1, side, side), 0
+    for seed in range(3000):
+        state = torch.manual_seed(seed).get_state().numpy()
+        drawn = ours.draw(_core.ImageSize(side, side), state, None)
+        top, left, height, width = recipe.get_params(image, recipe.scale, recipe.ratio)
+        if seed % 100 == 0 or (asked and exp(asked[0]) != np.float32(math.exp(asked[0]))):
+            differ_from_libm += seed % 100 > 0
+            assert ours.needed(drawn) == [left, top, left + width, top + height]
+        asked.clear()
+        if differ_from_libm == 3:
+            break
+    assert seed > 0 and (differ_from_libm or seed == 2999)
+
+
+def test_under_torchs_plain_kernels_which_round_their_draws_differently(tmp_path):
+    options = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}/inner",
+        "-k",
+        "torchs_exp or timms",
+    ]
+    ended = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, __file__],
+        env={**os.environ, "ATEN_CPU_CAPABILITY": "default"},
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stdout

@@ -1,0 +1,135 @@
+"""Image files, datasets and recipes for the tests of the torchvision shortcut."""
+
+import io
+import pickle
+import random
+import struct
+
+import numpy as np
+import torch
+from loader_kit import describe, same_as_torch, seed_all
+from PIL import Image
+from torchvision import datasets, transforms
+
+from fastloader.datasets.encoded_images import Undecoded, load_rgb
+from fastloader.shortcuts.base import Witness
+from fastloader.shortcuts.images import checks
+from fastloader.shortcuts.images.pipeline import Pipeline
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+USED = {"torchvision": "used"}
+
+
+def picture(width, height, seed=0):
+    """Smooth areas, hard edges and noise, with values that reach both ends."""
+    generator = np.random.default_rng(seed)
+    coarse = generator.integers(0, 256, (height // 9 + 1, width // 9 + 1, 3), np.uint8)
+    smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.BICUBIC))
+    rough = generator.choice([0, 255, 128], (height, width, 3)).astype(np.uint8)
+    return Image.fromarray(np.where(smooth[..., :1] > 170, rough, smooth))
+
+
+def encode(image, kind="JPEG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def jpegs(count, seed=0):
+    generator = np.random.default_rng(seed)
+    return [
+        encode(picture(*generator.integers(40, 130, 2), seed + i), subsampling=i % 3)
+        for i in range(count)
+    ]
+
+
+def write_folder(root, files):
+    for number, file in enumerate(files):
+        (root / f"class{number * 3 // len(files)}").mkdir(parents=True, exist_ok=True)
+        (root / f"class{number * 3 // len(files)}" / f"{number:04}.jpg").write_bytes(file)
+    return root
+
+
+def training(size=32, *middle, library=transforms):
+    geometry = [library.RandomResizedCrop(size), library.RandomHorizontalFlip()]
+    finish = [library.ToTensor(), library.Normalize(MEAN, STD)]
+    return library.Compose([*geometry, *middle, *finish])
+
+
+def cifar(root, transform, monkeypatch):
+    """Through torchvision's own constructor, from files of the original layout."""
+    folder, generator = root / datasets.CIFAR10.base_folder, np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    for name, _ in datasets.CIFAR10.train_list:
+        pixels = generator.integers(0, 256, (30, 3072), np.uint8)
+        labels = generator.integers(0, 10, 30).tolist()
+        (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": labels}))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("0123456789")}))
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)  # The originals' MD5s.
+    return datasets.CIFAR10(root, transform=transform)
+
+
+def mnist(root, transform, kind=datasets.MNIST):
+    folder, generator = root / kind.__name__ / "raw", np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for part in ("train", "t10k"):
+        pixels, labels = (
+            generator.bytes(90 * 28 * 28),
+            bytes(generator.integers(0, 10, 90).tolist()),
+        )
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 90, 28, 28) + pixels
+        )
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 90) + labels)
+    return kind(root, transform=transform)
+
+
+def epochs_like_torch(dataset, batch_size=5, *, ours=None, **options):
+    """Compares three shuffled epochs, and returns fastloader's stats."""
+
+    def program(make):
+        loader = make(dataset, batch_size, **{"shuffle": True, "num_workers": 2, **options})
+        return [list(loader) for _ in range(3)]
+
+    loader = same_as_torch(program, **(ours or {}))
+    stats = loader.stats()
+    loader.close()
+    return stats
+
+
+def outcome(action, seed):
+    """Its result or error, and where it leaves the generators."""
+    seed_all(seed)
+    try:
+        result = action()
+        result = checks.content(result) or describe(result)
+    except Exception as error:
+        result = type(error)
+    return result, checks.generator_states()
+
+
+class Trial:
+    """Applies transforms as a worker does, but with no check on first samples to hide behind."""
+
+    def __init__(self, monkeypatch):
+        monkeypatch.setattr(checks, "CHECKED_SAMPLES", 0)
+
+    def compare(self, transform, source, seed=0):
+        """`source` is an image or a file's bytes. Returns what stood in the way."""
+        notes = []
+        pipeline = Pipeline(Witness("torchvision", notes.append))
+
+        def load():
+            return load_rgb(source) if isinstance(source, bytes) else source.copy()
+
+        value = Undecoded(lambda: source, load) if isinstance(source, bytes) else source
+        ours = outcome(lambda: pipeline.apply(transform, value), seed)
+        is_same = ours == outcome(lambda: transform(load()), seed)
+        assert is_same, (transform, seed, notes)
+        assert notes or isinstance(ours[0], type)
+        return [note.obstacle for note in notes if note.obstacle]
+
+
+def next_draws(batch):
+    """A collate_fn that shows where the worker's generators are."""
+
+    return torch.utils.data.default_collate(batch), torch.rand(1), random.random()
