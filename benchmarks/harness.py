@@ -14,6 +14,7 @@ import resource
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -46,6 +47,21 @@ def generated(name, write):
 def drain(batches):
     for _ in batches:
         pass
+
+
+def in_threads(work, count):
+    """`work(indices)` for an equal share of range(count) on each thread."""
+    with ThreadPoolExecutor(WORKERS) as threads:
+        list(threads.map(work, (range(first, count, WORKERS) for first in range(WORKERS))))
+
+
+def warm(paths):
+    """Every contender starts with all of its files in the page cache."""
+    piece = bytearray(1 << 20)
+    for path in paths:
+        with open(path, "rb", 0) as file:
+            while file.readinto(piece):
+                pass
 
 
 def tune_malloc():

@@ -12,6 +12,7 @@ import psutil
 from harness import AS_RUN
 
 PACKAGES = "torch torchvision numpy h5py zarr torchdata spdl grain tensorstore webdataset"
+PACKAGES += " pillow albumentations nvidia-dali-cuda120"
 # The ordinary programs get a table of their own. A workload of theirs is "<one of these>: <name>".
 FIRST_BATCH, WHOLE_EPOCHS = "A later epoch's first batch", "Whole epochs"
 

@@ -4,14 +4,13 @@ import itertools
 import json
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import peers
 import pytest
 import torch
-from harness import AS_RUN, WORKERS, drain, generated
+from harness import AS_RUN, WORKERS, drain, generated, in_threads, warm
 from record_writers import streaming_formats, write_array_record, write_mds
 from torch.utils.data import Subset
 
@@ -30,21 +29,6 @@ TAR = "WebDataset tar shards, undecoded 100 KB samples, batch 64"
 TAR_SAMPLES, TAR_BATCH = 10_000, 64
 
 PEERS = [name for name in peers.PEERS if "Stateful" not in name]
-
-
-def in_threads(work, count):
-    """`work(indices)` for an equal share of range(count) on each thread."""
-    with ThreadPoolExecutor(WORKERS) as threads:
-        list(threads.map(work, (range(first, count, WORKERS) for first in range(WORKERS))))
-
-
-def warm(paths):
-    """Every contender starts with all of its files in the page cache."""
-    piece = bytearray(1 << 20)
-    for path in paths:
-        with open(path, "rb", 0) as file:
-            while file.readinto(piece):
-                pass
 
 
 # Episodes

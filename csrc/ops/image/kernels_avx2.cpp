@@ -21,9 +21,12 @@ struct Pair {
 const Pair* split(const Weights& weights) {
   thread_local std::vector<Pair> pairs;
   pairs.resize(weights.values.size() / 2);
-  for (std::size_t i = 0; i < weights.values.size(); ++i) {
-    pairs[i / 2].high[i % 2] = static_cast<std::int16_t>(weights.values[i] >> 8);
-    pairs[i / 2].low[i % 2] = static_cast<std::int16_t>(weights.values[i] & 255);
+  const std::int32_t* values = weights.values.data();
+  const auto high = [](std::int32_t value) { return static_cast<std::int16_t>(value >> 8); };
+  const auto low = [](std::int32_t value) { return static_cast<std::int16_t>(value & 255); };
+  for (Pair& pair : pairs) {
+    pair = {{high(values[0]), high(values[1])}, {low(values[0]), low(values[1])}};
+    values += 2;
   }
   return pairs.data();
 }
@@ -186,20 +189,19 @@ FASTLOADER_AVX2 void mirror(const Pixels& view, std::uint8_t* output) {
   }
 }
 
+// Eight loads are quicker than the gather instruction: twice as quick on AMD's processors.
 template <bool kStreams>
-FASTLOADER_AVX2 void gather_planes(const Pixels input, const std::byte* table, std::byte* output) {
-  const std::size_t plane_bytes = std::size_t(input.width) * input.height * 4;
-  const __m256i byte = _mm256_set1_epi32(255);
+FASTLOADER_AVX2 void fill_planes(const Pixels input, const std::byte* table, std::byte* output) {
   for (int channel = 0; channel < 3; ++channel) {
     const auto* entries = reinterpret_cast<const int*>(table) + 256 * channel;
-    std::byte* row = output + channel * plane_bytes;
-    for (int y = 0; y < input.height; ++y, row += input.width * 4) {
+    for (int y = 0; y < input.height; ++y, output += input.width * 4) {
       for (int step = 0; step < input.width; step += 8) {
         const int at = std::min(step, input.width - 8) * 4;
-        const __m256i eight = _mm256_loadu_si256(vector_at(input.row(y) + at));
-        const __m256i values = _mm256_i32gather_epi32(
-            entries, _mm256_and_si256(_mm256_srli_epi32(eight, 8 * channel), byte), 4);
-        auto* const into = reinterpret_cast<__m256i*>(row + at);
+        const std::uint8_t* const bytes = input.row(y) + at + channel;
+        const __m256i values = _mm256_setr_epi32(
+            entries[bytes[0]], entries[bytes[4]], entries[bytes[8]], entries[bytes[12]],
+            entries[bytes[16]], entries[bytes[20]], entries[bytes[24]], entries[bytes[28]]);
+        auto* const into = reinterpret_cast<__m256i*>(output + at);
         kStreams ? _mm256_stream_si256(into, values) : _mm256_storeu_si256(into, values);
       }
     }
@@ -213,7 +215,7 @@ void look_up_planes(const Pixels& input, const std::byte* table, std::byte* outp
   const bool is_large = std::int64_t{input.width} * input.height >= 96 * 96;
   const bool is_aligned =
       input.width % 8 == 0 && reinterpret_cast<std::uintptr_t>(output) % 32 == 0;
-  (is_large && is_aligned ? gather_planes<true> : gather_planes<false>)(input, table, output);
+  (is_large && is_aligned ? fill_planes<true> : fill_planes<false>)(input, table, output);
 }
 
 }  // namespace
