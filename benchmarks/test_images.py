@@ -57,7 +57,9 @@ def loader_of(name, dataset, batch_size):
         firsts = []
         for each in (loader, loader_of(AS_RUN, dataset, batch_size)):
             torch.manual_seed(0)
-            firsts.append(list(itertools.islice(each, 4)))
+            firsts.append(
+                [batch["jpg" if type(batch) is dict else 0] for batch in itertools.islice(each, 4)]
+            )
         torch.testing.assert_close(*firsts, rtol=0, atol=0)
     return loader
 

@@ -64,15 +64,16 @@ bool fetch_samples(nb::handle dataset, nb::handle indices, nb::list samples, Tim
 }
 
 std::optional<nb::bytearray> as_int64(nb::list numbers) {
-  std::vector<std::int64_t> values;
-  values.reserve(numbers.size());
+  nb::bytearray packed;
+  packed.resize(numbers.size() * sizeof(std::int64_t));
+  auto* value = static_cast<std::int64_t*>(packed.data());
   for (nb::handle number : numbers) {
     int overflow = 0;
     if (!PyLong_CheckExact(number.ptr())) return std::nullopt;
-    values.push_back(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
+    *value++ = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
     if (overflow) return std::nullopt;
   }
-  return nb::bytearray(values.data(), values.size() * sizeof(std::int64_t));
+  return packed;
 }
 
 void bind_messages(nb::module_& module) {

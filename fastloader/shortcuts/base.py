@@ -99,9 +99,9 @@ class Shortcut:
         """A plan, or what stands in the way, or None if the job has nothing to do with it."""
         raise NotImplementedError
 
-    def image_planner(self, witness: Witness) -> ImagePlanner:
-        """For one pass of the native lane."""
-        raise NotImplementedError
+    def image_planner(self, witness: Witness) -> ImagePlanner | str:
+        """For one pass of the native lane, if this shortcut has one."""
+        return ""
 
 
 _verdicts: dict[Callable[[], bool], bool] = {}

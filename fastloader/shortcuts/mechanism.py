@@ -52,6 +52,14 @@ class Chosen:
         return next((each for each in found if each is not None), job.dataset)
 
 
+@dataclass
+class _Unavailable(Shortcut):
+    reason: str
+
+    def recognise(self, job: Job, in_processes: bool) -> str:
+        return self.reason
+
+
 class Recogniser:
     """One loader's."""
 
@@ -98,8 +106,11 @@ class Recogniser:
     def _shortcut(self, name: str) -> Shortcut | None:
         library, module, kind = _SHORTCUTS[name]
         if name not in self._shortcuts and library in sys.modules:
-            found = importlib.import_module(f"fastloader.shortcuts.{module}")
-            self._shortcuts[name] = getattr(found, kind)()
+            try:
+                found = importlib.import_module(f"fastloader.shortcuts.{module}")
+                self._shortcuts[name] = getattr(found, kind)()
+            except (ImportError, AttributeError) as error:  # A stub, or a version far from ours.
+                self._shortcuts[name] = _Unavailable(f"{library} is not as expected ({error})")
         return self._shortcuts.get(name)
 
 

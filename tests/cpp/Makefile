@@ -9,7 +9,7 @@ TESTS := $(basename $(wildcard *_test.cpp))
 
 CXXFLAGS := -std=c++17 -Og -g1 -pthread -Wall -Wextra -Werror -fno-strict-aliasing -MMD \
 	-I$(ROOT)/csrc -isystem $(BLOSC2)/include -DFASTLOADER_HAS_BLOSC2
-LDLIBS := $(wildcard $(BLOSC2)/lib*/libblosc2.a) -ldl
+LDLIBS := $(wildcard $(BLOSC2)/lib*/libblosc2.a) -ldl $(if $(wildcard /usr/include/jpeglib.h),-ljpeg)
 
 address_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 thread_FLAGS := -fsanitize=thread

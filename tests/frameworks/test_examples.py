@@ -15,6 +15,7 @@ EXPECTED = {
     "ddp_mds_episodes.py": ([], r"epoch 1: 10 batches.*lane +native"),
     "hdf5_sprites.py": ([], r"3: \(128, 64, 64, 1\).*process \(spawn"),
     "hugging_face_trainer.py": (["transformers", "accelerate"], r"batches +24\n"),
+    "imagenet.py": (["torchvision"], r"batches: True.*batches: True.*lane +native"),
     "jax_records.py": (["jax"], r"in one go: (\S+)\nresumed: +\1\n.*lane +native"),
     "keras_zarr.py": (["keras", "xarray", "dask", "zarr"], r"Epoch 3/3.*lane +process"),
     "lightning_time_chunks.py": (["lightning", "xarray", "dask", "zarr"], r"train\nbatches +118\n"),

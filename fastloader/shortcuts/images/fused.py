@@ -124,14 +124,13 @@ class Fused:
 
     # These two raise UnusualImage, and have then drawn nothing.
 
-    def on_file(self, file: bytes) -> Any:
+    def on_file(self, file: bytes, with_metadata: bool) -> Any:
         header = self._recipe.read_header(file)
         drawn = self._draw(header.size)
-        # The user's own steps may go by an image's metadata, such as its orientation.
         return self._render(
             drawn,
             lambda *into: self._recipe.render_file(drawn, file, header, *into),
-            lambda: Image.open(io.BytesIO(file)).info,
+            lambda: Image.open(io.BytesIO(file)).info if with_metadata else {},
         )
 
     def on_image(self, image: Image.Image) -> Any:

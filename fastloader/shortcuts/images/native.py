@@ -19,6 +19,7 @@ from fastloader.generator_states import seed_globals, skip_words, sparing_global
 from fastloader.readers import Form, NativePlan, Transformed, Varying, image_source
 from fastloader.shortcuts.base import Witness
 from fastloader.shortcuts.images import checks, habits, known_datasets
+from fastloader.shortcuts.images.fused import Fused
 from fastloader.shortcuts.images.pipeline import (
     Pipeline,
     left_to_pillow,
@@ -59,8 +60,8 @@ def _labels(targets: Any, length: int) -> _core.BatchSource:
     """A copy, as a forked worker would have."""
     if type(targets) is torch.Tensor and targets.is_cpu and targets.dtype is torch.int64:
         targets = targets.numpy()
-    if type(targets) is list and (packed := _core.as_int64(targets)) is not None:
-        targets = np.frombuffer(packed, np.int64)
+    if type(targets) is list and len(targets) == length and (packed := _core.as_int64(targets)):
+        return _core.MemoryRows(packed, length, 8)
     if type(targets) is not np.ndarray or (targets.dtype, targets.shape) != (np.int64, (length,)):
         raise _Obstacle("its targets are not one int or int64 for each image")
     return _core.MemoryRows(targets.copy(), length, 8)
@@ -107,8 +108,8 @@ class Planner:
                 raise _Obstacle("it has no transform")
             if dataset.target_transform is not None:
                 raise _Obstacle("target_transform is Python code")
-            self._fused(dataset.transform, "RGB" if base in (DatasetFolder, CIFAR10) else "L")
-            is_folder = base is DatasetFolder
+            if is_folder := base is DatasetFolder:
+                self._fused(dataset.transform, "RGB")  # Before a million paths are listed.
             return (
                 self._plan_files(dataset) if is_folder else _plan_pixels(dataset, base is CIFAR10)
             )
@@ -155,7 +156,7 @@ class Planner:
             return str(obstacle)
         return plan
 
-    def _fused(self, transform: Any, mode: str) -> tuple[Any, Hashable]:
+    def _fused(self, transform: Any, mode: str) -> tuple[Fused, Hashable]:
         pipeline = self._pipeline
         transforms = pipeline.catalogue.flatten(transform)
         steps = pipeline.catalogue.known_start(transforms)

@@ -11,7 +11,7 @@ from fastloader.datasets.encoded_images import Undecoded
 from fastloader.shortcuts.base import Witness, passes_fixed_cases
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved, most_pixels
-from fastloader.shortcuts.images.steps import Catalogue, Step
+from fastloader.shortcuts.images.steps import Catalogue, Step, may_read_metadata
 
 # Fusing and checking a run costs as much as several images.
 _MOST_RECIPES = 64
@@ -105,9 +105,10 @@ class Pipeline:
         if not fused.is_worthwhile:
             raise _GiveWay(runs_in_python(transforms[min(fused.count, len(transforms) - 1)]))
         try:
-            ours = (
-                partial(fused.on_file, _read(value)) if is_file else partial(fused.on_image, value)
-            )
+            ours = partial(fused.on_image, value)
+            if is_file:
+                keeps_info = fused.dtype is None and may_read_metadata(transforms[fused.count :])
+                ours = partial(fused.on_file, _read(value), keeps_info)
             route = "file" if is_file else "image"
             if fused.checks_passed[route] >= checks.CHECKED_SAMPLES:
                 result = ours()

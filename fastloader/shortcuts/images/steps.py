@@ -100,6 +100,18 @@ def _find_kind(cls: type) -> Kind | None:
     return None
 
 
+def may_read_metadata(transforms: list[Any]) -> bool:
+    """Whether the user's own code gets the image, and may go by its orientation, say."""
+    for transform in transforms:
+        kind = type(transform)
+        is_stock = str(kind.__module__).startswith(("torchvision.transforms.", "timm.data."))
+        if not is_stock or kind.__name__ == "Lambda" or hasattr(transform, "transforms"):
+            return True
+        if kind.__name__.endswith(("ToTensor", "ToImage")):
+            return False
+    return True
+
+
 class Catalogue:
     """Lasts for one pass, so a class that is patched later is noticed at the next."""
 

@@ -54,7 +54,8 @@ def test_with_default_arguments(name, folder, recwarn):
     stats = compare(name, folder)
     repeats = [each for each in recwarn if "Each worker of this DataLoader" in str(each.message)]
     assert len(repeats) == ("albumentations" in name)  # The next test shows that it is true.
-    assert (stats.lane, stats.worker_starts) == ("process", 1), stats.refreshes
+    lane = "native" if name == "ImageFolder, v1 transforms" else "process"
+    assert (stats.lane, stats.worker_starts) == (lane, 1), stats.refreshes
 
 
 def test_albumentations_repeats_its_augmentations_in_torchs_forked_workers():
