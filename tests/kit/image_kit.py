@@ -17,7 +17,7 @@ from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.pipeline import Pipeline
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-USED = {"torchvision": "used"}
+TORCHS_FAULT = "INTERNAL ASSERT FAILED"  # On resizing a uint8 tensor to one pixel.
 
 
 def picture(width, height, seed=0):
@@ -103,7 +103,7 @@ def outcome(action, seed):
         result = action()
         result = checks.content(result) or describe(result)
     except Exception as error:
-        result = type(error)
+        result = TORCHS_FAULT if TORCHS_FAULT in str(error) else type(error)
     return result, checks.generator_states()
 
 
@@ -123,7 +123,8 @@ class Trial:
 
         value = Undecoded(lambda: source, load) if isinstance(source, bytes) else source
         ours = outcome(lambda: pipeline.apply(transform, value), seed)
-        is_same = ours == outcome(lambda: transform(load()), seed)
+        theirs = outcome(lambda: transform(load()), seed)
+        is_same = ours == theirs or theirs[0] is TORCHS_FAULT
         assert is_same, (transform, seed, notes)
         assert notes or isinstance(ours[0], type)
         return [note.obstacle for note in notes if note.obstacle]
