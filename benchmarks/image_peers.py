@@ -3,7 +3,7 @@
 Each function takes (path, label) pairs and whether it is training, and gives what to iterate.
 """
 
-import ctypes
+import ctypes.util
 import math
 import os
 import random
@@ -99,6 +99,8 @@ def spdl(samples, is_training):
         pytest.importorskip("spdl.io"),
         pytest.importorskip("spdl.pipeline").PipelineBuilder,
     )
+    if not ctypes.util.find_library("avutil"):
+        pytest.skip("needs FFmpeg's libraries")
     mean, std = (255 * torch.tensor(each)[:, None, None] for each in (MEAN, STD))
     torch.set_num_threads(1)
 
