@@ -1,7 +1,7 @@
 """Runs the benchmarks, and writes their tables and chart into the docs.
 
 Each file runs in a process of its own, since a peer's imports and threads would slow the forks of
-the others. Naming files runs only those, and keeps the last results of the rest.
+the others. Naming files runs only those, and keeps the rows that the docs have for the rest.
 """
 
 import argparse
@@ -30,7 +30,9 @@ def main():
     if status:
         sys.exit("A benchmark failed, so the docs were left as they are.")
     saved = [path for file in every_file if (path := data_path(f"{file.stem}.json")).exists()]
-    report.write([json.loads(path.read_text()) for path in saved], FOLDER.parent / "docs")
+    is_complete = args.files == every_file and not args.report_only
+    runs = [json.loads(path.read_text()) for path in saved]
+    report.write(runs, FOLDER.parent / "docs", keeps_others=not is_complete)
 
 
 if __name__ == "__main__":
