@@ -30,6 +30,7 @@ __all__ = [
     "numpy_collate",
     "open",
     "patch",
+    "stack",
     "unpatch",
 ]
 
@@ -42,14 +43,16 @@ _READERS = {
     "Convert": "datasets.convert",
     "FileDataset": "datasets.file_dataset",
     "RecordDataset": "datasets.records",
-    "open": "datasets.array",
+    "open": "datasets.opening",
+    "stack": "datasets.opening",
 }
 
 if TYPE_CHECKING:
-    from fastloader.datasets.array import Array, open
+    from fastloader.datasets.array import Array
     from fastloader.datasets.array_dataset import ArrayDataset
     from fastloader.datasets.convert import Convert
     from fastloader.datasets.file_dataset import FileDataset
+    from fastloader.datasets.opening import open, stack
     from fastloader.datasets.records import RecordDataset
     from fastloader.sampling.chunk_shuffle import ChunkShuffleSampler
     from fastloader.storage.cache import Cache

@@ -278,7 +278,7 @@ class Storage:
     def is_slow(self) -> bool: ...
 
 def local_storage() -> Storage: ...
-def descriptor_storage(arg: int, /) -> Storage: ...
+def version_of_descriptor(arg: int, /) -> int: ...
 def versions(storage: Storage, names: Sequence[bytes]) -> list[int]: ...
 
 class Staging:
@@ -330,6 +330,12 @@ class Codec(enum.Enum):
     SNAPPY = 15
 
     XZ = 16
+
+    CAST = 17
+
+    DELTA = 18
+
+    SCALE_OFFSET = 19
 
 def load_libdeflate(arg: bytes, /) -> bool: ...
 def load_brotli(arg: bytes, /) -> bool: ...
@@ -403,6 +409,8 @@ class Conversion:
         offset: Sequence[float],
         fill_nan: float | None,
         channels_first: bool,
+        missing: Sequence[float] = [],
+        works_in_float32: bool = False,
     ) -> None: ...
 
 class Operation:
@@ -428,7 +436,7 @@ class Layout:
         header_bytes: int,
         element: Element,
         fill: bytes,
-        stages: Sequence[tuple[Codec, int]],
+        stages: Sequence[tuple[Codec, int | tuple[str, str, float, float]]],
     ) -> None: ...
 
 class ChunkMap:
@@ -511,6 +519,93 @@ class FileSource(BatchSource):
 
 class ConcatSource(BatchSource):
     def __init__(self, arg0: Sequence[BatchSource], arg1: Sequence[int], /) -> None: ...
+
+def member_map(
+    whole: ChunkMap,
+    offset: int,
+    element: Element,
+    inner_shape: Sequence[int],
+    conversion: Conversion | None,
+) -> ChunkMap: ...
+def sparse_map(arg0: Layout, arg1: ChunkMap, arg2: ChunkMap, arg3: object, /) -> ChunkMap: ...
+def runs_of(arg: object, /) -> Annotated[NDArray[numpy.int64], dict(shape=(None, 4))]: ...
+def compose_runs(
+    arg0: Annotated[
+        NDArray[numpy.int64], dict(shape=(None, 4), order="C", device="cpu", writable=False)
+    ],
+    arg1: Annotated[
+        NDArray[numpy.int64], dict(shape=(None, 4), order="C", device="cpu", writable=False)
+    ],
+    /,
+) -> Annotated[NDArray[numpy.int64], dict(shape=(None, 4))]: ...
+
+class Tile:
+    def __init__(
+        self,
+        arg0: JoinedArray,
+        arg1: Sequence[int],
+        arg2: Sequence[int],
+        arg3: Sequence[
+            Annotated[
+                NDArray[numpy.int64], dict(shape=(None, 4), order="C", device="cpu", writable=False)
+            ]
+        ],
+        /,
+    ) -> None: ...
+
+class TiledArray:
+    def __init__(
+        self, shape: Sequence[int], element_bytes: int, tiles: Sequence[Tile], overlap: bool
+    ) -> None: ...
+    def read(self, picks: list, output: object, counters: Counters) -> None: ...
+
+class SamplePlaces:
+    def __init__(
+        self,
+        episodes: Annotated[
+            NDArray[numpy.int64], dict(shape=(None, 4), order="C", device="cpu", writable=False)
+        ],
+        counts: Sequence[int],
+        strides: Sequence[int],
+        runs: Sequence[
+            Sequence[
+                Annotated[
+                    NDArray[numpy.int64],
+                    dict(shape=(None, 4), order="C", device="cpu", writable=False),
+                ]
+            ]
+        ],
+        is_cropped: Sequence[bool],
+        random_window: Sequence[int],
+    ) -> None: ...
+    def select(self, arg0: int, arg1: int, arg2: int, arg3: int, arg4: int, /) -> list: ...
+
+class SelectionField:
+    def __init__(self, arg0: TiledArray, arg1: int, arg2: Chain, /) -> None: ...
+
+class SelectionSource(BatchSource):
+    def __init__(
+        self, arg0: Sequence[SelectionField], arg1: SamplePlaces, arg2: Counters, /
+    ) -> None: ...
+    def announce(
+        self,
+        arg: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        /,
+    ) -> int: ...
+    def retire(self, arg: int, /) -> None: ...
+    def read(
+        self,
+        arg0: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        arg1: list,
+        arg2: int,
+        arg3: int,
+        arg4: int,
+        /,
+    ) -> None: ...
 
 class ColumnEncoding(enum.Enum):
     BYTES = 0

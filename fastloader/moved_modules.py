@@ -8,7 +8,7 @@ from typing import Any
 
 _MOVED = {
     "data": "datasets",
-    "data.array": "datasets.array",
+    "data.array": "datasets.opening",  # It has both `Array` and `open`.
     "data.array_dataset": "datasets.array_dataset",
     "data.cache": "storage.cache",
     "data.chunk_shuffle": "sampling.chunk_shuffle",

@@ -55,7 +55,11 @@ class Reader:
     def _chunking(self) -> Any:
         """A `sampling.chunking.Chunking`, if samples share chunks."""
 
-    def _chunk_user(self) -> _core.ArraySource | _core.RecordReader:
+    def _chunking_under(self, length: int) -> Any:
+        """The same for a dataset of that length which holds it. Otherwise whether they match."""
+        return len(self) == length and (self._chunking() or True)  # type: ignore[arg-type]
+
+    def _chunk_user(self) -> _core.ArraySource | _core.SelectionSource | _core.RecordReader:
         """Given a chunking: who is to be told of the samples that will be read."""
         raise NotImplementedError
 
@@ -74,6 +78,7 @@ class NativePlan:
     images: Sequence[_core.ImageField | None] = ()
     is_varying: Sequence[bool] = ()
     images_in_a_group: int = 64  # How many are read before the first of them is decoded.
+    takes_turns: bool = False  # See pass_seed.py. C++ counts the turns of all samples or of none.
 
     def locate(self, indices: Any) -> np.ndarray:
         return self.translate(indices) if self.translate else as_indices(indices, self.length)
@@ -138,6 +143,8 @@ def plan_native(
             return plan
         if plans and _layout(plan) != _layout(plans[0]):
             return "the samples of the concatenated datasets differ in shape, dtype or fields"
+        if plans and plan.takes_turns != plans[0].takes_turns:
+            return "only some of the concatenated datasets have a random_window"
         plans.append(plan)
     whole = _plan_nest(nest, plans) if nest.members else plans[0]
     if whole.images:

@@ -3,9 +3,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
-
-#include <deque>
 
 #include "bindings/read.h"
 #include "sources/arrays/array_source.h"
@@ -40,13 +40,27 @@ LibraryReader to_library_reader(nb::handle read, const Layout& layout) {
   };
 }
 
+// A filter is its stored and decoded types, such as "i2", with its scale and offset.
+using GivenFilter = std::tuple<std::string, std::string, double, double>;
+using GivenStage = std::pair<Codec, std::variant<std::uint64_t, GivenFilter>>;
+
+Stage to_stage(const GivenStage& given) {
+  const auto* filter = std::get_if<GivenFilter>(&given.second);
+  if (!filter) return {given.first, std::get<std::uint64_t>(given.second)};
+  const auto type = [](const std::string& name) {
+    return NumberType{name.at(0), static_cast<std::uint8_t>(name.at(1) - '0')};
+  };
+  const auto& [stored, decoded, scale, offset] = *filter;
+  return {given.first, 0, {type(stored), type(decoded), scale, offset}};
+}
+
 void bind_maps(nb::module_& module) {
   nb::class_<Layout>(module, "Layout")
       .def(
           "__init__",
           [](Layout* layout, const nb::bytes& name, const nb::bytes& identity, Integers shape,
              Integers chunk_shape, Integers strides, std::size_t header_bytes, Element element,
-             const nb::bytes& fill, const std::vector<std::pair<Codec, std::uint64_t>>& stages) {
+             const nb::bytes& fill, const std::vector<GivenStage>& stages) {
             new (layout) Layout{to_string(name),
                                 mix(0, to_string(identity)),
                                 std::move(shape),
@@ -56,8 +70,7 @@ void bind_maps(nb::module_& module) {
                                 element,
                                 to_string(fill),
                                 {}};
-            for (const auto& [codec, parameter] : stages)
-              layout->stages.push_back({codec, parameter});
+            for (const GivenStage& stage : stages) layout->stages.push_back(to_stage(stage));
           },
           "name"_a, "identity"_a, "shape"_a, "chunk_shape"_a, "strides"_a, "header_bytes"_a,
           "element"_a, "fill"_a, "stages"_a);
@@ -108,21 +121,6 @@ void bind_maps(nb::module_& module) {
              [](nb::handle table, std::uint64_t state) { to_table(table).set_state(state); });
 }
 
-template <class Fill>
-void fill_outputs(const BatchSource& source, Integers indices, const nb::list& outputs, Fill fill) {
-  const auto sizes = source.field_bytes();
-  if (outputs.size() != sizes.size()) throw nb::value_error("each field needs an output");
-  BatchRequest request;
-  request.indices = std::move(indices);
-  std::deque<Bytes> buffers;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    buffers.emplace_back(outputs[i], sizes[i] * request.indices.size(), Bytes::kWritable);
-    request.outputs.push_back(buffers.back().data());
-  }
-  const ReleasedGil release;
-  fill(request);
-}
-
 void bind_sources(nb::module_& module) {
   nb::class_<JoinedArray>(module, "JoinedArray")
       .def(nb::init<std::vector<std::shared_ptr<ChunkMap>>, std::shared_ptr<ChunkCache>, bool>(),
@@ -143,10 +141,11 @@ void bind_sources(nb::module_& module) {
           "fields"_a, "counts"_a, "steps"_a, "origin"_a, "counters"_a)
       .def("read",
            [](ArraySource& source, const Indices& indices, const nb::list& outputs) {
-             fill_outputs(source, to_vector(indices), outputs, [&](auto& r) { source.read(r); });
+             fill_outputs(source, request_for(to_vector(indices)), outputs,
+                          [&](auto& r) { source.read(r); });
            })
       .def("read_one", [](ArraySource& source, std::int64_t index, const nb::list& outputs) {
-        fill_outputs(source, {index}, outputs, [&](auto& r) { source.read(r); });
+        fill_outputs(source, request_for({index}), outputs, [&](auto& r) { source.read(r); });
       });
 
   nb::class_<FileSource, BatchSource>(module, "FileSource")
@@ -160,7 +159,8 @@ void bind_sources(nb::module_& module) {
                                      std::move(counters));
            })
       .def("read", [](FileSource& source, const Indices& indices, const nb::list& outputs) {
-        fill_outputs(source, to_vector(indices), outputs, [&](auto& r) { source.fill(r); });
+        fill_outputs(source, request_for(to_vector(indices)), outputs,
+                     [&](auto& r) { source.fill(r); });
       });
 
   nb::class_<ConcatSource, BatchSource>(module, "ConcatSource")

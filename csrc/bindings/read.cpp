@@ -48,7 +48,10 @@ void bind_codecs(nb::module_& module) {
       .value("BROTLI", Codec::kBrotli)
       .value("BZIP2", Codec::kBzip2)
       .value("SNAPPY", Codec::kSnappy)
-      .value("XZ", Codec::kXz);
+      .value("XZ", Codec::kXz)
+      .value("CAST", Codec::kCast)
+      .value("DELTA", Codec::kDelta)
+      .value("SCALE_OFFSET", Codec::kScaleOffset);
   module.def("load_libdeflate",
              [](const nb::bytes& path) { return load_libdeflate(to_string(path)); });
   module.def("load_brotli", [](const nb::bytes& path) { return load_brotli(to_string(path)); });
@@ -125,9 +128,10 @@ void bind_operations(nb::module_& module) {
       .def(nb::init<Scalar, std::size_t, std::size_t>(), "scalar"_a, "size_bytes"_a,
            "swap_bytes"_a);
   nb::class_<Conversion>(module, "Conversion")
-      .def(nb::init<Element, std::vector<double>, std::vector<double>, std::optional<double>,
-                    bool>(),
-           "output"_a, "scale"_a, "offset"_a, "fill_nan"_a.none(), "channels_first"_a);
+      .def(nb::init<Element, std::vector<double>, std::vector<double>, std::optional<double>, bool,
+                    std::vector<double>, bool>(),
+           "output"_a, "scale"_a, "offset"_a, "fill_nan"_a.none(), "channels_first"_a,
+           "missing"_a = std::vector<double>{}, "works_in_float32"_a = false);
   nb::class_<Operation>(module, "Operation");
   nb::class_<ConvertOperation, Operation>(module, "ConvertOperation")
       .def(nb::init<Element, Conversion, Integers, int>(), "input"_a, "conversion"_a, "shape"_a,
@@ -151,6 +155,7 @@ void bind_read(nb::module_& module) {
   bind_shared(module);
   bind_operations(module);
   bind_arrays(module);
+  bind_selections(module);
   bind_records(module);
   bind_plain_sources(module);
   bind_images(module);

@@ -3,11 +3,13 @@
 
 #include <nanobind/ndarray.h>
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "bindings/bindings.h"
+#include "pool/batch_source.h"
 
 namespace fastloader::bindings {
 
@@ -16,6 +18,7 @@ using Indices = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::d
 
 void bind_storage(nb::module_& module);
 void bind_arrays(nb::module_& module);
+void bind_selections(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_plain_sources(nb::module_& module);
 void bind_images(nb::module_& module);
@@ -82,5 +85,25 @@ class Bytes {
  private:
   Py_buffer view_;
 };
+
+inline BatchRequest request_for(Integers indices, std::uint64_t pass_seed = 0,
+                                std::int64_t position = 0, std::size_t place = 0) {
+  return {std::move(indices), pass_seed, {}, nullptr, nullptr, nullptr, place, position};
+}
+
+// Calls `fill(request)` without the GIL, with these buffers as the request's outputs.
+template <class Fill>
+void fill_outputs(const BatchSource& source, BatchRequest request, const nb::list& outputs,
+                  Fill fill) {
+  const auto sizes = source.field_bytes();
+  if (outputs.size() != sizes.size()) throw nb::value_error("each field needs an output");
+  std::deque<Bytes> buffers;
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    buffers.emplace_back(outputs[i], sizes[i] * request.indices.size(), Bytes::kWritable);
+    request.outputs.push_back(buffers.back().data());
+  }
+  const ReleasedGil release;
+  fill(request);
+}
 
 }  // namespace fastloader::bindings

@@ -104,7 +104,7 @@ void bind_storage(nb::module_& module) {
            })
       .def_prop_ro("is_slow", &Storage::is_slow);
   module.def("local_storage", local_storage);
-  module.def("descriptor_storage", descriptor_storage);
+  module.def("version_of_descriptor", [](int number) { return version_of(os::status_of(number)); });
   module.def("versions", &versions, "storage"_a, "names"_a);
   nb::class_<Staging>(module, "Staging")
       .def(

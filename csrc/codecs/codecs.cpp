@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "codecs/filters.h"
 #include "codecs/libraries.h"
 
 namespace fastloader::read {
@@ -160,6 +161,10 @@ std::size_t decode_natively(Stage stage, ByteView input, std::byte* output, std:
       return unshuffle(stage.parameter, input, output, capacity);
     case Codec::kBrotli:
       return decode_brotli(input, output, capacity);
+    case Codec::kCast:
+    case Codec::kDelta:
+    case Codec::kScaleOffset:
+      return undo_filter(stage, input, output, capacity);
     case Codec::kBzip2:
     case Codec::kSnappy:
     case Codec::kXz:
@@ -206,7 +211,7 @@ bool is_available(Codec codec) {
     case Codec::kBrotli:
       return decodes_sample(codec, "\x8b\x01\x80\x66\x61\x73\x74\x03"sv);
     default:
-      return codec < Codec::kBzip2;
+      return codec < Codec::kBzip2 || codec > Codec::kXz;
   }
 }
 

@@ -30,11 +30,26 @@ enum class Codec : std::uint8_t {
   kBzip2,
   kSnappy,
   kXz,
+  kCast,  // These three have a Filter.
+  kDelta,
+  kScaleOffset,
+};
+
+// As NumPy has it: 'i', 'u' or 'f', and the size. In this machine's byte order.
+struct NumberType {
+  char kind = 0;
+  std::uint8_t size_bytes = 0;
+};
+
+struct Filter {
+  NumberType stored, decoded;
+  double scale = 1, offset = 0;  // Decoding divides by the one, and adds the other.
 };
 
 struct Stage {
   Codec codec;
   std::uint64_t parameter = 0;
+  Filter filter = {};
 };
 
 // Each tries a library. Call them before any thread decodes.

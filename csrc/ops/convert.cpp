@@ -192,7 +192,8 @@ Converter::Converter(Element input, Conversion conversion, std::vector<std::int6
     }
   }
   const bool scales = !conversion_.scale.empty() || !conversion_.offset.empty();
-  computes_ = scales || conversion_.fill_nan || input_.scalar != output.scalar;
+  computes_ = scales || conversion_.fill_nan || !conversion_.missing.empty() ||
+              input_.scalar != output.scalar;
   for (const Element& element : {input_, output}) {
     if (!computes_) break;
     with_type(element.scalar, [&](auto value) {
@@ -203,14 +204,16 @@ Converter::Converter(Element input, Conversion conversion, std::vector<std::int6
       (input_.swap_bytes && input_.size_bytes % input_.swap_bytes)) {
     throw std::invalid_argument("wrong element size");
   }
-  if (output.scalar == Scalar::kFloat32 || (output.scalar == Scalar::kFloat16 && scales)) {
+  if (conversion_.works_in_float32 || output.scalar == Scalar::kFloat32 ||
+      (output.scalar == Scalar::kFloat16 && scales)) {
     work_ = Scalar::kFloat32;
     single_ = {repeated<float>(conversion_.scale, channels_),
-               repeated<float>(conversion_.offset, channels_)};
+               repeated<float>(conversion_.offset, channels_),
+               {conversion_.missing.begin(), conversion_.missing.end()}};
   } else if (scales || is_float(input_.scalar) || is_float(output.scalar)) {
     work_ = Scalar::kFloat64;
     double_ = {repeated<double>(conversion_.scale, channels_),
-               repeated<double>(conversion_.offset, channels_)};
+               repeated<double>(conversion_.offset, channels_), conversion_.missing};
   } else {
     work_ = Scalar::kInt64;
   }
@@ -245,7 +248,9 @@ void Converter::copy(const BoxCopy& box) const {
     const Axis axis{box.counts[i], box.from_strides[i], box.to_strides[i],
                     i == box.rank - 1 && channels_ > 1};
     int at = rank++;
-    for (; at > 0 && axes[at - 1].to_stride > axis.to_stride; --at) axes[at] = axes[at - 1];
+    for (; at > 0 && std::abs(axes[at - 1].to_stride) > std::abs(axis.to_stride); --at) {
+      axes[at] = axes[at - 1];
+    }
     axes[at] = axis;
   }
   Axis line = rank ? axes[0] : Axis{1, 0, 0, 0};
@@ -288,6 +293,7 @@ void Converter::copy(const BoxCopy& box) const {
 void Converter::copy_run(const Run& run) const {
   if (computes_) {
     if (conversion_.output.scalar == Scalar::kFloat32 && !input_.swap_bytes &&
+        single_.missing.empty() &&
         run.from_stride == static_cast<std::int64_t>(input_.size_bytes) &&
         run.to_stride == sizeof(float)) {
       const auto first = [&](const std::vector<float>& factors) {
@@ -344,6 +350,10 @@ void Converter::compute_run(const Run& run, const Factors<Work>& factors) const 
         for (std::int64_t i = 0; i < count; ++i) values[i] = operation(values[i], same);
       }
     };
+    for (const Work missing : factors.missing) {
+      constexpr Work kNan = std::numeric_limits<Work>::quiet_NaN();
+      for (std::int64_t i = 0; i < count; ++i) values[i] = values[i] == missing ? kNan : values[i];
+    }
     apply(factors.scale, [](Work value, Work scale) { return value * scale; });
     apply(factors.offset, [](Work value, Work offset) { return value + offset; });
     if (conversion_.fill_nan) {

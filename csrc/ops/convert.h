@@ -36,7 +36,8 @@ struct Element {
   std::size_t swap_bytes = 0;
 };
 
-// In this order: cast, times `scale`, plus `offset`, NaN to `fill_nan`, last axis to the front.
+// In this order: cast, `missing` to NaN, times `scale`, plus `offset`, NaN to `fill_nan`, last axis
+// to the front.
 struct Conversion {
   Element output;
   // Each is empty, or has one value, or one for each position on the last axis.
@@ -44,6 +45,8 @@ struct Conversion {
   std::vector<double> offset;
   std::optional<double> fill_nan;
   bool channels_first = false;
+  std::vector<double> missing = {};
+  bool works_in_float32 = false;  // Even if the output is wider.
 };
 
 // Strides are in bytes. Nothing need be aligned.
@@ -79,7 +82,7 @@ class Converter {
   struct Run;
   template <class Work>
   struct Factors {
-    std::vector<Work> scale, offset;
+    std::vector<Work> scale, offset, missing;
   };
 
   void copy_run(const Run& run) const;

@@ -33,7 +33,13 @@ struct BatchRequest {
   const std::atomic<bool>* cancelled = nullptr;
   Arena* arena = nullptr;
   WorkerDraws* draws = nullptr;
-  std::size_t place = 0;  // Of its first sample, if it is a slice of a batch.
+  std::size_t place = 0;                // Of its first sample, if it is a slice of a batch.
+  std::int64_t position = 0;            // Of the batch, in its pass.
+  const std::size_t* places = nullptr;  // Of each sample in the batch, if they are not adjacent.
+
+  std::size_t place_of(std::size_t sample) const {
+    return places ? places[sample] : place + sample;
+  }
 
   BatchRequest slice(std::size_t first, std::size_t end,
                      const std::vector<std::size_t>& field_bytes) const {
@@ -43,7 +49,9 @@ struct BatchRequest {
                       cancelled,
                       arena,
                       draws,
-                      place + first};
+                      place + first,
+                      position,
+                      places ? places + first : nullptr};
     for (std::size_t field = 0; field < field_bytes.size(); ++field) {
       part.outputs.at(field) += first * field_bytes[field];
     }

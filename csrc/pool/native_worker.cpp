@@ -98,6 +98,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
   std::memcpy(request.indices.data(), task.body.data(),
               request.indices.size() * sizeof(std::int64_t));
   request.pass_seed = pass_seed;
+  request.position = task.header.position;
   request.cancelled = &port_.cancelled();
   RingArena arena(port_);
   request.arena = &arena;

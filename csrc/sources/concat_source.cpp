@@ -32,9 +32,13 @@ void ConcatSource::fill(const BatchRequest& request) {
   for (const auto& [source, positions] : positions_by_source) {
     if (is_set(request.cancelled)) return;
     BatchRequest part{{}, request.pass_seed, {}, request.cancelled, request.arena};
+    std::vector<std::size_t> places;
     for (const auto position : positions) {
       part.indices.push_back(request.indices[position] - (source ? ends_[source - 1] : 0));
+      places.push_back(request.place_of(position));
     }
+    part.position = request.position;
+    part.places = places.data();
     // A source writes its samples side by side, so scattered ones go by way of a buffer.
     const bool is_adjacent = positions.back() - positions.front() + 1 == positions.size();
     thread_local std::vector<Buffer> spare;

@@ -146,27 +146,6 @@ class LocalStorage final : public Storage {
   }
 };
 
-class DescriptorStorage final : public Storage {
- public:
-  explicit DescriptorStorage(int descriptor) : descriptor_(descriptor) {}
-
-  Version version(const std::string&) override {
-    const auto status = os::status_of(descriptor_);
-    size_bytes_.store(status.size_bytes, std::memory_order_relaxed);
-    return version_of(status);
-  }
-
-  void read(Read* reads, std::size_t count) override {
-    read_ranges(descriptor_, size_bytes_.load(std::memory_order_relaxed), reads, count);
-  }
-
-  std::uint64_t file_bytes(const std::string&, Version) override { return size_bytes_; }
-
- private:
-  int descriptor_;
-  std::atomic<std::uint64_t> size_bytes_{0};
-};
-
 }  // namespace
 
 Read Read::resolved(std::uint64_t actual_bytes) const {
@@ -193,9 +172,5 @@ Version version_of(const os::FileStatus& status) {
 }
 
 std::shared_ptr<Storage> local_storage() { return std::make_shared<LocalStorage>(); }
-
-std::shared_ptr<Storage> descriptor_storage(int descriptor) {
-  return std::make_shared<DescriptorStorage>(descriptor);
-}
 
 }  // namespace fastloader::read

@@ -69,7 +69,4 @@ Version version_of(const os::FileStatus& status);
 // Names are paths. All of these in a process share one bounded set of open descriptors.
 std::shared_ptr<Storage> local_storage();
 
-// The one file behind a descriptor that stays the caller's. Names only serve for messages.
-std::shared_ptr<Storage> descriptor_storage(int descriptor);
-
 }  // namespace fastloader::read

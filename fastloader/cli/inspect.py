@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from fastloader.cli.output import Progress, print_json
-from fastloader.datasets.array import check_joinable, need_in_order
+from fastloader.datasets.array import check_joinable
 from fastloader.datasets.records import RecordDataset
 from fastloader.formats import detect
 from fastloader.formats.part import Part, native_order
 from fastloader.readers import plan_native
-from fastloader.sampling.chunking import chunk_row_bytes
+from fastloader.sampling.chunking import chunk_row_bytes, need_in_order
 from fastloader.sampling.shuffle_cost import WASTEFUL, shuffle_cost
-from fastloader.storage.cache import DEFAULT_BYTES
+from fastloader.storage.cache import default_bytes
 from fastloader.storage.names import expand
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
 from fastloader.storage.stores import Store
@@ -144,7 +144,7 @@ def _array(parts: Sequence[Part], key: str | None, args: argparse.Namespace) -> 
             sum(part.grid[0] for part in decoded),
             max(map(chunk_row_bytes, decoded)),
             entry.size_bytes // shape[0],
-            max(DEFAULT_BYTES, need_in_order(parts)),
+            default_bytes(need_in_order(parts)),
             args,
         )
     source = f"{args.file!r}, {key!r}" if key else repr(args.file)

@@ -1,61 +1,38 @@
-"""`fastloader.open`, and the arrays that it gives."""
+"""The arrays that `fastloader.open` gives."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from fastloader import _core
+from fastloader.compat.frames import users_stack_level
 from fastloader.datasets.indexing import Selection, select
 from fastloader.datasets.reopening import reopening_on_change
+from fastloader.datasets.tiling import Tiling
 from fastloader.formats.part import Part, Shape, native_order
 from fastloader.indices import in_range
 from fastloader.readers import Reader
-from fastloader.sampling.chunking import Chunking, chunk_row_bytes, chunking_of
-from fastloader.storage.cache import DEFAULT_BYTES, Cache, check_cache, default_cache
+from fastloader.sampling.chunking import Chunking, chunking_of, need_in_order
+from fastloader.sampling.held_arrays import rows_read_by
+from fastloader.sampling.timeline import Timeline
+from fastloader.sampling.tracks import Runs
+from fastloader.storage.cache import Cache, default_bytes, default_cache
 from fastloader.storage.counters import SharedCounters
+from fastloader.storage.sizes import format_size
+
+if TYPE_CHECKING:
+    from fastloader.datasets.views import ViewMaker
 
 Result = TypeVar("Result")
 
-# In order, one row of chunks is in use, one is kept for slower workers, and two are read ahead.
-_CHUNK_ROWS_IN_ORDER = 4
 _SLAB_BYTES = 64 << 20  # The most that is read at once only to be thinned out.
-
-
-def open(source: Any, key: str | None = None, *, cache: Cache | None = None) -> Array:
-    """Open an array for reading. Nothing but its metadata is read yet.
-
-    Args:
-        source: A path or URL of an HDF5, NetCDF-4, MATLAB 7.3, .npy or .npz file or a Zarr store;
-            an h5py, zarr, xarray or NumPy array; or a glob or list of these, joined along axis 0.
-        key: Which array of the file. It may be left out if there is only one.
-        cache: Where decoded chunks are kept. By default, a modest one that the process shares.
-
-    Raises:
-        OSError: The file is missing, damaged, or of no known format.
-        KeyError: It has no array of that name.
-        ValueError: It has several and no key was given, or the files of a list do not agree.
-    """
-    from fastloader.formats.detect import open_parts
-
-    check_cache(cache)
-    if key is not None and not isinstance(key, str):
-        raise TypeError(f"key must be a string, but got {key!r}.")
-    if isinstance(source, Array) and key is None:
-        return source if cache is None else Array(source._parts, cache)
-    if isinstance(source, list | tuple) and any(isinstance(item, Array) for item in source):
-        given = (item._cache for item in source if isinstance(item, Array) and item._has_own_cache)
-        cache = cache or next(given, None)
-        parts: list[Part] = []
-        for item in source:
-            parts += item._parts if isinstance(item, Array) else open_parts(item, key, cache)
-        return Array(parts, cache)
-    return Array(open_parts(source, key, cache), cache)
 
 
 def check_joinable(parts: Sequence[Part]) -> None:
@@ -73,20 +50,15 @@ def check_joinable(parts: Sequence[Part]) -> None:
             )
 
 
-def need_in_order(parts: Sequence[Part]) -> int:
-    """The cache that it takes to decode each chunk once when reading in order."""
-    sizes = [(chunk_row_bytes(part), part.grid[0]) for part in parts if part.is_cached]
-    largest = max((size for size, _ in sizes), default=0)
-    total = sum(size * count for size, count in sizes)
-    return min(_CHUNK_ROWS_IN_ORDER * largest, total) + (largest and 1 << 16)
-
-
 class Array(Reader):
     """A read-only array in storage. Index it as you would a NumPy array. Made by `open`.
 
     It pickles, and any number of threads and workers may read it. If its file is replaced or
     rewritten, the next read gives the new contents.
     """
+
+    _has_warned = False
+    _keeps_all = False  # Even chunks that one read uses up: a sampler has found that reads overlap.
 
     def __init__(self, parts: Sequence[Part], cache: Cache | None) -> None:
         self._cache, self._has_own_cache = cache, cache is not None
@@ -134,9 +106,33 @@ class Array(Reader):
     @property
     def native(self) -> bool:
         """Whether C++ reads it. If not, the format's own library does, with the same values."""
-        for part in self._awaiting_index:
-            part.is_current()  # Notices an index that failed.
+        for array in self._stored_arrays():
+            for part in array._awaiting_index:
+                part.is_current()  # Notices an index that failed.
         return self._obstacle() is None
+
+    @property
+    def view(self) -> ViewMaker:
+        """`array.view[key]` is `array[key]` as an Array, with nothing read.
+
+        It takes integers, slices, None, `...`, a list on any one axis, or the name of a field.
+        """
+        from fastloader.datasets.views import ViewMaker
+
+        return ViewMaker(self)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the attributes that its file gives it. Of the first, if several are joined."""
+        return self._all_parts[0].attributes()
+
+    @property
+    def ends(self) -> np.ndarray:
+        """Where each of the joined arrays ends on axis 0."""
+        len(self)  # Refuses an array with no axes.
+        parts = self._all_parts
+        is_last = [not part.stored.continues_last for part in parts[1:]] + [True]
+        return np.cumsum([part.shape[0] for part in parts])[is_last]
 
     @property
     def ndim(self) -> int:
@@ -161,7 +157,9 @@ class Array(Reader):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("An Array is in storage, so it cannot be used without a copy.")
-        return np.asarray(self[...], dtype)
+        return np.asarray(
+            self._retrying(lambda: self._index(select(..., self.shape)), [self]), dtype
+        )
 
     def __repr__(self) -> str:
         return (
@@ -177,7 +175,23 @@ class Array(Reader):
     def __getitem__(self, key: Any) -> Any:
         if (type(key) is int or isinstance(key, np.integer)) and self.shape and not self._is_direct:
             return self._retrying(lambda: self._read_row(int(key)), [self])
-        return self._retrying(lambda: self._index(select(key, self.shape)), [self])
+        return self._retrying(lambda: self._index(self._watched(select(key, self.shape))), [self])
+
+    def _watched(self, selection: Selection) -> Selection:
+        """Warns once of a read that was probably meant to be a view."""
+        size_bytes = len(selection.rows) * math.prod(selection.shape) * self.dtype.itemsize
+        if self._has_warned or len(selection.rows) < 2:
+            return selection
+        budgets = [array._cache.memory for array in self._stored_arrays() if array._cache]
+        if budgets and size_bytes > max(budgets):
+            self._has_warned = True
+            warnings.warn(
+                f"This index reads {format_size(size_bytes)} of {self._label} into memory, which "
+                f"is more than its cache of {format_size(max(budgets))}. array.view[...] takes the "
+                "same index and reads nothing yet. To read it all, use np.asarray on that.",
+                stacklevel=users_stack_level(),
+            )
+        return selection
 
     def _read_row(self, row: int) -> Any:
         """What a user's own dataset asks for each sample, so it keeps its reader."""
@@ -226,6 +240,22 @@ class Array(Reader):
         self._source(box, origin).read(starts, [values])
         return values
 
+    def _read_runs(self, selection: Sequence[Runs]) -> np.ndarray:
+        """For arrays with a part that the engine cannot serve."""
+        return self._tiling().read_slowly(selection, self.dtype)
+
+    def _read_outer(self, positions: Sequence[np.ndarray]) -> np.ndarray:
+        """Each combination of the positions on each axis."""
+        rows: range | np.ndarray = positions[0]
+        if (np.diff(positions[0]) == 1).all():
+            rows = range(rows[0], rows[-1] + 1)
+        origin = tuple(int(some.min()) for some in positions[1:])
+        inner = [some - first for some, first in zip(positions[1:], origin, strict=True)]
+        values = self._read_rows(rows, origin, tuple(int(some.max()) + 1 for some in inner))
+        for axis, some in enumerate(inner, 1):
+            values = values.take(some, axis)
+        return values
+
     def _read_box(self, start: Shape, into: np.ndarray) -> None:
         """For arrays with a part that the engine cannot serve."""
         inner = tuple(slice(a, a + n) for a, n in zip(start[1:], into.shape[1:], strict=True))
@@ -242,10 +272,25 @@ class Array(Reader):
             if not part.is_direct and number not in self._singles:
                 single = Array([part], self._cache if self._has_own_cache else None)
                 single._counters, self._singles[number] = self._counters, single
-            values = part.read_box(box) if part.is_direct else self._singles[number][box]
+            values = (
+                part.read_box(box)
+                if part.is_direct
+                else self._singles[number]._index(select(box, part.shape))
+            )
             into[low - start[0] : high - start[0]] = values
             if part.is_direct:  # What its library reads beyond that cannot be seen.
                 self._counters.core.add_uncached(values.nbytes, values.nbytes)
+
+    def _stored_arrays(self) -> Sequence[Array]:
+        """Those that have the files. Views and stacks have none of their own."""
+        return (self,)
+
+    def _tiling(self) -> Tiling:
+        return Tiling.of(self)
+
+    def _with_parts(self, change: Callable[[Part], Part], cache: Cache | None = None) -> Array:
+        cache = cache or (self._cache if self._has_own_cache else None)
+        return Array([*map(change, self._all_parts)], cache)
 
     def _engine(self) -> _core.JoinedArray:
         """A new object whenever the parts have changed."""
@@ -253,12 +298,15 @@ class Array(Reader):
         if joined is None:
             maps = [part.chunk_map() for part in self._parts]
             cache = None if self._cache is None else self._cache._core
-            joined = self._joined = _core.JoinedArray(maps, cache, self._has_own_cache)
+            joined = self._joined = _core.JoinedArray(
+                maps, cache, self._has_own_cache or self._keeps_all
+            )
         return joined
 
     @staticmethod
     def _retrying(read: Callable[[], Result], arrays: Sequence[Array]) -> Result:
         """Run `read`, again if a file turns out to have changed, after opening that anew."""
+        arrays = [stored for array in arrays for stored in array._stored_arrays()]
         for array in arrays:
             if array._unwatched and not all(part.is_current() for part in array._unwatched):
                 array._reopen_changed()
@@ -284,29 +332,39 @@ class Array(Reader):
         self._reopen_changed()
 
     def _begin_pass(self) -> None:
-        for part in self._parts:
-            part.begin_pass()
-        # The first read of a bad file raises the error, in the place where the user expects it.
-        with suppress(OSError, KeyError, ValueError):
-            self._refresh()
+        for array in self._stored_arrays():
+            for part in array._parts:
+                part.begin_pass()
+            # The first read of a bad file raises the error, in the place where the user expects it.
+            with suppress(OSError, KeyError, ValueError):
+                array._refresh()
 
     def _obstacle(self) -> str | None:
-        return next((f"{p.label}: {p.obstacle}" for p in self._parts if p.obstacle), None)
+        parts = (part for array in self._stored_arrays() for part in array._parts)
+        return next((f"{part.label}: {part.obstacle}" for part in parts if part.obstacle), None)
 
     def _chunking(self) -> Chunking | None:
-        if not self.shape:
-            return None
-        return chunking_of(
-            [self._parts],
-            window=1,
-            stride=1,
-            samples_per_step=1,
-            budget_bytes=budget_of([self]),
-            cache=self._cache,
-            sample_bytes=math.prod(self.shape[1:]) * self.dtype.itemsize,
-        )
+        found = bool(self.shape) and self._chunking_under(len(self))
+        return found if isinstance(found, Chunking) else None
 
-    def _chunk_user(self) -> _core.ArraySource:
+    def _chunking_under(self, length: int) -> Chunking | bool:
+        stored, row_bytes = self._stored_arrays(), math.prod(self.shape[1:]) * self.dtype.itemsize
+        budget_bytes = budget_of(stored)
+        reach = rows_read_by(length, len(self), row_bytes, budget_bytes) if self.shape else None
+        if reach is None:
+            return False
+        for array in stored if reach else ():
+            array._keeps_all, array._joined, array._rows = True, None, None
+        chunking = chunking_of(
+            self._tiling().tracks(0, reach),
+            Timeline.within(np.array([length]), 0, 0),
+            budget_bytes=budget_bytes,
+            cache=stored[0]._cache,
+            sample_bytes=row_bytes,
+        )
+        return chunking._replace(is_foreseen=not reach) if chunking else True
+
+    def _chunk_user(self) -> Any:
         source = self._rows
         if source is None:
             source = self._rows = self._source((1, *self.shape[1:]), ())
@@ -335,6 +393,6 @@ def budget_of(arrays: Sequence[Array]) -> int:
     budgets = [a._cache.memory for a in cached if a._cache is not None and a._has_own_cache]
     sharing = [array for array in cached if not array._has_own_cache]
     if sharing:
-        wanted = max(DEFAULT_BYTES, sum(need_in_order(array._parts) for array in sharing))
+        wanted = default_bytes(sum(need_in_order(array._parts) for array in sharing))
         budgets.append(min([wanted, *(a._cache.memory for a in sharing if a._cache is not None)]))
     return min(budgets)

@@ -74,6 +74,35 @@ def _entries(key: Any, shape: Shape) -> list[Any]:
     return expanded if ellipses else expanded + left_out
 
 
+class ViewKey(NamedTuple):
+    entries: tuple[int | slice | np.ndarray | None, ...]
+    list_first: bool  # NumPy's rule for a list and an integer that are not neighbours.
+
+    @property
+    def rank(self) -> int:
+        return sum(entry is not None for entry in self.entries)
+
+
+def view_key(key: Any, shape: Shape) -> ViewKey:
+    given = key if isinstance(key, list | tuple) else ()
+    if any(isinstance(entry, str) for entry in given):
+        raise IndexError(
+            "A view takes one field's name, by itself. For several as columns, use "
+            "fastloader.stack([array.view[name] for name in names], axis=-1)."
+        )
+    entries = _entries(key, shape)
+    lists = [entry for entry in entries if isinstance(entry, np.ndarray)]
+    if len(lists) > 1 or any(entry.ndim != 1 for entry in lists):
+        raise IndexError(
+            "A view takes one flat list, since NumPy would pair the entries of several. To choose "
+            "on two axes, take a view of a view: array.view[rows].view[:, columns]."
+        )
+    advanced = [at for at, entry in enumerate(entries) if isinstance(entry, int | np.ndarray)]
+    list_first = bool(lists) and advanced[-1] - advanced[0] >= len(advanced)
+    copied = (entry.copy() if isinstance(entry, np.ndarray) else entry for entry in entries)
+    return ViewKey(tuple(entry for entry in copied if entry is not Ellipsis), list_first)
+
+
 def select(key: Any, shape: Shape) -> Selection:
     entries = _entries(key, shape)
     arrays = sum(isinstance(entry, np.ndarray) for entry in entries)

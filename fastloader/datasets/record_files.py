@@ -13,7 +13,7 @@ from fastloader.formats import codecs
 from fastloader.formats.record_file import RecordFile
 from fastloader.readers import Form, Varying
 from fastloader.sampling.chunking import Chunking
-from fastloader.storage.cache import DEFAULT_BYTES, Cache, default_cache
+from fastloader.storage.cache import Cache, default_bytes, default_cache
 from fastloader.storage.counters import SharedCounters
 from fastloader.storage.shared_memory import is_pickling_for_worker
 
@@ -71,7 +71,7 @@ class RecordFiles:
         if given_cache is None and (need_bytes := self._need_bytes()):
             self.cache = parents_cache or default_cache(self, need_bytes)
             # What else this process has opened must not change a sampler's order.
-            self._budget_bytes = min(max(DEFAULT_BYTES, need_bytes), self.cache.memory)
+            self._budget_bytes = min(default_bytes(need_bytes), self.cache.memory)
         if self.cache is not None:
             self.reader.use_cache(self.cache._core, given_cache is not None)
 

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from fastloader import _core, pass_seed
 from fastloader.datasets.encoded_images import OnImage, is_image_transform, starts_with_image
 from fastloader.datasets.operations import (
@@ -128,12 +126,7 @@ class RecordDataset(NativeDataset):
         return {name: apply(each, sample[name]) for name, each in by_column.items()}
 
     def _window_seed(self) -> int:
-        if self._selection.window is None:
-            return 0
-        if pass_seed.current.value is not None:
-            return pass_seed.current.value
-        # Outside our loader it draws as any random transform does.
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        return 0 if self._selection.window is None else pass_seed.seed()
 
     def _begin_pass(self) -> None:
         if (sources := self._files.watch.reopen_changed(self._cache)) is not None:

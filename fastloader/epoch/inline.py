@@ -60,7 +60,8 @@ class InlineIterator(Iterator):
             self._progress.finished = True
             raise StopIteration
         timing, current = _core.Timing(), pass_seed.current
-        outer_seed, current.value = current.value, self._progress.pass_seed
+        outer = current.value, current.progress
+        current.value, current.progress = self._progress.pass_seed, (task[0], 0)
         try:
             batch = self._fetcher.fetch(task[1], timing)
         except StopIteration:
@@ -70,7 +71,7 @@ class InlineIterator(Iterator):
             self._order.confirm(task[0])
             raise
         finally:
-            current.value = outer_seed
+            current.value, current.progress = outer
         self._order.confirm(task[0])
         self._recorder.add_work(timing, task[1])
         if self._delivery.is_plain:

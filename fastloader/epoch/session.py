@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from fastloader.loader import DataLoader
 
 
+def _order_of(loader: "DataLoader") -> object:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()
@@ -70,9 +74,13 @@ class Session:
         return lane
 
     def add_shortcuts(self, loader: "DataLoader", job: Job, in_processes: bool) -> None:
-        job.shortcuts = self._shortcuts.recognise(
+        job.shortcuts = chosen = self._shortcuts.recognise(
             job, self.recorder, loader.shortcuts, in_processes, is_promised(loader)
         )
+        if chosen and chosen.reads_arrays and self.recorder.may_warn_of_shuffle is None:
+            from fastloader.sampling import shuffle_cost
+
+            shuffle_cost.watch_library_arrays(job.dataset, _order_of(loader), self.recorder)
 
     def note_reads(self, loader: "DataLoader") -> None:
         """At each iter(): notice files that have changed, and warn of a very slow shuffle."""
@@ -84,14 +92,15 @@ class Session:
 
         for reader in readers:
             reader._begin_pass()
-        batches = loader.batch_sampler
-        warn_if_costly(readers, loader.sampler if batches is None else batches)
+        warn_if_costly(readers, _order_of(loader))
         self._reads_before = self._reads_before or read_counters(loader.dataset)
 
     def reads_so_far(self, loader: "DataLoader") -> dict[str, int] | None:
-        if not self._reads_before or not (now := read_counters(loader.dataset)):
-            return None
-        return {name: now[name] - before for name, before in self._reads_before.items()}
+        reads = [counters.totals() for counters in self.recorder.shortcut_reads]
+        reads = [totals for totals in reads if totals["bytes_delivered"]]
+        if self._reads_before and (now := read_counters(loader.dataset)):
+            reads.append({name: now[name] - before for name, before in self._reads_before.items()})
+        return {name: sum(each[name] for each in reads) for name in reads[0]} if reads else None
 
     def leave_to_torch(self, loader: "DataLoader", reason: str) -> None:
         if loader.device is not None:

@@ -16,7 +16,8 @@ from fastloader import _core
 from fastloader._core import Codec
 from fastloader.compat.frames import users_stack_level
 
-Stage = tuple[Codec, int]
+Filter = tuple[str, str, float, float]  # The stored and decoded types, as "i2"; scale; offset.
+Stage = tuple[Codec, int | Filter]
 STREAM_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)  # Of damaged data, in `Known.open`.
 
 _DEFLATE = "libdeflate, from `pip install deflate`"
@@ -71,8 +72,12 @@ TABLE = {
     Codec.BZIP2: Known("bzip2", records="bz2", open=bz2.open),
     Codec.SNAPPY: Known("snappy", records="snappy", decode=_snappy, package="cramjam"),
     Codec.XZ: Known("xz", records="xz", open=lzma.open),
+    Codec.CAST: Known("quantize"),
+    Codec.DELTA: Known("delta"),
+    Codec.SCALE_OFFSET: Known("fixedscaleoffset"),
 }
 OF_ZARR = {known.name: codec for codec, known in TABLE.items() if known.is_in_zarr}
+OF_FILTERS = {TABLE[c].name: c for c in (Codec.CAST, Codec.DELTA, Codec.SCALE_OFFSET)}
 OF_HDF5 = {known.hdf5[0]: (known.hdf5[1], codec) for codec, known in TABLE.items() if known.hdf5}
 OF_RECORDS = {known.records: codec for codec, known in TABLE.items() if known.records}
 

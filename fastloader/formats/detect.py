@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastloader.compat.frames import users_stack_level
-from fastloader.formats import foreign, npy, zarr
+from fastloader.formats import foreign, key_globs, npy, sparse, zarr
 from fastloader.formats.part import MemoryPart, Part
+from fastloader.formats.raw import RawLayout, RawPart
 from fastloader.storage.names import expand, is_location, resolve
 from fastloader.storage.stores import LocalStore, Store
 
@@ -59,6 +63,7 @@ def file_format(store: Store, name: str) -> str:
             return "hdf5"
     known = (what for magic, what in _OTHER_FORMATS.items() if start.startswith(magic))
     unknown = f"of no known format (HDF5, .npy, .npz or Zarr). It starts with {start[:12]!r}."
+    unknown += " For a file of bare numbers, pass dtype=."
     if start.startswith(b"MATLAB 7.3"):
         unknown = "a MATLAB 7.3 file that is cut short or damaged."
     elif name.lower().endswith(".mat"):
@@ -167,6 +172,41 @@ def _open_object(
     )
 
 
+def _open_as_list(store: Store, name: str, key: str | None) -> list[Part]:
+    return [open_file(store, name, key)]
+
+
+def _array_or_matrix(opener: Callable[[str | None], list[Part]], key: str | None) -> list[Part]:
+    try:
+        return opener(key)
+    except ValueError:  # It may be a group of several arrays.
+        group = f"{key.rstrip('/')}/" if key else ""
+        if matrix := sparse.open_matrix(lambda name: opener(group + name)[0]):
+            return [matrix]
+        raise
+
+
+def _keys_in_file(store: Store, name: str, key: str | None) -> Sequence[str | None]:
+    if key is None or not key_globs.is_glob(key):
+        return [key]
+    if _identify(store, name, None)[0] != "hdf5":
+        children = key_globs.children_in_list(list_keys(store, name))
+        return key_globs.matching_keys(key, children, repr(name))
+    from fastloader.formats.hdf5_file import explained, opened_file
+
+    with ExitStack() as stack:
+        with explained(repr(name)):
+            opened, _ = stack.enter_context(opened_file(store, name, by_path=store.is_local))
+        return key_globs.matching_keys(key, key_globs.children_in_group(opened), repr(name))
+
+
+def _keys_in_object(source: Any, key: str | None) -> Sequence[str | None]:
+    is_group = hasattr(source, "keys") and (_is_from(source, "h5py") or _is_from(source, "zarr"))
+    if key is None or not (is_group and key_globs.is_glob(key)):
+        return [key]
+    return key_globs.matching_keys(key, key_globs.children_in_group(source), repr(source))
+
+
 def open_parts(source: Any, key: str | None, cache: Cache | None) -> list[Part]:
     local = LocalStore()
     is_single = is_location(source) or hasattr(source, "shape") or hasattr(source, "keys")
@@ -181,7 +221,19 @@ def open_parts(source: Any, key: str | None, cache: Cache | None) -> list[Part]:
     parts: list[Part] = []
     for item in sources:
         if is_location(item):
-            parts += [open_file(store, name, key) for store, name in expand(item, cache, local)]
+            for store, name in expand(item, cache, local):
+                opener = functools.partial(_open_as_list, store, name)
+                for each in _keys_in_file(store, name, key):
+                    parts += _array_or_matrix(opener, each)
         else:
-            parts += _open_object(item, key, cache, local)
+            opener = functools.partial(_open_object, item, cache=cache, local=local)
+            for each in _keys_in_object(item, key):
+                parts += _array_or_matrix(opener, each)
     return parts
+
+
+def open_raw_parts(source: Any, layout: RawLayout, cache: Cache | None) -> list[Part]:
+    sources = source if isinstance(source, list | tuple) else [source]
+    if not sources or not all(map(is_location, sources)):
+        raise TypeError(f"dtype= is for the paths or URLs of raw files, but got {source!r:.80}.")
+    return [RawPart(store, name, layout) for store, name in expand(sources, cache)]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fastloader import _core
+from fastloader.formats import packing
 from fastloader.formats.part import (
     MAX_CHUNK_BYTES,
     Box,
@@ -76,6 +78,7 @@ class ForeignPart(Part):
         self._first_row = 0
         if rows is not None:
             self._first_row, self.shape = rows.start, (len(rows), *self.shape[1:])
+            self.continues_last = rows.start > 0
         self.chunks = chunks and tuple(map(int, chunks))
         has_fixed_size = not self.dtype.hasobject and self.dtype.itemsize > 0
         self.is_decoded = bool(is_cached and chunks and has_fixed_size) and (
@@ -108,6 +111,14 @@ class ForeignPart(Part):
                 f"{values.dtype} that this cannot hold."
             )
         return cast
+
+    @property
+    def is_packed(self) -> bool:  # type: ignore[override]
+        return packing.is_packed(self.attributes())
+
+    def attributes(self) -> dict[str, Any]:
+        found = getattr(self.array, "attrs", None)
+        return dict(found) if isinstance(found, Mapping) else {}
 
     def begin_pass(self) -> None:
         self._generation.core.next_generation()
@@ -148,7 +159,9 @@ def from_xarray(source: Any, key: str | None) -> list[Part]:
     if variable.chunks:
         return _parts_by_blocks(variable, variable.chunks, label, obstacle)
     if getattr(variable, "_in_memory", False):
-        return [MemoryPart(np.asarray(variable.values), label)]
+        part = MemoryPart(np.asarray(variable.values), label)
+        part.given_attributes, part.is_packed = variable.attrs, packing.is_packed(variable.attrs)
+        return [part]
     stored = variable.encoding.get("preferred_chunks")
     chunks = None
     if stored and variable.ndim:

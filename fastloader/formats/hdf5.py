@@ -15,7 +15,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.compat.frames import users_stack_level
-from fastloader.formats import codecs, netcdf
+from fastloader.formats import codecs, netcdf, packing
 from fastloader.formats.hdf5_file import (
     LIBRARY_ERRORS,
     descriptor_of,
@@ -29,7 +29,15 @@ from fastloader.formats.hdf5_file import (
 )
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
-from fastloader.formats.part import Box, Part, choose_key, cut, import_extra, one_chunk_table
+from fastloader.formats.part import (
+    Box,
+    Part,
+    choose_key,
+    cut,
+    import_extra,
+    one_chunk_table,
+    without_obstacle,
+)
 from fastloader.pass_hooks import at_pass_end
 from fastloader.storage.shared_memory import descriptor_allowance
 from fastloader.storage.stores import Locate, Store
@@ -64,6 +72,8 @@ class _Described(Part):
         self.storage = storage_of(dataset)
         self.codecs = tuple(self.storage.filter_names)
         self.obstacle = self.storage.obstacle
+        scaling = (name for name in packing.SCALING if h5py.h5a.exists(dataset.id, name.encode()))
+        self.is_packed = packing.is_packed({name: dataset.attrs[name] for name in scaling})
 
     def _load_plugins(self) -> None:
         for number, name in zip(self.storage.filter_ids, self.codecs, strict=True):
@@ -99,16 +109,40 @@ class Hdf5Part(_Described):
             self.obstacle = _SHORTER
         if by_path and not self.obstacle:
             self.obstacle = "its file is open for writing"
+        if by_path or self.obstacle == _SHORTER:
+            self.storage.native_fields = frozenset()
         self._by_path = store.is_local and (by_path or self.storage.uses_other_files)
         if self.obstacle:
             has_fixed_size = not self.dtype.hasobject and self.dtype.itemsize > 0
             self.is_direct = by_path or not (self.is_decoded and has_fixed_size)
-        elif self.storage.is_compact:
+        if self.obstacle and not self.storage.native_fields:
+            return
+        if self.storage.is_compact:
             self.values = np.asarray(dataset[()], self.dtype)
         elif not self.chunks:
             size_bytes = dataset.id.get_storage_size()
             # Without storage, the offset is not always None.
             self._table = one_chunk_table(dataset.id.get_offset() if size_bytes else 0, size_bytes)
+
+    def for_field(self, name: str) -> Hdf5Part:
+        if name not in self.storage.native_fields:
+            return self
+        part = without_obstacle(self)
+        part.is_direct = False
+        return part
+
+    def _attributes_of(self, key: str) -> dict[str, Any]:
+        with (
+            explained(self.label),
+            opened_file(self.store, self.file, self._by_path) as (opened, _),
+        ):
+            return netcdf.attributes_of(opened[key])
+
+    def attributes(self) -> dict[str, Any]:
+        return self._attributes_of(self.key)
+
+    def group_attributes(self) -> dict[str, Any]:
+        return self._attributes_of(self.key.rpartition("/")[0] or "/")
 
     def build_index(self, dataset: Any, file: IO[bytes]) -> None:
         if self.chunks and not self.obstacle:
@@ -276,6 +310,12 @@ class OpenDatasetPart(_Described):
 
     def read_box(self, box: Box) -> np.ndarray:
         return _read(self.dataset, box, self.label)
+
+    def attributes(self) -> dict[str, Any]:
+        return netcdf.attributes_of(self.dataset)
+
+    def group_attributes(self) -> dict[str, Any]:
+        return netcdf.attributes_of(self.dataset.parent)
 
     def is_current(self) -> bool:
         dataset = self.dataset

@@ -148,8 +148,10 @@ def may_lead_outside(opened: Any, key: str) -> bool:
     return False
 
 
-def descriptor_of(file: Any) -> int | None:
-    """The descriptor behind an h5py file that is plain and read-only."""
-    if file.mode != "r" or file.driver != "sec2":
+def descriptor_of(member: Any) -> int | None:
+    """The descriptor behind an h5py file, group or dataset, if the file is plain and read-only."""
+    file = h5py.h5i.get_file_id(member.id)  # Much quicker than `member.file`.
+    is_writable = file.get_intent() & (h5py.h5f.ACC_RDWR | h5py.h5f.ACC_SWMR_WRITE)
+    if is_writable or file.get_access_plist().get_driver() != h5py.h5fd.SEC2:
         return None
-    return int(file.id.get_vfd_handle())
+    return int(file.get_vfd_handle())

@@ -30,6 +30,7 @@ class Storage:
     is_compact: bool = False
     uses_other_files: bool = False
     obstacle: str | None = None
+    native_fields: frozenset[str] = frozenset()  # Of records, which are not native as a whole.
 
 
 def _ask_library(function: str, object_id: int) -> int | None:
@@ -44,17 +45,28 @@ def _ask_library(function: str, object_id: int) -> int | None:
     return answer.value if status >= 0 else None
 
 
-def _has_plain_elements(dataset: Any) -> bool:
+def _is_plain(dtype: np.dtype, stored: Any) -> bool:
     """Whether the stored bytes are those of the dtype. HDF5 also has odd widths and paddings."""
-    dtype = dataset.dtype
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         return False
-    stored = dataset.id.get_type()
     if stored.get_class() == h5py.h5t.ENUM:
         stored = stored.get_super()
     if stored.get_class() == h5py.h5t.INTEGER:
         return bool(stored.get_size() == dtype.itemsize == stored.get_precision() / 8)
     return bool(stored.equal(h5py.h5t.py_create(dtype)))
+
+
+def _plain_fields(dtype: np.dtype, stored: Any, fill: bytes) -> frozenset[str]:
+    found = set()
+    for number, name in enumerate(dtype.names or ()):
+        field, offset = dtype.fields[name][:2]  # type: ignore[index]
+        member = stored.get_member_type(number)
+        if field.shape and any(fill):
+            continue  # The engine has one fill value for all of an array's elements.
+        is_in_place = offset == stored.get_member_offset(number)
+        if is_in_place and _is_plain(field.base, member.get_super() if field.shape else member):
+            found.add(name)
+    return frozenset(found)
 
 
 def _chunking_obstacle(dataset: Any, properties: Any) -> str | None:
@@ -111,8 +123,13 @@ def storage_of(dataset: Any) -> Storage:
         storage.obstacle = (
             f"it is {'a virtual dataset' if dataset.is_virtual else 'stored externally'}"
         )
-    elif not _has_plain_elements(dataset):
-        storage.obstacle = f"its elements ({dataset.dtype}) are not plain numbers"
+        return storage
+    dtype, stored = dataset.dtype, dataset.id.get_type()
+    # With values of varying length, a record in the file is not the size that HDF5 reports.
+    are_records = dtype.names and not dtype.hasobject and stored.get_size() == dtype.itemsize
+    not_plain = f"its elements ({dtype}) are not plain numbers"
+    if not (are_records or _is_plain(dtype, stored)):
+        storage.obstacle = not_plain
     elif obstacles:
         storage.obstacle = obstacles[0]
     else:
@@ -120,4 +137,7 @@ def storage_of(dataset: Any) -> Storage:
         storage.obstacle = codecs.first_missing(codec for codec, _ in storage.stages)
         if dataset.chunks and not storage.obstacle:
             storage.obstacle = _chunking_obstacle(dataset, properties)
+        if are_records and not storage.obstacle:
+            storage.obstacle = not_plain
+            storage.native_fields = _plain_fields(dtype, stored, storage.fill)
     return storage

@@ -16,6 +16,28 @@ _DEFAULT_FILLS: dict[str, Any] = {
     "i8": 2 - 2**63,
     "u8": 2**64 - 2,
 }
+_OWN_ATTRIBUTES = {"_Netcdf4Dimid", "_Netcdf4Coordinates", "_nc3_strict", "_NCProperties"}
+_OF_SCALES = {
+    "DIMENSION_LIST",
+    "REFERENCE_LIST",
+}  # References, which mean nothing outside the file.
+
+
+def attributes_of(member: Any) -> dict[str, Any]:
+    """As h5py gives them, or in a NetCDF file as its library does: text as str, one number bare."""
+    names = [name for name in member.attrs if name not in _OF_SCALES]
+    if "_NCProperties" not in member.file.attrs and not _OWN_ATTRIBUTES & {*names}:
+        return {name: member.attrs[name] for name in names}
+    hidden = _OWN_ATTRIBUTES | ({"CLASS", "NAME"} if "CLASS" in names else set())
+    return {name: _plain(member.attrs[name]) for name in names if name not in hidden}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.flat[0]
+    elif type(value).__name__ == "Empty":
+        return "" if value.dtype.kind == "S" else np.array([], value.dtype)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def is_bare_dimension(dataset: Any) -> bool:

@@ -18,7 +18,16 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.formats import codecs
-from fastloader.formats.part import Box, Part, Shape, choose_key, cut, is_number, one_chunk_table
+from fastloader.formats.part import (
+    Box,
+    Part,
+    Shape,
+    choose_key,
+    cut,
+    is_number,
+    one_chunk_table,
+    without_obstacle,
+)
 from fastloader.storage.stores import Store
 
 MAGIC = b"\x93NUMPY"
@@ -130,6 +139,9 @@ class NpyPart(Part):
     def read_box(self, box: Box) -> np.ndarray:
         return cut(np.zeros(self.shape, self.dtype), box)  # Only an array of no bytes is direct.
 
+    def for_field(self, name: str) -> Part:
+        return without_obstacle(self) if self.stages or not self.is_decoded else self
+
     def reopen(self) -> Part:
         return NpyPart(self.store, self.file)
 
@@ -200,7 +212,10 @@ class NpzPart(NpyPart):
         self.start, self.stored_bytes = start, member.compress_size
         self.codecs = (zipfile.compressor_names.get(member.compress_type, "unknown"),)  # type: ignore[attr-defined]
         has_no_tail = member.file_size == len(self.header.raw) + self.header.data_bytes
-        stages = [(_core.Codec.DEFLATE, 0), (_core.Codec.EXPECT_CRC32, member.CRC)]
+        stages: list[codecs.Stage] = [
+            (_core.Codec.DEFLATE, 0),
+            (_core.Codec.EXPECT_CRC32, member.CRC),
+        ]
         if member.compress_type != zipfile.ZIP_DEFLATED or not has_no_tail:
             self.obstacle = f"it is compressed with {self.codecs[0]}"
         elif missing := codecs.first_missing(codec for codec, _ in stages):

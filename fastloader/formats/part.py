@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import math
 import os
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.formats.codecs import Stage
+from fastloader.storage.cache import Cache
 from fastloader.storage.stores import Store
 
 MAX_AXES = 32
@@ -21,6 +24,7 @@ MAX_ARRAY_BYTES = 1 << 60
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
+AnyPart = TypeVar("AnyPart", bound="Part")
 
 
 def native_order(dtype: np.dtype) -> np.dtype:
@@ -71,6 +75,15 @@ def choose_key(keys: list[str], key: str | None, name: str) -> str:
     raise ValueError(f"{name!r} holds several arrays, so pass one as the key: {shown}.")
 
 
+class Slabs(NamedTuple):
+    """An array, cut along one axis where other chunks begin."""
+
+    starts: np.ndarray
+    # Decoded bytes: of the chunks before those that each slab needs, and of those too.
+    before: np.ndarray
+    through: np.ndarray
+
+
 class Part:
     """One array of one file, or one that is already open.
 
@@ -88,6 +101,8 @@ class Part:
     is_direct = False
     # Whether reading a part of a chunk costs the whole of it.
     is_decoded = False
+    is_packed = False  # Whether its attributes say that the stored numbers are not the values.
+    continues_last = False  # Whether it and the part before it are one array to the user.
 
     store: Store | None = None
     file = ""  # The one whose version stands for this description.
@@ -99,6 +114,43 @@ class Part:
     def read_box(self, box: Box) -> np.ndarray:
         """Through the format's library."""
         raise NotImplementedError
+
+    def read_any_box(self, box: Box) -> np.ndarray:
+        """Through the engine if that can, with nothing cached."""
+        if self.is_direct:
+            return self.read_box(box)
+        values = np.empty([side.stop - side.start for side in box], native_order(self.dtype))
+        if values.size:
+            array = _core.JoinedArray([self.chunk_map()], Cache(0)._core, False)
+            picks = [range(side.start, side.stop) for side in box]
+            tiled(array, self.shape, self.dtype).read(picks, values, _core.Counters.private())
+        return values
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    def cf_attributes(self) -> dict[str, Any]:
+        """As xarray sees them before it decodes."""
+        return self.attributes()
+
+    def group_attributes(self) -> dict[str, Any]:
+        """Of the group that it is in."""
+        return {}
+
+    def for_field(self, name: str) -> Part:
+        """The same records, for a reader that takes only this field of them."""
+        return self
+
+    @property
+    def stored(self) -> Part:
+        """The part whose chunks these are."""
+        return self
+
+    def slabs(self, axis: int) -> Slabs:
+        size_bytes = float(self.chunk_bytes * math.prod(self.grid) // self.grid[axis])
+        numbers = np.arange(self.grid[axis])
+        before = numbers * size_bytes
+        return Slabs(numbers * self.chunk_shape[axis], before, before + size_bytes)
 
     def reopen(self) -> Part:
         """The same array in the file as it is now."""
@@ -208,6 +260,19 @@ class Part:
         return padded
 
 
+def without_obstacle(part: AnyPart) -> AnyPart:
+    other = copy.copy(part)
+    other.obstacle = None
+    return other
+
+
+def tiled(array: _core.JoinedArray, shape: Shape, dtype: np.dtype) -> _core.TiledArray:
+    """All of an array that has elements, for reading any selection."""
+    runs = [_core.runs_of(range(length)) for length in shape]
+    whole = _core.Tile(array, [0] * max(1, len(shape)), range(len(shape)), runs)
+    return _core.TiledArray(shape, dtype.itemsize, [whole], False)
+
+
 def one_chunk_table(offset: int, size_bytes: int) -> np.ndarray:
     """A ready chunk table (see chunk_map.h) for an array that is stored in one piece."""
     return np.array([1, 0, offset, size_bytes], np.uint64)
@@ -217,6 +282,7 @@ class MemoryPart(Part):
     """A NumPy array, read where it lies. Changes to it show at once."""
 
     format = "memory"
+    given_attributes: Mapping[str, Any] = {}
 
     def __init__(self, values: np.ndarray, label: str = "an array in memory") -> None:
         self.values = values
@@ -232,6 +298,12 @@ class MemoryPart(Part):
 
     def read_box(self, box: Box) -> np.ndarray:
         return np.array(cut(self.values, box))
+
+    def attributes(self) -> dict[str, Any]:
+        return dict(self.given_attributes)
+
+    def for_field(self, name: str) -> Part:
+        return without_obstacle(self) if not self.is_direct else self
 
     def is_current(self) -> bool:
         same_form = (self.values.shape, self.values.dtype) == (self.shape, self.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import os
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats import codecs, zarr_metadata
+from fastloader.formats import codecs, packing, zarr_metadata
 from fastloader.formats.foreign import ForeignPart
 from fastloader.formats.part import Box, Part, choose_key, import_extra
 from fastloader.storage.names import is_litter, natural_key
@@ -85,6 +86,14 @@ def find_node(store: Store, folder: str) -> Node | None:
     return None
 
 
+def _attributes(node: Node | None) -> Document:
+    if node is None:
+        return {}
+    if node.file.endswith("zarr.json"):
+        return dict(node.document.get("attributes") or {})
+    return _read_json(node.store, f"{node.folder}/.zattrs") or {}
+
+
 def _consolidated_keys(group: Node) -> list[str]:
     with _parsing(group.file):
         entries = (group.document.get("consolidated_metadata") or {}).get("metadata", {})
@@ -142,6 +151,17 @@ def _is_nested_unsaid(node: Node) -> bool:
     return any(name.isdigit() and kind == "folder" for name, kind in children.items())
 
 
+def obstacle_of(node: Node) -> str | None:
+    """Why an array is not native, found without the zarr library."""
+    with _parsing(node.file):
+        try:
+            return codecs.first_missing(
+                codec for codec, _ in zarr_metadata.parse(node.document).stages
+            )
+        except zarr_metadata.NotNative as reason:
+            return str(reason)
+
+
 class ZarrPart(Part):
     format = "Zarr"
     store: Store
@@ -156,12 +176,10 @@ class ZarrPart(Part):
             self.codecs = zarr_metadata.codec_names(node.document)
             if is_nested_unsaid := _is_nested_unsaid(node):
                 self.naming.separator = "/"
-            try:
-                self.metadata = zarr_metadata.parse(node.document)
-                self.obstacle = codecs.first_missing(codec for codec, _ in self.metadata.stages)
-            except zarr_metadata.NotNative as reason:
-                self.obstacle = str(reason)
-        if self.obstacle:
+        self.obstacle = obstacle_of(node)
+        if not self.obstacle:
+            self.metadata = zarr_metadata.parse(node.document)
+        else:
             if is_nested_unsaid:
                 raise OSError(
                     f"Cannot read {self.label}: its chunks are in folders, and zarr would not find "
@@ -178,6 +196,30 @@ class ZarrPart(Part):
         self.is_decoded = bool(self.metadata.stages or self.obstacle)
         if math.prod(self.metadata.chunks_per_shard) > MAX_CHUNKS_PER_SHARD:
             raise OSError(f"Cannot read {self.label}: a shard has over 2**24 chunks, the limit.")
+
+    @property
+    def is_packed(self) -> bool:  # type: ignore[override]
+        try:
+            return packing.is_packed(self.attributes())
+        except OSError:  # It is asked only for a warning, and reading needs no attributes.
+            return False
+
+    def attributes(self) -> dict[str, Any]:
+        return _attributes(find_node(self.store, self.folder))
+
+    def group_attributes(self) -> dict[str, Any]:
+        return _attributes(find_node(self.store, self.folder.rpartition("/")[0]))
+
+    def cf_attributes(self) -> dict[str, Any]:
+        node = find_node(self.store, self.folder)
+        found = _attributes(node)
+        if node and self.format == "Zarr v2":
+            if (fill := node.document.get("fill_value")) is not None and self.dtype.kind in "iuf":
+                found["_FillValue"] = self.dtype.type(fill)
+        elif self.dtype.kind == "f" and isinstance(fill := found.get("_FillValue"), str):
+            with _parsing(self.file):  # xarray writes the bytes of a double, as JSON has no NaN.
+                found["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8").item()
+        return found
 
     def _library_array(self) -> Any:
         opened = self._array
@@ -229,21 +271,28 @@ class ZarrPart(Part):
         return {**vars(self), "_array": None}
 
 
+def folder_of(member: Any) -> str | None:
+    """Of an open zarr Array or Group, if its files there are all that there is to it."""
+    store, kind = member.store, type(member.store).__name__
+    if getattr(member, "is_view", False):  # zarr 2: other filters, or another dtype.
+        return None
+    if kind == "LocalStore":
+        return os.path.join(store.root, member.path)
+    is_in_zarr_2 = (
+        kind in ("DirectoryStore", "NestedDirectoryStore") and member.chunk_store is store
+    )
+    return os.path.join(store.path, member.path) if is_in_zarr_2 else None
+
+
 def from_object(source: Any, key: str | None, locate: Locate) -> Part:
     """An open zarr Array or Group. `locate(path)` gives the path's store and name."""
     if not hasattr(source, "dtype"):
         if key is None:
             key = choose_key(sorted(source.array_keys()), None, str(source.store))
         return from_object(source[key.strip("/")], None, locate)
-    kind = type(source.store).__name__
-    root = None
-    if kind == "LocalStore":
-        root = source.store.root
-    elif kind in ("DirectoryStore", "NestedDirectoryStore") and source.chunk_store is source.store:
-        root = source.store.path  # zarr 2.
-    is_view = getattr(source, "is_view", False)  # zarr 2: other filters, or another dtype.
-    if root is not None and not is_view:
-        return open_part(*locate(os.path.join(root, source.path)), None)
+    if (folder := folder_of(source)) is not None:
+        return open_part(*locate(folder), None)
+    kind, is_view = type(source.store).__name__, getattr(source, "is_view", False)
     is_in_memory = kind in ("MemoryStore", "KVStore")
     return ForeignPart(
         source,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastloader._core import Codec
-from fastloader.formats.codecs import OF_ZARR, Stage
+from fastloader.formats.codecs import OF_FILTERS, OF_ZARR, Stage
 from fastloader.formats.part import Shape, is_number
 
 _V3_TYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
@@ -99,6 +99,36 @@ def _stage(name: str, options: dict[str, Any], item_bytes: int) -> Stage:
     return codec, int(element_bytes)
 
 
+def _take_filters(chain: list[tuple[str, Any]], dtype: np.dtype) -> tuple[list[Stage], np.dtype]:
+    """Removes those at the start. Gives them in the order of reading, and the type they leave."""
+    stages: list[Stage] = []
+    while chain and (name := chain[0][0].removeprefix("numcodecs.")) in (*OF_FILTERS, "bitround"):
+        options = chain.pop(0)[1]
+        if name == "bitround" and dtype.kind == "f":
+            continue  # It only clears bits, so there is nothing to undo.
+        decoded = np.dtype(options.get("dtype") or dtype)
+        stored = np.dtype(options.get("astype") or decoded)
+        codec, factors = OF_FILTERS.get(name), (options.get("scale", 1), options.get("offset", 0))
+        are_usual = all(
+            t.isnative and t.kind in "iuf" and t.char not in "eg" for t in (stored, dtype)
+        )
+        # NumPy sums mixed types in a third, which gives the same only in these cases.
+        are_small_integers = {stored.kind, dtype.kind} <= {"i", "u"} and dtype.itemsize < 8
+        sums_alike = codec is not Codec.DELTA or are_small_integers or np.can_cast(stored, dtype)
+        if (
+            codec is None
+            or not (are_usual and sums_alike and decoded == dtype)
+            or stored.itemsize > dtype.itemsize
+            or not all(type(factor) in (int, float) for factor in factors)
+        ):
+            raise NotNative(f"the filter {name} has no native decoder for these types")
+        if codec is not Codec.CAST or stored != dtype:
+            scale, offset = map(float, factors)
+            stages.insert(0, (codec, (stored.str[1:], dtype.str[1:], scale, offset)))
+        dtype = stored
+    return stages, dtype
+
+
 def _v2_codecs(document: dict[str, Any]) -> list[dict[str, Any]]:
     return [
         entry for entry in (*(document.get("filters") or ()), document.get("compressor")) if entry
@@ -114,13 +144,15 @@ def _parse_v2(document: dict[str, Any]) -> Metadata:
     if dtype is None or not is_number(dtype):
         raise NotNative(f"its elements ({document['dtype']!s:.60}) are not numbers")
     axes = tuple(range(len(shape)))
+    chain = [(entry["id"], entry) for entry in _v2_codecs(document)]
+    filters, _ = _take_filters(chain, dtype)
     return Metadata(
         shape,
         chunks,
         dtype,
         _fill_bytes(document.get("fill_value"), dtype),
         _one_of({"C": axes, "F": axes[::-1]}, document, "order"),
-        [_stage(entry["id"], entry, 4) for entry in reversed(_v2_codecs(document))],
+        [_stage(name, options, 4) for name, options in chain[::-1]] + filters,
     )
 
 
@@ -165,15 +197,15 @@ def _parse_v3(document: dict[str, Any]) -> Metadata:
         if not isinstance(order, list) or sorted(order) != list(range(len(shape))):
             raise NotNative("its transpose codec is unusual")
         metadata.axis_order = tuple(metadata.axis_order[axis] for axis in order)
+    filters, stored = _take_filters(chain, metadata.dtype)
     name, options = chain.pop(0)
-    if name != "bytes":
+    if name != "bytes" or (filters and options.get("endian") == "big"):
         raise NotNative(f"the codec {name} has no native decoder in this position")
     byte_order: Any = _one_of({"little": "<", "big": ">"}, options, "endian", "little")
     metadata.dtype = metadata.dtype.newbyteorder(byte_order)
     metadata.fill = _fill_bytes(document["fill_value"], metadata.dtype)
-    metadata.stages = [
-        _stage(name, options, metadata.dtype.itemsize) for name, options in chain[::-1]
-    ]
+    metadata.stages = [_stage(name, options, stored.itemsize) for name, options in chain[::-1]]
+    metadata.stages += filters
     return metadata
 
 

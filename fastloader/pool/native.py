@@ -143,16 +143,16 @@ class NativePool(Pool):
                 seed, *words = _DRAWN_SO_FAR.unpack_from(message.body)
                 seed_globals(seed)
                 skip_words(*words)
-            return self._fetch_in_python(indices, message.worker)
+            return self._fetch_in_python(indices, message.worker, message.position)
 
     def cause_of(self, message: _core.Message) -> str:
         return os.fsdecode(message.body[_DRAWN_SO_FAR.size :])
 
-    def _fetch_in_python(self, indices: Any, worker: int) -> Any:
+    def _fetch_in_python(self, indices: Any, worker: int, position: int = 0) -> Any:
         """That has the same values, and the exact errors."""
         assert self._current is not None and self._plan is not None
         try:
-            with pass_seed.using(self._plan.pass_seed):
+            with pass_seed.using(self._plan.pass_seed, position):
                 return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
         except Exception:
             failure = Failure(f"in DataLoader worker thread {worker}")

@@ -224,6 +224,7 @@ class _WorkerPass:
             self._reported = self._plan.is_stream
             port.send(kind, position, self._start_error or b"", [], timing)
             return
+        pass_seed.current.progress = position, 0
         try:
             if self._plan.seeds_by_batch and not self._is_thread:
                 _seed_batch(derive_seed(self._plan.pass_seed, position))

@@ -12,8 +12,10 @@ import torch.distributed
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from fastloader.compat import accelerate_internals
+from fastloader.compat.frames import users_stack_level
 from fastloader.sampling.blocks import BlockMix
-from fastloader.sampling.layout import group_by_chunk
+from fastloader.sampling.held_arrays import chunkings_of, chunkings_of_version_1
+from fastloader.sampling.layout import ChunkGroups, group_by_chunk
 from fastloader.sampling.order import Mix, Pieces, derive_key, offsets_in_chunks
 from fastloader.sampling.read_ahead import read_ahead
 
@@ -48,7 +50,8 @@ class ChunkShuffleSampler(DistributedSampler[int]):
 
     Args:
         dataset: One of fastloader's datasets, also inside `Subset` or `ConcatDataset`, or your own
-            that holds `fastloader.open` arrays of its length. Any other gets a plain shuffle.
+            that holds arrays of fastloader, h5py, zarr or xarray, of its length or a little
+            longer. Any other gets a plain shuffle, and a warning.
         seed: The same on every rank.
         buffer_chunks: How many chunks are mixed at a time. By default, what the dataset's cache
             holds beside its read-ahead.
@@ -82,6 +85,14 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         if num_replicas is not None and rank is not None:
             self._ranks()
         self._groups = group_by_chunk(dataset)
+        if self._groups.unknown:
+            warnings.warn(
+                f"ChunkShuffleSampler can only give a plain shuffle of "
+                f"{' and '.join(self._groups.unknown)}: it finds no array there with a row for "
+                "each sample. If the data is in chunks, open it in __init__, as with "
+                "self.data = fastloader.open(path, key).",
+                stacklevel=users_stack_level(),
+            )
         self._resumed: _Position | None = None  # For the next pass.
         self._running: _Position | None = None
         accelerate_internals.leave_unsharded(_shards_itself)
@@ -128,9 +139,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         legs = [*earlier, last._replace(consumed=last.consumed + consumed)]
         return {
             "version": _STATE_VERSION,
-            **self._identity(),
+            **self._identity(self._groups),
             "epoch": running.epoch,
             "buffer_chunks": last.buffer_chunks,
+            "widths": list(self._groups.widths),
             "legs": [list(leg) for leg in legs],
         }
 
@@ -141,7 +153,8 @@ class ChunkShuffleSampler(DistributedSampler[int]):
                 f"Cannot resume: the state is not one of ChunkShuffleSampler's version "
                 f"{_STATE_VERSION}."
             )
-        for name, value in self._identity().items():
+        groups = self._groups_of(state)
+        for name, value in self._identity(groups).items():
             if state.get(name) != value:
                 raise ValueError(
                     f"Cannot resume: the checkpoint was made with {name}={state.get(name)}, but "
@@ -155,16 +168,30 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             raise ValueError(f"Cannot resume: the sampler's state is damaged ({error}).") from None
         if not legs or any(min(ranks, width) < 1 or done < 0 for ranks, width, done, _ in legs):
             raise ValueError(f"Cannot resume: the sampler's state is damaged (legs={legs}).")
-        self.epoch = epoch
+        self.epoch, self._groups = epoch, groups
         self._resumed, self._running = _Position(epoch, legs), None
 
-    def _identity(self) -> dict[str, int]:
-        edges = self._groups.edges
+    def _groups_of(self, state: dict[str, Any]) -> ChunkGroups:
+        """Those that it was made with, which another cache or the first release chose otherwise."""
+        widths: Any = state.get("widths")
+        if self._identity(self._groups).items() <= state.items():
+            return self._groups
+        are_sound = isinstance(widths, list) and all(type(n) is int and n > 0 for n in widths)
+        for find in (chunkings_of, chunkings_of_version_1):
+            groups = group_by_chunk(
+                self.dataset, find, widths if are_sound else itertools.repeat(1)
+            )
+            if self._identity(groups).items() <= state.items():
+                return groups
+        return self._groups
+
+    def _identity(self, groups: ChunkGroups) -> dict[str, int]:
+        edges = groups.edges
         return {
             "seed": self.seed,
             "samples": int(edges[-1]),
             "chunks": len(edges) - 1,
-            "layout_checksum": self._groups.checksum,
+            "layout_checksum": groups.checksum,
         }
 
     def _ranks(self) -> tuple[int, int]:

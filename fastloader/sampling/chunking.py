@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fastloader.formats.part import Part
-from fastloader.readers import Reader
+from fastloader.sampling.timeline import Timeline
+from fastloader.sampling.tracks import Cut, Track
+
+# In order, one row of chunks is in use, one is kept for slower workers, and two are read ahead.
+_CHUNK_ROWS_IN_ORDER = 4
+# Samples at the edge of a group need chunks of the next too. Groups grow until that costs this.
+_DECODED_PER_STORED = 1.15
 
 
 class Chunking(NamedTuple):
-    # The first sample of each group of samples that share chunks, and then the number of samples.
+    # The first sample of each run of samples that share chunks, and then the number of samples.
     starts: np.ndarray
-    chunk_bytes: int  # What the largest group needs in the cache.
+    chunk_bytes: int  # What the largest run needs in the cache.
     budget_bytes: int
     sample_bytes: int
     is_decoded: bool = True  # If not, a sample costs only its own bytes, in any order.
     cache: object = None  # Equal for all that draw on one budget.
+    labels: np.ndarray | None = None  # The group of each run, if they are not one each.
+    width: int = 1  # So many neighbouring runs make one group.
+    merged_bytes: int = 0  # What the largest of those needs, if they are several.
+    is_foreseen: bool = True  # Whether its reader knows which chunks an index will need.
+    stored_bytes: int = 0  # Of all the chunks, each once, if groups may have some in common.
 
+    def group_bytes(self, width: int) -> int:
+        """About what the largest group needs. A checkpoint may ask for another width."""
+        return self.merged_bytes if width == self.width > 1 else self.chunk_bytes * width
 
-def chunkings_of(dataset: Any) -> dict[Reader, Chunking]:
-    """A user's own class is taken to read row i of the arrays of its length for sample i."""
-    readers: list[Any] = [dataset]
-    if not isinstance(dataset, Reader):
-        held = getattr(dataset, "__dict__", {}).values()
-        readers = [value for value in held if issubclass(type(value), Reader)]
-    found = ((reader, reader._chunking()) for reader in readers)
-    return {reader: c for reader, c in found if c is not None and len(reader) == len(dataset)}
+    @property
+    def group_count(self) -> int:
+        return len(self.starts) - 1 if self.labels is None else int(self.labels.max()) + 1
 
 
 def chunk_row_bytes(part: Part) -> int:
@@ -37,67 +47,120 @@ def chunk_row_bytes(part: Part) -> int:
     return part.chunk_bytes * math.prod(part.grid[1:])
 
 
-class _Rows(NamedTuple):
-    """How one array is cut along axis 0."""
+def need_in_order(parts: Sequence[Part]) -> int:
+    """The cache that it takes to decode each chunk once when reading in order."""
+    sizes = [(chunk_row_bytes(part), part.grid[0]) for part in parts if part.is_cached]
+    largest = max((size for size, _ in sizes), default=0)
+    total = sum(size * count for size, count in sizes)
+    return min(_CHUNK_ROWS_IN_ORDER * largest, total) + (largest and 1 << 16)
 
-    bounds: np.ndarray
-    sizes: np.ndarray  # The bytes before each bound.
 
-    @classmethod
-    def of(cls, parts: Sequence[Part]) -> _Rows:
-        bounds, sizes, first_row = [], [np.zeros(1)], 0
-        for part in parts:
-            bounds.append(np.arange(first_row, first_row + part.shape[0], part.chunk_shape[0]))
-            sizes.append(np.full(len(bounds[-1]), float(chunk_row_bytes(part))))
-            first_row += part.shape[0]
-        return cls(np.concatenate([*bounds, [first_row]]), np.concatenate(sizes).cumsum())
+def _cuts_of(tracks: Sequence[Track]) -> list[Cut]:
+    """The largest first."""
+    by_array: dict[Hashable, list[Track]] = defaultdict(list)
+    for track in tracks:
+        stored = (part.stored for part in track.parts)
+        names = tuple((part.label, part.version) if part.store else id(part) for part in stored)
+        by_array[names, track.axes[0]].append(track)
+    return sorted(map(Cut, by_array.values()), key=lambda cut: -cut.total_bytes)
 
-    def bytes_between(self, first_rows: np.ndarray, end_rows: np.ndarray) -> np.ndarray:
-        first = np.searchsorted(self.bounds, first_rows, "right") - 1
-        return self.sizes[np.searchsorted(self.bounds, end_rows)] - self.sizes[first]
+
+def _leading_edges(cuts: Sequence[Cut]) -> np.ndarray:
+    """For each stretch of rows, those of the largest array that is read there."""
+    taken: list[range] = []
+    edges = []
+    for cut in cuts:
+        for track in cut.tracks:
+            rows = track.rows
+            if all(rows.stop <= other.start or other.stop <= rows.start for other in taken):
+                taken.append(rows)
+                edges.append(cut.edges(track))
+    return np.unique(np.concatenate(edges))
+
+
+class _Groups:
+    def __init__(self, timeline: Timeline, earliest: int) -> None:
+        self._timeline, self._earliest = timeline, earliest
+
+    def starts(self, edges: np.ndarray) -> np.ndarray:
+        found = self._timeline.first_samples(edges - self._earliest)
+        return np.union1d(found, [0, self._timeline.count])
+
+    def sizes(self, starts: np.ndarray, cuts: Sequence[Cut]) -> np.ndarray:
+        times = self._timeline.times(starts[:-1]), self._timeline.times(starts[1:] - 1)
+        return np.asarray(sum(cut.bytes_between(*times) for cut in cuts))
+
+    def merging(
+        self, starts: np.ndarray, cuts: Sequence[Cut], budget_bytes: int
+    ) -> tuple[int, int]:
+        """How many runs to take as one, as far as two such fit in the cache, and their bytes."""
+        total_bytes = self.sizes(starts[[0, -1]], cuts)[0]
+        best, sizes, width = (1, 0), self.sizes(starts, cuts), 1
+        while total_bytes > budget_bytes and sizes.sum() > _DECODED_PER_STORED * total_bytes:
+            width += 1 + width // 8
+            sizes = self.sizes(np.append(starts[:-1:width], starts[-1]), cuts)
+            if sizes.max() > budget_bytes / 2:
+                break
+            best = width, int(sizes.max())
+        return best
 
 
 def chunking_of(
-    arrays: Sequence[Sequence[Part]],
+    tracks: Sequence[Track],
+    timeline: Timeline,
     *,
-    window: int,
-    stride: int,
-    samples_per_step: int,
+    samples_per_time: int = 1,
     budget_bytes: int,
     sample_bytes: int,
     cache: object,
 ) -> Chunking | None:
-    """For samples of `window` rows, one every `stride`, of arrays that are given by their parts."""
-    cached = [parts for parts in arrays if any(part.is_cached for part in parts)]
-    chunked = cached or [parts for parts in arrays if any(part.chunks for part in parts)]
-    length = sum(part.shape[0] for part in arrays[0])
-    if not chunked or length < window:
+    """None if no two samples share a chunk."""
+    tracks = [track for track in tracks if track.axes and track.axes[0] >= 0]
+    cached = [track for track in tracks if any(part.is_cached for part in track.parts)]
+    tracks = cached or [track for track in tracks if any(part.chunks for part in track.parts)]
+    if not tracks or not timeline.count:
         return None
-    is_by_row = all(part.chunk_shape[0] == 1 for parts in chunked for part in parts)
-    if is_by_row and samples_per_step == 1 and window <= stride:
+    earliest = min(track.earliest for track in tracks)
+    are_apart = max(track.latest for track in tracks) - earliest < timeline.stride
+    is_by_row = all(part.chunk_shape[t.axes[0]] == 1 for t in tracks for part in t.parts)
+    if len({tuple(track.runs[0][0]) for track in tracks}) > 1:
+        are_apart = False  # Such as a.view[:-6] and a.view[6:].
+    if is_by_row and samples_per_time == 1 and are_apart:
         return None  # As below, without a look at each of perhaps millions of chunks.
-    lead, *others = sorted(map(_Rows.of, chunked), key=lambda rows: -rows.sizes[-1])
-    steps = (length - window) // stride + 1
 
-    def groups(bounds: np.ndarray, cuts: list[_Rows]) -> tuple[np.ndarray, int]:
-        starts = np.minimum(-(-bounds // stride), steps)
-        starts = starts[np.diff(starts, prepend=-1) > 0]
-        first_rows, end_rows = starts[:-1] * stride, (starts[1:] - 1) * stride + window
-        return starts, int(np.max(sum(cut.bytes_between(first_rows, end_rows) for cut in cuts)))
-
-    bounds, cuts = lead.bounds, [lead]
+    groups, (lead, *others) = _Groups(timeline, earliest), _cuts_of(tracks)
+    edges, cuts = _leading_edges([lead, *others]), [lead]
     for other in others:
-        common = np.intersect1d(bounds, other.bounds, assume_unique=True)
-        if len(common) < len(bounds) and other.sizes[-1] <= budget_bytes / 8:
-            budget_bytes -= int(other.sizes[-1])  # Labels in a few long chunks simply stay.
+        track = other.tracks[0]
+        common = edges
+        if track.rows == range(edges[0], edges[-1]):
+            common = np.intersect1d(edges, other.edges(track), assume_unique=True)
+        if len(common) < len(edges) and other.total_bytes <= budget_bytes / 8:
+            budget_bytes -= int(other.total_bytes)  # Labels in a few long chunks simply stay.
             continue
         cuts.append(other)
         # Where the arrays are cut differently, larger groups keep each chunk in one group.
-        if groups(common, cuts)[1] <= budget_bytes / 2:
-            bounds = common
-    starts, chunk_bytes = groups(bounds, cuts)
-    if len(starts) > steps * samples_per_step and window <= stride:
-        return None  # No two samples share a chunk.
-    return Chunking(
-        starts * samples_per_step, chunk_bytes, budget_bytes, sample_bytes, bool(cached), cache
+        if len(common) < len(edges) and (
+            groups.sizes(groups.starts(common), cuts).max() <= budget_bytes / 2
+        ):
+            edges = common
+
+    starts = groups.starts(edges)
+    if len(starts) > timeline.count * samples_per_time and are_apart and lead.tracks[0].is_in_order:
+        return None
+    chunking = Chunking(
+        starts * samples_per_time,
+        int(groups.sizes(starts, cuts).max()),
+        budget_bytes,
+        sample_bytes,
+        bool(cached),
+        cache,
+        stored_bytes=int(sum(cut.total_bytes for cut in cuts)),
     )
+    if not all(track.is_in_order for cut in cuts for track in cut.tracks):
+        times = timeline.times(starts[:-1])
+        labels = np.unique(lead.slabs_at(lead.tracks[0], times), return_inverse=True)[1]
+        chunk_bytes = int(np.max(sum(cut.bytes_between(times, times) for cut in cuts)))
+        return chunking._replace(labels=labels, chunk_bytes=chunk_bytes)
+    width, merged_bytes = groups.merging(starts, cuts, budget_bytes) if cached else (1, 0)
+    return chunking._replace(width=width, merged_bytes=merged_bytes)

@@ -2,13 +2,16 @@
 
 import math
 import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fastloader.sampling.chunking import chunkings_of
+from fastloader.readers import Reader
+from fastloader.sampling.chunking import Chunking
+from fastloader.sampling.held_arrays import chunkings_of
 from fastloader.wrappers import Nest, unwrap
 
 # Data without chunks is cut into this many runs at most, to bound the sampler's memory.
@@ -22,6 +25,8 @@ class ChunkGroups:
     edges: np.ndarray
     order: np.ndarray | None  # None: the samples are grouped as they stand.
     chunks_in_budget: int | None  # None: no limit.
+    unknown: tuple[str, ...] = ()  # The classes in it of whose storage nothing is known.
+    widths: tuple[int, ...] = ()  # For each dataset in it: how many rows of chunks count as one.
 
     @cached_property
     def checksum(self) -> int:
@@ -34,17 +39,24 @@ class ChunkGroups:
         return positions if self.order is None else self.order[positions]
 
 
-def group_by_chunk(dataset: Any) -> ChunkGroups:
-    numbering = _Numbering()
+FindChunkings = Callable[[Any], dict[Reader, Chunking] | None]
+
+
+def group_by_chunk(
+    dataset: Any, find: FindChunkings = chunkings_of, widths: Iterable[int] = ()
+) -> ChunkGroups:
+    """`widths` take the place of those that suit the cache."""
+    numbering = _Numbering(find, iter(widths))
     starts, chunks = numbering.runs(unwrap(dataset))
     size = len(dataset)
     held = min(numbering.chunks_in_budget, default=None)
     edges = np.append(starts, size)
+    rest = held, tuple(sorted(numbering.unknown)), tuple(numbering.widths)
     if len(np.unique(chunks)) == len(chunks):
-        return ChunkGroups(edges, None, held)
+        return ChunkGroups(edges, None, *rest)
     chunk_of_sample = np.repeat(chunks, np.diff(edges))
     order = np.argsort(chunk_of_sample, kind="stable")
-    return ChunkGroups(np.append(_run_starts(chunk_of_sample[order]), size), order, held)
+    return ChunkGroups(np.append(_run_starts(chunk_of_sample[order]), size), order, *rest)
 
 
 def _run_starts(labels: np.ndarray) -> np.ndarray:
@@ -54,7 +66,10 @@ def _run_starts(labels: np.ndarray) -> np.ndarray:
 class _Numbering:
     """Numbers the chunks of all the datasets in a nest, each dataset once."""
 
-    def __init__(self) -> None:
+    def __init__(self, find: FindChunkings, given_widths: Iterator[int]) -> None:
+        self._find, self._given_widths = find, given_widths
+        self.widths: list[int] = []
+        self.unknown: set[str] = set()
         self.chunks_in_budget: list[int] = []
         self._leaves: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._chunk_count = 0
@@ -87,15 +102,22 @@ class _Numbering:
         return firsts, labels[firsts]
 
     def _leaf_runs(self, dataset: Any) -> tuple[np.ndarray, np.ndarray]:
-        size, chunkings = len(dataset), chunkings_of(dataset).values()
-        if chunkings:
+        size, found, labels = len(dataset), self._find(dataset), None
+        if found is None and size > 1:
+            self.unknown.add(type(dataset).__name__)
+        if chunkings := list((found or {}).values()):
             largest = max(chunkings, key=lambda chunking: chunking.chunk_bytes)
-            if group_bytes := sum(c.chunk_bytes for c in chunkings if c.is_decoded):
-                self.chunks_in_budget.append(largest.budget_bytes // group_bytes)
-            starts = np.asarray(largest.starts, np.int64)
-            starts = np.unique(starts[starts < size])
+            self.widths.append(width := next(self._given_widths, largest.width))
+            starts, labels = np.asarray(largest.starts, np.int64), largest.labels
+            starts = np.unique(starts[starts < size])[:: width if labels is None else 1]
+            # Each array's runs are of its own length, so the others have widths of their own.
+            sizes = [
+                c.group_bytes(width if c is largest else c.width) for c in chunkings if c.is_decoded
+            ]
+            if sum(sizes):
+                self.chunks_in_budget.append(largest.budget_bytes // sum(sizes))
         else:
             starts = np.arange(0, size, math.ceil(size / _MAX_PLAIN_RUNS))
-        chunks = np.arange(len(starts)) + self._chunk_count
+        chunks = (np.arange(len(starts)) if labels is None else labels) + self._chunk_count
         self._chunk_count += len(starts)
         return starts, chunks

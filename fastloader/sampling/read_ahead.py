@@ -13,7 +13,7 @@ import numpy as np
 
 from fastloader.indices import as_indices
 from fastloader.readers import Reader
-from fastloader.sampling.chunking import chunkings_of
+from fastloader.sampling.held_arrays import chunkings_of
 from fastloader.wrappers import Nest, unwrap
 
 Tickets = list[tuple[Reader, Any, int]]  # Whose samples, who was told of them, and the number.
@@ -49,7 +49,11 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     """
     nest = unwrap(dataset)
     found = {
-        id(leaf): {r: c for r, c in chunkings_of(leaf).items() if c.is_decoded}
+        id(leaf): {
+            reader: chunking
+            for reader, chunking in (chunkings_of(leaf, with_libraries=False) or {}).items()
+            if chunking.is_decoded and chunking.is_foreseen
+        }
         for leaf in nest.leaves()
     }
     readers = {leaf: list(some) for leaf, some in found.items()}
@@ -61,8 +65,8 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
             yield from block.tolist()
         return
 
-    held_groups = max(c.budget_bytes // max(1, c.chunk_bytes) + 1 for c in chunkings)
-    group_samples = max(int(c.starts[-1]) // max(1, len(c.starts) - 1) + 1 for c in chunkings)
+    held_groups = max(c.budget_bytes // max(1, c.group_bytes(c.width)) + 1 for c in chunkings)
+    group_samples = max(int(c.starts[-1]) * c.width // max(1, c.group_count) + 1 for c in chunkings)
     horizon = min(held_groups * group_samples, 1 << 22)
     # Large enough that a chunk is announced for many samples at a time, and small enough that
     # chunks of different datasets are announced nearly in the order of need.

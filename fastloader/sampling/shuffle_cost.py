@@ -11,10 +11,17 @@ from torch.utils import data
 
 from fastloader.compat.frames import users_stack_level
 from fastloader.readers import Reader
+from fastloader.sampling.chunking import Chunking
+from fastloader.sampling.held_arrays import library_arrays
+from fastloader.stats.recorder import Recorder
 from fastloader.storage.sizes import format_size
+from fastloader.wrappers import unwrap
 
 WASTEFUL = 4  # Bytes decoded for each one delivered.
 _SHUFFLES = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_JUDGED_DATASETS = 64
+_LARGER_CACHE = "Or open the data with a larger fastloader.Cache."
+_LARGER_DEFAULT = "Or enlarge the cache, as with FASTLOADER_CACHE=8GiB in the environment."
 
 
 class ShuffleCost(NamedTuple):
@@ -36,26 +43,58 @@ def shuffle_cost(
     return ShuffleCost(touched, decoded_bytes, amplification)
 
 
-_judged: weakref.WeakSet[Reader] = weakref.WeakSet()
+class CostlyReads(NamedTuple):
+    """A worker's note: what a shortcut's reads have cost since the cache was full."""
+
+    amplification: float
+    budget_bytes: int
+
+    def deliver(self, recorder: Recorder) -> None:
+        if recorder.may_warn_of_shuffle:
+            recorder.may_warn_of_shuffle = False
+            _warn(self.amplification, "", self.budget_bytes, _LARGER_DEFAULT)
 
 
-def warn_if_costly(readers: Iterable[Reader], sampler: object) -> None:
-    """Each reader is judged at its first shuffle only."""
+def _shuffled_batch_size(sampler: object) -> int | None:
+    """None unless it is a true shuffle."""
     batch_size = 1
     # A subclass need not have BatchSampler's attributes.
     while isinstance(sampler, data.BatchSampler) and hasattr(sampler, "sampler"):
         sampler, batch_size = sampler.sampler, getattr(sampler, "batch_size", None) or 1
     is_sharded_shuffle = type(sampler) is data.DistributedSampler and sampler.shuffle
-    if not (isinstance(sampler, _SHUFFLES) or is_sharded_shuffle):
-        return
-    unjudged = [reader for reader in readers if reader not in _judged]
-    _judged.update(unjudged)
-    chunkings = [c for reader in unjudged if (c := reader._chunking()) and c.is_decoded]
+    return batch_size if isinstance(sampler, _SHUFFLES) or is_sharded_shuffle else None
+
+
+_judged: weakref.WeakSet[Reader] = weakref.WeakSet()
+
+
+def warn_if_costly(readers: Iterable[Reader], sampler: object) -> None:
+    """Each reader is judged at its first shuffle only."""
+    if batch_size := _shuffled_batch_size(sampler):
+        unjudged = [reader for reader in readers if reader not in _judged]
+        _judged.update(unjudged)
+        _judge([reader._chunking() for reader in unjudged], batch_size, _LARGER_CACHE)
+
+
+def watch_library_arrays(dataset: object, sampler: object, recorder: Recorder) -> None:
+    """Judges those that it holds by themselves. Workers report what any others turn out to cost."""
+    if batch_size := _shuffled_batch_size(sampler):
+        chunkings = [
+            array._chunking_under(len(leaf))
+            for leaf in unwrap(dataset).leaves()[:_JUDGED_DATASETS]
+            for array in library_arrays(leaf, depth=0)
+        ]
+        recorder.may_warn_of_shuffle = not _judge(chunkings, batch_size, _LARGER_DEFAULT)
+
+
+def _judge(found: Iterable[object], batch_size: int, remedy: str) -> bool:
+    """Whether it warned."""
+    chunkings = [c for c in found if isinstance(c, Chunking) and c.is_decoded]
     if not chunkings:
-        return
+        return False
     # Concatenated datasets may each fit in the cache that they share, and not all together.
     costliest = max(chunkings, key=lambda c: c.chunk_bytes / max(1, c.sample_bytes))
-    total_bytes = sum(c.chunk_bytes * (len(c.starts) - 1) for c in chunkings)
+    total_bytes = sum(c.stored_bytes or c.chunk_bytes * c.group_count for c in chunkings)
     budget_bytes = sum({c.cache: c.budget_bytes for c in chunkings}.values())
     cost = shuffle_cost(
         chunks=max(1, total_bytes // max(1, costliest.chunk_bytes)),
@@ -64,13 +103,23 @@ def warn_if_costly(readers: Iterable[Reader], sampler: object) -> None:
         sample_bytes=costliest.sample_bytes,
         batch_size=batch_size,
     )
-    if cost.amplification >= WASTEFUL:
-        warnings.warn(
-            f"This shuffle will read about {cost.amplification:,.0f} times the bytes that it "
-            f"delivers: a sample of {format_size(costliest.sample_bytes)} costs "
-            f"{format_size(costliest.chunk_bytes)} of chunks, and the data does not fit in the "
-            f"cache of {format_size(budget_bytes)}. In place of shuffle=True, pass "
-            "sampler=fastloader.ChunkShuffleSampler(dataset), which reads each chunk once. "
-            "Or open the data with a larger fastloader.Cache.",
-            stacklevel=users_stack_level(),
-        )
+    if cost.amplification < WASTEFUL:
+        return False
+    sizes = format_size(costliest.sample_bytes), format_size(costliest.chunk_bytes)
+    _warn(
+        cost.amplification,
+        "a sample of {} costs {} of chunks, and ".format(*sizes),
+        budget_bytes,
+        remedy,
+    )
+    return True
+
+
+def _warn(amplification: float, cause: str, budget_bytes: int, remedy: str) -> None:
+    warnings.warn(
+        f"This shuffle will read about {amplification:,.0f} times the bytes that it delivers: "
+        f"{cause}the data does not fit in the cache of {format_size(budget_bytes)}. In place of "
+        "shuffle=True, pass sampler=fastloader.ChunkShuffleSampler(dataset), which reads each "
+        f"chunk once. {remedy}",
+        stacklevel=users_stack_level(),
+    )

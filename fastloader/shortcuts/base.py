@@ -47,27 +47,29 @@ class Witness:
 
     def __init__(self, name: str, tell: Callable[[Outcome], None]) -> None:
         self._name, self._tell = name, tell
-        self._told: set[Outcome] = set()
+        self._told: set[Any] = set()
+        self._used = Outcome(name)
         self.is_off = False
 
     def used(self) -> None:
-        self._say(Outcome(self._name))
+        self.say(self._used)
 
     def gave_way(self, obstacle: str) -> None:
-        self._say(Outcome(self._name, obstacle))
+        self.say(Outcome(self._name, obstacle))
 
     def differed(self, where: str) -> None:
         self.is_off = True
-        self._say(Outcome(self._name, f"its result differed from the library's {where}", True))
+        self.say(Outcome(self._name, f"its result differed from the library's {where}", True))
 
     def forget(self) -> None:
         """Let it say again what it has said."""
         self._told.clear()
 
-    def _say(self, outcome: Outcome) -> None:
-        if outcome not in self._told:
-            self._told.add(outcome)
-            self._tell(outcome)
+    def say(self, note: Any) -> None:
+        """The loader calls its `deliver(recorder)`."""
+        if note not in self._told:
+            self._told.add(note)
+            self._tell(note)
 
 
 class Plan:
@@ -78,6 +80,7 @@ class Plan:
     """
 
     name: ClassVar[str]
+    counters: Any = None  # The SharedCounters of the arrays that it reads, if it does.
 
     def patches(self, witness: Witness) -> AbstractContextManager[Any]:
         """Entered only in a worker process, for one pass."""

@@ -24,6 +24,7 @@ _IMAGES = "torchvision"
 _SHORTCUTS = {
     "TensorDataset": ("torch", "tensor_dataset", "TensorDatasetShortcut"),
     "h5py": ("h5py", "h5py_reads", "H5pyShortcut"),
+    "zarr": ("zarr", "zarr_reads", "ZarrShortcut"),
     _IMAGES: ("torchvision", "images.shortcut", "ImagesShortcut"),
 }
 
@@ -33,6 +34,10 @@ class Chosen:
     """What travels with a job."""
 
     plans: list[Plan]
+
+    @property
+    def reads_arrays(self) -> bool:
+        return any(plan.counters is not None for plan in self.plans)
 
     @contextlib.contextmanager
     def patches(self, tell: Callable[[Outcome], None]) -> Iterator[None]:
@@ -81,12 +86,17 @@ class Recogniser:
         plans = []
         for name in _SHORTCUTS:
             shortcut = self._shortcut(name)
-            plan = shortcut and shortcut.recognise(job, in_processes)
+            try:
+                plan = shortcut and shortcut.recognise(job, in_processes)
+            except OSError as error:  # No room for its shared memory, say.
+                plan = f"it cannot be set up here ({error})"
             if isinstance(plan, str) or (plan and name in switched_off):
                 recorder.shortcuts.pop(name, None)
                 Outcome(name, switched_off.get(name) or str(plan)).deliver(recorder)
             elif plan:
                 plans.append(plan)
+                if plan.counters is not None:
+                    recorder.shortcut_reads.add(plan.counters)
         chosen = Chosen(plans) if plans else None
         self._promised = (key, chosen) if key else None
         return chosen

@@ -25,6 +25,8 @@ class Recorder:
         self._slowest_threshold_s = 0.0
         self.starts: Counter[str] = Counter()
         self.shortcuts: dict[str, str] = {}
+        self.shortcut_reads: set[Any] = set()  # The SharedCounters of its shortcuts.
+        self.may_warn_of_shuffle: bool | None = None  # None until a true shuffle has begun.
         self.passes_loaded_ahead = self.wrong_guesses = 0
         self.lookahead_obstacle = ""
         self.lane, self.lane_detail, self.workers = "not started", "", 0

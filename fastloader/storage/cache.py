@@ -15,11 +15,18 @@ from fastloader.resources import memory_limit_bytes
 from fastloader.storage.shared_memory import SharedBlock, is_pickling_for_worker
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
 
-DEFAULT_BYTES = 256 << 20
+_DEFAULT_BYTES = 256 << 20
 
 _live: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
 
 atexit.register(_core.stop_reading_ahead)
+
+
+def default_bytes(need_bytes: int = 0) -> int:
+    """The budget of the default cache, for arrays that need so much to be read in order."""
+    if given := os.environ.get("FASTLOADER_CACHE"):
+        return max(parse_size(given, "FASTLOADER_CACHE", memory_share_bytes), need_bytes)
+    return max(_DEFAULT_BYTES, need_bytes)
 
 
 def _disk_bytes(directory: Path) -> int:
@@ -116,15 +123,17 @@ class _DefaultCache(Cache):
     def __init__(self) -> None:
         self.directory = self.disk = None
         capacity_bytes = memory_share_bytes() // 4
+        if os.environ.get("FASTLOADER_CACHE"):
+            capacity_bytes = max(capacity_bytes, default_bytes())
         while True:
             try:
                 self._allocate(capacity_bytes, uuid.uuid4().hex)
                 break
             except OSError:  # Address space may be limited too.
-                if capacity_bytes <= DEFAULT_BYTES // 4:
+                if capacity_bytes <= _DEFAULT_BYTES // 4:
                     raise
                 capacity_bytes //= 4
-        self._core.grow_budget(DEFAULT_BYTES)
+        self._core.grow_budget(default_bytes())
 
     @property
     def memory(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from fastloader import _core
@@ -39,6 +40,11 @@ class SharedCounters:
 
     def totals(self) -> dict[str, int]:
         return dict(zip(NAMES, self.core.totals(), strict=True))
+
+    def plus(self, others: Iterable[SharedCounters]) -> dict[str, int]:
+        """The totals of all together."""
+        columns = zip(*(each.core.totals() for each in (self, *others)), strict=True)
+        return dict(zip(NAMES, map(sum, columns), strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if is_pickling_for_worker():

@@ -148,3 +148,83 @@ def write_chunked(path, values, rows, **options):
 
 def numbered(*shape, dtype="i4"):
     return np.arange(np.prod(shape)).astype(dtype).reshape(shape)
+
+
+def random_array(rng, folder, values):
+    """The values, stored in some way, also one that is not native. Gives the Array, and them."""
+    import h5py
+
+    kinds = [
+        "memory",
+        "npy",
+        "contiguous",
+        "chunked",
+        "compressed",
+        "compressed",
+        "foreign",
+        "files",
+    ]
+    kind = pick(rng, kinds if values.ndim and values.size else kinds[:2])
+    path = folder / f"{rng.integers(2**62)}.npy"
+    if kind == "memory":
+        return fastloader.open(values), values
+    if kind == "foreign":
+        return fastloader.open(Sliceable(values)), values
+    if kind == "files":
+        pieces = np.split(values, sorted(rng.integers(len(values), size=2)))
+        return fastloader.open([random_array(rng, folder, piece)[0] for piece in pieces]), values
+    if kind == "npy":
+        np.save(path, values.T.copy().T if rng.random() < 0.5 else values)
+        return fastloader.open(path), values
+    with h5py.File(path, "w") as file:
+        chunks = None if kind == "contiguous" else random_chunks(rng, values.shape)
+        file.create_dataset(
+            "x", data=values, chunks=chunks, compression=(kind == "compressed") or None
+        )
+    return fastloader.open(path), values
+
+
+class Sliceable:
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, key):
+        return self.values[key]
+
+
+def random_view_key(rng, shape):
+    """One that both NumPy and `view` take."""
+    key, has_list = [], False
+    for length in shape[: rng.integers(0, len(shape) + 1)]:
+        bounds = [pick(rng, [None, None, int(rng.integers(-length - 1, length + 2))]) for _ in "ab"]
+        options = [slice(None), slice(*bounds), slice(*bounds, pick(rng, [-3, -1, 2, 5]))]
+        if length:
+            options.append(int(rng.integers(-length, length)))
+        if length and not has_list:
+            options += [rng.integers(-length, length, 6).tolist(), rng.random(length) < 0.7]
+        key.append(pick(rng, options))
+        has_list |= isinstance(key[-1], list | np.ndarray)
+    if len(key) == len(shape) and rng.random() < 0.3:
+        first = int(rng.integers(len(key) + 1))
+        key[first : first + int(rng.integers(3))] = [Ellipsis]
+    if rng.random() < 0.3:
+        key.insert(rng.integers(len(key) + 1), None)
+    return tuple(key)
+
+
+def outcome(read, key):
+    """What a library gives, or the type and text of its error."""
+    try:
+        return read(key)
+    except Exception as error:
+        return type(error), str(error)
+
+
+def assert_same_outcomes(actual, expected):
+    def described(value):
+        if type(value) is tuple:
+            return value
+        flags = value.flags.c_contiguous, value.flags.f_contiguous, value.flags.writeable
+        return type(value), value.dtype, value.shape, value.tobytes(), flags
+
+    assert [*map(described, actual)] == [*map(described, expected)]

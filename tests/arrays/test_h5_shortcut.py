@@ -10,13 +10,16 @@ import pytest
 import torch
 from array_cases import (
     assert_same,
+    assert_same_outcomes,
     numbered,
+    outcome,
     pick,
     random_chunks,
     random_dtype,
     random_key,
     random_shape,
     random_values,
+    random_view_key,
     write_chunked,
 )
 
@@ -51,13 +54,6 @@ def shortcut_for(handles):
     return H5pyShortcut().prepare(handles).replacing_getitem(Witness("h5py", tell))
 
 
-def outcome(dataset, key):
-    try:
-        return dataset[key]
-    except Exception as error:
-        return type(error)
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_every_key_gives_what_h5py_gives(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -65,17 +61,52 @@ def test_every_key_gives_what_h5py_gives(tmp_path, seed):
     options = pick(rng, [{}, {"chunks": random_chunks(rng, shape), "compression": "gzip"}])
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=random_values(rng, shape, random_dtype(rng)), **options)
-    keys = [random_key(rng, shape) for _ in range(30)]
+    keys = [make(rng, shape) for make in (random_key, random_view_key) for _ in range(30)]
     keys += [0, -1, shape[0], np.int8(0), True, (0, ...), (0, slice(None)), slice(1.0, 2), (), "a"]
+    corner, rising = (0,) * len(shape), np.unique(rng.integers(shape[-1], size=3))
+    keys += [corner, (*corner, ...), (..., rising), (..., rising.tolist()), [0, 0], (..., ...)]
     with h5py.File(tmp_path / "a.h5") as file:
         dataset = file["x"]
-        expected = [outcome(dataset, key) for key in keys]
+        expected = [outcome(dataset.__getitem__, key) for key in keys]
         with shortcut_for([dataset]):
-            for key, wanted in zip(keys, expected, strict=True):
-                got = outcome(dataset, key)
-                assert type(got) is type(wanted), key
-                assert getattr(got, "dtype", None) == getattr(wanted, "dtype", None)
-                np.testing.assert_array_equal(got, wanted)
+            for _ in range(2):  # The first of a kind is h5py's own.
+                assert_same_outcomes([outcome(dataset.__getitem__, key) for key in keys], expected)
+
+
+@pytest.mark.parametrize("names", ["ab", "abs"])
+def test_rows_of_a_table(tmp_path, library_reads, names):
+    table = np.zeros(9, [(name, {"a": ">i2", "b": "3f4", "s": "S2"}[name]) for name in names])
+    table["a"], table["b"] = range(9), numbered(9, 3)
+    with h5py.File(write_chunked(tmp_path / "a.h5", table, 4)) as file:
+        dataset, keys = file["x"], [0, 1, 2, slice(2, 7), slice(None, None, 3), [1, 8]]
+        expected = [dataset[key] for key in keys]
+        library_reads.clear()
+        with shortcut_for([dataset]):
+            assert_same_outcomes([dataset[key] for key in keys], expected)
+    assert len(library_reads) == (len(keys) if "s" in names else 2)
+
+
+def test_a_file_that_is_opened_for_each_sample(tmp_path, library_reads):
+    path = write_chunked(tmp_path / "a.h5", VALUES, 7)
+    with shortcut_for([]):
+        for values in (VALUES, -VALUES):
+            for row in range(100):
+                with h5py.File(path) as file:
+                    assert_same(file["x"][row::90, 1:, [0, 2]], values[row::90, 1:, [0, 2]])
+            write_chunked(path, -VALUES, 5)  # Which a lock of the shortcut's would refuse.
+    assert len(library_reads) < 40
+
+
+def test_datasets_that_are_read_once_are_not_indexed(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in range(100):
+            file.create_dataset(f"{number}/x", data=VALUES[number], compression="gzip")
+    listed = []
+    monkeypatch.setattr(hdf5_listing, "list_chunks", lambda *arguments: listed.append(1))
+    with h5py.File(tmp_path / "a.h5") as file, shortcut_for([file]):
+        for number in range(100):
+            assert_same(file[f"{number}/x"][()], VALUES[number])
+    assert not listed
 
 
 @pytest.mark.parametrize("swmr", [False, True])
@@ -121,7 +152,7 @@ def test_writable_closed_replaced_and_changed_files_are_left_to_h5py(tmp_path, l
         with shortcut_for([dataset]):
             assert_same(dataset[1], VALUES[1] + 1)
             file.close()
-            assert outcome(dataset, 1) in (ValueError, RuntimeError)
+            assert outcome(dataset.__getitem__, 1)[0] in (ValueError, RuntimeError)
 
 
 def through_h5py(images):

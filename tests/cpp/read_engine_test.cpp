@@ -1,5 +1,6 @@
-// Threads gather random boxes from sharded stores, which must give the element at each position.
-// Then the shards and LZF streams are damaged, which must give values or a ReadError.
+// Threads gather random boxes and selections from sharded stores, which must give the element at
+// each position. Then the shards and LZF streams are damaged, which must give values or a
+// ReadError.
 #include <stdlib.h>
 
 #include <filesystem>
@@ -8,6 +9,8 @@
 
 #include "read_test_kit.h"
 #include "sources/arrays/array_source.h"
+#include "sources/arrays/derived_maps.h"
+#include "sources/arrays/selection_source.h"
 
 namespace {
 
@@ -162,6 +165,96 @@ void threads_gather_the_right_elements(Luck& luck, const Store& store) {
   });
 }
 
+std::vector<std::int64_t> random_positions(Luck& luck, std::int64_t length) {
+  std::vector<std::int64_t> positions;
+  for (auto stretches = up_to(luck, 4); stretches > 0; --stretches) {
+    const std::int64_t step = up_to(luck, 9) - 5;
+    std::int64_t at = luck() % length;
+    for (auto left = up_to(luck, 9); left > 0 && at >= 0 && at < length; --left, at += step) {
+      positions.push_back(at);
+    }
+  }
+  return positions;
+}
+
+// Padded steps of a view with lists on both axes. `value(row, column)` is what is stored.
+template <class Value>
+void threads_select_the_right_elements(Luck& luck, const std::shared_ptr<JoinedArray>& array,
+                                       Value value) {
+  const auto rows = random_positions(luck, array->shape()[0]);
+  const auto columns = random_positions(luck, array->shape()[1]);
+  auto steps = random_positions(luck, 13);
+  for (auto& step : steps) step -= 6;
+  const auto runs = [](const auto& list) { return runs_of(list.data(), list.size()); };
+  const std::int64_t length = rows.size(), width = columns.size();
+  const Tile tile{array, {0, 0}, {0, 1}, {runs(rows), runs(columns)}};
+  const TiledArray view({length, width}, 4, {tile}, true);
+  const SamplePlaces places({{0, length, 0, length}}, {}, {1},
+                            {{{runs(steps), {{0, width, 0, 1}}}, false}}, {});
+  SelectionSource source(
+      {{std::make_shared<TiledArray>(view), 0, Chain(4 * steps.size() * width, {})}},
+      std::make_shared<SamplePlaces>(places), std::make_shared<Counters>());
+  on_threads(3, [&, seed = luck()](int thread) {
+    Luck own(seed + thread);
+    BatchRequest request;
+    request.indices = random_positions(own, length);
+    std::vector<std::uint32_t> values(request.indices.size() * steps.size() * width);
+    request.outputs = {reinterpret_cast<std::byte*>(values.data())};
+    const auto ticket = source.announce(request.indices);
+    source.fill(request);
+    source.retire(ticket);
+    const std::uint32_t* found = values.data();
+    for (const auto time : request.indices) {
+      for (const auto step : steps) {
+        const auto row = rows[std::clamp<std::int64_t>(time + step, 0, length - 1)];
+        for (const auto column : columns) require(*found++ == value(row, column), "a selection");
+      }
+    }
+  });
+}
+
+void sparse_rows_are_made_dense(Luck& luck) {
+  const std::int64_t rows = up_to(luck, 20), width = up_to(luck, 20);
+  std::vector<std::uint32_t> values, columns, dense(rows * width);
+  std::vector<std::int64_t> starts{0};
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (auto left = luck() % 5 + (row == 0); left > 0; --left) {
+      dense[row * width + columns.emplace_back(luck() % width)] += values.emplace_back(luck());
+    }
+    starts.push_back(values.size());
+  }
+  const auto map_of = [](const std::vector<std::uint32_t>& entries) {
+    const std::vector<std::int64_t> shape{static_cast<std::int64_t>(entries.size())};
+    return memory_map({"entries", 2, shape, shape, {4}, 0, kElement, "four", {}},
+                      reinterpret_cast<const std::byte*>(entries.data()), nullptr);
+  };
+  const Layout layout{"a matrix", 3, {rows, width}, {rows, width}, {4 * width, 4}, 0, kElement,
+                      "four",     {}};
+  const std::vector maps{
+      sparse_map(layout, {map_of(values), map_of(columns), starts.data(), nullptr}, starts.size())};
+  threads_select_the_right_elements(
+      luck, std::make_shared<JoinedArray>(maps, make_cache(0), false),
+      [&](auto row, auto column) { return dense[row * width + column]; });
+}
+
+void filters_stay_in_their_buffers(Luck& luck) {
+  const NumberType types[] = {{'i', 1}, {'u', 2}, {'i', 4}, {'u', 8}, {'i', 8}, {'f', 4}, {'f', 8}};
+  const Codec codecs[] = {Codec::kCast, Codec::kDelta, Codec::kScaleOffset};
+  int refusals = 0, rounds = scaled(3000);
+  for (int round = 0; round < rounds; ++round) {
+    const Stage stage{
+        codecs[luck() % 3], 0, {types[luck() % 7], types[luck() % 7], 0.5 * (luck() % 4), -3}};
+    std::vector<std::byte> input(4 * up_to(luck, 4)), output(4 * up_to(luck, 4));
+    for (auto& byte : input) byte = static_cast<std::byte>(luck());
+    try {
+      decode_chain({stage}, 0, {input.data(), input.size()}, output.data(), output.size());
+    } catch (const ReadError&) {
+      ++refusals;
+    }
+  }
+  require(refusals > 0 && refusals < rounds, "a filter refuses the wrong sizes, and only those");
+}
+
 int refusals_of_damaged_shards(Luck& luck, const Store& store) {
   const std::string sound = store.shard(0, 0);
   const BoxReader reader(store.open(0), store.shape, nullptr, true);
@@ -222,10 +315,15 @@ int main() {
   for (int round = 0; round < scaled(30); ++round) {
     const Store store(luck, folder + "/" + std::to_string(round));
     threads_gather_the_right_elements(luck, store);
+    threads_select_the_right_elements(
+        luck, store.open(luck() % 2 << 20),
+        [&](auto row, auto column) { return store.value(row, column); });
+    sparse_rows_are_made_dense(luck);
     refusals += refusals_of_damaged_shards(luck, store);
   }
   require(refusals > 0, "some shards are refused");
   damaged_lzf_stays_in_its_buffers(luck);
+  filters_stay_in_their_buffers(luck);
   stop_reading_ahead();
   std::filesystem::remove_all(folder);
 }

@@ -19,6 +19,13 @@ EXPECTED = {
     "jax_records.py": (["jax"], r"in one go: (\S+)\nresumed: +\1\n.*lane +native"),
     "keras_zarr.py": (["keras", "xarray", "dask", "zarr"], r"Epoch 3/3.*lane +process"),
     "lightning_time_chunks.py": (["lightning", "xarray", "dask", "zarr"], r"train\nbatches +118\n"),
+    "robotics.py": (["zarr"], r"h5py': 'used'.*declared native.*zarr': 'used'.*native.*the same"),
+    "segmentation.py": ([], r"Patches process .*h5py': 'used'.*declared native"),
+    "tokens_and_tables.py": ([], r"tokens native(.*h5py': 'used'.* native.*the same){2}"),
+    "weather.py": (
+        ["xarray", "dask", "h5netcdf", "zarr"],
+        r"h5py': 'used.*declared native.*zarr': 'used'.*native.*the same",
+    ),
 }
 
 

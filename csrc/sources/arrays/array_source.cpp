@@ -1,14 +1,15 @@
 #include "sources/arrays/array_source.h"
 
 #include <algorithm>
-#include <map>
+
+#include "sources/arrays/array_fields.h"
 
 namespace fastloader::read {
 namespace {
 
 // The first operation, if the gather can do it.
-const Converter* fused(const Chain& chain) {
-  return chain.size() > 0 ? chain[0].as_converter() : nullptr;
+const Converter* fused(const Chain& chain, const JoinedArray& array) {
+  return chain.size() > 0 && !array.converts() ? chain[0].as_converter() : nullptr;
 }
 
 }  // namespace
@@ -18,11 +19,12 @@ ArraySource::ArraySource(const std::vector<Field>& fields, Grid grid,
     : grid_(std::move(grid)), counters_(std::move(counters)) {
   bool fits = !grid_.counts.empty() && grid_.counts.size() == grid_.steps.size();
   for (const auto& [array, shape, chain, overlap] : fields) {
-    const BoxReader& reader = fields_.emplace_back(array, shape, fused(chain), overlap);
+    const BoxReader& reader = fields_.emplace_back(array, shape, fused(chain, *array), overlap);
     chains_.push_back(chain);
     fits &= grid_.counts.size() <= shape.size() &&
             (grid_.origin.empty() || grid_.origin.size() == shape.size()) &&
-            reader.output_bytes() == (fused(chain) ? chain[0].output_bytes() : chain.input_bytes());
+            reader.output_bytes() ==
+                (fused(chain, *array) ? chain[0].output_bytes() : chain.input_bytes());
   }
   for (const auto count : grid_.counts) fits &= !__builtin_mul_overflow(length_, count, &length_);
   if (!fits) throw std::invalid_argument("the grid of samples does not fit the arrays");
@@ -100,33 +102,19 @@ void ArraySource::read(const BatchRequest& request) { read(request, false); }
 void ArraySource::read(const BatchRequest& request, bool is_native_lane) {
   guess_if_in_order(request.indices, is_native_lane);
   for (std::size_t i = 0; i < fields_.size(); ++i) {
-    const Chain& chain = chains_[i];
-    const std::size_t count = request.indices.size(), box_bytes = fields_[i].output_bytes();
-    const std::size_t done = fused(chain) != nullptr;
-    std::byte* const output = request.outputs.at(i);
-    // All the boxes are gathered at once, so that each chunk is still visited once.
-    ReadBatch room(nullptr);
-    std::byte* const boxes = done == chain.size() ? output : room.scratch(count * box_bytes);
-    fields_[i].read(starts(fields_[i], request.indices).data(), count, boxes, *counters_,
-                    request.cancelled);
-    for (std::size_t at = 0; boxes != output && at < count && !is_set(request.cancelled); ++at) {
-      chain.run({boxes + at * box_bytes, box_bytes},
-                draw_of(request.pass_seed, request.indices[at]), output + at * chain.output_bytes(),
-                done);
-    }
+    const BoxReader& field = fields_[i];
+    const std::size_t done = fused(chains_[i], field.array()) != nullptr;
+    gather_and_run(chains_[i], done, request, i, [&](std::byte* into) {
+      field.read(starts(field, request.indices).data(), request.indices.size(), into, *counters_,
+                 request.cancelled);
+    });
   }
 }
 
 std::vector<Upcoming> ArraySource::upcoming(const std::vector<std::int64_t>& indices) const {
-  std::multimap<std::size_t, Upcoming> by_first_use;
-  for (const auto& field : fields_) {
-    for (auto& chunk : field.upcoming(starts(field, indices).data(), indices.size(), counters_)) {
-      by_first_use.insert(std::move(chunk));
-    }
-  }
-  std::vector<Upcoming> chunks;
-  for (auto& [first_use, chunk] : by_first_use) chunks.push_back(std::move(chunk));
-  return chunks;
+  return by_first_use(fields_, [&](const BoxReader& field) {
+    return field.upcoming(starts(field, indices).data(), indices.size(), counters_);
+  });
 }
 
 }  // namespace fastloader::read

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "sources/arrays/array_chunk.h"
+#include "sources/arrays/sparse_rows.h"
 
 namespace fastloader::read {
 namespace {
@@ -24,6 +25,34 @@ class WaitingChunk final : public ArrayChunk {
   std::shared_ptr<ChunkMap> owner_;
 };
 
+Element delivered(const ChunkMap& map) {
+  Element element = map.converter() ? map.converter()->conversion().output : map.layout().element;
+  element.swap_bytes = 0;
+  return element;
+}
+
+// The elements that one box takes of one axis.
+struct Line {
+  Line(const Boxes& boxes, std::size_t box, std::size_t axis) {
+    const std::size_t at = box * boxes.shape.size() + axis;
+    first = boxes.starts[at];
+    count = boxes.list ? boxes.list->counts[at] : boxes.shape[axis];
+    step = boxes.list ? std::abs(boxes.list->steps[at]) : 1;
+    is_backward = boxes.list && boxes.list->steps[at] < 0;
+  }
+
+  std::int64_t count_below(std::int64_t position) const {
+    if (position <= first) return 0;
+    return std::min(count, step == 1 ? position - first : (position - first - 1) / step + 1);
+  }
+  // The first of them at `position` or after it, or else end().
+  std::int64_t next(std::int64_t position) const { return first + count_below(position) * step; }
+  std::int64_t end() const { return first + count * step; }
+
+  std::int64_t first, count, step;
+  bool is_backward;
+};
+
 }  // namespace
 
 JoinedArray::JoinedArray(std::vector<std::shared_ptr<ChunkMap>> maps,
@@ -33,16 +62,19 @@ JoinedArray::JoinedArray(std::vector<std::shared_ptr<ChunkMap>> maps,
   const Layout& first = parts[0]->layout();
   shape_ = first.shape;
   shape_[0] = 0;
+  element_ = delivered(*parts[0]);
   for (const auto& part : parts) {
     const Layout& layout = part->layout();
     first_rows.push_back(shape_[0]);
     if (!std::equal(shape_.begin() + 1, shape_.end(), layout.shape.begin() + 1,
                     layout.shape.end()) ||
-        layout.element.scalar != first.element.scalar ||
-        layout.element.size_bytes != first.element.size_bytes || (!cache && !part->memory()) ||
+        delivered(*part).scalar != element_.scalar ||
+        delivered(*part).size_bytes != element_.size_bytes || (!cache && !part->memory()) ||
         __builtin_add_overflow(shape_[0], layout.shape[0], &shape_[0])) {
       throw std::invalid_argument("the parts of an array do not agree");
     }
+    converts_ |= part->converter() != nullptr;
+    sparse_.push_back(part->sparse() ? std::make_shared<SparseRows>(*part, cache) : nullptr);
   }
 }
 
@@ -50,34 +82,51 @@ std::size_t JoinedArray::part_of(std::int64_t row) const {
   return std::upper_bound(first_rows.begin(), first_rows.end(), row) - first_rows.begin() - 1;
 }
 
+Boxes BoxList::boxes(std::vector<std::int64_t> output_strides, std::byte* output) const {
+  if (offsets.size() >> 32) throw std::invalid_argument("too many pieces at once");
+  std::vector<std::int64_t> shape(output_strides.size());
+  return {starts.data(), offsets.size(), std::move(shape), std::move(output_strides), 0, output,
+          this};
+}
+
 std::vector<Piece> cut_into_pieces(const JoinedArray& array, const Boxes& boxes) {
   const std::size_t rank = boxes.shape.size();
   std::vector<Piece> pieces;
   pieces.reserve(boxes.count);
-  Extents first, last, at;
+  Extents first, at;  // Coordinates of chunks.
   for (std::size_t box = 0; box < boxes.count; ++box) {
-    const std::int64_t* start = boxes.starts + box * rank;
-    const std::int64_t end_row = start[0] + boxes.shape[0];
-    for (std::int64_t row = start[0]; row < end_row;) {
+    const Line rows(boxes, box, 0);
+    for (std::int64_t row = rows.first; row < rows.end();) {
       const std::size_t part = array.part_of(row);
       const ChunkMap& map = *array.parts[part];
+      const auto& chunk_shape = map.layout().chunk_shape;
       const std::int64_t base = array.first_rows[part];
-      const std::int64_t stop = std::min(end_row, base + map.layout().shape[0]);
       for (std::size_t axis = 0; axis < rank; ++axis) {
-        const std::int64_t low = axis ? start[axis] : row - base;
-        const std::int64_t high = axis ? low + boxes.shape[axis] : stop - base;
-        const bool is_split = map.grid()[axis] > 1;
-        at[axis] = first[axis] = is_split ? low / map.layout().chunk_shape[axis] : 0;
-        last[axis] = is_split ? (high - 1) / map.layout().chunk_shape[axis] : 0;
+        const std::int64_t low = axis ? boxes.starts[box * rank + axis] : row - base;
+        at[axis] = first[axis] = map.grid()[axis] > 1 ? low / chunk_shape[axis] : 0;
       }
+      // To the next chunk on this axis that has an element of the box, or else back to the first.
+      const auto advance = [&](std::size_t axis) {
+        if (at[axis] + 1 < map.grid()[axis]) {
+          const Line line(boxes, box, axis);
+          const std::int64_t origin = axis ? 0 : base;
+          const std::int64_t next = line.next(origin + (at[axis] + 1) * chunk_shape[axis]);
+          if (next < std::min(line.end(), origin + map.layout().shape[axis])) {
+            at[axis] = (next - origin) / chunk_shape[axis];
+            return true;
+          }
+        }
+        at[axis] = first[axis];
+        return false;
+      };
       for (std::size_t axis = 1; axis > 0;) {
         std::uint64_t chunk = 0;
         for (axis = 0; axis < rank; ++axis) chunk = chunk * map.grid()[axis] + at[axis];
         pieces.push_back(
             {chunk, static_cast<std::uint32_t>(part), static_cast<std::uint32_t>(box)});
-        for (; axis > 0 && ++at[axis - 1] > last[axis - 1]; --axis) at[axis - 1] = first[axis - 1];
+        while (axis > 0 && !advance(axis - 1)) --axis;
       }
-      row = stop;
+      row = rows.next(base + map.layout().shape[0]);
     }
   }
   return pieces;
@@ -108,19 +157,22 @@ Placement::Placement(const JoinedArray& array, const Boxes& boxes, Piece piece) 
   Extents position;
   map.coordinates(piece.chunk, position.data());
   from_offset = static_cast<std::int64_t>(layout.header_bytes);
-  to_offset = static_cast<std::int64_t>(piece.box * boxes.output_bytes);
+  to_offset = boxes.list ? boxes.list->offsets[piece.box]
+                         : static_cast<std::int64_t>(piece.box * boxes.output_bytes);
   for (std::size_t axis = 0; axis < rank; ++axis) {
-    const std::int64_t box_start =
-        boxes.starts[piece.box * rank + axis] - (axis ? 0 : array.first_rows[piece.part]);
+    Line line(boxes, piece.box, axis);
+    if (axis == 0) line.first -= array.first_rows[piece.part];
     const std::int64_t chunk_start = position[axis] * layout.chunk_shape[axis];
     const std::int64_t chunk_end =
         std::min(chunk_start + layout.chunk_shape[axis], layout.shape[axis]);
-    const std::int64_t low = std::max(box_start, chunk_start);
-    counts[axis] = std::min(box_start + boxes.shape[axis], chunk_end) - low;
+    const std::int64_t skipped = line.count_below(chunk_start);
+    counts[axis] = line.count_below(chunk_end) - skipped;
+    from_strides[axis] = layout.strides[axis] * (counts[axis] > 1 ? line.step : 1);
+    to_strides[axis] = boxes.output_strides[axis] * (line.is_backward ? -1 : 1);
     is_whole_chunk &= counts[axis] == chunk_end - chunk_start;
-    from_offset += (low - chunk_start) * layout.strides[axis];
-    to_offset += (low - box_start) * boxes.output_strides[axis];
-    first_channel = low - box_start;
+    from_offset += (line.first + skipped * line.step - chunk_start) * layout.strides[axis];
+    to_offset += skipped * to_strides[axis];
+    first_channel = skipped;
   }
 }
 
@@ -128,13 +180,13 @@ BoxReader::BoxReader(std::shared_ptr<JoinedArray> array, std::vector<std::int64_
                      const Converter* fused, bool overlap)
     : array_(std::move(array)), shape_(std::move(shape)), overlap_(overlap) {
   if (shape_.size() != array_->shape().size()) throw std::invalid_argument("wrong number of axes");
-  Element element = array_->parts[0]->layout().element;
-  element.swap_bytes = 0;
+  if (fused && array_->converts()) throw std::invalid_argument("one conversion too many");
+  const Element element = array_->element();
   const Conversion conversion =
       fused ? fused->conversion() : Conversion{element, {}, {}, {}, false};
   converters_.emplace_back(element, conversion, shape_);
   for (const auto& part : array_->parts) {
-    if (part->layout().element.swap_bytes == 0) continue;
+    if (part->layout().element.swap_bytes == 0 || part->converter()) continue;
     converters_.emplace_back(part->layout().element, conversion, shape_);
     break;
   }
@@ -178,7 +230,8 @@ void BoxReader::read(const std::int64_t* starts, std::size_t count, std::byte* o
     wanted.output_strides[0] = static_cast<std::int64_t>(output_bytes());
   }
   gather(*this, wanted, counters, cancelled);
-  counters.bytes_delivered += count * converters_[0].input_bytes();
+  counters.bytes_delivered += count * converters_[0].input_bytes() / array_->element().size_bytes *
+                              array_->stored_element_bytes();
 }
 
 std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
@@ -195,10 +248,17 @@ std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
   Lookup lookup;
   const auto pieces = cut_into_pieces(*array_, wanted);
   look_up_files(*array_, pieces);
+  std::map<std::uint32_t, std::pair<std::vector<std::int64_t>, std::vector<std::size_t>>> sparse;
   for (const Piece piece : pieces) {
     const auto& map = array_->parts[piece.part];
-    if (map->is_read_in_place()) continue;
+    if (map->is_read_in_place() && !map->sparse()) continue;
     const Placement placement(*array_, wanted, piece);
+    for (std::int64_t i = 0; map->sparse() && i < placement.counts[0]; ++i) {
+      auto& [rows, boxes] = sparse[piece.part];
+      if (!rows.empty() && rows.back() == placement.row(map->layout(), i)) continue;
+      rows.push_back(placement.row(map->layout(), i));
+      boxes.push_back(piece.box);
+    }
     if (!is_cached(*map, placement)) continue;
     const auto [known, is_new] = positions.try_emplace({piece.part, piece.chunk}, kNotCached);
     if (is_new) {
@@ -211,6 +271,11 @@ std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
     }
     if (known->second != kNotCached) {
       chunks[known->second].second.uses += static_cast<std::uint32_t>(placement.counts[0]);
+    }
+  }
+  for (const auto& [part, rows_and_boxes] : sparse) {
+    for (auto& [i, chunk] : array_->sparse(part)->upcoming(rows_and_boxes.first, counters)) {
+      chunks.emplace_back(rows_and_boxes.second[i], std::move(chunk));
     }
   }
   return chunks;

@@ -10,6 +10,8 @@
 
 namespace fastloader::read {
 
+class SparseRows;
+
 // Chunk maps joined along axis 0, with their cache.
 class JoinedArray {
  public:
@@ -19,6 +21,11 @@ class JoinedArray {
 
   const std::vector<std::int64_t>& shape() const { return shape_; }
   std::size_t part_of(std::int64_t row) const;
+  Element element() const { return element_; }  // As it is delivered.
+  std::size_t stored_element_bytes() const { return parts[0]->layout().element.size_bytes; }
+  bool converts() const { return converts_; }  // Whether a part has a converter of its own.
+  // Not null for a part that is sparse.
+  const SparseRows* sparse(std::size_t part) const { return sparse_[part].get(); }
 
   const std::vector<std::shared_ptr<ChunkMap>> parts;
   const std::shared_ptr<ChunkCache> cache;  // May be null if all parts are in memory.
@@ -31,7 +38,12 @@ class JoinedArray {
 
  private:
   std::vector<std::int64_t> shape_;
+  Element element_;
+  bool converts_ = false;
+  std::vector<std::shared_ptr<const SparseRows>> sparse_;
 };
+
+struct BoxList;
 
 // Boxes that lie inside the array. Box i goes to `output + i * output_bytes`.
 struct Boxes {
@@ -40,6 +52,17 @@ struct Boxes {
   std::vector<std::int64_t> shape, output_strides;
   std::size_t output_bytes;
   std::byte* output;
+  const BoxList* list = nullptr;  // If not null, it says how large each is and where it goes.
+};
+
+// Boxes that differ. The first three have a row for each box, with a number for each axis.
+struct BoxList {
+  // A box takes `count` elements from its start upward, `abs(step)` apart. With a negative step
+  // they are written backward.
+  std::vector<std::int64_t> starts, counts, steps;
+  std::vector<std::int64_t> offsets;  // In the output, of the element at the start.
+
+  Boxes boxes(std::vector<std::int64_t> output_strides, std::byte* output) const;
 };
 
 // The part of one box that is in one chunk.
@@ -58,14 +81,19 @@ void look_up_files(const JoinedArray& array, const std::vector<Piece>& pieces);
 struct Placement {
   Placement(const JoinedArray& array, const Boxes& boxes, Piece piece);
 
-  Extents counts;
+  Extents counts, from_strides, to_strides;
   std::int64_t from_offset, to_offset, first_channel = 0;
   bool is_whole_chunk = true;
+
+  // Of a sparse part, whose one chunk is the dense matrix: the row that holds its row `i`.
+  std::int64_t row(const Layout& layout, std::int64_t i) const {
+    return (from_offset + i * from_strides[0]) / layout.strides[0];
+  }
 };
 
 class BoxReader {
  public:
-  // What `fused` does, if it is not null, is done in the gather.
+  // What `fused` does, if it is not null, is done in the gather. Not if the array converts.
   // With `overlap`, neighbouring boxes share elements, so every chunk is worth caching.
   BoxReader(std::shared_ptr<JoinedArray> array, std::vector<std::int64_t> shape,
             const Converter* fused, bool overlap);
@@ -74,6 +102,7 @@ class BoxReader {
   const std::vector<std::int64_t>& shape() const { return shape_; }
   std::size_t output_bytes() const { return converters_[0].output_bytes(); }
   const Converter& converter(const ChunkMap& map) const {
+    if (const Converter* own = map.converter()) return *own;
     return converters_[map.layout().element.swap_bytes != 0];
   }
   bool is_cached(const ChunkMap& map, const Placement& placement) const;
@@ -86,6 +115,8 @@ class BoxReader {
   std::vector<std::pair<std::size_t, Upcoming>> upcoming(
       const std::int64_t* starts, std::size_t count,
       const std::shared_ptr<Counters>& counters) const;
+  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
+      const Boxes& boxes, const std::shared_ptr<Counters>& counters) const;
 
   // Decodes up to `depth` rows of chunks beyond the box at `start` in the background.
   void guess_after(const std::int64_t* start, int depth,
@@ -95,8 +126,6 @@ class BoxReader {
 
  private:
   Boxes boxes(const std::int64_t* starts, std::size_t count, std::byte* output) const;
-  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
-      const Boxes& boxes, const std::shared_ptr<Counters>& counters) const;
 
   std::shared_ptr<JoinedArray> array_;
   std::vector<std::int64_t> shape_;

@@ -221,6 +221,11 @@ ChunkMap::ChunkMap(Layout layout, std::shared_ptr<Storage> storage, LibraryReade
   chunk_bytes_ += checked_product(1, layout_.header_bytes);
 }
 
+ChunkMap::ChunkMap(const ChunkMap& whole, Layout layout) : ChunkMap(whole) {
+  layout_ = std::move(layout);
+  grid_.resize(layout_.shape.size(), 1);
+}
+
 void ChunkMap::coordinates(std::uint64_t chunk, std::int64_t* into) const {
   for (std::size_t axis = grid_.size() - 1; axis > 0; --axis) {
     const auto count = static_cast<std::uint64_t>(grid_[axis]);

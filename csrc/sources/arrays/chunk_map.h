@@ -54,6 +54,15 @@ struct Lookup {
 // Writes the chunk with this number, in C order, by way of the format's Python library.
 using LibraryReader = std::function<void(std::uint64_t chunk, std::byte* into)>;
 
+class ChunkMap;
+
+// A CSR matrix. Row i has the entries from `starts[i]` to `starts[i + 1]`.
+struct SparseParts {
+  std::shared_ptr<ChunkMap> values, columns;
+  const std::int64_t* starts;
+  std::shared_ptr<void> owner;
+};
+
 // Immutable. Chunks are numbered in C order over the grid.
 class ChunkMap {
  public:
@@ -71,6 +80,9 @@ class ChunkMap {
   bool is_read_in_place() const { return in_place_; }
   // Not null for an array that is in memory, as one chunk.
   virtual const std::byte* memory() const { return nullptr; }
+  // Not null if its elements are not those of the layout, but made from them.
+  virtual const Converter* converter() const { return nullptr; }
+  virtual const SparseParts* sparse() const { return nullptr; }
 
   // The file that begin() asks about, and the one that identify() does. Either may be empty.
   virtual std::string main_file() const { return {}; }
@@ -86,6 +98,9 @@ class ChunkMap {
   void coordinates(std::uint64_t chunk, std::int64_t* into) const;
 
  protected:
+  // The same chunks, with other elements in them.
+  ChunkMap(const ChunkMap& whole, Layout layout);
+
   // Wraps `version` in a Lookup if `name` still has it.
   Lookup expect_version(const std::string& name, Version version) const;
   void check_stored_size(const Stored& stored) const;

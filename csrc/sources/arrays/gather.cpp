@@ -4,6 +4,7 @@
 
 #include "sources/arrays/array_chunk.h"
 #include "sources/arrays/box_reader.h"
+#include "sources/arrays/sparse_rows.h"
 
 namespace fastloader::read {
 namespace {
@@ -26,7 +27,8 @@ struct Need : ArrayChunk {
 // A piece of an uncompressed chunk, or a part of one, that waits for its bytes.
 struct Fragment {
   const ChunkMap* map;
-  std::size_t range, first_count;
+  std::size_t range;
+  std::size_t first_number;  // Of its counts, and then both its strides.
   std::int64_t to_offset, first_channel;
 };
 
@@ -72,6 +74,7 @@ class Gather {
   void visit(Need& need) {
     const ChunkMap& map = *need.map;
     if (map.memory()) return void(copy_pieces(need, map.memory()));
+    if (map.sparse()) return read_sparse(need);
     need.identify(lookup_, counters_);
     if (need.stored.kind == Kind::kUnwritten) return fill_pieces(need);
     if (map.is_read_in_place() && need.stored.kind != Kind::kFromLibrary) {
@@ -80,7 +83,7 @@ class Gather {
     const Placement at(array_, boxes_, *need.first);
     if (!reader_.is_cached(map, at)) {
       const bool is_direct =
-          need.end == need.first + 1 && direct_bytes(map, at.counts) == map.chunk_bytes();
+          need.end == need.first + 1 && direct_bytes(map, at) == map.chunk_bytes();
       loader_.add({&need, false, is_direct ? boxes_.output + at.to_offset : nullptr});
     } else if (!loader_.use_if_ready(need)) {
       loader_.add({&need, true});
@@ -88,9 +91,15 @@ class Gather {
   }
 
   void copy_piece(const ChunkMap& map, const std::int64_t* counts, const std::byte* from,
-                  const std::int64_t* strides, std::int64_t to_offset, std::int64_t channel) const {
-    reader_.converter(map).copy({rank_, counts, from, strides, boxes_.output + to_offset,
-                                 boxes_.output_strides.data(), channel});
+                  const std::int64_t* from_strides, std::int64_t to_offset,
+                  const std::int64_t* to_strides, std::int64_t channel) const {
+    reader_.converter(map).copy(
+        {rank_, counts, from, from_strides, boxes_.output + to_offset, to_strides, channel});
+  }
+
+  void copy_piece(const ChunkMap& map, const Placement& at, const std::byte* from) const {
+    copy_piece(map, at.counts.data(), from, at.from_strides.data(), at.to_offset,
+               at.to_strides.data(), at.first_channel);
   }
 
   // Returns the number of rows, in which uses are counted.
@@ -99,32 +108,61 @@ class Gather {
     std::uint32_t rows = 0;
     for (const Piece* piece = need.first; piece < need.end; ++piece) {
       const Placement at(array_, boxes_, *piece);
-      copy_piece(map, at.counts.data(), decoded + at.from_offset, map.layout().strides.data(),
-                 at.to_offset, at.first_channel);
+      copy_piece(map, at, decoded + at.from_offset);
       rows += static_cast<std::uint32_t>(at.counts[0]);
     }
     return rows;
   }
 
   void fill_pieces(const Need& need) const {
-    static constexpr Extents kNoStrides{};
     const ChunkMap& map = *need.map;
     const auto* fill = reinterpret_cast<const std::byte*>(map.layout().fill.data());
     for (const Piece* piece = need.first; piece < need.end; ++piece) {
-      const Placement at(array_, boxes_, *piece);
-      copy_piece(map, at.counts.data(), fill, kNoStrides.data(), at.to_offset, at.first_channel);
+      Placement at(array_, boxes_, *piece);
+      std::fill_n(at.from_strides.begin(), rank_, 0);
+      copy_piece(map, at, fill);
     }
   }
 
+  // Each row is made dense once, for all the pieces that have some of it.
+  void read_sparse(Need& need) {
+    const Layout& layout = need.map->layout();
+    need.identify(lookup_, counters_);
+    struct Use {
+      std::int64_t row, row_of_piece;
+      Piece piece;
+    };
+    std::vector<Use> uses;
+    for (const Piece* piece = need.first; piece < need.end; ++piece) {
+      const Placement at(array_, boxes_, *piece);
+      for (std::int64_t i = 0; i < at.counts[0]; ++i)
+        uses.push_back({at.row(layout, i), i, *piece});
+    }
+    std::sort(uses.begin(), uses.end(), [](const Use& a, const Use& b) { return a.row < b.row; });
+    std::vector<std::int64_t> rows;
+    for (const Use& use : uses) {
+      if (rows.empty() || rows.back() != use.row) rows.push_back(use.row);
+    }
+    auto use = uses.begin();
+    const auto copy_row = [&](std::size_t i, const std::byte* dense) {
+      for (; use != uses.end() && use->row == rows[i]; ++use) {
+        Placement at(array_, boxes_, use->piece);
+        at.counts[0] = 1;
+        at.to_offset += use->row_of_piece * at.to_strides[0];
+        copy_piece(*need.map, at, dense + at.from_offset % layout.strides[0]);
+      }
+    };
+    array_.sparse(need.first->part)->read(rows, counters_, cancelled_, copy_row);
+  }
+
   // The size of a piece that is one run of bytes, and the same run in the output. Otherwise 0.
-  std::size_t direct_bytes(const ChunkMap& map, const Extents& counts) const {
+  std::size_t direct_bytes(const ChunkMap& map, const Placement& at) const {
     if (!reader_.converter(map).keeps_elements()) return 0;
     auto size_bytes = static_cast<std::int64_t>(map.layout().element.size_bytes);
     for (int axis = rank_ - 1; axis >= 0; --axis) {
-      if (counts[axis] == 1) continue;
-      if (map.layout().strides[axis] != size_bytes) return 0;
-      if (boxes_.output_strides[axis] != size_bytes) return 0;
-      size_bytes *= counts[axis];
+      if (at.counts[axis] == 1) continue;
+      if (at.from_strides[axis] != size_bytes || at.to_strides[axis] != size_bytes) return 0;
+      size_bytes *= at.counts[axis];
     }
     return static_cast<std::size_t>(size_bytes);
   }
@@ -147,10 +185,10 @@ class Gather {
   void split(const ArrayChunk& chunk, Placement at) {
     if (is_set(cancelled_)) return;
     const ChunkMap& map = *chunk.map;
-    const auto& strides = map.layout().strides;
+    const auto& strides = at.from_strides;
     const std::uint64_t offset = chunk.stored.offset + at.from_offset;
     const std::int64_t gap_bytes = map.is_slow() ? kSlowGapBytes : kLocalGapBytes;
-    const auto direct = static_cast<std::int64_t>(direct_bytes(map, at.counts));
+    const auto direct = static_cast<std::int64_t>(direct_bytes(map, at));
     if (direct >= gap_bytes) {
       reads_.add(chunk.file(), offset, direct, boxes_.output + at.to_offset, &chunk);
       // Local reads end in rounds too, so that a cancelled batch stops between them.
@@ -172,22 +210,25 @@ class Gather {
     }
     if (outer < 0 || step >= at.counts[outer]) {
       fragments_.push_back({&map, reads_.add(chunk.file(), offset, span, nullptr, &chunk),
-                            fragment_counts_.size(), at.to_offset, at.first_channel});
-      fragment_counts_.insert(fragment_counts_.end(), at.counts.begin(), at.counts.begin() + rank_);
+                            fragment_numbers_.size(), at.to_offset, at.first_channel});
+      for (const Extents* numbers : {&at.counts, &at.from_strides, &at.to_strides}) {
+        fragment_numbers_.insert(fragment_numbers_.end(), numbers->begin(),
+                                 numbers->begin() + rank_);
+      }
       return count_fragment(map, span);
     }
     for (std::int64_t left = at.counts[outer]; left > 0; left -= step) {
       at.counts[outer] = std::min(step, left);
       split(chunk, at);
       at.from_offset += step * strides[outer];
-      at.to_offset += step * boxes_.output_strides[outer];
+      at.to_offset += step * at.to_strides[outer];
       if (outer == rank_ - 1) at.first_channel += step;
     }
   }
 
   bool has_gap_inside(const Placement& at, const ChunkMap& map, int outer,
                       std::int64_t gap_bytes) const {
-    const auto& strides = map.layout().strides;
+    const auto& strides = at.from_strides;
     for (int axis = 0; axis < rank_; ++axis) {
       if (axis == outer || at.counts[axis] == 1) continue;
       auto inner_span = static_cast<std::int64_t>(map.layout().element.size_bytes);
@@ -211,14 +252,14 @@ class Gather {
     if (std::exchange(chunks_in_round_, 0) == 0 && fragment_bytes_ == 0) return;
     reads_.then([this] {
       for (const Fragment& fragment : fragments_) {
-        copy_piece(*fragment.map, &fragment_counts_[fragment.first_count],
-                   reads_.bytes(fragment.range).data, fragment.map->layout().strides.data(),
-                   fragment.to_offset, fragment.first_channel);
+        const std::int64_t* numbers = &fragment_numbers_[fragment.first_number];
+        copy_piece(*fragment.map, numbers, reads_.bytes(fragment.range).data, numbers + rank_,
+                   fragment.to_offset, numbers + 2 * rank_, fragment.first_channel);
       }
     });
     reads_.flush();
     fragments_.clear();
-    fragment_counts_.clear();
+    fragment_numbers_.clear();
     fragment_bytes_ = 0;
   }
 
@@ -234,7 +275,7 @@ class Gather {
   ReadBatch reads_;
   ChunkLoader loader_;
   std::vector<Fragment> fragments_;
-  std::vector<std::int64_t> fragment_counts_;
+  std::vector<std::int64_t> fragment_numbers_;
   std::size_t fragment_bytes_ = 0, chunks_in_round_ = 0;
 };
 

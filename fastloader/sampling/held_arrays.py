@@ -1,0 +1,115 @@
+"""The arrays that a user's own dataset holds, and which of their chunks its samples share."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fastloader.formats import foreign
+from fastloader.formats.part import Part
+from fastloader.readers import Reader
+from fastloader.sampling.chunking import Chunking, chunking_of, need_in_order
+from fastloader.sampling.timeline import Timeline
+from fastloader.sampling.tracks import Track
+from fastloader.storage.cache import default_bytes
+
+_FEW_MEMBERS = 64
+
+
+def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int | None:
+    """How many rows after row i sample i is taken to read. None if the lengths are unrelated."""
+    if not length <= rows < 2 * length:
+        return None
+    # So many that they cannot be one sample's: the dataset is a split, at an unknown offset.
+    return rows - length if (rows - length) * row_bytes <= budget_bytes // 8 else 1
+
+
+class LibraryArray(Reader):
+    """One of h5py, zarr or xarray. A shortcut reads it, into the default cache."""
+
+    def __init__(self, parts: Sequence[Part], budget_bytes: int) -> None:
+        self._parts, self._budget_bytes = parts, budget_bytes
+
+    def _chunking_under(self, length: int) -> Chunking | bool:
+        first = self._parts[0]
+        rows, row_bytes = sum(p.shape[0] for p in self._parts), math.prod(first.shape[1:])
+        row_bytes *= first.dtype.itemsize
+        if (reach := rows_read_by(length, rows, row_bytes, self._budget_bytes)) is None:
+            return False
+        chunking = chunking_of(
+            [Track.through_all(self._parts, reach)],
+            Timeline.within(np.array([length]), 0, 0),
+            budget_bytes=self._budget_bytes,
+            sample_bytes=row_bytes,
+            cache=LibraryArray,
+        )
+        return chunking._replace(is_foreseen=False) if chunking else True
+
+
+def _values_of(dataset: Any) -> Iterator[Any]:
+    for value in list(getattr(dataset, "__dict__", {}).values()):
+        is_few = type(value) in (list, tuple, dict) and len(value) <= _FEW_MEMBERS
+        yield from (value.values() if type(value) is dict else value) if is_few else [value]
+
+
+def _is(value: Any, library: str, *kinds: str) -> bool:
+    module = sys.modules.get(library)
+    return any(issubclass(type(value), getattr(module, kind, ())) for kind in kinds)
+
+
+def _library_parts(value: Any, depth: int) -> Iterator[list[Part]]:
+    if _is(value, "h5py", "Dataset") or _is(value, "zarr", "Array"):
+        is_decoded = not _is(value, "h5py", "Dataset") or value.id.get_create_plist().get_nfilters()
+        if value.shape and all(value.shape):
+            chunks = value.chunks if is_decoded else None
+            yield [foreign.ForeignPart(value, label="", chunks=chunks, obstacle="")]
+    elif _is(value, "xarray", "DataArray", "Variable"):
+        if value.ndim and value.size:
+            yield foreign.from_xarray(value, None)
+    elif _is(value, "xarray", "Dataset") and depth:
+        for variable in list(value.data_vars.values())[:_FEW_MEMBERS]:
+            yield from _library_parts(variable, 0)
+    elif (_is(value, "h5py", "Group") or _is(value, "zarr", "Group")) and depth:
+        names = list(value.keys()) if len(value) <= _FEW_MEMBERS else []
+        for name in names:
+            yield from _library_parts(value.get(name), depth - 1)
+
+
+def library_arrays(dataset: Any, depth: int = 2) -> list[LibraryArray]:
+    """`depth` is how far into groups it looks."""
+    found: list[list[Part]] = []
+    for value in _values_of(dataset):
+        # A closed file, say. That is for the dataset's own reads to report.
+        with suppress(OSError, ValueError, KeyError, RuntimeError, TypeError, NotImplementedError):
+            found += _library_parts(value, depth)
+    budget_bytes = default_bytes(sum(map(need_in_order, found)))
+    return [LibraryArray(parts, budget_bytes) for parts in found]
+
+
+def chunkings_of(dataset: Any, with_libraries: bool = True) -> dict[Reader, Chunking] | None:
+    """Sample i of a user's own class is taken to be at row i of the arrays of about its length.
+
+    None if nothing is known of how it is stored.
+    """
+    if isinstance(dataset, Reader):
+        return {dataset: chunking} if (chunking := dataset._chunking()) else {}
+    readers = [value for value in _values_of(dataset) if issubclass(type(value), Reader)]
+    readers += library_arrays(dataset) if with_libraries else []
+    found = {reader: reader._chunking_under(len(dataset)) for reader in readers}
+    if not any(found.values()):
+        return None
+    return {
+        reader: chunking for reader, chunking in found.items() if isinstance(chunking, Chunking)
+    }
+
+
+def chunkings_of_version_1(dataset: Any) -> dict[Reader, Chunking]:
+    """As the first release found them. Its checkpoints are positions in the order of these."""
+    held = [dataset] if isinstance(dataset, Reader) else getattr(dataset, "__dict__", {}).values()
+    found: Any = ((each, each._chunking()) for each in held if issubclass(type(each), Reader))
+    return {reader: c for reader, c in found if c and len(reader) == len(dataset)}

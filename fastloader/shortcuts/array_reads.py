@@ -1,0 +1,214 @@
+"""What the shortcuts for h5py and zarr share: a library's selection, read by the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.formats.part import Part, Shape, native_order, tiled
+from fastloader.sampling.chunking import need_in_order
+from fastloader.sampling.shuffle_cost import WASTEFUL, CostlyReads
+from fastloader.shortcuts.base import Plan, Witness
+from fastloader.storage.cache import Cache, default_cache
+from fastloader.storage.counters import SharedCounters
+
+ERRORS = (OSError, ValueError, KeyError, RuntimeError, TypeError, OverflowError, IndexError)
+REMEMBERED = 4096  # Arrays, in each worker.
+
+_INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
+_BOUNDS = _INTEGERS | {type(None)}
+_READS_BETWEEN_LOOKS = 16
+_SMALL_CHUNK_BYTES = 32 << 10
+
+
+class Rules(NamedTuple):
+    """Which keys one method of a library takes. Each list picks on its own axis."""
+
+    name: str
+    most_lists: int = 0
+    needs_rising_lists: bool = False
+    takes_list_beside_ellipsis: bool = True
+
+
+def _positions(entry: Any, length: int, rules: Rules) -> np.ndarray | None:
+    if type(entry) is list:
+        entry = np.array(entry) if {*map(type, entry)} <= _INTEGERS else None
+    if entry is None or entry.ndim != 1 or not entry.size or entry.dtype.kind not in "iu":
+        return None
+    if entry.min() < 0 or entry.max() >= length:
+        return None
+    positions = np.array(entry, np.int64)
+    return None if rules.needs_rising_lists and (np.diff(positions) < 1).any() else positions
+
+
+def parse(key: tuple[Any, ...], shape: Shape, rules: Rules) -> tuple[list[Any], list[int]] | None:
+    """What it picks on the first axes, and the result's shape. None for what is odd, or empty."""
+    picks: list[Any] = []
+    extents: list[int] = []
+    lists = ellipses = 0
+    for entry in key:
+        kind = type(entry)
+        if entry is Ellipsis:
+            ellipses += 1
+            whole = shape[len(picks) : len(picks) + max(0, len(shape) + 1 - len(key))]
+            picks += map(range, whole)
+            extents += whole
+            continue
+        if len(picks) == len(shape):
+            return None
+        length = shape[len(picks)]
+        if kind in _INTEGERS:
+            if not -length <= (index := int(entry)) < length:
+                return None
+            picks.append(range(index % length, index % length + 1))
+            continue
+        picked: Any = None
+        if kind is slice and {type(entry.start), type(entry.stop), type(entry.step)} <= _BOUNDS:
+            picked = range(length)[entry] if entry.step is None or entry.step > 0 else None
+        elif kind is list or kind is np.ndarray:
+            lists += 1
+            picked = _positions(entry, length, rules)
+        if picked is None or not len(picked):
+            return None
+        picks.append(picked)
+        extents.append(len(picked))
+    most_lists = rules.most_lists if rules.takes_list_beside_ellipsis or not ellipses else 0
+    if ellipses > 1 or lists > most_lists:
+        return None
+    return picks, [*extents, *shape[len(picks) :]]
+
+
+class SharedReads:
+    """One loader's: what its workers have in common."""
+
+    def __init__(self) -> None:
+        self.cache = default_cache(self, 0)
+        self.counters = SharedCounters()
+        # By what has been compared with the library in this worker: whether it gave a scalar.
+        self.checked: dict[Hashable, bool] = {}
+
+
+class ReadsPlan(Plan):
+    def __init__(self, shared: SharedReads) -> None:
+        self.shared, self.counters = shared, shared.counters
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.shared is other.shared
+
+
+class Selector:
+    """Reads one array, as `dtype`, whose byte order is the one that its library gives."""
+
+    def __init__(
+        self,
+        part: Part,
+        chunks: _core.ChunkMap,
+        dtype: np.dtype,
+        cache: Cache,
+        counters: _core.Counters,
+    ) -> None:
+        # A chunk that one read uses up may be wanted again, by a window or in the next epoch.
+        fits = math.prod(part.shape) * part.dtype.itemsize <= cache.memory
+        keeps_all = fits or part.chunk_bytes > _SMALL_CHUNK_BYTES
+        array = _core.JoinedArray([chunks], cache._core, keeps_all)
+        self._read = tiled(array, part.shape, part.dtype).read
+        self._counters = counters
+        self._shape, self._dtype, self._delivered = part.shape, dtype, native_order(dtype)
+        self.layout = part.format, part.dtype, part.chunks, part.codecs, len(part.shape)
+
+    def read(self, key: tuple[Any, ...], rules: Rules) -> np.ndarray | None:
+        if (parsed := parse(key, self._shape, rules)) is None:
+            return None
+        values = np.empty(parsed[1], self._delivered)
+        self._read(parsed[0], values, self._counters)
+        return values.astype(self._dtype, copy=False)
+
+
+def _are_same(values: Any, wanted: Any) -> bool:
+    if type(values) is not type(wanted):
+        return False
+    forms = [(each.dtype, each.shape, each.tobytes()) for each in (values, wanted)]
+    return forms[0] == forms[1]
+
+
+def agrees(part: Part, keys: list[Any], rules: Rules, by_library: Callable[[Any], Any]) -> bool:
+    selector = Selector(part, part.chunk_map(), part.dtype, Cache(0), _core.Counters.private())
+    return all(_are_same(selector.read(key, rules), by_library(key)) for key in keys)
+
+
+class Server:
+    """One worker's, for one pass."""
+
+    def __init__(self, shared: SharedReads, witness: Witness) -> None:
+        self._shared, self._witness = shared, witness
+        self._needs: dict[str, int] = {}
+        self._reads_to_look = _READS_BETWEEN_LOOKS
+        self._when_full: dict[str, int] | None = None
+
+    def selector(self, part: Part, chunks: _core.ChunkMap, name: str, dtype: np.dtype) -> Selector:
+        """Arrays of one name, in several groups or files, are taken to be read one at a time."""
+        if (need_bytes := need_in_order([part])) > self._needs.get(name, 0):
+            self._needs[name] = need_bytes
+            self._shared.cache._core.grow_budget(min(sum(self._needs.values()), 1 << 62))
+        return Selector(part, chunks, dtype, self._shared.cache, self._shared.counters.core)
+
+    def read(
+        self, selector: Selector, key: Any, rules: Rules, by_library: Callable[[], Any]
+    ) -> Any:
+        """None if the library must do it. The first read of each kind is made both ways."""
+        key = key if type(key) is tuple else (key,)
+        if (values := selector.read(key, rules)) is None:
+            self._witness.gave_way("a selection is not made of integers, slices and a sorted list")
+            return None
+        # Whether one element is a scalar depends on the method, the key's types and the version.
+        kind = selector.layout, rules.name, values.ndim > 0 or (*map(type, key),)
+        if (is_scalar := self._shared.checked.get(kind)) is None:
+            wanted = by_library()
+            is_scalar = isinstance(wanted, np.generic)
+            if not _are_same(values[()] if is_scalar else values, wanted):
+                self._witness.differed("on your data")
+                return wanted
+            self._shared.checked[kind] = is_scalar
+        self._witness.used()
+        self._reads_to_look -= 1
+        if not self._reads_to_look:
+            self._look_for_waste()
+        return values[()] if is_scalar else values
+
+    def _look_for_waste(self) -> None:
+        """Only from when the cache is full, since filling it always takes more than is used."""
+        self._reads_to_look = _READS_BETWEEN_LOOKS
+        now, budget_bytes = self._shared.counters.totals(), self._shared.cache.memory
+        if self._when_full is None:
+            self._when_full = now if now["bytes_decoded"] > budget_bytes else None
+            return
+        decoded, delivered = (
+            now[name] - self._when_full[name] for name in ("bytes_decoded", "bytes_delivered")
+        )
+        if decoded > budget_bytes / 2:
+            self._reads_to_look = -1
+            if decoded >= WASTEFUL * delivered:
+                self._witness.say(CostlyReads(decoded / max(1, delivered), budget_bytes))
+
+
+@contextlib.contextmanager
+def replacing(kind: type, methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    originals = {name: vars(kind)[name] for name in methods}
+    try:
+        for name, method in methods.items():
+            setattr(kind, name, method)
+        yield
+    finally:
+        for name, method in originals.items():
+            setattr(kind, name, method)
+
+
+def unpatched(kind: type, name: str) -> Callable[..., Any]:
+    """The library's own method, also while ours stands in its place."""
+    method = getattr(kind, name)
+    return method.__wrapped__ if method.__globals__["__package__"] == __package__ else method

@@ -1,0 +1,114 @@
+"""Describes the datasets of a user's open h5py files, so that the engine can read them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import h5py
+
+from fastloader import _core
+from fastloader.formats.hdf5 import Hdf5Part
+from fastloader.formats.hdf5_file import descriptor_of, uses_other_files
+from fastloader.formats.hdf5_index import QUICK_CHUNKS
+from fastloader.formats.hdf5_listing import PositionalFile
+from fastloader.shortcuts.array_reads import ERRORS
+from fastloader.storage.stores import LocalStore
+
+LISTED_MEMBERS = 32  # Of a group that the dataset holds. Workers find any others themselves.
+
+
+class Key(NamedTuple):
+    """The same for every handle on one dataset, in every process."""
+
+    version: int  # Of its file.
+    address: tuple[int, int]
+
+
+def file_version(member: Any) -> int | None:
+    """Of the file that is open, if that is plain and read-only."""
+    descriptor = descriptor_of(member)
+    return None if descriptor is None else _core.version_of_descriptor(descriptor)
+
+
+def key_of(dataset: Any) -> Key | None:
+    version = file_version(dataset)
+    return None if version is None else Key(version, h5py.h5g.get_objinfo(dataset.id).objno)
+
+
+def _is_unchanged(dataset: Any, fresh: Any, opened: Any) -> bool:
+    addresses = {h5py.h5g.get_objinfo(each.id).objno for each in (fresh, dataset)}
+    return (
+        not uses_other_files(fresh)
+        and fresh.id.fileno == opened.id.fileno
+        and len(addresses) == 1
+        and all(getattr(fresh, n) == getattr(dataset, n) for n in ("shape", "dtype", "chunks"))
+    )
+
+
+def _with_whole_records(part: Hdf5Part) -> Hdf5Part:
+    """Native if they are nothing but numbers. What h5py leaves in gaps is not defined."""
+    names = part.dtype.names or ()
+    is_full = sum(part.dtype[name].itemsize for name in names) == part.dtype.itemsize
+    return part.for_field(names[0]) if is_full and part.storage.native_fields == {*names} else part
+
+
+def describe(dataset: Any, key: Key) -> Hdf5Part | str:
+    """From the file as it is now: the user's handle may have cached metadata of an older one.
+
+    Returns what stands in the way, if anything does.
+    """
+    try:
+        descriptor, store = descriptor_of(dataset), LocalStore()
+        if uses_other_files(dataset):
+            return "its values are in other files"
+        if descriptor is None or dataset.name is None or not dataset.shape or not dataset.size:
+            return "it is a scalar, is empty, or has no name"
+        # By its path, as the descriptor may be closed after each sample.
+        path = os.path.join(os.getcwd(), dataset.file.filename)
+        if store.version(path) != key.version:
+            return "its file has changed, or is no longer at its path"
+        file: Any = PositionalFile(descriptor)
+        with h5py.File(file, "r") as opened:
+            fresh = opened[dataset.name]
+            if not _is_unchanged(dataset, fresh, opened):
+                return "its file has changed since it was opened"
+            if fresh.dtype.metadata:
+                return "its elements are not plain numbers"
+            part = Hdf5Part(fresh, store, path, key.version, by_path=False, is_variable=False)
+            part = _with_whole_records(part)
+            if part.values is not None:
+                return "it is stored in its header"
+            part.check_limits()
+            part.build_index(fresh, file)
+    except ERRORS as error:
+        return f"it cannot be indexed ({error})"
+    return part.obstacle or part
+
+
+def _datasets_in(group: Any, depth: int = 2) -> Iterator[Any]:
+    if len(group) > LISTED_MEMBERS:
+        return
+    for name in group:
+        if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+            continue
+        member = group[name]
+        if isinstance(member, h5py.Dataset):
+            yield member
+        elif isinstance(member, h5py.Group) and depth > 1:
+            yield from _datasets_in(member, depth - 1)
+
+
+def describe_all(handle: Any) -> dict[Key, Hdf5Part]:
+    """A dataset, or the first of those in a file or group."""
+    parts, listed_chunks = {}, 0
+    for dataset in [handle] if isinstance(handle, h5py.Dataset) else _datasets_in(handle):
+        if (key := key_of(dataset)) and isinstance(part := describe(dataset, key), Hdf5Part):
+            parts[key] = part
+            # Of a file's many members, few may be read. A helper's listing costs no time here.
+            listed_chunks += math.prod(part.grid) * part.is_indexed
+            if listed_chunks > QUICK_CHUNKS:
+                break
+    return parts

@@ -1,0 +1,252 @@
+"""Sends the reads of unchanged zarr code, and so of xarray, through the engine, in workers.
+
+While a worker is in a pass, the methods of `zarr.Array` for basic and orthogonal selections are
+ours, for native arrays in a folder. So is the look-up of a member of a read-only group, which zarr
+would read from the disk each time. Anything else, and anything that fails, goes to zarr.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+
+from fastloader.formats import zarr as zarr_format
+from fastloader.formats.part import MAX_AXES, Part
+from fastloader.pool.job import Job
+from fastloader.reachable import reachable
+from fastloader.shortcuts import array_reads
+from fastloader.shortcuts.array_reads import ERRORS, REMEMBERED, Rules, Selector, SharedReads
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.storage.stores import LocalStore
+
+_READS = [
+    Rules("__getitem__", most_lists=1, takes_list_beside_ellipsis=False),
+    Rules("get_basic_selection"),
+    Rules("get_orthogonal_selection", most_lists=MAX_AXES),
+]
+_WRITES = [f"set_{kind}_selection" for kind in "basic orthogonal coordinate mask block".split()]  # noqa: SIM905
+_FILES_OF_A_NODE = (*zarr_format.METADATA_FILES, ".zattrs")
+
+
+def _form(array: Any) -> object:
+    """A user's object keeps the metadata that its store had when it was opened."""
+    fill = array.fill_value
+    filled = np.zeros((), array.dtype) if fill is None else np.array(fill, array.dtype)
+    return array.shape, array.chunks, array.dtype.name, filled.astype(array.dtype.name).tobytes()
+
+
+def _describe(array: Any, folder: str, store: LocalStore) -> Part | str:
+    node = zarr_format.find_node(store, folder)
+    if node is None or not node.is_array:
+        return "it is no longer in its folder"
+    if obstacle := zarr_format.obstacle_of(node):
+        return obstacle
+    part = zarr_format.ZarrPart(node)
+    if not (part.shape and all(part.shape)):
+        return "it is a scalar, or is empty"
+    part.check_limits()
+    fill = np.frombuffer(part.metadata.fill, part.dtype).astype(part.dtype.name).tobytes()
+    if _form(array) != (part.shape, part.chunks, part.dtype.name, fill):
+        return "it has changed since it was opened"
+    return part
+
+
+def _is_set(option: Any) -> bool:
+    """zarr itself passes an empty list for no fields."""
+    return not (option is None or (type(option) is list and not option))
+
+
+class _Known:
+    """One of the user's objects. It is held, so that its id stays its own."""
+
+    def __init__(self, array: Any, selector: Selector | None) -> None:
+        self.array, self.selector = array, selector
+        self.is_fortran = selector is not None and array.order == "F"
+
+
+class _Pass:
+    def __init__(self, shared: SharedReads, witness: Witness) -> None:
+        self._server, self._witness = array_reads.Server(shared, witness), witness
+        self._store = LocalStore()  # Its descriptors close with the pass.
+        self._by_id: dict[int, _Known] = {}
+        self._by_folder: dict[str, tuple[object, Part | str, Selector | None]] = {}
+        self._members: dict[tuple[int, str], tuple[Any, Any, list[tuple[str, int]]]] = {}
+        self._has_written = False
+
+    def _selector(self, array: Any) -> Selector | str:
+        if (folder := zarr_format.folder_of(array)) is None:
+            return f"it is in a {type(array.store).__name__}, or is a view"
+        config = getattr(getattr(array, "_async_array", None), "config", None)
+        if getattr(array, "synchronizer", None) or not getattr(config, "read_missing_chunks", True):
+            return "it has a synchronizer, or refuses missing chunks"
+        if array.dtype.kind not in "biufc":
+            return "its elements are not plain numbers"
+        folder, form = os.path.join(os.getcwd(), folder).rstrip("/"), (array.dtype, _form(array))
+        known = self._by_folder.get(folder)
+        if (
+            not known
+            or known[0] != form
+            or not (isinstance(known[1], str) or known[1].is_current())
+        ):
+            part, selector = _describe(array, folder, self._store), None
+            if isinstance(part, Part) and passes_fixed_cases(_agrees_on_fixed_cases, self._witness):
+                selector = self._server.selector(
+                    part, part.chunk_map(), array.basename, array.dtype
+                )
+            known = self._by_folder[folder] = form, part, selector
+        return known[2] or (known[1] if isinstance(known[1], str) else "its self-check failed")
+
+    def _meet(self, array: Any) -> _Known:
+        for memory in (self._by_id, self._by_folder):
+            if len(memory) > REMEMBERED:
+                memory.clear()
+        self._by_id[id(array)] = _Known(array, None)  # It stays so if anything fails.
+        if isinstance(selector := self._selector(array), str):
+            self._witness.gave_way(f"{array.basename or 'an array'} is left to zarr: {selector}")
+        else:
+            self._by_id[id(array)] = _Known(array, selector)
+        return self._by_id[id(array)]
+
+    def reading(self, rules: Rules) -> Callable[..., Any]:
+        original, witness = getattr(zarr.Array, rules.name), self._witness
+
+        @functools.wraps(original)
+        def read(array: Any, *args: Any, **options: Any) -> Any:
+            if witness.is_off or self._has_written or _checking.is_under_way:
+                return original(array, *args, **options)
+            if (
+                len(args) != 1
+                or type(array) is not zarr.Array
+                or any(map(_is_set, options.values()))
+            ):
+                witness.gave_way("a read is of a subclass, of fields, or into a buffer")
+            else:
+                known = None
+                try:
+                    known = self._by_id.get(id(array)) or self._meet(array)
+                    if known.selector is not None:
+                        by_zarr = functools.partial(_by_zarr, original, array, *args, **options)
+                        values = self._server.read(known.selector, args[0], rules, by_zarr)
+                        if values is not None:
+                            is_turned = known.is_fortran and values.ndim
+                            return np.asfortranarray(values) if is_turned else values
+                except ERRORS as error:
+                    witness.gave_way(f"a read failed with {type(error).__name__}")
+                    if known is not None:  # It changed, or is damaged. zarr decides what is seen.
+                        known.selector = None
+            return original(array, *args, **options)
+
+        return read
+
+    def writing(self, name: str) -> Callable[..., Any]:
+        original = getattr(zarr.Array, name)
+
+        @functools.wraps(original)
+        def write(array: Any, *args: Any, **options: Any) -> Any:
+            # A chunk that is rewritten within one tick of the clock may look unchanged.
+            if zarr_format.folder_of(array) is not None and not _checking.is_under_way:
+                self._has_written = True
+                self._witness.gave_way("the dataset writes to a zarr array")
+            return original(array, *args, **options)
+
+        return write
+
+    def looking_up(self) -> Callable[..., Any]:
+        original, version = zarr.Group.__getitem__, self._store.version
+
+        @functools.wraps(original)
+        def getitem(group: Any, name: Any) -> Any:
+            if type(group) is not zarr.Group or type(name) is not str or self._witness.is_off:
+                return original(group, name)
+            versions = []
+            with contextlib.suppress(*ERRORS):
+                _, member, seen = self._members.get((id(group), name), (None, None, []))
+                if seen and all(version(file) == before for file, before in seen):
+                    return member
+                if group.read_only and name[:1] != "/" and (folder := zarr_format.folder_of(group)):
+                    files = [f"{folder}/{name}/{base}" for base in _FILES_OF_A_NODE]
+                    versions = [(file, version(file)) for file in files]
+            member = original(group, name)
+            if any(found for _, found in versions):
+                if len(self._members) > REMEMBERED:
+                    self._members.clear()
+                is_v3 = versions[0][1] != 0
+                watched = (
+                    [versions[0]] if is_v3 else [v for v in versions[1:3] if v[1]] + versions[3:]
+                )
+                self._members[id(group), name] = group, member, watched
+            return member
+
+        return getitem
+
+
+class _Checking(threading.local):
+    is_under_way = False  # Then zarr's methods, which call each other, are all its own.
+
+
+_checking = _Checking()
+
+
+def _by_zarr(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    before, _checking.is_under_way = _checking.is_under_way, True
+    try:
+        return method(*args, **options)
+    finally:
+        _checking.is_under_way = before
+
+
+def _agrees_on_fixed_cases() -> bool:
+    values = np.arange(60, dtype="f4").reshape(10, 3, 2)
+    keys = [(-1,), (slice(3, 9),), (5, ...), (2, slice(None, None, 2), [1, 0])]
+    with tempfile.TemporaryDirectory() as folder:
+        array = zarr.open_array(folder, mode="w", shape=values.shape, chunks=(4, 3, 2), dtype="f4")
+        _by_zarr(array.__setitem__, slice(8), values[:8])  # The last chunk stays unwritten.
+        part = _describe(array, folder, LocalStore())
+        by_zarr = functools.partial(_by_zarr, array.__getitem__)
+        return isinstance(part, str) or array_reads.agrees(part, keys, _READS[0], by_zarr)
+
+
+class ZarrPlan(array_reads.ReadsPlan):
+    name = "zarr"
+
+    @contextlib.contextmanager
+    def patches(self, witness: Witness) -> Iterator[None]:
+        obstacle = patched_method(zarr.Array, *(rules.name for rules in _READS))
+        if "gpu" in str(zarr.config.get("ndbuffer") if hasattr(zarr, "config") else ""):
+            obstacle = "zarr is set to give arrays on the GPU"
+        with contextlib.ExitStack() as stack:
+            if obstacle:
+                witness.gave_way(obstacle)
+            else:
+                this_pass = _Pass(self.shared, witness)
+                methods = {rules.name: this_pass.reading(rules) for rules in _READS}
+                methods |= {name: this_pass.writing(name) for name in _WRITES}
+                stack.enter_context(array_reads.replacing(zarr.Array, methods))
+                if not patched_method(zarr.Group, "__getitem__"):
+                    look_up = {"__getitem__": this_pass.looking_up()}
+                    stack.enter_context(array_reads.replacing(zarr.Group, look_up))
+            yield
+
+
+class ZarrShortcut(Shortcut):
+    def __init__(self) -> None:
+        self._kinds = zarr.Array, zarr.Group
+        self._holds_arrays: bool | None = None
+        self._shared: SharedReads | None = None
+
+    def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
+        if in_processes:  # Also with no array in sight: a worker may open one by itself.
+            self._shared = self._shared or SharedReads()
+            return ZarrPlan(self._shared)
+        if self._holds_arrays is None:
+            held = reachable({"dataset": job.dataset}, most=200, breadth=8)
+            self._holds_arrays = any(type(found.value) in self._kinds for found in held)
+        return "zarr is patched only in worker processes" if self._holds_arrays else None
