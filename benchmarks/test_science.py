@@ -87,7 +87,7 @@ JOBS = {
         FORECASTS, weather.unchanged, weather.declared, 16, 256, "zarr"
     ),
     "Forecasts, a class over xarray, dask and packed NetCDF files": Job(
-        partial(weather_data, "month-*.nc"), weather.unchanged, weather.declared, 16, 128, "h5py"
+        partial(weather_data, "month-*.nc"), weather.unchanged, weather.declared, 16, 64, "h5py"
     ),
     "Random 96³ patches of compressed HDF5 volumes": Job(
         subjects, segmentation.Patches, segmentation.declared, 2, 32, "h5py"

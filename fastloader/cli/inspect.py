@@ -148,6 +148,7 @@ def _array(parts: Sequence[Part], key: str | None, args: argparse.Namespace) -> 
             args,
         )
     source = f"{args.file!r}, {key!r}" if key else repr(args.file)
+    source += ", decode=True" * any(part.is_packed for part in parts)
     opening = f"array = fastloader.open({source}{_cache_argument(entry.shuffle)})"
     entry.code = _code(f"{opening}\ndataset = fastloader.ArrayDataset(array)", entry.shuffle, args)
     return entry

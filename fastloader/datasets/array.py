@@ -353,8 +353,10 @@ class Array(Reader):
         reach = rows_read_by(length, len(self), row_bytes, budget_bytes) if self.shape else None
         if reach is None:
             return False
-        for array in stored if reach else ():
-            array._keeps_all, array._joined, array._rows = True, None, None
+        for array in stored:
+            if reach and not array._keeps_all:
+                array._keeps_all = True
+                array._adopt(array._all_parts)
         chunking = chunking_of(
             self._tiling().tracks(0, reach),
             Timeline.within(np.array([length]), 0, 0),

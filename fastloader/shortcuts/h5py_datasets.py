@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from fastloader.shortcuts.array_reads import ERRORS
 from fastloader.storage.stores import LocalStore
 
 LISTED_MEMBERS = 32  # Of a group that the dataset holds. Workers find any others themselves.
+_LONGEST_TICK_S = 0.02
 
 
 class Key(NamedTuple):
@@ -55,6 +57,13 @@ def _with_whole_records(part: Hdf5Part) -> Hdf5Part:
     return part.for_field(names[0]) if is_full and part.storage.native_fields == {*names} else part
 
 
+def _outwait_the_clock(descriptor: int) -> None:
+    """A write within the same tick as the last could leave the version as it is."""
+    age_s = time.time() - os.fstat(descriptor).st_ctime
+    if abs(age_s) < _LONGEST_TICK_S:
+        time.sleep(_LONGEST_TICK_S - age_s)
+
+
 def describe(dataset: Any, key: Key) -> Hdf5Part | str:
     """From the file as it is now: the user's handle may have cached metadata of an older one.
 
@@ -66,6 +75,7 @@ def describe(dataset: Any, key: Key) -> Hdf5Part | str:
             return "its values are in other files"
         if descriptor is None or dataset.name is None or not dataset.shape or not dataset.size:
             return "it is a scalar, is empty, or has no name"
+        _outwait_the_clock(descriptor)
         # By its path, as the descriptor may be closed after each sample.
         path = os.path.join(os.getcwd(), dataset.file.filename)
         if store.version(path) != key.version:

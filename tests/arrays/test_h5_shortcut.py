@@ -97,6 +97,17 @@ def test_a_file_that_is_opened_for_each_sample(tmp_path, library_reads):
     assert len(library_reads) < 40
 
 
+def test_a_file_that_the_dataset_rewrites_between_its_reads(tmp_path):
+    path = write_chunked(tmp_path / "a.h5", VALUES, 7)
+    with shortcut_for([]):
+        for value in range(20):
+            with h5py.File(path, "r+") as file:
+                file["x"][0, 0, 0] = value
+            with h5py.File(path) as file:
+                rows = file["x"]
+                assert {rows[0, 0, 0] for _ in range(20)} == {value}
+
+
 def test_datasets_that_are_read_once_are_not_indexed(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number in range(100):

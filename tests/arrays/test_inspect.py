@@ -122,3 +122,10 @@ def test_an_enormous_array_is_described_from_its_metadata(tmp_path):
     command = [sys.executable, "-m", "fastloader", "inspect", tmp_path / "a.h5"]
     text = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
     assert "32 TiB" in text and "ChunkShuffleSampler(dataset)" in text
+
+
+def test_the_code_for_packed_values_unpacks_them(tmp_path, inspect):
+    with h5py.File(tmp_path / "a.nc", "w") as file:
+        file["x"] = np.int16([2, 2])
+        file["x"].attrs["scale_factor"] = 0.25
+    assert next(iter(loader_of(inspect(tmp_path / "a.nc")["x"])))[0].tolist() == [0.5, 0.5]

@@ -133,9 +133,7 @@ def test_unusual_arrays(tmp_path, zarr_format, values):
 
 
 def test_a_codec_that_is_not_native_goes_through_zarr_and_is_never_stale(tmp_path):
-    stored = create_v2(
-        tmp_path, shape=(20,), chunks=(8,), dtype="i4", filters=[numcodecs.Delta("i4")]
-    )
+    stored = create_v2(tmp_path, shape=(20,), chunks=(8,), dtype="i4", filters=[numcodecs.Base64()])
     fill_and_check(stored, tmp_path, np.random.default_rng(0), native=False)
     array = fastloader.open(tmp_path)
     for value in (5, 6):
@@ -145,11 +143,11 @@ def test_a_codec_that_is_not_native_goes_through_zarr_and_is_never_stale(tmp_pat
 
 def test_zarr_is_needed_only_for_what_is_not_native(tmp_path, monkeypatch):
     create_v2(tmp_path / "plain", shape=(4,), dtype="i4")[:] = 7
-    create_v2(tmp_path / "delta", shape=(4,), dtype="i4", filters=[numcodecs.Delta("i4")])
+    create_v2(tmp_path / "odd", shape=(4,), dtype="i4", filters=[numcodecs.Base64()])
     monkeypatch.setitem(sys.modules, "zarr", None)
     assert fastloader.open(tmp_path / "plain")[0] == 7
     with pytest.raises(ImportError, match="pip install zarr"):
-        fastloader.open(tmp_path / "delta")
+        fastloader.open(tmp_path / "odd")
 
 
 def test_an_array_in_memory_shows_its_changes():

@@ -10,7 +10,7 @@ from loader_kit import Calls, StockLoader, describe, run_script, same_as_torch, 
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 import fastloader
-from fastloader.shortcuts import base, h5py_reads, tensor_dataset
+from fastloader.shortcuts import array_reads, base, tensor_dataset
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 LANES = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_mode": "thread"}]
@@ -224,7 +224,7 @@ def hdf5_file(tmp_path):
     [
         ("r", 2, "used"),
         ("r", 0, "not used: h5py is patched only in worker processes"),
-        ("r+", 2, "not used: a dataset is a scalar, or its file is writable or not on disk"),
+        ("r+", 2, "not used: a file is open for writing, or is not on a disk"),
     ],
 )
 def test_stats_say_what_became_of_h5pys(hdf5_file, mode, workers, expected):
@@ -244,8 +244,10 @@ def spoil_tensors(monkeypatch, is_spoilt):
 
 
 def spoil_h5py(monkeypatch, is_spoilt):
-    read = h5py_reads._Reader.read
-    monkeypatch.setattr(h5py_reads._Reader, "read", lambda *a: (rows := read(*a)) + is_spoilt(rows))
+    read = array_reads.Selector.read
+    monkeypatch.setattr(
+        array_reads.Selector, "read", lambda *a: (rows := read(*a)) + is_spoilt(rows)
+    )
 
 
 @pytest.mark.parametrize("where", ["on fixed cases", "on your"])
