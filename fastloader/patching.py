@@ -109,5 +109,5 @@ def _take_over_idle_workers(loader: DataLoader[Any]) -> None:
     if (earlier := _prepared.get(key)) is not None:
         before, session = earlier._session, loader._session
         if before.recorder.batches and not before.keeper.is_in_use():
-            session.keeper, session.recorder = before.keeper, before.recorder
+            session.take_over(before)
     _prepared[key] = loader

@@ -21,6 +21,12 @@ def no_garbage_from_other_modules():
     gc.collect()
 
 
+def pytest_collection_finish():
+    """Or each collection, here and in every forked worker, walks all that the tests imported."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from fastloader.datasets.array import Array
 from fastloader.datasets.array_samples import ArraySamples
 from fastloader.datasets.opening import open as open_array
 from fastloader.datasets.operations import PYTHON_TRANSFORM, is_operation
-from fastloader.datasets.sample_layout import as_episode_ends
+from fastloader.datasets.sample_layout import Declared, as_episode_ends
 from fastloader.indices import as_indices, in_range
 from fastloader.readers import NativeDataset, NativePlan, Transformed
 from fastloader.sampling.chunking import Chunking
@@ -44,11 +45,8 @@ class ArrayDataset(NativeDataset):
     """
 
     _OWN_STATE = ("_sampling", "_counters")
-    # For a dataset that an earlier release pickled.
-    steps: Any = None
-    episode_ends: Any = None
-    pad: str | None = None
-    random_window: int | Sequence[int] | None = None
+    # Not under the arguments' names, which users' subclasses may have for their own attributes.
+    _declared = Declared()  # Also for a dataset that an earlier release pickled.
 
     def __init__(
         self,
@@ -69,28 +67,20 @@ class ArrayDataset(NativeDataset):
             raise ValueError("ArrayDataset needs at least one array.")
         self.arrays = tuple(map(open_array, arrays))
         self.window, self.stride, self.transform = window, stride, transform
-        self.steps, self.pad, self.random_window = steps, pad, random_window
-        self.episode_ends = None if episode_ends is None else as_episode_ends(episode_ends)
+        ends = None if episode_ends is None else as_episode_ends(episode_ends)
+        self._declared = Declared(copy.deepcopy(steps), ends, pad, copy.copy(random_window))
         self._counters = SharedCounters()
         self._sampling: ArraySamples | None = ArraySamples(self)
         if is_operation(transform):
             transform._check_fields(self._sampling.numeric_forms)
 
     def _settings(self) -> tuple[Any, ...]:
-        settings: tuple[Any, ...] = (
-            self.arrays,
-            self.window,
-            self.stride,
-            self.transform,
-            self.steps,
-        )
-        for setting in (self.transform, self.steps):
-            if type(setting) is dict:
-                settings += (*setting.values(),)
-        return (*settings, self.episode_ends, self.pad, self.random_window)
+        transform = self.transform
+        entries = transform.values() if type(transform) is dict else ()
+        return (self.arrays, self.window, self.stride, transform, *entries)
 
     def _take_turns(self, count: int) -> pass_seed.Turn:
-        return _NO_TURN if self.random_window is None else pass_seed.take_turns(count)
+        return _NO_TURN if self._declared.random_window is None else pass_seed.take_turns(count)
 
     def _current(self) -> ArraySamples:
         sampling = self._sampling
@@ -160,7 +150,7 @@ class ArrayDataset(NativeDataset):
             for number, form in enumerate(sampling.fields)
         ]
         source = sampling.source_with_files() if sampling.images else sampling.source
-        takes_turns = self.random_window is not None
+        takes_turns = self._declared.random_window is not None
         return NativePlan(source, fields, sampling.length, keys, takes_turns=takes_turns)
 
     def _has_images(self) -> bool:

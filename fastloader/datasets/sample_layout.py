@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from fastloader.datasets.array_dataset import ArrayDataset
 
 MAX_STEP = 1 << 60
+
+
+class Declared(NamedTuple):
+    """The arguments of these names."""
+
+    steps: Any = None
+    episode_ends: np.ndarray | None = None
+    pad: Any = None
+    random_window: Any = None
 
 
 def _positive(value: Any, argument: str) -> Shape:
@@ -70,11 +79,11 @@ class SampleLayout:
     """For the arrays as they are now. Refuses arguments that do not fit them, or each other."""
 
     def __init__(self, dataset: ArrayDataset) -> None:
-        self._arrays = dataset.arrays
+        self._arrays, self._declared = dataset.arrays, dataset._declared
         self._names = dataset._keys or range(len(dataset.arrays))
         lengths = self._lay_grid(dataset)
         self._take_rows(dataset)
-        self.timeline = self._timeline(dataset, lengths[0])
+        self.timeline = self._timeline(lengths[0])
         inner = zip(lengths[1:], self.window[1:], self.stride[1:], strict=True)
         self.counts = (self.timeline.count, *((n - w) // stride + 1 for n, w, stride in inner))
         self.length = math.prod(self.counts)
@@ -87,16 +96,13 @@ class SampleLayout:
         self.boxes = list(self._whole_boxes)
         self.random_window: Shape = ()
         self._is_cropped = [False] * len(self._arrays)
-        if dataset.random_window is not None:
-            self._crop(_positive(dataset.random_window, "random_window"))
+        if self._declared.random_window is not None:
+            self._crop(_positive(self._declared.random_window, "random_window"))
         self.shapes = [
             b if has else b[1:] for b, has in zip(self.boxes, self._has_axis, strict=True)
         ]
         # Whether each field of sample i is the one box at the i-th point of a grid.
-        self.is_grid = all(
-            setting is None
-            for setting in (dataset.steps, dataset.episode_ends, dataset.pad, dataset.random_window)
-        )
+        self.is_grid = all(setting is None for setting in self._declared)
 
     def _field(self, number: int) -> str:
         return f"field {self._names[number]!r} ({self._arrays[number]._label})"
@@ -115,7 +121,7 @@ class SampleLayout:
             shared = "length" if rank == 1 else f"first {rank} axes"
             found = ", ".join(f"{a.shape} for {self._field(n)}" for n, a in enumerate(self._arrays))
             raise ValueError(f"The arrays must all have the same {shared}, but have {found}.")
-        unpadded = 0 if dataset.pad is None else 1
+        unpadded = 0 if self._declared.pad is None else 1
         if has_window and any(map(operator.gt, self.window[unpadded:], lengths[unpadded:])):
             found = f"{first.shape}: {first._label}"
             raise ValueError(f"window={dataset.window} does not fit in an array of shape {found}.")
@@ -127,22 +133,23 @@ class SampleLayout:
         self._rows: Sequence[Any] = [range(self.window[0])] * count
         self._has_axis = [dataset.window is not None] * count
         self.reaches = [(0, self.window[0] - 1)] * count
-        if dataset.steps is None:
+        if self._declared.steps is None:
             return
         if dataset.window is not None:
             raise ValueError(
                 "Pass steps or window, not both. For a window of one field, give it steps such as "
                 f"{{{self._names[0]!r}: range({self.window[0]})}}."
             )
-        steps = _steps_by_field(dataset.steps, self._names)
+        steps = _steps_by_field(self._declared.steps, self._names)
         self._rows = [entry.ravel() for entry in steps]
         self._has_axis = [entry.ndim == 1 for entry in steps]
         self.reaches = [(int(entry.min()), int(entry.max())) for entry in steps]
 
-    def _timeline(self, dataset: ArrayDataset, rows: int) -> Timeline:
-        if not (dataset.pad is None or (isinstance(dataset.pad, str) and dataset.pad == "edge")):
-            raise ValueError(f'pad must be None or "edge", but is {dataset.pad!r}.')
-        ends = as_episode_ends([rows] if dataset.episode_ends is None else dataset.episode_ends)
+    def _timeline(self, rows: int) -> Timeline:
+        pad, ends = self._declared.pad, self._declared.episode_ends
+        if not (pad is None or (isinstance(pad, str) and pad == "edge")):
+            raise ValueError(f'pad must be None or "edge", but is {pad!r}.')
+        ends = np.array([rows]) if ends is None else ends
         lengths = np.diff(ends, prepend=0)
         if lengths.min() < 0:
             at = int(np.argmax(lengths < 0))
@@ -151,7 +158,7 @@ class SampleLayout:
             raise ValueError(
                 f"The last of episode_ends is {ends[-1]:,}, but {self._field(0)} has {rows:,} rows."
             )
-        if dataset.pad is not None:
+        if pad is not None:
             return Timeline.within(ends, 0, 0, self.stride[0])
         earliest, latest = (
             min(low for low, _ in self.reaches),

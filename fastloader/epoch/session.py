@@ -51,6 +51,10 @@ class Session:
         judge: Judge = self.recorder.repetition
         return judge
 
+    def take_over(self, other: "Session") -> None:
+        """Its idle workers, with the shortcuts that they were started for and who hears them."""
+        self.keeper, self.recorder, self._shortcuts = other.keeper, other.recorder, other._shortcuts
+
     def take_resume(self, loader: "DataLoader") -> Resume | None:
         resume, self.resume = self.resume, None
         return resume if resume and resume.still_fits(loader) else None

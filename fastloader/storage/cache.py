@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import resource
 import shutil
 import uuid
 import weakref
@@ -123,6 +124,8 @@ class _DefaultCache(Cache):
     def __init__(self) -> None:
         self.directory = self.disk = None
         capacity_bytes = memory_share_bytes() // 4
+        if (address_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            capacity_bytes = min(capacity_bytes, address_bytes // 16)  # It is all mapped at once.
         if os.environ.get("FASTLOADER_CACHE"):
             capacity_bytes = max(capacity_bytes, default_bytes())
         while True:

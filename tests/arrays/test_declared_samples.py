@@ -118,6 +118,15 @@ def test_a_wrong_combination_is_refused_when_the_dataset_is_made(options, error,
         ArrayDataset(arrays, **options)
 
 
+def test_a_subclass_may_have_attributes_with_the_names_of_the_arguments():
+    class Mine(ArrayDataset):
+        def __init__(self, values):
+            super().__init__(values)
+            self.steps, self.pad, self.episode_ends, self.random_window = 5, 2, "mine", True
+
+    assert_loads_like(Mine(numbered(9, 2)), list(zip(numbered(9, 2))), "native")
+
+
 WINDOW = (4, 5, 6)
 
 

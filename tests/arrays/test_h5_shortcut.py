@@ -22,6 +22,7 @@ from array_cases import (
     random_view_key,
     write_chunked,
 )
+from loader_kit import run_script
 
 import fastloader
 from fastloader.formats import hdf5_index, hdf5_listing
@@ -319,3 +320,16 @@ def test_members_of_a_held_file_are_indexed_only_up_to_a_total(tmp_path):
             file.create_dataset(name, (60_000,), "u1", chunks=(1,))
     with h5py.File(tmp_path / "a.h5") as file:
         assert 0 < len(H5pyShortcut().prepare([file]).parts) < 6
+
+
+def test_its_cache_leaves_a_limited_address_space_to_the_program(tmp_path):
+    source = """
+        import resource, h5py, psutil, fastloader
+        from fastloader.resources import memory_limit_bytes
+        used = psutil.Process().memory_info().vms
+        resource.setrlimit(resource.RLIMIT_AS, (limit := used + memory_limit_bytes() // 3, limit))
+        loader = fastloader.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+        assert len(list(loader)) == 4
+        assert psutil.Process().memory_info().vms - used < limit // 16 + (limit - used) // 2
+    """
+    run_script(tmp_path, source)

@@ -11,6 +11,10 @@ CXXFLAGS := -std=c++17 -Og -g1 -pthread -Wall -Wextra -Werror -fno-strict-aliasi
 	-I$(ROOT)/csrc -isystem $(BLOSC2)/include -DFASTLOADER_HAS_BLOSC2
 LDLIBS := $(wildcard $(BLOSC2)/lib*/libblosc2.a) -ldl $(if $(wildcard /usr/include/jpeglib.h),-ljpeg)
 
+# Compiled once, since parsing them takes a quarter of the build.
+STANDARD_HEADERS := algorithm array atomic cmath deque functional map memory mutex optional set \
+	stdexcept string system_error thread vector
+
 address_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 thread_FLAGS := -fsanitize=thread
 
@@ -21,9 +25,14 @@ all: $(foreach sanitizer,address thread,$(TESTS:%=$(sanitizer)/%))
 .SECONDARY:
 
 define rules
-$(BUILD)/$1/%.o: $(ROOT)/%.cpp
+$(BUILD)/$1/standard.h.gch:
 	@mkdir -p $$(@D)
-	@$(CXX) $(CXXFLAGS) $($1_FLAGS) -c $$< -o $$@
+	@printf '#include <%s>\n' $(STANDARD_HEADERS) >$(BUILD)/$1/standard.h
+	@$(CXX) $(CXXFLAGS) $($1_FLAGS) -x c++-header $(BUILD)/$1/standard.h -o $$@
+
+$(BUILD)/$1/%.o: $(ROOT)/%.cpp $(BUILD)/$1/standard.h.gch
+	@mkdir -p $$(@D)
+	@$(CXX) $(CXXFLAGS) $($1_FLAGS) -include $(BUILD)/$1/standard.h -c $$< -o $$@
 
 $(BUILD)/$1/%_test: $(BUILD)/$1/tests/cpp/%_test.o $(CORE:%.cpp=$(BUILD)/$1/%.o)
 	@$(CXX) -pthread $($1_FLAGS) $$^ $(LDLIBS) -o $$@

@@ -40,8 +40,11 @@ def test_it_goes_above_the_cpus_when_workers_wait_and_keeps_the_count(mode):
 def test_it_lets_workers_rest_when_the_consumer_is_slow(monkeypatch):
     monkeypatch.setattr(resources, "cpus_per_rank", lambda: 4)
     with fastloader.DataLoader(range(200), num_workers="auto") as loader:
-        for _ in loader:
-            time.sleep(0.01)
+        for _ in range(5):  # On a busy machine, the first passes may really wait for their workers.
+            for _ in loader:
+                time.sleep(0.01)
+            if loader.stats().num_workers < 4:
+                break
         assert loader.stats().num_workers < 4
 
 
