@@ -278,6 +278,8 @@ def folder_of(member: Any) -> str | None:
         return None
     if kind == "LocalStore":
         return os.path.join(store.root, member.path)
+    if kind == "ConsolidatedMetadataStore":  # zarr 2: a copy of the metadata, beside the store.
+        store, kind = member.chunk_store, type(member.chunk_store).__name__
     is_in_zarr_2 = (
         kind in ("DirectoryStore", "NestedDirectoryStore") and member.chunk_store is store
     )

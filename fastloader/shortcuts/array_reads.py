@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +90,7 @@ class SharedReads:
         self.cache = default_cache(self, 0)
         self.counters = SharedCounters()
         # By what has been compared with the library in this worker: whether it gave a scalar.
-        self.checked: dict[Hashable, bool] = {}
+        self.checked: dict[object, bool] = {}
 
 
 class ReadsPlan(Plan):
@@ -161,12 +161,12 @@ class Server:
         self, selector: Selector, key: Any, rules: Rules, by_library: Callable[[], Any]
     ) -> Any:
         """None if the library must do it. The first read of each kind is made both ways."""
-        key = key if type(key) is tuple else (key,)
-        if (values := selector.read(key, rules)) is None:
+        is_tuple = type(key) is tuple
+        if (values := selector.read(key if is_tuple else (key,), rules)) is None:
             self._witness.gave_way("a selection is not made of integers, slices and a sorted list")
             return None
-        # Whether one element is a scalar depends on the method, the key's types and the version.
-        kind = selector.layout, rules.name, values.ndim > 0 or (*map(type, key),)
+        # Which forms of key a method takes, and when it gives a scalar, depends on its version.
+        kind = selector.layout, rules.name, (*map(type, key),) if is_tuple else type(key)
         if (is_scalar := self._shared.checked.get(kind)) is None:
             wanted = by_library()
             is_scalar = isinstance(wanted, np.generic)

@@ -84,7 +84,7 @@ def test_rows_of_a_table(tmp_path, library_reads, names):
         library_reads.clear()
         with shortcut_for([dataset]):
             assert_same_outcomes([dataset[key] for key in keys], expected)
-    assert len(library_reads) == (len(keys) if "s" in names else 2)
+    assert len(library_reads) == (len(keys) if "s" in names else 3)
 
 
 def test_a_file_that_is_opened_for_each_sample(tmp_path, library_reads):
@@ -130,8 +130,8 @@ def test_simple_reads_do_not_reach_h5py(tmp_path, library_reads, swmr, held):
             for row in range(300):
                 assert_same(file["x"][row], VALUES[row])
             assert_same(file["x"][5:9], VALUES[5:9])
-        # The first read is made both ways.
-        assert len(library_reads) < 30 if held == "nothing" else library_reads == [0]
+        # The first read of each form is made both ways.
+        assert len(library_reads) < 30 if held == "nothing" else library_reads == [0, slice(5, 9)]
         file["x"][-5]
         assert library_reads[-1] == -5
 

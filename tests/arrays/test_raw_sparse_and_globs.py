@@ -97,7 +97,7 @@ def random_matrix(rng, dtype):
 def test_csr_groups_read_as_dense(tmp_path, storage, dtype):
     rng = np.random.default_rng(0)
     members, dense = random_matrix(rng, dtype)
-    is_odd = storage == "scaleoffset" and np.dtype(dtype).kind in "iu"
+    is_odd = storage == "scaleoffset" and dtype in ("u2", "i4", "i8")
     options = {"chunks": (7,), "compression": "gzip"} if storage == "gzip" else {}
     path = tmp_path / ("a.zarr" if storage == "zarr" else "a.h5ad")
     write_matrix(path, members, [30, 11], **options, **({"scaleoffset": 0} if is_odd else {}))

@@ -90,7 +90,7 @@ def test_reads_and_look_ups_do_not_reach_the_store(tmp_path, monkeypatch):
     root, original = zarr.open_group(tmp_path, mode="r"), zarr.Array.__getitem__
 
     def read(row):
-        assert_same(root["a"]["x"][row : row + 9, [1, 3]], VALUES[row : row + 9, [1, 3]])
+        assert_same(root["a"]["x"][row : row + 9, [1, 3], :], VALUES[row : row + 9, [1, 3]])
         assert_same(root["a/x"].oindex[[row, 2], 1, [2, 0]], VALUES[[row, 2], 1][:, [2, 0]])
 
     with shortcut() as (_, said):
