@@ -64,7 +64,7 @@ def _outwait_the_clock(descriptor: int) -> None:
         time.sleep(_LONGEST_TICK_S - age_s)
 
 
-def describe(dataset: Any, key: Key) -> Hdf5Part | str:
+def describe(dataset: Any, key: Key, may_change: bool = True) -> Hdf5Part | str:
     """From the file as it is now: the user's handle may have cached metadata of an older one.
 
     Returns what stands in the way, if anything does.
@@ -75,7 +75,8 @@ def describe(dataset: Any, key: Key) -> Hdf5Part | str:
             return "its values are in other files"
         if descriptor is None or dataset.name is None or not dataset.shape or not dataset.size:
             return "it is a scalar, is empty, or has no name"
-        _outwait_the_clock(descriptor)
+        if may_change:
+            _outwait_the_clock(descriptor)
         # By its path, as the descriptor may be closed after each sample.
         path = os.path.join(os.getcwd(), dataset.file.filename)
         if store.version(path) != key.version:

@@ -175,7 +175,7 @@ def _agrees_on_fixed_cases() -> bool:
                 file.create_dataset(name, data=values, **layout)
         with h5py.File(path, "r") as file:
             for dataset in file.values():
-                part = describe(dataset, key) if (key := key_of(dataset)) else ""
+                part = describe(dataset, key, may_change=False) if (key := key_of(dataset)) else ""
                 if isinstance(part, str):
                     continue  # Such datasets are left to h5py, then.
                 if not array_reads.agrees(
