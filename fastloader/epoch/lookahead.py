@@ -19,6 +19,7 @@ from fastloader.epoch.lanes import Lane
 from fastloader.pool.base import Opening
 from fastloader.pool.job import PassPlan
 from fastloader.stats.recorder import Recorder
+from fastloader.wrappers import unwrap
 
 if TYPE_CHECKING:
     from fastloader.loader import DataLoader
@@ -55,6 +56,8 @@ def _obstacle(loader: "DataLoader", lane: Lane, plan: PassPlan) -> str:
         return "worker threads would draw from the program's own generators"
     if plan.seeds_by_batch:
         return 'num_workers="auto" has yet to choose the next pass\'s workers'
+    if any(hasattr(type(nest.dataset), "set_epoch") for nest in unwrap(loader.dataset).all()):
+        return "the dataset's set_epoch may reach running workers, so they must wait for it"
     if not (plan.is_stream or type(sampler) in _KNOWN):
         return f"the order of a {type(sampler).__name__} cannot be drawn without moving it"
     if any(generator.device.type != "cpu" for generator in _generators(loader)):

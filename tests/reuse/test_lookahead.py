@@ -251,3 +251,30 @@ def test_draws_are_counted_up_to_a_limit(draws):
     torch.rand(draws, generator=generator)
     expected = drift.Drift(None, draws) if draws < 2**21 else None
     assert drift.measure(before, generator.get_state()) == expected
+
+
+class ToldOfEpochs(torch.utils.data.Dataset):
+    """As Hugging Face's streams are: through shared memory, which reaches running workers."""
+
+    def __init__(self):
+        self.epoch = torch.tensor(0).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.epoch.fill_(epoch)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return int(self.epoch)
+
+
+def test_a_dataset_with_set_epoch_is_not_loaded_before_that_call():
+    dataset = ToldOfEpochs()
+    wrapped = torch.utils.data.Subset(dataset, range(4))
+    with fastloader.DataLoader(wrapped, 2, num_workers=2, reuse_workers="always") as loader:
+        for epoch in range(4):
+            dataset.set_epoch(epoch)
+            assert torch.cat(list(loader)).tolist() == [epoch] * 4
+            time.sleep(0.1)  # Long enough to load ahead.
+        assert loader.stats().worker_starts == 1 and "set_epoch" in loader.stats().lookahead

@@ -71,4 +71,7 @@ def test_albumentations_repeats_its_augmentations_in_torchs_forked_workers():
 def test_under_the_promise(name, folder):
     stats = compare(name, folder, functools.partial(fastloader.DataLoader, reuse_workers="always"))
     assert stats.worker_starts == 1, stats.refreshes
-    assert stats.passes_loaded_ahead >= EPOCHS - 3, stats.lookahead
+    if name == "Streaming Parquet":
+        assert "set_epoch" in stats.lookahead
+    else:
+        assert stats.passes_loaded_ahead >= EPOCHS - 3, stats.lookahead
