@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -204,6 +204,13 @@ def _plan_nest(nest: Nest, plans: list[NativePlan]) -> NativePlan:
     )
 
 
+def held_values(dataset: object) -> Iterator[Any]:
+    """Its attributes, with the members of a short list, tuple or dict in place of that."""
+    for value in list(getattr(dataset, "__dict__", {}).values()):
+        is_few = type(value) in (list, tuple, dict) and len(value) <= _FEW_MEMBERS
+        yield from (value.values() if type(value) is dict else value) if is_few else [value]
+
+
 def readers_in(dataset: object) -> list[Reader]:
     """Those in a nest of torch's wrappers, or in the attributes of a user's class."""
     found: list[Reader] = []
@@ -217,10 +224,7 @@ def readers_in(dataset: object) -> list[Reader]:
             if isinstance(leaf, Reader):
                 found.append(leaf)
                 continue
-            for value in getattr(leaf, "__dict__", {}).values():
-                is_few = type(value) in (list, tuple, dict) and len(value) <= _FEW_MEMBERS
-                members = (value.values() if type(value) is dict else value) if is_few else [value]
-                pending += [m for m in members if issubclass(type(m), (data.Dataset, Reader))]
+            pending += [v for v in held_values(leaf) if issubclass(type(v), (data.Dataset, Reader))]
     return found
 
 

@@ -179,9 +179,9 @@ class Array(Reader):
 
     def _watched(self, selection: Selection) -> Selection:
         """Warns once of a read that was probably meant to be a view."""
-        size_bytes = len(selection.rows) * math.prod(selection.shape) * self.dtype.itemsize
         if self._has_warned or len(selection.rows) < 2:
             return selection
+        size_bytes = len(selection.rows) * math.prod(selection.shape) * self.dtype.itemsize
         budgets = [array._cache.memory for array in self._stored_arrays() if array._cache]
         if budgets and size_bytes > max(budgets):
             self._has_warned = True

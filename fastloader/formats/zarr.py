@@ -151,15 +151,14 @@ def _is_nested_unsaid(node: Node) -> bool:
     return any(name.isdigit() and kind == "folder" for name, kind in children.items())
 
 
-def obstacle_of(node: Node) -> str | None:
-    """Why an array is not native, found without the zarr library."""
+def native_metadata(node: Node) -> zarr_metadata.Metadata | str:
+    """Or why the array is not native, found without the zarr library."""
     with _parsing(node.file):
         try:
-            return codecs.first_missing(
-                codec for codec, _ in zarr_metadata.parse(node.document).stages
-            )
+            metadata = zarr_metadata.parse(node.document)
         except zarr_metadata.NotNative as reason:
             return str(reason)
+        return codecs.first_missing(codec for codec, _ in metadata.stages) or metadata
 
 
 class ZarrPart(Part):
@@ -176,10 +175,10 @@ class ZarrPart(Part):
             self.codecs = zarr_metadata.codec_names(node.document)
             if is_nested_unsaid := _is_nested_unsaid(node):
                 self.naming.separator = "/"
-        self.obstacle = obstacle_of(node)
-        if not self.obstacle:
-            self.metadata = zarr_metadata.parse(node.document)
+        if isinstance(found := native_metadata(node), zarr_metadata.Metadata):
+            self.metadata = found
         else:
+            self.obstacle = found
             if is_nested_unsaid:
                 raise OSError(
                     f"Cannot read {self.label}: its chunks are in folders, and zarr would not find "

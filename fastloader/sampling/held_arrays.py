@@ -12,13 +12,13 @@ import numpy as np
 
 from fastloader.formats import foreign
 from fastloader.formats.part import Part
-from fastloader.readers import Reader
+from fastloader.readers import Reader, held_values
 from fastloader.sampling.chunking import Chunking, chunking_of, need_in_order
 from fastloader.sampling.timeline import Timeline
 from fastloader.sampling.tracks import Track
 from fastloader.storage.cache import default_bytes
 
-_FEW_MEMBERS = 64
+_LISTED_MEMBERS = 64  # Of a group.
 
 
 def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int | None:
@@ -51,12 +51,6 @@ class LibraryArray(Reader):
         return chunking._replace(is_foreseen=False) if chunking else True
 
 
-def _values_of(dataset: Any) -> Iterator[Any]:
-    for value in list(getattr(dataset, "__dict__", {}).values()):
-        is_few = type(value) in (list, tuple, dict) and len(value) <= _FEW_MEMBERS
-        yield from (value.values() if type(value) is dict else value) if is_few else [value]
-
-
 def _is(value: Any, library: str, *kinds: str) -> bool:
     module = sys.modules.get(library)
     return any(issubclass(type(value), getattr(module, kind, ())) for kind in kinds)
@@ -72,10 +66,10 @@ def _library_parts(value: Any, depth: int) -> Iterator[list[Part]]:
         if value.ndim and value.size:
             yield foreign.from_xarray(value, None)
     elif _is(value, "xarray", "Dataset") and depth:
-        for variable in list(value.data_vars.values())[:_FEW_MEMBERS]:
+        for variable in list(value.data_vars.values())[:_LISTED_MEMBERS]:
             yield from _library_parts(variable, 0)
     elif (_is(value, "h5py", "Group") or _is(value, "zarr", "Group")) and depth:
-        names = list(value.keys()) if len(value) <= _FEW_MEMBERS else []
+        names = list(value.keys()) if len(value) <= _LISTED_MEMBERS else []
         for name in names:
             yield from _library_parts(value.get(name), depth - 1)
 
@@ -83,7 +77,7 @@ def _library_parts(value: Any, depth: int) -> Iterator[list[Part]]:
 def library_arrays(dataset: Any, depth: int = 2) -> list[LibraryArray]:
     """`depth` is how far into groups it looks."""
     found: list[list[Part]] = []
-    for value in _values_of(dataset):
+    for value in held_values(dataset):
         # A closed file, say. That is for the dataset's own reads to report.
         with suppress(OSError, ValueError, KeyError, RuntimeError, TypeError, NotImplementedError):
             found += _library_parts(value, depth)
@@ -98,7 +92,7 @@ def chunkings_of(dataset: Any, with_libraries: bool = True) -> dict[Reader, Chun
     """
     if isinstance(dataset, Reader):
         return {dataset: chunking} if (chunking := dataset._chunking()) else {}
-    readers = [value for value in _values_of(dataset) if issubclass(type(value), Reader)]
+    readers = [value for value in held_values(dataset) if issubclass(type(value), Reader)]
     readers += library_arrays(dataset) if with_libraries else []
     found = {reader: reader._chunking_under(len(dataset)) for reader in readers}
     if not any(found.values()):

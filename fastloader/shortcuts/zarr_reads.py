@@ -47,7 +47,7 @@ def _describe(array: Any, folder: str, store: LocalStore) -> Part | str:
     node = zarr_format.find_node(store, folder)
     if node is None or not node.is_array:
         return "it is no longer in its folder"
-    if obstacle := zarr_format.obstacle_of(node):
+    if isinstance(obstacle := zarr_format.native_metadata(node), str):
         return obstacle
     part = zarr_format.ZarrPart(node)
     if not (part.shape and all(part.shape)):
