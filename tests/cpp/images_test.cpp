@@ -16,7 +16,7 @@ namespace {
 
 using namespace fastloader;
 using namespace fastloader::image;
-using read::test::require, read::test::scaled;
+using read::test::require, read::test::Rounds, read::test::scaled;
 using Bytes = std::vector<std::uint8_t>;
 
 constexpr std::int64_t kMostPixels = 1 << 18;
@@ -137,7 +137,8 @@ void threads_that_share_a_batch_draw_in_order() {
   const auto as_body = [](const auto* values, std::size_t count) {
     return std::string_view(reinterpret_cast<const char*>(values), count * sizeof *values);
   };
-  for (std::uint64_t pass = 0; pass < std::uint64_t(scaled(200)); ++pass) {
+  const Rounds passes(scaled(200));
+  for (std::uint64_t pass = 0; passes.has_more(pass, first_batch->helped() > 0); ++pass) {
     Generators generators = seeded(pass);
     std::string wanted[2];
     pool.set_cancelled(false);

@@ -3,25 +3,20 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <random>
 #include <thread>
 
 #include "pool/native_worker.h"
+#include "read_test_kit.h"
 
 namespace {
 
 using namespace fastloader;
+using read::test::require;
 
 constexpr int kWorkers = 3;
-
-void require(bool condition, const char* what) {
-  if (condition) return;
-  std::fprintf(stderr, "failed: %s\n", what);
-  std::_Exit(1);
-}
 
 bool is_all(const void* data, std::size_t size_bytes, std::int64_t value) {
   const std::string expected(size_bytes, static_cast<char>(value));
@@ -143,7 +138,8 @@ void a_first_batch_is_shared_whatever_becomes_of_it() {
         .set_source(&source);
   }
   std::mt19937 random(3);
-  for (int pass = 0; pass < 300; ++pass) {
+  const read::test::Rounds passes(300);
+  for (int pass = 0; passes.has_more(pass, first_batch->helped() > 0); ++pass) {
     std::vector<std::int64_t> indices(random() % 9);  // An empty task is refused.
     for (auto& index : indices) index = random() % 100;
     const bool is_cancelled = pass % 5 == 0;

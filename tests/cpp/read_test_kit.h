@@ -23,6 +23,20 @@ inline int scaled(int rounds) {
   return rounds * std::max(1, factor ? std::atoi(factor) : 1);
 }
 
+// For a loop of `rounds` that must also meet something that depends on the scheduler. It goes on
+// until that has happened, or for a minute.
+class Rounds {
+ public:
+  explicit Rounds(int rounds) : rounds_(rounds) {}
+  bool has_more(std::uint64_t done, bool has_happened) const {
+    return done < rounds_ || (!has_happened && os::monotonic_s() < give_up_s_);
+  }
+
+ private:
+  std::uint64_t rounds_;
+  double give_up_s_ = os::monotonic_s() + 60;
+};
+
 inline std::shared_ptr<ChunkCache> make_cache(std::size_t budget_bytes) {
   const std::size_t capacity = std::max<std::size_t>(1, budget_bytes);
   auto block = std::make_shared<SharedBlock>(ChunkCache::block_bytes(capacity));

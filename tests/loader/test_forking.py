@@ -120,7 +120,9 @@ def test_native_threads_share_the_first_batch(tmp_path):
     np.save(tmp_path / "a.npy", values)
     dataset = fastloader.ArrayDataset(fastloader.open(tmp_path / "a.npy"))
     with fastloader.DataLoader(dataset, 64, num_workers=3) as loader:
-        for _ in range(20):
+        for _ in range(500):  # Whether a helper comes in time is up to the scheduler.
             np.testing.assert_array_equal(next(iter(loader))[0], values)
-        (pool,) = loader._session.keeper._idle
+            (pool,) = loader._session.keeper._idle
+            if pool.first_batch.helped > 2:
+                break
         assert loader.stats().lane == "native" and pool.first_batch.helped > 0

@@ -81,8 +81,11 @@ def test_an_image_folder_is_wholly_native(root, recipe, options):
 def test_no_process_is_forked_and_the_first_batch_is_shared(root):
     children = psutil.Process().children()
     loader = fastloader.DataLoader(datasets.ImageFolder(root, training(224)), 40, num_workers=2)
-    for _ in range(20):
+    next(iter(loader))
+    for _ in range(2000):  # Whether a helper comes in time is up to the scheduler.
         next(iter(loader))
+        if loader._session.keeper._idle[0].first_batch.helped:
+            break
     assert loader._session.keeper._idle[0].first_batch.helped > 0
     assert set(psutil.Process().children()) <= set(children)
 
