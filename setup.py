@@ -2,6 +2,8 @@
 
 FASTLOADER_POSIX=1 builds the portable implementation of csrc/os/os.h on Linux too.
 FASTLOADER_WERROR=1 makes warnings in our own sources errors.
+FASTLOADER_CXXFLAGS are passed to the compiler last.
+FASTLOADER_WINDOWS_LIBRARIES, a folder of import libraries, is how .ci/wheel builds for Windows.
 """
 
 import os
@@ -13,12 +15,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-if sys.platform == "win32":
-    sys.exit(
-        "fastloader does not run on Windows: it needs POSIX shared memory and processes. "
-        "Install it under WSL 2, or keep torch.utils.data.DataLoader."
-    )
-
 
 def package_folder(name: str) -> Path:
     spec = find_spec(name)
@@ -29,22 +25,40 @@ def package_folder(name: str) -> Path:
 
 NANOBIND = package_folder("nanobind")
 BLOSC2 = package_folder("blosc2")
-CODEC_ARCHIVE = next(BLOSC2.glob("lib*/libblosc2.a"), None)  # Blosc, zstd, LZ4 and zlib-ng.
+HEADERS = [NANOBIND / "include", NANOBIND / "ext/robin_map/include", BLOSC2 / "include"]
+IS_MSVC = sys.platform == "win32"
+MINGW_LIBRARIES = os.environ.get("FASTLOADER_WINDOWS_LIBRARIES")
 
-flags = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
-# A fused multiply-add would round differently from NumPy, which is the oracle for Convert.
-flags += ["-ffp-contract=off"]
-for headers in (NANOBIND / "include", NANOBIND / "ext/robin_map/include", BLOSC2 / "include"):
-    flags += ["-isystem", str(headers)]
-warnings = ["-Wall", "-Wextra"] + ["-Werror"] * (os.environ.get("FASTLOADER_WERROR") == "1")
+# The codecs are Blosc, zstd, LZ4 and zlib-ng. Neither compiler may fuse a multiply and an add,
+# which would round differently from NumPy, the oracle for Convert.
+if IS_MSVC:
+    flags = ["/std:c++17", "/EHsc", "/utf-8", "/bigobj", "/fp:precise", "/Zc:preprocessor"]
+    flags += [f"/I{folder}" for folder in HEADERS]
+    warnings, link_flags = [], []
+    codecs = list(BLOSC2.glob("lib*/libblosc2.lib"))
+else:
+    flags = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
+    flags += ["-ffp-contract=off", *(f"-isystem{folder}" for folder in HEADERS)]
+    warnings = ["-Wall", "-Wextra"] + ["-Werror"] * (os.environ.get("FASTLOADER_WERROR") == "1")
+    # Another extension in the process may carry other versions of the same codecs.
+    link_flags = ["-pthread", "-ldl", "-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
+    codecs = list(BLOSC2.glob("lib*/libblosc2.a"))[:1]
+if MINGW_LIBRARIES:
+    # GCC spills 32-byte registers as if the stack were aligned for them, which on Windows it is not.
+    flags += ["-Wa,-muse-unaligned-vector-move", "-DMS_WIN64"]
+    link_flags = ["-static", "-s"]
+    codecs = sorted(Path(MINGW_LIBRARIES).iterdir())
+flags += os.environ.get("FASTLOADER_CXXFLAGS", "").split()
 
 macros = []
 if os.environ.get("FASTLOADER_POSIX") == "1":
     macros.append(("FASTLOADER_POSIX", "1"))
-if CODEC_ARCHIVE:
+if codecs:
     macros.append(("FASTLOADER_HAS_BLOSC2", "1"))
 else:
-    print("fastloader: libblosc2.a not found; its codecs will be read in Python", file=sys.stderr)
+    print("fastloader: blosc2 has no archive; its codecs will be read in Python", file=sys.stderr)
+
+other_system = "posix" if IS_MSVC or MINGW_LIBRARIES else "windows"
 
 
 class ParallelBuild(build_ext):
@@ -58,8 +72,9 @@ class ParallelBuild(build_ext):
                 ours = warnings if source.startswith("csrc") else []
                 return compile_serially([source], extra_postargs=extra_postargs + ours, **options)
 
+            first = compile_one(sources[0])  # MSVC sets itself up in the first call.
             with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-                return [path for paths in threads.map(compile_one, sources) for path in paths]
+                return sum(threads.map(compile_one, sources[1:]), first)
 
         self.compiler.compile = compile_in_parallel
         ext.sources.append(str(NANOBIND / "src/nb_combined.cpp"))
@@ -71,16 +86,15 @@ setup(
     ext_modules=[
         Extension(
             "fastloader._core",
-            sources=sorted(str(path) for path in Path("csrc").rglob("*.cpp")),
+            sources=sorted(
+                str(p) for p in Path("csrc").rglob("*.cpp") if other_system not in p.parts
+            ),
             depends=sorted(str(path) for path in Path("csrc").rglob("*.h")),
             include_dirs=["csrc"],
             define_macros=macros,
             extra_compile_args=flags,
-            extra_objects=[str(CODEC_ARCHIVE)] if CODEC_ARCHIVE else [],
-            # Another extension in the process may carry other versions of the same codecs.
-            extra_link_args=["-pthread", "-ldl", "-Wl,--exclude-libs,ALL"]
-            if sys.platform == "linux"
-            else [],
+            extra_objects=[*map(str, codecs)],
+            extra_link_args=link_flags,
             language="c++",
         )
     ],

@@ -9,13 +9,11 @@ import itertools
 import mmap
 import multiprocessing.context
 import operator
-import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar, overload
 
-from fastloader import _core
+from fastloader import system
 
 T = TypeVar("T")
 
@@ -41,7 +39,7 @@ class PackedList(Sequence[T]):
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         # The content is the items end to end, then the offset of each one's start and of the end.
-        file = _core.anonymous_file("fastloader-list")
+        file = system.unnamed_file("fastloader-list")
         ends, remaining = array.array("Q", [0]), iter(items)
         with open(file.fileno(), "w+b", closefd=False) as stream:
             while block := [_encode(item) for item in itertools.islice(remaining, _BLOCK_ITEMS)]:
@@ -55,7 +53,7 @@ class PackedList(Sequence[T]):
                 return
         self._adopt(file, len(ends) - 1)
 
-    def _adopt(self, source: bytes | _core.Descriptor, count: int) -> None:
+    def _adopt(self, source: Any, count: int) -> None:
         self._file, self._count = None, count
         self._content: bytes | mmap.mmap
         if isinstance(source, bytes):
@@ -101,7 +99,11 @@ class PackedList(Sequence[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         is_for_worker = multiprocessing.context.get_spawning_popen() is not None
         if self._file is not None and is_for_worker:
-            return _rebuild, (type(self), DupFd(self._file.fileno()), self._count)
+            return _rebuild, (
+                type(self),
+                system.sendable(system.handle_of(self._file.fileno())),
+                self._count,
+            )
         return _rebuild, (type(self), self._content[:], self._count)
 
     def _reuse_state(self) -> tuple[object, list[object]]:
@@ -110,9 +112,7 @@ class PackedList(Sequence[T]):
 
 def _rebuild(kind: type[PackedList[Any]], source: Any, count: int) -> PackedList[Any]:
     if not isinstance(source, bytes):
-        number = source.detach()
-        source = _core.duplicate(number)
-        os.close(number)
+        source = system.own_file(source.detach())
     packed = object.__new__(kind)
     packed._adopt(source, count)
     return packed

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fastloader import system
+
 
 def _read(path: Path) -> list[str]:
     try:
@@ -23,13 +25,6 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
             mount = root / "sys/fs/cgroup" / controllers
             relative = Path(group.lstrip("/"))
             yield from (mount / folder for folder in (relative, *relative.parents))
-
-
-def _affinity(pid: int = 0) -> set[int]:
-    try:
-        return os.sched_getaffinity(pid)
-    except (AttributeError, OSError):
-        return set(range(os.cpu_count() or 1))
 
 
 def _cpu_quota(root: Path) -> float:
@@ -50,8 +45,7 @@ def _memory_groups(root: Path) -> Iterator[tuple[Path, int]]:
 
 
 def memory_limit_bytes(root: Path = Path("/")) -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(limit for _, limit in _memory_groups(root))])
+    return min([system.physical_bytes(), *(limit for _, limit in _memory_groups(root))])
 
 
 def _field(path: Path, *names: str) -> int | None:
@@ -61,18 +55,13 @@ def _field(path: Path, *names: str) -> int | None:
 
 def free_memory_bytes(root: Path = Path("/")) -> int:
     """What could still be allocated. Cached files do not count as used."""
-    available_kib = _field(root / "proc/meminfo", "MemAvailable:")
-    free = memory_limit_bytes(root) // 2 if available_kib is None else available_kib * 1024
+    available = system.available_bytes()
+    free = memory_limit_bytes(root) // 2 if available is None else available
     for folder, limit in _memory_groups(root):
         used = _field(folder / "memory.stat", "anon", "total_rss") or 0
         used += _field(folder / "memory.stat", "shmem", "total_shmem") or 0
         free = min(free, limit - used)
     return max(free, 0)
-
-
-def private_bytes(pid: int) -> int:
-    """The memory that a process shares with no other, or 0 where the system does not say."""
-    return (_field(Path(f"/proc/{pid}/smaps_rollup"), "Private_Dirty:") or 0) * 1024
 
 
 def anonymous_bytes(pid: int) -> int | None:
@@ -135,7 +124,9 @@ def _cpus_of_all_ranks() -> int:
         if os.environ.get(name, "").isdigit() and "LOCAL_WORLD_SIZE" not in os.environ:
             return int(os.environ[name]) * tasks
     is_launched = "LOCAL_WORLD_SIZE" in os.environ or "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ
-    return len(_affinity() | _affinity(os.getppid()) if is_launched else _affinity())
+    return len(
+        system.affinity() | system.affinity(os.getppid()) if is_launched else system.affinity()
+    )
 
 
 def _slurm_tasks() -> int:
@@ -148,7 +139,7 @@ def _slurm_tasks() -> int:
 def rank_cpus(root: Path = Path("/")) -> float:
     """This rank's share of the CPUs."""
     shared = min(_cpus_of_all_ranks(), _cpu_quota(root))
-    return min(len(_affinity()), shared / local_ranks())
+    return min(len(system.affinity()), shared / local_ranks())
 
 
 def cpus_per_rank() -> int:

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 # A layer may import only from those before it.
 PYTHON_LAYERS = [
     {"_core", "compat", "generator_states", "indices", "moved_modules"},
+    {"system"},
     {"pass_hooks", "pass_seed", "reachable", "resources", "wrappers"},
     {"handles", "packed_list", "readers", "stats", "storage", "transport"},
     {"formats", "reuse"},

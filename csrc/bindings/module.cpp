@@ -11,7 +11,10 @@ void translate_system_error(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::system_error& error) {
-    PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(error.code().value(), error.what()).ptr());
+    // A path need not be UTF-8, so neither need a message.
+    const auto text = nanobind::steal(PyUnicode_DecodeFSDefault(error.what()));
+    const int number = error.code().default_error_condition().value();
+    if (text.is_valid()) PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(number, text).ptr());
   }
 }
 

@@ -205,7 +205,11 @@ void bind_pool(nb::module_& module) {
   nb::class_<os::Descriptor>(module, "Descriptor").def("fileno", &os::Descriptor::number);
   module.def("make_pipe", &os::make_pipe);
   module.def("duplicate", &os::duplicate, "number"_a);
-  module.def("anonymous_file", &os::anonymous_file, "label"_a);
+  module.def("growth_limit_bytes", &os::growth_limit_bytes);
+  module.def(
+      "empty_shared_memory",
+      [](const char* label) { return os::shared_memory(label, 0, os::Extent::kGrowing); },
+      "label"_a);
 }
 
 }  // namespace fastloader::bindings

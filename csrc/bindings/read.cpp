@@ -60,13 +60,23 @@ void bind_codecs(nb::module_& module) {
     set_fallback_decoder(decode_in_python);
   });
   module.def("codec_is_available", is_available);
+  module.def("library_symbol", [](const nb::bytes& path, const char* name) {
+    return reinterpret_cast<std::uintptr_t>(os::library_symbol(to_string(path), name));
+  });
 }
 
 void bind_shared(nb::module_& module) {
   nb::class_<SharedBlock>(module, "SharedBlock")
-      .def(nb::init<std::size_t>())
+      .def("__init__",
+           [](SharedBlock* self, std::size_t size_bytes, bool is_sparse) {
+             new (self)
+                 SharedBlock(size_bytes, is_sparse ? os::Extent::kSparse : os::Extent::kWhole);
+           })
       .def_static("from_descriptor",
-                  [](int number) { return std::make_shared<SharedBlock>(os::duplicate(number)); })
+                  [](int number, std::size_t size_bytes) {
+                    return std::make_shared<SharedBlock>(os::duplicate(number), size_bytes);
+                  })
+      .def_prop_ro("size_bytes", &SharedBlock::size)
       .def_prop_ro("descriptor", [](const SharedBlock& block) { return block.file().number(); })
       .def("words", [](SharedBlock& block) {
         return nb::ndarray<nb::numpy, std::uint64_t, nb::ndim<1>>(block.data(), {block.size() / 8},

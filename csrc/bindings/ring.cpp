@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "bindings/bindings.h"
+#include "os/compiler.h"
 #include "ring/copy.h"
 
 namespace fastloader::bindings {
@@ -64,7 +65,7 @@ bool gather_rows(std::uintptr_t target, std::int64_t target_rows, std::size_t ro
     const std::int64_t row = row_at(i), place = places ? places->data()[i] : std::int64_t(i);
     if (row < 0 || row >= source_rows || place < 0 || place >= target_rows) return false;
     if (i + kAhead < count) {
-      __builtin_prefetch(reinterpret_cast<void*>(source + row_at(i + kAhead) * step_bytes));
+      os::prefetch(reinterpret_cast<void*>(source + row_at(i + kAhead) * step_bytes));
     }
     if (row_bytes == 0) continue;
     copy_into_batch(reinterpret_cast<std::byte*>(target + place * row_bytes),

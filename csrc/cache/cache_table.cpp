@@ -8,7 +8,8 @@
 namespace fastloader::read {
 namespace {
 
-constexpr std::size_t kHeaderBytes = 256;
+constexpr std::size_t kHeaderBytes = 1024;
+constexpr CacheTable::Index kEntriesPerStep = 4096;
 constexpr std::size_t kFewEntries = 256;
 // Moving this many bytes still costs less than decoding one again.
 constexpr std::size_t kMovedPerPlaced = 8;
@@ -33,14 +34,22 @@ std::size_t CacheTable::block_bytes(std::size_t capacity_bytes) {
 }
 
 // A block of zeros with its capacity set is an empty table.
-CacheTable::CacheTable(std::byte* block)
-    : header_(reinterpret_cast<Header*>(block)),
+CacheTable::CacheTable(const os::Mapping& block)
+    : block_(block),
+      header_(reinterpret_cast<Header*>(block.data())),
       entry_limit_(entry_limit(header_->capacity_bytes)) {
-  pins_ = reinterpret_cast<Pin*>(block + kHeaderBytes);
+  pins_ = reinterpret_cast<Pin*>(block.data() + kHeaderBytes);
   buckets_ = reinterpret_cast<Index*>(pins_ + kPins);
   entries_ = reinterpret_cast<Entry*>(buckets_ + entry_limit_);
   const auto* end = reinterpret_cast<std::byte*>(entries_ + entry_limit_);
-  arena_offset_ = round_up(end - block, kLargestPageBytes);
+  arena_offset_ = round_up(end - block.data(), kLargestPageBytes);
+  block_.commit(0, reinterpret_cast<std::byte*>(buckets_ + entry_limit_ / 4) - block.data());
+  commit_entries_from(0);
+}
+
+void CacheTable::commit_entries_from(Index first) const {
+  block_.commit(reinterpret_cast<std::byte*>(entries_ + first) - block_.data(),
+                std::min(kEntriesPerStep, entry_limit_ - first) * sizeof(Entry));
 }
 
 CacheTable::Index& CacheTable::bucket(CacheKey key) const {
@@ -67,7 +76,9 @@ CacheTable::Index CacheTable::add_ghost(CacheKey key) {
   if (index) {
     header_->free_entry = entries_[index].next;
   } else {
-    index = ++header_->entries_made;
+    index = header_->entries_made + 1;
+    if (index % kEntriesPerStep == 0) commit_entries_from(index);
+    header_->entries_made = index;
   }
   Entry& added = entries_[index] = Entry{};
   added.key = key;

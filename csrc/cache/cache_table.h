@@ -41,8 +41,9 @@ class CacheTable {
   };
 
   struct Header {
-    std::atomic<std::uint32_t> lock;  // The holder's pid, with a flag for sleepers.
-    std::atomic<std::uint32_t> changes, sleepers;
+    os::Word lock;  // The holder's pid, with a flag for sleepers.
+    os::Word changes;
+    std::atomic<std::uint32_t> sleepers;
     std::atomic<std::uint64_t> budget_bytes;
     std::uint64_t capacity_bytes, touched_bytes, last_turn;
     double last_progress_s, last_reap_s, impatient_until_s;
@@ -57,7 +58,7 @@ class CacheTable {
   };
 
   static std::size_t block_bytes(std::size_t capacity_bytes);
-  explicit CacheTable(std::byte* block);
+  explicit CacheTable(const os::Mapping& block);
 
   Header& header() { return *header_; }
   Entry& entry(Index index) { return entries_[index]; }
@@ -91,6 +92,8 @@ class CacheTable {
   static constexpr Index kPins = 1 << 14;
   static Index entry_limit(std::size_t capacity_bytes);
 
+  // The table of a large cache is too large to commit at once. Entries come in steps.
+  void commit_entries_from(Index first) const;
   Index& bucket(CacheKey key) const;
   bool gives_way(const Entry& entry, Victims victims) const;
   std::uint64_t end_of(Index index) const;
@@ -102,6 +105,7 @@ class CacheTable {
   void link_after(Index before, Index index);
   void evict(Index index);
 
+  const os::Mapping& block_;
   Header* header_;
   Pin* pins_;
   Index* buckets_;

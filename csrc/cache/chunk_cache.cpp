@@ -71,7 +71,7 @@ class ChunkCache::Lock {
   static constexpr std::uint32_t kHasSleepers = 1u << 31;
   static constexpr int kSpins = 2000;
 
-  std::atomic<std::uint32_t>& word_;
+  os::Word& word_;
   int pid_;
   bool held_ = true;
 };
@@ -118,12 +118,13 @@ std::size_t ChunkCache::block_bytes(std::size_t capacity_bytes) {
 
 ChunkCache::ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes)
     : block_(std::move(block)) {
+  block_->mapping().commit(0, sizeof(CacheTable::Header));
   auto& header = *reinterpret_cast<CacheTable::Header*>(block_->data());
   if (capacity_bytes > 0) header.capacity_bytes = capacity_bytes;
   if (block_->size() < block_bytes(header.capacity_bytes)) {
     throw std::invalid_argument("the block is too small for this cache");
   }
-  table_ = std::make_unique<CacheTable>(block_->data());
+  table_ = std::make_unique<CacheTable>(block_->mapping());
 }
 
 ChunkCache::~ChunkCache() = default;

@@ -68,7 +68,7 @@ class ChunkCache {
     kExpected,  // Like kAhead, while the chunk itself has announced uses.
   };
 
-  // The size of a block that can hold a budget of `capacity_bytes`.
+  // The size of a sparse block that can hold a budget of `capacity_bytes`.
   static std::size_t block_bytes(std::size_t capacity_bytes);
 
   // Sets up a new block if `capacity_bytes` is not zero; otherwise joins one that is in use.

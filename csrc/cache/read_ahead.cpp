@@ -17,7 +17,7 @@ constexpr auto kIdleTime = std::chrono::seconds(1);
 constexpr double kGuessLifeS = 0.05;
 
 std::atomic<bool> stopping{false};
-std::atomic<std::uint32_t> running_threads{0};
+os::Word running_threads;
 std::atomic<std::uint64_t> last_ticket{0};
 
 // Guards each ReadAhead's pointer to its state.

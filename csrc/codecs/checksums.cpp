@@ -2,8 +2,9 @@
 #include <array>
 
 #include "codecs/codecs.h"
+#include "os/compiler.h"
 
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
 #include <nmmintrin.h>
 #elif defined(__ARM_FEATURE_CRC32)
 #include <arm_acle.h>
@@ -26,9 +27,9 @@ constexpr std::array<std::uint32_t, 256> make_crc32c_table() {
 constexpr auto kCrc32cTable = make_crc32c_table();
 
 // Each variant takes whole words off the front of `bytes`, where the processor can.
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
 
-__attribute__((target("sse4.2"))) std::uint32_t crc32c_sse(std::uint64_t crc, ByteView& bytes) {
+FASTLOADER_TARGET("sse4.2") std::uint32_t crc32c_sse(std::uint64_t crc, ByteView& bytes) {
   const std::size_t whole = bytes.size / 8 * 8;
   for (std::size_t at = 0; at < whole; at += 8) {
     std::uint64_t word;
@@ -40,7 +41,7 @@ __attribute__((target("sse4.2"))) std::uint32_t crc32c_sse(std::uint64_t crc, By
 }
 
 std::uint32_t crc32c_words(std::uint32_t crc, ByteView& bytes) {
-  return __builtin_cpu_supports("sse4.2") ? crc32c_sse(crc, bytes) : crc;
+  return os::has_sse42() ? crc32c_sse(crc, bytes) : crc;
 }
 
 #elif defined(__ARM_FEATURE_CRC32)

@@ -5,6 +5,7 @@
 
 #include "codecs/filters.h"
 #include "codecs/libraries.h"
+#include "os/os.h"
 
 namespace fastloader::read {
 namespace {
@@ -229,7 +230,7 @@ std::size_t decode(Stage stage, ByteView input, std::byte* output, std::size_t c
 
 void decode_chain(const std::vector<Stage>& stages, std::uint32_t skipped, ByteView input,
                   std::byte* output, std::size_t size_bytes) {
-  thread_local Buffer between[2];
+  auto& between = FASTLOADER_PER_THREAD(std::array<Buffer, 2>);
   const auto is_skipped = [&](std::size_t i) { return i < 32 && (skipped >> i & 1); };
   // The last stage that writes anything goes straight to `output`, unless a checksum is inside it.
   std::size_t last = stages.size();

@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstdlib>
 
+#include "os/compiler.h"
 #include "os/os.h"
 
 #ifdef FASTLOADER_HAS_BLOSC2
@@ -49,6 +50,10 @@ struct Libdeflate {
 
 std::atomic<const Libdeflate*> libdeflate{nullptr};
 
+struct FreeDecompressor {
+  void operator()(void* state) const { libdeflate.load()->free(state); }
+};
+
 struct Brotli {
   void* (*create)(void*, void*, void*);
   void (*destroy)(void*);
@@ -68,7 +73,8 @@ bool find(const std::string& library, Function& function, const char* name) {
 std::size_t inflate_with(const Libdeflate& library, Codec wrapper, ByteView input,
                          std::byte* output, std::size_t capacity) {
   constexpr int kInsufficientSpace = 3;
-  thread_local const std::unique_ptr<void, void (*)(void*)> state(library.allocate(), library.free);
+  auto& state = FASTLOADER_PER_THREAD(std::unique_ptr<void, FreeDecompressor>);
+  if (!state) state.reset(library.allocate());
   if (!state) throw std::bad_alloc();
   const auto decompress = wrapper == Codec::kZlib   ? library.zlib
                           : wrapper == Codec::kGzip ? library.gzip
@@ -192,7 +198,8 @@ int as_int(std::size_t size) { return static_cast<int>(std::min<std::size_t>(siz
 }  // namespace
 
 std::size_t decode_zstd(ByteView input, std::byte* output, std::size_t capacity) {
-  thread_local const ZstdContext context(ZSTD_createDCtx());
+  auto& context = FASTLOADER_PER_THREAD(ZstdContext);
+  if (!context) context.reset(ZSTD_createDCtx());
   if (!context) throw std::bad_alloc();
   return checked_zstd(ZSTD_decompressDCtx(context.get(), output, capacity, input.data, input.size));
 }
@@ -272,7 +279,7 @@ std::size_t decode_blosc2_frame(ByteView input, std::byte* output, std::size_t c
   const std::unique_ptr<b2nd_array_t, FreedBy<b2nd_free>> array(opened);
   const auto element_bytes = chunks.release()->typesize;  // The array owns them now.
   std::size_t size_bytes = 0;
-  if (__builtin_mul_overflow(array->nitems, element_bytes, &size_bytes) || size_bytes > capacity) {
+  if (os::product_overflows(array->nitems, element_bytes, &size_bytes) || size_bytes > capacity) {
     throw_too_long("Blosc2");
   }
   if (b2nd_to_cbuffer(array.get(), output, static_cast<std::int64_t>(size_bytes)) < 0) {

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "ops/convert_streaming.h"
+#include "os/compiler.h"
 
 namespace fastloader::read {
 namespace {
@@ -144,11 +145,11 @@ void move_elements(std::size_t size_bytes, const std::byte* from, std::int64_t f
 void swap_in_place(std::size_t width, std::byte* bytes, std::size_t size_bytes) {
   std::byte* const end = bytes + size_bytes;
   if (width == 2) {
-    for (; bytes < end; bytes += 2) store(bytes, __builtin_bswap16(load<std::uint16_t>(bytes)));
+    for (; bytes < end; bytes += 2) store(bytes, os::swap_bytes(load<std::uint16_t>(bytes)));
   } else if (width == 4) {
-    for (; bytes < end; bytes += 4) store(bytes, __builtin_bswap32(load<std::uint32_t>(bytes)));
+    for (; bytes < end; bytes += 4) store(bytes, os::swap_bytes(load<std::uint32_t>(bytes)));
   } else if (width == 8) {
-    for (; bytes < end; bytes += 8) store(bytes, __builtin_bswap64(load<std::uint64_t>(bytes)));
+    for (; bytes < end; bytes += 8) store(bytes, os::swap_bytes(load<std::uint64_t>(bytes)));
   } else {
     for (; bytes < end; bytes += width) std::reverse(bytes, bytes + width);
   }
@@ -224,7 +225,7 @@ Converter::Converter(Element input, Conversion conversion, std::vector<std::int6
   for (int axis = rank - 1; axis >= 0; --axis) {
     input_strides_[axis] = static_cast<std::int64_t>(elements_ * input_.size_bytes);
     output_strides_[axis] = static_cast<std::int64_t>(plane * output.size_bytes);
-    if (shape_[axis] < 0 || __builtin_mul_overflow(elements_, shape_[axis], &elements_) ||
+    if (shape_[axis] < 0 || os::product_overflows(elements_, shape_[axis], &elements_) ||
         elements_ > (std::size_t{1} << 60) / std::max<std::size_t>(8, input_.size_bytes)) {
       throw std::invalid_argument("a sample of this shape cannot exist");
     }

@@ -1,6 +1,7 @@
 #include "ops/convert_streaming.h"
+#include "os/compiler.h"
 
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
 #include <immintrin.h>
 
 #include <type_traits>
@@ -26,7 +27,8 @@ void convert_plainly(const ContiguousRun& run, std::int64_t first, std::int64_t 
 }
 
 template <class Input>
-__attribute__((target("avx2"))) __m256 load_as_floats(const std::byte* from) {
+FASTLOADER_TARGET("avx2")
+__m256 load_as_floats(const std::byte* from) {
   const auto* lanes = reinterpret_cast<const __m128i*>(from);
   if constexpr (std::is_same_v<Input, std::uint8_t>) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(lanes)));
@@ -38,7 +40,8 @@ __attribute__((target("avx2"))) __m256 load_as_floats(const std::byte* from) {
 }
 
 template <class Input, bool kCycles>
-__attribute__((target("avx2"))) void stream(const ContiguousRun run) {
+FASTLOADER_TARGET("avx2")
+void stream(const ContiguousRun run) {
   const auto address = reinterpret_cast<std::uintptr_t>(run.to);
   std::int64_t i = (0 - address) % 32 / sizeof(float);
   convert_plainly<Input>(run, 0, i);
@@ -68,7 +71,7 @@ bool stream(const ContiguousRun& run) {
 
 bool stream_to_float32(Scalar input, const ContiguousRun& run) {
   const bool is_aligned = reinterpret_cast<std::uintptr_t>(run.to) % sizeof(float) == 0;
-  if (run.count < kLeastElements || !is_aligned || !__builtin_cpu_supports("avx2")) return false;
+  if (run.count < kLeastElements || !is_aligned || !os::has_avx2()) return false;
   if (input == Scalar::kUint8) return stream<std::uint8_t>(run);
   if (input == Scalar::kUint16) return stream<std::uint16_t>(run);
   return input == Scalar::kInt16 && stream<std::int16_t>(run);

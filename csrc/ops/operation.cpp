@@ -1,6 +1,7 @@
 #include "ops/operation.h"
 
 #include <utility>
+#include "os/os.h"
 
 namespace fastloader::read {
 
@@ -14,7 +15,7 @@ Chain::Chain(std::size_t input_bytes, std::vector<std::shared_ptr<const Operatio
 }
 
 void Chain::run(ByteView input, std::uint64_t draw, std::byte* output, std::size_t done) const {
-  thread_local Buffer between[2];
+  auto& between = FASTLOADER_PER_THREAD(std::array<Buffer, 2>);
   if (done == size() && input.size > 0) std::memcpy(output, input.data, input.size);
   for (std::size_t i = done; i < size(); ++i) {
     const std::size_t size_bytes = operations_[i]->output_bytes();

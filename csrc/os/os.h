@@ -1,10 +1,13 @@
-// Every call into the operating system goes through this header. There are two implementations:
-// Linux, and plain POSIX (other systems, or FASTLOADER_POSIX). Failures throw std::system_error.
+// Every call into the operating system goes through this header. os/windows implements it for
+// Windows, and os/posix for Linux and for plain POSIX (other systems, or FASTLOADER_POSIX).
+// Failures throw std::system_error, whose default_error_condition() is an errno.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -18,9 +21,8 @@ namespace fastloader::os {
 
 // Descriptors
 
-[[noreturn]] void throw_errno(const std::string& what);
-
-// Owns a file descriptor. Idle workers give up every descriptor but those owned this way.
+// Owns a file descriptor, or on Windows a handle. Idle workers give up every descriptor but those
+// owned this way.
 class Descriptor {
  public:
   Descriptor() = default;
@@ -40,12 +42,13 @@ class Descriptor {
 };
 
 bool is_own_descriptor(int number);
+void close_descriptor(int number);
 
 // Files
 
 struct FileStatus {
   std::uint64_t size_bytes;
-  // Device, inode, and the times of the last write and the last change, in nanoseconds.
+  // Device, inode, and the times of the last write and the last change.
   std::uint64_t identity[4];
 };
 
@@ -57,7 +60,7 @@ FileStatus status_of(int descriptor);
 Descriptor open_to_read(const std::string& path);
 Descriptor duplicate(int descriptor);
 
-// Reads less than `size_bytes` only at the end of the file.
+// Reads less than `size_bytes` only at the end of the file. On Windows it moves the file's offset.
 std::size_t read_at(int descriptor, std::uint64_t offset, std::byte* into, std::size_t size_bytes);
 
 // Reads what the system has in memory, which may be nothing, and never waits for a disk.
@@ -69,12 +72,13 @@ void will_read(int descriptor, std::uint64_t offset, std::size_t size_bytes);
 
 void write_at(int descriptor, std::uint64_t offset, const std::byte* from, std::size_t size_bytes);
 
-// An advisory lock that ends with its holder. It keeps out other openings of the file, also those
-// of this process. Never waits.
-bool try_lock(const Descriptor& file);
-void unlock(const Descriptor& file);
+// An advisory lock that ends with its holder, and keeps other threads out too. Never waits: there
+// is no value while another has it, and an empty one if the folder is gone.
+std::optional<Descriptor> try_lock_folder(const std::string& folder);
+void unlock_folder(Descriptor lock);
 
-std::size_t descriptor_limit();
+// How many files may stay open between reads.
+std::size_t idle_files_allowed();
 
 // A function of a shared library or of one that it links, or null. The library stays loaded.
 void* library_symbol(const std::string& library, const char* name);
@@ -87,13 +91,18 @@ constexpr bool kCanDiscard = true;  // Whether Mapping::discard frees anything.
 constexpr bool kCanDiscard = false;
 #endif
 
+// Mappings begin at multiples of this.
 std::size_t page_bytes();
 
-// An empty file with no name, which vanishes with its last descriptor and mapping.
-Descriptor anonymous_file(const char* label);
+enum class Extent {
+  kWhole,    // All of it may be touched.
+  kSparse,   // Only what reserve() or Mapping::commit() has covered.
+  kGrowing,  // Like kSparse, and reserve() may go beyond the size, up to growth_limit_bytes().
+};
 
-// Grows the file to `size_bytes` of holes. Only its creator may call this, before sharing it.
-void resize(const Descriptor& file, std::uint64_t size_bytes);
+// Zeroed memory with no name, which vanishes with its last descriptor and mapping.
+Descriptor shared_memory(const char* label, std::uint64_t size_bytes, Extent extent);
+std::uint64_t growth_limit_bytes();
 
 // Backs a range with memory, so that a shortage is an error here and not a SIGBUS later.
 void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes);
@@ -104,7 +113,7 @@ void discard(const Descriptor& file, std::uint64_t offset, std::uint64_t size_by
 // Whether other processes that map the file see what is written to a mapping.
 enum class Writes { kShared, kPrivate };
 
-// A readable and writable view of a file.
+// A readable and writable view of shared memory.
 class Mapping {
  public:
   Mapping() = default;
@@ -122,6 +131,9 @@ class Mapping {
   std::byte* data() const { return data_; }
   std::size_t size() const { return size_; }
 
+  // Lets a range of memory that is not Extent::kWhole be touched. Unlike reserve(), it costs
+  // nothing where the system gives pages out as they are touched.
+  void commit(std::size_t offset, std::size_t size_bytes) const;
   // Maps a page-aligned range in one call, which is cheaper than a fault for each page.
   void prefault(std::size_t offset, std::size_t size_bytes) const;
   // Gives the memory of a page-aligned range back, in every process, where the system can.
@@ -136,10 +148,18 @@ class Mapping {
 
 double monotonic_s();
 
+// A number that threads can sleep on. It may lie in zeroed shared memory.
+struct Word : std::atomic<std::uint32_t> {
+  using std::atomic<std::uint32_t>::operator=;
+#ifdef _WIN32
+  std::array<std::atomic<std::uint32_t>, 63> sleepers;
+#endif
+};
+
 // Sleeps while `word == expected`, also across processes. May return early, as on a signal.
 // A negative timeout is no limit.
-void wait_while(const std::atomic<std::uint32_t>& word, std::uint32_t expected, double timeout_s);
-void wake_all(std::atomic<std::uint32_t>& word);
+void wait_while(Word& word, std::uint32_t expected, double timeout_s);
+void wake_all(Word& word);
 
 // Processes and threads
 
@@ -167,5 +187,30 @@ std::pair<Descriptor, Descriptor> make_pipe();
 
 // True once no process has the pipe's write end open.
 bool hung_up(const Descriptor& read_end);
+
+// FASTLOADER_PER_THREAD(Type) is the calling thread's own object, one for each place where it is
+// written. It stands for thread_local, whose objects MinGW frees before it runs their destructors.
+#define FASTLOADER_PER_THREAD(...) ::fastloader::os::per_thread<__VA_ARGS__>([] {})
+
+#ifdef _WIN32
+std::uint32_t new_thread_key(void (*destroy)(void*));
+void* thread_value(std::uint32_t key);
+void set_thread_value(std::uint32_t key, void* value);
+
+template <class Type, class Place>
+Type& per_thread(Place) {
+  static const auto key = new_thread_key([](void* value) { delete static_cast<Type*>(value); });
+  if (void* known = thread_value(key)) return *static_cast<Type*>(known);
+  auto made = std::make_unique<Type>();
+  set_thread_value(key, made.get());
+  return *made.release();
+}
+#else
+template <class Type, class Place>
+Type& per_thread(Place) {
+  thread_local Type value;
+  return value;
+}
+#endif
 
 }  // namespace fastloader::os

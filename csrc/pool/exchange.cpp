@@ -18,8 +18,7 @@ std::size_t exchange_bytes(int capacity) {
 
 std::shared_ptr<Exchange> Exchange::create(int capacity) {
   if (capacity <= 0) throw std::invalid_argument("a pool needs at least one worker");
-  auto file = os::anonymous_file("fastloader-pool");
-  os::resize(file, exchange_bytes(capacity));
+  auto file = os::shared_memory("fastloader-pool", exchange_bytes(capacity), os::Extent::kWhole);
   return std::make_shared<Exchange>(std::move(file), capacity);
 }
 

@@ -33,7 +33,7 @@ class Exchange {
   struct Shared {
     Doorbell consumer_bell;
     std::atomic<std::uint64_t> arrivals;
-    std::atomic<std::uint32_t> answered;        // Tasks, since the consumer began the pass.
+    os::Word answered;                          // Tasks, since the consumer began the pass.
     std::atomic<std::uint32_t> awaiting_turns;  // Workers that sleep on `answered`.
     std::atomic<bool> cancelled;                // Workers drop their tasks, between samples.
     std::atomic<bool> closed;                   // Nobody will read or send again.

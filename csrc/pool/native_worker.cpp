@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include "os/compiler.h"
 
 namespace fastloader {
 namespace {
@@ -108,7 +109,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
   std::vector<std::vector<std::byte>> small;
   for (const std::size_t sample_bytes : source.field_bytes()) {
     std::size_t size_bytes = 0;
-    if (__builtin_mul_overflow(sample_bytes, request.indices.size(), &size_bytes)) {
+    if (os::product_overflows(sample_bytes, request.indices.size(), &size_bytes)) {
       throw std::length_error("a batch larger than memory");
     }
     request.outputs.push_back(size_bytes < kSmallLeafBytes

@@ -33,7 +33,7 @@ class alignas(64) Doorbell {
   }
 
  private:
-  std::atomic<std::uint32_t> rings_;
+  os::Word rings_;
   std::atomic<bool> sleeping_;
 };
 

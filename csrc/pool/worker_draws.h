@@ -48,7 +48,8 @@ class WorkerDraws {
     if (waiting_ > 0) os::wake_all(next_);
   }
 
-  std::atomic<std::uint32_t> next_{0}, waiting_{0};
+  os::Word next_{};
+  std::atomic<std::uint32_t> waiting_{0};
 };
 
 }  // namespace fastloader

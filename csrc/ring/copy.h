@@ -3,8 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include "os/compiler.h"
 
-#ifdef __SSE2__
+#ifdef FASTLOADER_X86
 #include <emmintrin.h>
 #endif
 
@@ -15,7 +16,7 @@ namespace fastloader {
 // the part, so it does not.
 inline void copy_into_batch(std::byte* target, const std::byte* source, std::size_t size_bytes,
                             [[maybe_unused]] std::size_t batch_bytes) {
-#ifdef __SSE2__
+#ifdef FASTLOADER_X86
   if (batch_bytes >= (8 << 20) && size_bytes >= 4096) {
     const std::size_t lead = -reinterpret_cast<std::uintptr_t>(target) % 64;
     std::memcpy(target, source, lead);

@@ -70,12 +70,11 @@ Ring::Ring(os::Descriptor file)
       table_mapping_(file_, 0, kTableBytes),
       table_(reinterpret_cast<Table*>(table_mapping_.data())) {
   static_assert(sizeof(Table) <= kTableBytes);
+  table_mapping_.commit(0, sizeof(Table));
 }
 
 std::shared_ptr<Ring> Ring::create() {
-  auto file = os::anonymous_file("fastloader-ring");
-  os::resize(file, kTableBytes);
-  return attach(std::move(file));
+  return attach(os::shared_memory("fastloader-ring", kTableBytes, os::Extent::kGrowing));
 }
 
 std::shared_ptr<Ring> Ring::attach(os::Descriptor file) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "os/os.h"
 #include "storage/bytes.h"
 
 namespace fastloader::read {
@@ -41,7 +42,7 @@ void ConcatSource::fill(const BatchRequest& request) {
     part.places = places.data();
     // A source writes its samples side by side, so scattered ones go by way of a buffer.
     const bool is_adjacent = positions.back() - positions.front() + 1 == positions.size();
-    thread_local std::vector<Buffer> spare;
+    auto& spare = FASTLOADER_PER_THREAD(std::vector<Buffer>);
     std::vector<Buffer> buffers = std::exchange(spare, {});  // A source may be a ConcatSource.
     buffers.resize(field_bytes_.size());
     for (std::size_t field = 0; field < field_bytes_.size(); ++field) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include "os/os.h"
 
 namespace fastloader::read {
 
@@ -138,7 +139,7 @@ std::vector<ImageSource::Image> ImageSource::read(const BatchRequest& request, s
 }
 
 void ImageSource::fill_groups(const BatchRequest& request) {
-  thread_local Scratch scratch;
+  auto& scratch = FASTLOADER_PER_THREAD(Scratch);
   WorkerDraws& draws = *request.draws;
   for (std::size_t first = 0; first < request.indices.size(); first += group_samples_) {
     const std::size_t end = std::min(first + group_samples_, request.indices.size());

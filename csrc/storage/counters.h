@@ -23,12 +23,10 @@ struct alignas(64) Counters {
 // Zeroed memory that other processes can map from its descriptor.
 class SharedBlock {
  public:
-  explicit SharedBlock(std::size_t size_bytes) : file_(os::anonymous_file("fastloader-data")) {
-    os::resize(file_, size_bytes);
-    mapping_ = os::Mapping(file_, 0, size_bytes);
-  }
-  explicit SharedBlock(os::Descriptor file)
-      : file_(std::move(file)), mapping_(file_, 0, os::status_of(file_.number()).size_bytes) {}
+  explicit SharedBlock(std::size_t size_bytes, os::Extent extent = os::Extent::kWhole)
+      : SharedBlock(os::shared_memory("fastloader-data", size_bytes, extent), size_bytes) {}
+  SharedBlock(os::Descriptor file, std::size_t size_bytes)
+      : file_(std::move(file)), mapping_(file_, 0, size_bytes) {}
 
   const os::Descriptor& file() const { return file_; }
   const os::Mapping& mapping() const { return mapping_; }

@@ -1,8 +1,9 @@
 #include "storage/highway_hash.h"
 
 #include <algorithm>
+#include "os/compiler.h"
 
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
 #include <immintrin.h>
 #endif
 
@@ -46,11 +47,10 @@ void absorb_portably(State& shared, const std::byte* bytes, std::size_t packets)
   shared = state;
 }
 
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
 template <std::size_t kStreams>
-__attribute__((target("avx2"))) void absorb_avx2(State* const* states,
-                                                 const std::byte* const* bytes,
-                                                 std::size_t packets) {
+FASTLOADER_TARGET("avx2")
+void absorb_avx2(State* const* states, const std::byte* const* bytes, std::size_t packets) {
   const auto at = [](Lanes& lanes) { return reinterpret_cast<__m256i*>(lanes.data()); };
   const __m256i zip = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7));
@@ -84,7 +84,7 @@ __attribute__((target("avx2"))) void absorb_avx2(State* const* states,
 
 void absorb_all([[maybe_unused]] bool is_vectorized, State* const* states,
                 const std::byte* const* bytes, std::size_t streams, std::size_t packets) {
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
   constexpr std::array kLoops{absorb_avx2<1>, absorb_avx2<2>, absorb_avx2<3>, absorb_avx2<4>};
   static_assert(kLoops.size() == HighwayHash::kTogether);
   if (is_vectorized) return kLoops[streams - 1](states, bytes, packets);
@@ -95,8 +95,8 @@ void absorb_all([[maybe_unused]] bool is_vectorized, State* const* states,
 }  // namespace
 
 HighwayHash::HighwayHash(const Lanes& key, [[maybe_unused]] bool vectorize) {
-#if defined(__x86_64__)
-  is_vectorized_ = vectorize && __builtin_cpu_supports("avx2");
+#if defined(FASTLOADER_X86)
+  is_vectorized_ = vectorize && os::has_avx2();
 #endif
   state_.mul0 = {0xdbe6d5d5fe4cce2f, 0xa4093822299f31d0, 0x13198a2e03707344, 0x243f6a8885a308d3};
   state_.mul1 = {0x3bd39e10cb0ef593, 0xc0acf169b5f18a8c, 0xbe5466cf34e90c6c, 0x452821e638d01377};

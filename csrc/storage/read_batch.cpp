@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <tuple>
+#include "os/os.h"
 
 namespace fastloader::read {
 namespace {
@@ -58,8 +59,7 @@ struct ReadBatch::Lists {
 
 // A stack, since a thread has several batches at once, and a library may call back into us.
 std::vector<std::unique_ptr<ReadBatch::Lists>>& ReadBatch::spare_lists() {
-  thread_local std::vector<std::unique_ptr<Lists>> spare;
-  return spare;
+  return FASTLOADER_PER_THREAD(std::vector<std::unique_ptr<Lists>>);
 }
 
 ReadBatch::ReadBatch(Counters* counters) : counters_(counters) {

@@ -103,17 +103,17 @@ struct Staging::Bucket {
 // was suspended is not waited for.
 class Staging::Lock {
  public:
-  explicit Lock(const std::string& folder) : folder_(os::open_to_read(folder)) {
-    for (int attempt = 0; folder_ && attempt < 1000 && !os::try_lock(folder_); ++attempt)
+  explicit Lock(const std::string& folder) {
+    const double give_up_s = os::monotonic_s() + 0.1;
+    while (!(held_ = os::try_lock_folder(folder)) && os::monotonic_s() < give_up_s)
       std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  // Closing is not enough: a child forked meanwhile has a copy of the descriptor.
   ~Lock() {
-    if (folder_) os::unlock(folder_);
+    if (held_) os::unlock_folder(std::move(*held_));
   }
 
  private:
-  os::Descriptor folder_;
+  std::optional<os::Descriptor> held_;
 };
 
 Staging::Staging(std::string folder, os::Descriptor index, os::Descriptor blocks,
@@ -178,7 +178,7 @@ void Staging::store(const std::vector<Block>& blocks) {
     for (std::size_t first = 0; first < blocks.size(); first += most)
       store_run(&blocks[first], std::min(most, blocks.size() - first));
   } catch (const std::system_error& error) {
-    last_error_.store(error.code().value(), std::memory_order_relaxed);
+    last_error_.store(error.code().default_error_condition().value(), std::memory_order_relaxed);
   }
 }
 

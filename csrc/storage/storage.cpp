@@ -34,7 +34,8 @@ class OpenFiles {
   }
 
   void keep(Version version, const void* owner, std::shared_ptr<OpenFile> file) {
-    const auto limit = std::clamp<std::size_t>(os::descriptor_limit() / 16, 1, 128);
+    const auto limit = os::idle_files_allowed();
+    if (limit == 0) return;
     const std::lock_guard lock(mutex_);
     while (slots_.size() >= limit) {
       slots_.erase(std::min_element(slots_.begin(), slots_.end(),

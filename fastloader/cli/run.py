@@ -12,6 +12,7 @@ import os
 import sys
 from pathlib import Path
 
+from fastloader import system
 from fastloader.cli import run_report
 
 
@@ -34,10 +35,11 @@ def run(args: argparse.Namespace) -> int:
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([startup, inherited]) if inherited else startup,
-        run_report.VARIABLE: f"{os.getpid()} {'json' if args.json else 'text'}",
+        run_report.VARIABLE: "json" if args.json else "text",
     }
+    environment.pop(run_report.SCRIPT_VARIABLE, None)
     command = [sys.executable, *(["-m"] if args.is_module else []), *words]
-    os.execve(sys.executable, command, environment)
+    system.become(command, environment)
 
 
 def _check_exists(name: str, is_module: bool) -> None:

@@ -16,7 +16,8 @@ from fastloader.reuse.origin import is_local
 from fastloader.stats.recorder import Recorder
 from fastloader.stats.report import Stats, report
 
-VARIABLE = "FASTLOADER_RUN"  # The script's process id, and "text" or "json".
+VARIABLE = "FASTLOADER_RUN"  # "text" or "json".
+SCRIPT_VARIABLE = "FASTLOADER_RUN_SCRIPT"  # Its process id, which startup/sitecustomize.py sets.
 _MAX_CALLERS = 60
 _KEPT_FROM_ONE_LINE = 4
 _NONE_USED = (
@@ -79,7 +80,7 @@ def _rank() -> int | None:
 
 
 def _print_report(pid: int) -> None:
-    main_pid, _, style = os.environ.get(VARIABLE, "").partition(" ")
+    main_pid, style = os.environ.get(SCRIPT_VARIABLE), os.environ.get(VARIABLE)
     loaders = [
         {"used_at": place, "dataset": dataset, "number": sighting.number, "stats": stats}
         for (place, dataset), seen in _sightings.items()

@@ -1,13 +1,13 @@
 """The tasks of one pass, drawn from the sampler, and which of them the user has received."""
 
 import inspect
-import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from fastloader import system
 from fastloader.compat import torch_internals
 from fastloader.epoch.order_state import (
     OrderSources,
@@ -156,8 +156,8 @@ class Order:
             return None
         if self._stateful is None:
             return None
-        started, state = time.thread_time(), state_of(self._stateful)
-        is_slow = time.thread_time() - started > _QUICK_S and not is_only_counts(state)
+        started, state = system.fine_thread_clock(), state_of(self._stateful)
+        is_slow = system.fine_thread_clock() - started > _QUICK_S and not is_only_counts(state)
         if is_slow and self._was_slow:
             ahead = deque([*(each for each, _ in self._unconfirmed.values()), indices])
             self.progress.backlog = Backlog(self._stateful, position + 1 - len(ahead), ahead)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import IO, Any, NamedTuple
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader._core import Codec
 from fastloader.compat.frames import users_stack_level
 
@@ -96,7 +96,7 @@ def load_libraries() -> bool:
     _core.set_fallback_decoder(_decode_in_python)
     if brotli := _file_of("_brotli"):
         _core.load_brotli(os.fsencode(brotli))
-    places = _file_of("deflate._deflate"), "libdeflate.so.0", "libdeflate.0.dylib"
+    places = _file_of("deflate._deflate"), *system.DEFLATE_LIBRARIES
     return any(place and _core.load_libdeflate(os.fsencode(place)) for place in places)
 
 

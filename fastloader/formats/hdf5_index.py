@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.formats import hdf5_listing
 from fastloader.formats.hdf5_listing import FAILED, PENDING, READY
 from fastloader.storage.shared_memory import (
@@ -27,11 +27,14 @@ QUICK_CHUNKS = 1 << 17
 _SHARED_CHUNKS = 1 << 15  # A smaller table is cheaper to copy than to keep a descriptor for.
 _MAX_HELPERS = 2  # At once. A glob may bring hundreds of large files.
 
-# runpy, because running the file by its path would put its folder first on sys.path. The pause
-# leaves the processors to the start of the workers and to the first batch, which h5py reads.
+# A bare module stands in for the package, whose __init__ imports torch. The pause leaves the
+# processors to the start of the workers and to the first batch, which h5py reads.
 _RUN_HELPER = (
-    "import runpy, sys, time; time.sleep(0.15); sys.path[:] = sys.argv.pop().split('\\n'); "
-    "runpy.run_path(sys.argv.pop(), run_name='__main__')"
+    "import sys, time, types; time.sleep(0.15); _, path, package, key, *numbers = sys.argv; "
+    "sys.path[:] = path.split('\\n'); "
+    "sys.modules['fastloader'] = bare = types.ModuleType('fastloader'); "
+    "bare.__path__ = package.split('\\n'); "
+    "from fastloader.formats.hdf5_listing import serve; serve(key, *map(int, numbers))"
 )
 
 
@@ -61,13 +64,13 @@ class ChunkIndex:
         has_python = sys.executable and not getattr(sys, "frozen", False)
         if self._block is None or not has_python or len(_helpers) >= _MAX_HELPERS:
             return False
-        descriptors = (descriptor, self._block.core.descriptor)
-        arguments = [_core.__file__, key, str(os.getpid()), *map(str, descriptors)]
         search_path = "\n".join(entry for entry in sys.path if isinstance(entry, str))
+        package = "\n".join(sys.modules["fastloader"].__path__)
+        arguments = [search_path, package, key, str(os.getpid()), str(self.table.nbytes)]
         try:
-            helper = subprocess.Popen(
-                [sys.executable, "-c", _RUN_HELPER, *arguments, hdf5_listing.__file__, search_path],
-                pass_fds=descriptors,
+            helper = system.start_with(
+                (system.handle_of(descriptor), self._block.core.descriptor),
+                [sys.executable, "-c", _RUN_HELPER, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -117,6 +120,6 @@ def chunk_index(dataset: Any, file: IO[bytes], version: int, chunk_count: int) -
     # A worker may keep no thread between passes, and has nothing else to do meanwhile.
     wants_helper = chunk_count > QUICK_CHUNKS and not multiprocessing.current_process().daemon
     if descriptor is None or not wants_helper or not index.start_helper(descriptor, dataset.name):
-        hdf5_listing.list_chunks(_core, dataset, file, index.table)
+        hdf5_listing.list_chunks(dataset, file, index.table)
     _indexes[version, dataset.name] = index
     return index

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
 import numpy as np
 
+from fastloader import _core
 from fastloader._core import Codec
 from fastloader.formats import codecs
 from fastloader.formats.hdf5_file import uses_other_files
@@ -36,12 +38,11 @@ class Storage:
 def _ask_library(function: str, object_id: int) -> int | None:
     """Call a getter of HDF5 that h5py does not wrap."""
     answer = ctypes.c_uint()
-    try:
-        call = getattr(ctypes.PyDLL(h5py.defs.__file__), function)
-    except (OSError, AttributeError):
+    if not (address := _core.library_symbol(os.fsencode(h5py.defs.__file__), function)):
         return None
+    call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_void_p)(address)
     with h5py._objects.phil:
-        status = call(ctypes.c_int64(object_id), ctypes.byref(answer))
+        status = call(object_id, ctypes.byref(answer))
     return answer.value if status >= 0 else None
 
 

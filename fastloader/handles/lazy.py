@@ -1,12 +1,13 @@
 """LazyHandle: an open file or connection for each worker."""
 
 import contextlib
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
+
+from fastloader import system
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ def _forget_after_fork() -> None:
     _opening = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_after_fork)
+system.after_fork(_forget_after_fork)
 
 
 class LazyHandle(Generic[T]):

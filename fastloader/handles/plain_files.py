@@ -10,6 +10,7 @@ import threading
 import zipfile
 from typing import Any
 
+from fastloader import system
 from fastloader.compat import cpython
 
 _LOCK = type(threading.RLock())
@@ -19,13 +20,9 @@ _DECOMPRESSORS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile)
 
 def path_of(descriptor: int, name: str) -> str:
     """The file's name may be relative to a directory that the parent has left."""
-    try:
-        path = os.readlink(f"/proc/self/fd/{descriptor}")
-    except OSError:
+    if (path := system.path_of(descriptor)) is None:
         return os.path.abspath(name)
-    if os.path.realpath(name) == path:
-        return name
-    return path if os.path.exists(path) else path.removesuffix(" (deleted)")
+    return name if os.path.realpath(name) == path else path
 
 
 def reduce(candidate: Any) -> Any:

@@ -4,12 +4,12 @@ import io
 import mmap
 import os
 import pickle
-import sys
 from typing import Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from fastloader import system
 from fastloader.handles import hdf5, netcdf, plain_files
 from fastloader.handles.plain_files import path_of
 
@@ -131,15 +131,9 @@ def _still_maps(whole: Any) -> bool:
         size_bytes = whole.base.size()
     except (OSError, ValueError):
         return False
-    if sys.platform != "linux":
-        return named.st_size == size_bytes
     start = whole.ctypes.data - whole.offset % mmap.ALLOCATIONGRANULARITY
-    end = whole.ctypes.data + whole.nbytes
-    link = f"/proc/self/map_files/{start:x}-{end + -end % mmap.PAGESIZE:x}"
-    try:
-        return not os.readlink(link).endswith(" (deleted)")
-    except OSError:
-        return named.st_size == size_bytes
+    is_gone = system.is_mapped_file_gone(start, whole.ctypes.data + whole.nbytes)
+    return named.st_size == size_bytes if is_gone is None else not is_gone
 
 
 def _map_file(path: str, offset: int, size_bytes: int) -> np.memmap:

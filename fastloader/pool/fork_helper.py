@@ -13,9 +13,8 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from fastloader import _core, resources
+from fastloader import _core, resources, system
 from fastloader.compat import cpython
-from fastloader.reuse import descriptors
 
 # In the place of an exit code. The second has the error's number added.
 _RUNNING, _UNFORKED = 1 << 20, 1 << 10
@@ -112,7 +111,7 @@ class _Forker:
     def run(self, places: Sequence[int], forkers: int = 1) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         children = self._fork_all(places, forkers)
-        descriptors.point_at_null(descriptors.describe(descriptors.open_numbers()))
+        system.let_go_of_files()
         while children:
             pid, status = os.wait()
             self._note_end(children.pop(pid, ()), pid, os.waitstatus_to_exitcode(status))

@@ -2,16 +2,14 @@
 
 import contextlib
 import gc
-import os
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
 from fastloader.handles import hdf5
@@ -19,15 +17,15 @@ from fastloader.pool.base import END_WAIT_S, Listener
 from fastloader.pool.fork_helper import ForkHelper, WorkerToFork
 from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.pool.process import (
+    MakeHost,
     ProcessPool,
     Worker,
-    blocking,
     flush_streams,
     see_out,
     wind_up_process,
 )
 from fastloader.pool.worker import Host, Tell
-from fastloader.reuse import adapters, comparison, descriptors, settings, stale_memory, unpickled
+from fastloader.reuse import comparison, descriptors, settings, stale_memory, unpickled
 from fastloader.reuse.comparison import Original
 from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
 from fastloader.reuse.snapshot import Snapshot, Uncomparable
@@ -45,7 +43,7 @@ def _renew_lock() -> None:
     _one_fork_at_a_time = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+system.after_fork(_renew_lock)
 
 
 @dataclass
@@ -141,7 +139,7 @@ class ForkedPool(ProcessPool):
 
     def _describe_parent(self, job: Job, roots: comparison.Roots) -> _ParentAtFork:
         objects = self._undo if isinstance(self._undo, Original) else None
-        inherited = descriptors.describe(descriptors.open_numbers())
+        inherited = descriptors.describe(system.open_files())
         updated_files = objects.graph.updated_files if objects else set()
         if not objects and any(file.is_regular and not file.version for file in inherited.values()):
             updated_files = comparison.updated_files(roots)
@@ -223,10 +221,10 @@ class ForkedPool(ProcessPool):
                 workers += (self._prepare_worker(n, host_of(n)) for n in numbers)
                 flush_streams()
                 planned = [
-                    WorkerToFork(it.process, it.close_our_ends, it.close_their_ends)
+                    WorkerToFork(it.process, it.link.close_our_ends, it.link.close_their_ends)
                     for it in workers
                 ]
-                with blocking(signal.valid_signals()):
+                with system.starting_worker(signal.valid_signals()):
                     fork_helper = ForkHelper(planned)
                     for place, (number, worker) in enumerate(zip(numbers, workers, strict=True)):
                         worker.note_started(fork_helper.worker(place))
@@ -235,7 +233,7 @@ class ForkedPool(ProcessPool):
                     self._unborn, self.size = {*numbers}, size
         finally:
             for worker in workers:
-                worker.close_their_ends() if self.size == size else worker.hang_up()
+                worker.link.close_their_ends() if self.size == size else worker.hang_up()
 
     def _launch(self, worker: int) -> None:
         self._unborn.discard(worker)
@@ -243,7 +241,7 @@ class ForkedPool(ProcessPool):
             self._start_process(worker, host_of(worker))
 
     @contextlib.contextmanager
-    def _forking(self, size: int) -> Iterator[Callable[[int], Callable[[socket.socket], Host]]]:
+    def _forking(self, size: int) -> Iterator[Callable[[int], MakeHost]]:
         job, at_fork, starts_idle = self._job, self._at_fork, self._plan is None
         assert job is not None and at_fork is not None
         thread_pools.warn_if_unknown()
@@ -251,7 +249,7 @@ class ForkedPool(ProcessPool):
         hdf5.flush(writable)
         undo = self._undo.graph if isinstance(self._undo, Original) else self._undo
 
-        def host_of(worker: int) -> Callable[[socket.socket], Host]:
+        def host_of(worker: int) -> MakeHost:
             self._to_send_back.pop(worker, None)
             # The last worker's first batch is the least urgent.
             minds_memory = worker == size - 1
@@ -322,7 +320,7 @@ class _ForkedHost(Host):
         starts_idle: bool,
         collects: bool,
         minds_memory: bool,
-        channel: socket.socket,
+        link: system.WorkersEnd,
     ) -> None:
         gc.freeze()
         if collects:
@@ -330,16 +328,16 @@ class _ForkedHost(Host):
         self._runs_exit_hooks = cpython.adopt_exit_hooks()
         if self._runs_exit_hooks:
             note_users_exit_hooks()
-        self._job, self._undo, self._channel = job, undo, channel
+        self._job, self._undo, self._link = job, undo, link
         self._memory, self._minds_memory = at_fork.memory, minds_memory
         # The parent's handlers would act on its state as it was at the fork, epochs ago.
         may_set_timers = isinstance(undo, str) or "signal" in undo.libraries
-        for number in settings.handled_signals() - {*adapters.TIMER_SIGNALS * may_set_timers}:
+        for number in settings.handled_signals() - {*system.TIMER_SIGNALS * may_set_timers}:
             signal.signal(number, lambda *_: None)
         hdf5.shield(writable_hdf5)
         thread_pools.revive_after_fork()
         self._inherited = descriptors.Inherited(at_fork.inherited, at_fork.updated_files)
-        self._open_numbers = set(descriptors.describe(descriptors.open_numbers()))
+        self._open_numbers = set(system.open_files())
         self._problem = self._inherited.park() if starts_idle else None
 
     def enter(self, extras: list[int], tell: Tell) -> tuple[Job, Sequence[Any]]:
@@ -352,7 +350,7 @@ class _ForkedHost(Host):
         self._problem = self._problem or self._inherited.park(spares_readers=True)
 
     def resume(self, extras: list[int]) -> None:
-        self._inherited.take_back(self._channel, extras)
+        self._inherited.take_back(self._link, extras)
 
     def leave(self, tell: Tell) -> str | None:
         undo = self._undo

@@ -25,7 +25,7 @@ class Pace:
     def begin(self, plan: PassPlan) -> None:
         self.end()
         self._cpus, self._workers = plan.cpus or 0, plan.num_workers
-        self._began_at, self._cpu_at_begin_s = time.monotonic(), time.thread_time()
+        self._began_at, self._cpu_at_begin_s = time.perf_counter(), time.thread_time()
         self._await_turn()  # Beginning takes CPU time too.
 
     def await_task(self) -> None:
@@ -42,4 +42,4 @@ class Pace:
         place = self._tasks * self._workers + self._worker
         if 0 < self._cpus <= place and self._cpus < self._workers:
             due_at = self._began_at + place // self._cpus * self._task_cpu_s * _PATIENCE
-            self._port.await_turn(place - self._cpus + 1, due_at - time.monotonic())
+            self._port.await_turn(place - self._cpus + 1, due_at - time.perf_counter())

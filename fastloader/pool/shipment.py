@@ -19,14 +19,15 @@ import pickle
 import sys
 import threading
 from collections.abc import Sequence
-from multiprocessing.reduction import DupFd
+from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
+import torch
 
-from fastloader import _core
+from fastloader import system
 from fastloader.compat import cpython
 from fastloader.handles.reopen import Reopener
 from fastloader.pool.job import Job
@@ -55,12 +56,16 @@ class Shipment:
             self.by_value = list(self._pickler.by_value)
             self.named = list(self._pickler.named)  # What a worker will import, in that order.
             self._pickler.dump((self.by_value, _sources_of(self._pickler.code_files)))
-        self._file = _core.anonymous_file("fastloader-dataset")
-        self.descriptors.append(self._file.fileno())
+        self._file = system.unnamed_file("fastloader-dataset")
+        self.descriptors.append(system.handle_of(self._file.fileno()))
         self.extents = _write(
             self._file.fileno(), [stream.getbuffer(), *(b.raw() for b in buffers)]
         )
         stream.truncate(0)
+
+    def own_part(self) -> bytes:
+        """For one worker: the objects whose pickle cannot be loaded twice."""
+        return bytes(ForkingPickler.dumps(self._pickler.sent_once))
 
 
 def _explain(error: Exception, culprit: object, job: Job) -> None:
@@ -81,43 +86,57 @@ def _sources_of(names: set[str]) -> dict[str, list[str]]:
 
 
 def _write(descriptor: int, parts: Sequence[memoryview]) -> list[_Extent]:
-    extents, offset = [], 0
-    for part in parts:
-        with part:
-            extents.append((offset, part.nbytes))
-            done = 0
-            while done < part.nbytes:
-                done += os.pwrite(descriptor, part[done:], offset + done)
-            offset += part.nbytes + -part.nbytes % _ALIGNMENT
+    extents = []
+    with open(descriptor, "wb", closefd=False) as file:
+        for part in parts:
+            with part:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                extents.append((file.tell(), part.nbytes))
+                file.write(part)
     return extents
 
 
-def unship(extents: Sequence[_Extent], descriptors: list[int]) -> tuple[Job, list[Any], list[Any]]:
+def unship(
+    extents: Sequence[_Extent], descriptors: list[int], own_part: bytes
+) -> tuple[Job, list[Any], list[Any]]:
     """In a worker. Returns the job, its definitions by value, and all that it imported."""
-    file = descriptors.pop()
-    try:
-        # Private: the worker may write to its arrays, and nobody else sees it.
-        content = memoryview(mmap.mmap(file, 0, flags=mmap.MAP_PRIVATE))
-    finally:
-        os.close(file)
+    file = system.own_file(descriptors.pop())
+    # Private: the worker may write to its arrays, and nobody else sees it.
+    content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    del file
     stream, *buffers = (content[start : start + size] for start, size in extents)
     unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
-    _arrived.descriptors = descriptors
-    job = unpickler.load()
-    by_value, sources = unpickler.load()
+    _arrived.descriptors, _arrived.sent_once = descriptors, pickle.loads(own_part)
+    try:
+        job = unpickler.load()
+        by_value, sources = unpickler.load()
+    finally:
+        del _arrived.sent_once
     for name, lines in sources.items():
         linecache.cache[name] = sum(map(len, lines)), None, lines, name
     return job, by_value, unpickler.imported
 
 
+class _Arrived:
+    """Unpickles as one of the things that came with the pickle."""
+
+    def __init__(self, kind: str, place: int) -> None:
+        self.arguments = kind, place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _look_up_arrived, self.arguments
+
+
+def _look_up_arrived(kind: str, place: int) -> Any:
+    return getattr(_arrived, kind)[place]
+
+
 class _Descriptor:
-    def __init__(self, place: int) -> None:
-        self._place = place
+    def __init__(self, number: int) -> None:
+        self._number = number
 
     def detach(self) -> int:
-        number: int = _arrived.descriptors[self._place]
-        os.set_inheritable(number, False)
-        return number
+        return self._number
 
 
 class _Starting:
@@ -128,9 +147,17 @@ class _Starting:
     def __init__(self, descriptors: list[int]) -> None:
         self._descriptors = descriptors
 
-    def duplicate_for_child(self, number: int) -> int:
+    def duplicate_for_child(self, number: int) -> _Arrived:
         self._descriptors.append(number)
-        return len(self._descriptors) - 1
+        return _Arrived("descriptors", len(self._descriptors) - 1)
+
+
+def _is_sent_once(candidate: Any) -> bool:
+    """torch counts on each pickle of a named shared storage being loaded once."""
+    if type(candidate) is torch.UntypedStorage:
+        is_named = torch.multiprocessing.get_sharing_strategy() == "file_system"
+        return is_named and candidate.device.type == "cpu"
+    return type(candidate) in system.SENT_ONCE
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -144,6 +171,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(stream, 5, buffer_callback=buffers.append)
         self.by_value: list[Any] = []
         self.named: dict[tuple[str, str], None] = {}
+        self.sent_once: list[Any] = []
         self.latest: Any = None
         self._reopener = Reopener()
 
@@ -165,8 +193,11 @@ class _Pickler(cloudpickle.Pickler):
             self.named[obj.__module__, obj.__qualname__] = None
         if kind is np.ndarray and _changes_on_the_way(obj):
             return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        if kind is multiprocessing.heap.Arena:
-            return _map_arena, (obj.size, DupFd(obj.fd))
+        if kind is multiprocessing.heap.Arena and hasattr(obj, "fd"):
+            return _map_arena, (obj.size, system.sendable(obj.fd))
+        if _is_sent_once(obj):
+            self.sent_once.append(obj)
+            return _look_up_arrived, ("sent_once", len(self.sent_once) - 1)
         return self._reopener.reduce(obj)
 
 

@@ -3,13 +3,11 @@
 import contextlib
 import gc
 import importlib
-import multiprocessing.forkserver
-import multiprocessing.resource_tracker
-import socket
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython
 from fastloader.pool.base import Listener
@@ -17,7 +15,7 @@ from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.pool.process import ProcessPool, flush_streams, wind_up_process
 from fastloader.pool.shipment import Shipment, main_script, unship
 from fastloader.pool.worker import Host, Tell
-from fastloader.reuse import descriptors, entropy, settings, unpickled
+from fastloader.reuse import entropy, settings, unpickled
 from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
 from fastloader.reuse.snapshot import Scope, Snapshot, Uncomparable
 from fastloader.reuse.walk import take_snapshot
@@ -29,6 +27,7 @@ _BUDGET_S = 0.5
 class _JobExtras(NamedTuple):
     extents: Sequence[tuple[int, int]]
     descriptor_count: int
+    own_part: bytes
     named: list[unpickled.Name]
     unseeded: set[str]
     is_promised: bool
@@ -91,11 +90,12 @@ class SpawnedPool(ProcessPool):
         )
 
     def _launch(self, worker: int) -> None:
-        # These helpers serve the whole program, so they must not inherit a worker's signal mask.
-        multiprocessing.resource_tracker.ensure_running()
+        system.start_helpers()
         with _without_unreadable_main():
             if self._context.get_start_method() == "forkserver":
-                multiprocessing.forkserver.ensure_running()
+                from multiprocessing import forkserver
+
+                forkserver.ensure_running()  # Here, so that it inherits no signal mask either.
             self._start_process(worker, _SpawnedHost)
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
@@ -103,7 +103,9 @@ class SpawnedPool(ProcessPool):
         assert shipment is not None
         named, numbers = [*shipment.named, *self._unpickled], shipment.descriptors
         unseeded = self._verdicts.unseeded
-        extras = _JobExtras(shipment.extents, len(numbers), named, unseeded, self._is_promised)
+        extras = _JobExtras(
+            shipment.extents, len(numbers), shipment.own_part(), named, unseeded, self._is_promised
+        )
         self._send_with(worker, Kind.BEGIN, (plan, extras), numbers)
 
 
@@ -122,9 +124,9 @@ def _without_unreadable_main() -> Iterator[None]:
 
 
 class _SpawnedHost(Host):
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
-        self._open_numbers = set(descriptors.describe(descriptors.open_numbers()))
+    def __init__(self, link: system.WorkersEnd) -> None:
+        self._link = link
+        self._open_numbers = set(system.open_files())
         self._named: list[unpickled.Name] | None = None
         # The user's modules as their imports left them, and then what came with the job.
         self._undo: list[Snapshot] = []
@@ -133,7 +135,7 @@ class _SpawnedHost(Host):
         gc.freeze()
 
     def enter(self, extras: _JobExtras, tell: Tell) -> tuple[Job, Sequence[Any]]:
-        numbers = list(descriptors.receive(self._channel, extras.descriptor_count))
+        numbers = list(self._link.receive(extras.descriptor_count))
         scope = Scope(_BUDGET_S, refuses_libraries=False, is_lenient=extras.is_promised)
         # Unpickling runs the user's code too, so the imports come first, and then the snapshot.
         if extras.named != self._named:
@@ -145,7 +147,7 @@ class _SpawnedHost(Host):
             self._imported.draw_again(extras.unseeded)
         self._baseline = Baseline(self._open_numbers)
         try:
-            job, by_value, imported = unship(extras.extents, numbers)
+            job, by_value, imported = unship(extras.extents, numbers, extras.own_part)
         except BaseException:
             self._why_uncomparable = "a worker could not unpickle the dataset"
             raise

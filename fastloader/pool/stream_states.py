@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastloader import system
 from fastloader.generator_states import capture_globals
 
 _SMALL_BYTES, _QUICK_S = 64 << 10, 0.002
@@ -81,13 +82,13 @@ class StateKeeper:
         return {name: holder.state_dict() for name, holder in self._holders.items()}
 
     def _small(self, batches: int) -> Saved | None:
-        started, pickler = time.thread_time(), _SmallPickler()
+        started, pickler = system.fine_thread_clock(), _SmallPickler()
         try:
             pickler.dump(self._states())
         except _TooLarge:
             self._is_costly = True
             return None
-        is_slow = time.thread_time() - started > _QUICK_S
+        is_slow = system.fine_thread_clock() - started > _QUICK_S
         self._is_costly, self._was_slow = is_slow and self._was_slow, is_slow  # Once may be chance.
         return Saved(bytes(pickler.sink.content), batches)
 

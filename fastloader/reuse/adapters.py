@@ -8,11 +8,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from fastloader import system
 from fastloader._core import Tape
 from fastloader.reuse.snapshot import Identity, Spot, pairs
-
-# A process sends these to itself, so a dataset may count on the handler that it inherits.
-TIMER_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
 
 
 def visit_constant(spot: Spot, _: object) -> None:
@@ -37,7 +35,8 @@ def _probe_constants(spot: Spot, title: str, modules: list[ModuleType]) -> None:
 
 def timer_handlers(spot: Spot, _: object) -> None:
     spot.track(
-        lambda _: [*map(signal.getsignal, TIMER_SIGNALS)], title="the handler of a timer's signal"
+        lambda _: [*map(signal.getsignal, system.TIMER_SIGNALS)],
+        title="the handler of a timer's signal",
     )
 
 

@@ -1,22 +1,18 @@
 """A kept fork must not hold its parent's files, locks and pipes open between passes.
 
 So an idle worker points every inherited descriptor at the null device, and at the next pass the
-parent sends back those that it still has.
+parent sends back those that it still has. Only systems that fork import this.
 """
 
 import contextlib
-import errno
 import fcntl
 import os
-import socket
 import stat
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from fastloader import _core
-
-# Few at a time, since each needs a free descriptor of its own in the receiver.
-_PER_MESSAGE = 16
+from fastloader import _core, system
+from fastloader.system.posix import point_at_null
 
 
 class OpenFile(NamedTuple):
@@ -27,13 +23,6 @@ class OpenFile(NamedTuple):
 
 
 Table = dict[int, OpenFile]
-
-
-def open_numbers() -> list[int]:
-    """Without the standard streams and the extension's own. One of them may be closed again."""
-    folder = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
-    numbers = map(int, os.listdir(folder))
-    return [number for number in numbers if number > 2 and not _core.is_own_descriptor(number)]
 
 
 def describe(numbers: Iterable[int]) -> Table:
@@ -51,13 +40,6 @@ def describe(numbers: Iterable[int]) -> Table:
     return table
 
 
-def name_of(number: int) -> str:
-    try:
-        return repr(os.readlink(f"/proc/self/fd/{number}"))
-    except OSError:
-        return f"descriptor {number}"
-
-
 def still_shared(inherited: Table) -> list[int] | str:
     """In the parent: what to send back, or why the workers' view of some file is stale."""
     now = describe(number for number in inherited if not _core.is_own_descriptor(number))
@@ -67,47 +49,10 @@ def still_shared(inherited: Table) -> list[int] | str:
             continue
         # A library may have cached what it read, and HDF5 finds its caches again by inode.
         if after and after.inode == before.inode:
-            return f"{name_of(number)} changed"
+            return f"{system.name_of(number)} changed"
         if before.version or (after and after.is_named):
             return "a file that was open when the workers started has been closed"
     return [number for number, after in now.items() if after == inherited[number]]
-
-
-def send(channel: socket.socket, numbers: Sequence[int]) -> None:
-    for start in range(0, len(numbers), _PER_MESSAGE):
-        group = numbers[start : start + _PER_MESSAGE]
-        while True:
-            try:
-                socket.send_fds(channel, [b"."], group)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EBADF, errno.EINVAL) or channel.fileno() < 0:
-                    raise
-                # The receiver ignores the stand-in.
-                sendable = [n if _can_be_sent(n) else channel.fileno() for n in group]
-                if sendable == group and error.errno == errno.EINVAL:
-                    raise
-                group = sendable
-
-
-def _can_be_sent(number: int) -> bool:
-    """Not if another thread has just closed it, nor an io_uring, as torch.distributed holds."""
-    sender, receiver = socket.socketpair()
-    with sender, receiver:
-        try:
-            socket.send_fds(sender, [b"."], [number])
-        except OSError:
-            return False
-        return number not in (sender.fileno(), receiver.fileno())
-
-
-def receive(channel: socket.socket, count: int) -> Iterator[int]:
-    for start in range(0, count, _PER_MESSAGE):
-        expected = min(_PER_MESSAGE, count - start)
-        _, numbers, _, _ = socket.recv_fds(channel, 1, expected)
-        if len(numbers) != expected:
-            raise OSError("A worker ran out of file descriptors; raise `ulimit -n`.")
-        yield from numbers
 
 
 class Inherited:
@@ -139,8 +84,8 @@ class Inherited:
         self._held = spared
         return None
 
-    def take_back(self, channel: socket.socket, numbers: Sequence[int]) -> None:
-        for number, received in zip(numbers, receive(channel, len(numbers)), strict=True):
+    def take_back(self, link: system.WorkersEnd, numbers: Sequence[int]) -> None:
+        for number, received in zip(numbers, link.receive(len(numbers)), strict=True):
             is_parked = number in self._inheritable and number not in self._held
             if is_parked and self._is_original(number, received):
                 self._install(number, received)
@@ -177,12 +122,3 @@ class Inherited:
                 return
         if source != number:
             os.dup2(source, number, inheritable)
-
-
-def point_at_null(numbers: Iterable[int]) -> None:
-    """Not close(): the numbers must stay taken, since objects that hold them live on."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for number in numbers:
-        if number != null:
-            os.dup2(null, number, inheritable=False)
-    os.close(null)

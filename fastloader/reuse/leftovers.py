@@ -5,8 +5,9 @@ import multiprocessing.resource_sharer
 import sys
 import threading
 
+from fastloader import system
 from fastloader.compat import cpython
-from fastloader.reuse import descriptors, origin, settings
+from fastloader.reuse import origin, settings
 from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.origin import CodeOwner
 
@@ -71,10 +72,9 @@ class Baseline:
                 return f"a worker left the thread {thread.name!r} running"
         if _exit_hooks() > self._exit_hooks:
             return "a worker registered an exit hook"
-        opened = descriptors.describe(set(descriptors.open_numbers()) - self._open_numbers)
-        for number, file in opened.items():
-            if file.is_named or not has_sockets:
-                return f"a worker left {descriptors.name_of(number)} open"
+        for number, is_named in system.open_files(self._open_numbers).items():
+            if is_named or not has_sockets:
+                return f"a worker left {system.name_of(number)} open"
         return None
 
 

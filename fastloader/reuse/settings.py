@@ -2,7 +2,6 @@
 
 import logging
 import os
-import resource
 import signal
 import sys
 import warnings
@@ -11,14 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastloader import system
 from fastloader.compat import cpython, torch_internals
 
 Settings = dict[str, Any]
 
-_LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
-# A worker sets these for itself, whatever the parent does with them.
-_WORKERS_OWN_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGURG}
-_INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - _WORKERS_OWN_SIGNALS))
+_INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - system.WORKERS_OWN_SIGNALS))
 
 
 def _directory() -> str | None:
@@ -26,27 +23,6 @@ def _directory() -> str | None:
         return os.getcwd()
     except OSError:
         return None
-
-
-def _stream(descriptor: int) -> tuple[int, int] | None:
-    try:
-        status = os.fstat(descriptor)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _affinity() -> set[int] | None:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-
-
-def _umask() -> bytes:
-    """os.umask would have to change it for a moment, under any thread that is creating a file."""
-    try:
-        with open("/proc/self/status", "rb", buffering=0) as file:
-            return file.read(128).partition(b"Umask:")[2][:6]
-    except OSError:
-        return b""
 
 
 def handled_signals() -> set[int]:
@@ -65,12 +41,8 @@ def inherited_by_spawn() -> Settings:
         "the working directory": _directory(),
         "sys.path": list(sys.path),
         "sys.argv": list(getattr(sys, "argv", ())),
-        "the standard streams": (_stream(1), _stream(2)),
-        "the niceness": os.getpriority(os.PRIO_PROCESS, 0),
-        "the CPU affinity": _affinity(),
-        "a resource limit": [*map(resource.getrlimit, _LIMITS)],
-        "the umask": _umask(),
-        "the user or group": (os.geteuid(), os.getegid()),
+        "the CPU affinity": system.affinity(),
+        **system.inherited_settings(),
     }
 
 
@@ -107,5 +79,5 @@ def restore(saved: Settings) -> str | None:
     for key, value in saved["the environment"].items():
         os.environ[os.fsdecode(key)] = os.fsdecode(value)
     if now["the CPU affinity"] != saved["the CPU affinity"]:
-        os.sched_setaffinity(0, saved["the CPU affinity"])
+        system.set_affinity(saved["the CPU affinity"])
     return first_difference(saved, inherited_by_fork())

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.formats.hdf5 import Hdf5Part
 from fastloader.formats.hdf5_file import descriptor_of, uses_other_files
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
-from fastloader.formats.hdf5_listing import PositionalFile
 from fastloader.shortcuts.array_reads import ERRORS
 from fastloader.storage.stores import LocalStore
 
@@ -32,7 +31,7 @@ class Key(NamedTuple):
 def file_version(member: Any) -> int | None:
     """Of the file that is open, if that is plain and read-only."""
     descriptor = descriptor_of(member)
-    return None if descriptor is None else _core.version_of_descriptor(descriptor)
+    return None if descriptor is None else _core.version_of_descriptor(system.handle_of(descriptor))
 
 
 def key_of(dataset: Any) -> Key | None:
@@ -59,7 +58,8 @@ def _with_whole_records(part: Hdf5Part) -> Hdf5Part:
 
 def _outwait_the_clock(descriptor: int) -> None:
     """A write within the same tick as the last could leave the version as it is."""
-    age_s = time.time() - os.fstat(descriptor).st_ctime
+    status = os.fstat(descriptor)
+    age_s = time.time() - max(status.st_ctime, status.st_mtime)  # Windows has no time of change.
     if abs(age_s) < _LONGEST_TICK_S:
         time.sleep(_LONGEST_TICK_S - age_s)
 
@@ -78,11 +78,10 @@ def describe(dataset: Any, key: Key, may_change: bool = True) -> Hdf5Part | str:
         if may_change:
             _outwait_the_clock(descriptor)
         # By its path, as the descriptor may be closed after each sample.
-        path = os.path.join(os.getcwd(), dataset.file.filename)
+        path = system.whole_path(dataset.file.filename)
         if store.version(path) != key.version:
             return "its file has changed, or is no longer at its path"
-        file: Any = PositionalFile(descriptor)
-        with h5py.File(file, "r") as opened:
+        with system.read_apart(descriptor) as file, h5py.File(file, "r") as opened:
             fresh = opened[dataset.name]
             if not _is_unchanged(dataset, fresh, opened):
                 return "its file has changed since it was opened"

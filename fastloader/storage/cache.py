@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import atexit
 import os
-import resource
 import shutil
 import uuid
 import weakref
 from pathlib import Path
 from typing import Any
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.resources import memory_limit_bytes
 from fastloader.storage.shared_memory import SharedBlock, is_pickling_for_worker
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
@@ -69,7 +68,7 @@ class Cache:
 
     def _allocate(self, capacity_bytes: int, identity: str) -> None:
         capacity_bytes = max(1, capacity_bytes)
-        self._block = SharedBlock(_core.ChunkCache.block_bytes(capacity_bytes))
+        self._block = SharedBlock(_core.ChunkCache.block_bytes(capacity_bytes), is_sparse=True)
         self._core = _core.ChunkCache(self._block.core, capacity_bytes)
         self._identity = identity
         _live[identity] = self
@@ -123,9 +122,8 @@ class _DefaultCache(Cache):
 
     def __init__(self) -> None:
         self.directory = self.disk = None
-        capacity_bytes = memory_share_bytes() // 4
-        if (address_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            capacity_bytes = min(capacity_bytes, address_bytes // 16)  # It is all mapped at once.
+        # It is all mapped at once.
+        capacity_bytes = min(memory_share_bytes() // 4, system.address_limit_bytes() // 16)
         if os.environ.get("FASTLOADER_CACHE"):
             capacity_bytes = max(capacity_bytes, default_bytes())
         while True:

@@ -6,11 +6,12 @@ is over, and at exit. The next request starts another.
 
 import asyncio
 import atexit
-import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from fastloader import system
 
 _IDLE_S = 10.0
 _BLOCKING_THREADS = 32  # For file systems with no asynchronous interface.
@@ -104,4 +105,4 @@ def _forget_parent() -> None:
     _current, _lock = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+system.after_fork(_forget_parent)

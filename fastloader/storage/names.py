@@ -10,16 +10,18 @@ import os
 import re
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from fastloader import system
 from fastloader.compat.frames import users_stack_level
 from fastloader.storage.cache import Cache
 from fastloader.storage.stores import Kind, LocalStore, Store, each
 
 MAX_NAMES_IN_BRACES = 1 << 24
 _MAX_DEPTH = 40  # Under "**". Linux follows no more links in one path.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(::[A-Za-z0-9+.-]+)*://")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}/,]*(?:,[^{}/,]*)+)\}")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "lost+found", "system volume information")
@@ -47,17 +49,12 @@ def resolve(
     """The store of a path or URL, and its name there. A plain path gets `local`, if given."""
     name = os.fsdecode(location)
     if match := _FILE_URL.match(name):
-        name = name[match.end() :]
+        name = system.url_path(name[match.end() :])
         # fsspec's file URLs are not quoted, and those of Path.as_uri() are.
         is_quoted = not os.path.lexists(re.split(r"/[^/]*\*", name)[0])
         name = unquote(name, errors="surrogateescape") if is_quoted else name
     is_url = _URL.match(name) is not None
-    if is_url:
-        name = name.rstrip("/")
-    else:
-        # Not abspath: it would resolve ".." without regard to symbolic links.
-        name = os.path.expanduser(name)
-        name = (name if os.path.isabs(name) else os.path.join(os.getcwd(), name)).rstrip("/") or "/"
+    name = name.rstrip("/") if is_url else system.whole_path(os.path.expanduser(name))
     if is_url or (cache is not None and cache.directory is not None):
         from fastloader.storage.remote import remote_place
 
@@ -130,7 +127,8 @@ def _matches(store: Store, pattern: str) -> list[str]:
     first = next(i for i, s in enumerate(steps) if glob.has_magic(s) and (i > 2 or not has_host))
 
     def children(store: Store, folder: str) -> dict[str, Kind | None]:
-        return store.children(folder + "/" * (not folder or folder.endswith("/")) + chained)
+        is_root = not folder or folder.endswith("/") or os.path.splitdrive(folder) == (folder, "")
+        return store.children(folder + "/" * is_root + chained)
 
     def listed(folders: list[str]) -> Iterable[tuple[str, dict[str, Kind | None]]]:
         return zip(folders, each(children, [(store, folder) for folder in folders]), strict=True)
@@ -157,8 +155,8 @@ def _matches(store: Store, pattern: str) -> list[str]:
 
 
 def _leads_back(folder: str, name: str) -> bool:
-    is_link = os.path.islink(path := f"{folder}/{name}")
-    return is_link and f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(path)}/")
+    """By a symbolic link, or by what Windows calls a junction."""
+    return Path(folder or "/").resolve().is_relative_to(os.path.realpath(f"{folder}/{name}"))
 
 
 def _matching(

@@ -4,10 +4,10 @@ import asyncio
 import math
 import os
 import random
-import resource
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from fastloader import system
 from fastloader.storage.stores import Kind
 
 Result = TypeVar("Result")
@@ -59,9 +59,8 @@ def timeout_s() -> float:
 
 
 def max_in_flight() -> int:
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     most = 100  # The connections of an aiohttp session.
-    return most if descriptors == resource.RLIM_INFINITY else max(2, min(most, descriptors // 8))
+    return max(2, min(most, system.descriptor_limit() // 8))
 
 
 async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Result:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing.context
-import multiprocessing.reduction
-import os
-import resource
 from typing import Any
 
-from fastloader import _core
+from fastloader import _core, system
 
 
 def is_pickling_for_worker() -> bool:
@@ -17,22 +14,22 @@ def is_pickling_for_worker() -> bool:
 
 def descriptor_allowance() -> int:
     """How many descriptors one kind of thing may keep open, however many files there are."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 64 if limit == resource.RLIM_INFINITY else min(64, max(1, limit // 16))
+    return min(64, max(1, system.descriptor_limit() // 16))
 
 
 class SharedBlock:
     """Zeroed memory. Pickle it only while `is_pickling_for_worker()`."""
 
-    def __init__(self, size_bytes: int) -> None:
-        self.core = _core.SharedBlock(size_bytes)
+    def __init__(self, size_bytes: int, is_sparse: bool = False) -> None:
+        self.core = _core.SharedBlock(size_bytes, is_sparse)
 
-    def __getstate__(self) -> Any:
-        return multiprocessing.reduction.DupFd(self.core.descriptor)
+    def __getstate__(self) -> tuple[Any, int]:
+        return system.sendable(self.core.descriptor), self.core.size_bytes
 
-    def __setstate__(self, sent: Any) -> None:
-        descriptor = sent.detach()
+    def __setstate__(self, state: tuple[Any, int]) -> None:
+        sent, size_bytes = state
+        handle = sent.detach()
         try:
-            self.core = _core.SharedBlock.from_descriptor(descriptor)
+            self.core = _core.SharedBlock.from_descriptor(handle, size_bytes)
         finally:
-            os.close(descriptor)
+            system.close_handle(handle)

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from fastloader import _core
+from fastloader import _core, system
 
 # The name holds the version of the format.
 _FOLDER_NAME = "fastloader-staging-1"
@@ -68,8 +68,8 @@ class Staging:
 
             def open_own(name: str) -> int:
                 """Whoever left a link in the folder must not have its target spoilt."""
-                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-                files.callback(os.close, number := os.open(self._folder / name, flags, 0o666))
+                number = system.open_unless_link(str(self._folder / name))
+                files.callback(os.close, number)
                 return number
 
             index, blocks = open_own("index"), open_own("blocks")
@@ -80,9 +80,10 @@ class Staging:
             index_bytes = os.fstat(index).st_size
             if not max(_MIN_INDEX_BYTES, wanted_bytes // 4) <= index_bytes <= wanted_bytes * 4:
                 index_bytes = wanted_bytes
-                os.ftruncate(index, index_bytes)
+                system.resize_file(index, index_bytes)
             # The file system rounds each file up to a page, and the folder takes one.
             ring_bytes = (limit_bytes - index_bytes - 8192) // 4096 * 4096
             if os.fstat(blocks).st_size > ring_bytes:
-                os.ftruncate(blocks, ring_bytes)
-            return _core.Staging(os.fsencode(self._folder), index, blocks, ring_bytes)
+                system.resize_file(blocks, ring_bytes)
+            handles = system.handle_of(index), system.handle_of(blocks)
+            return _core.Staging(os.fsencode(self._folder), handles[0], handles[1], ring_bytes)

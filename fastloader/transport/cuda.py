@@ -5,7 +5,6 @@ behind for the user's next one.
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fastloader import system
 from fastloader.compat import torch_internals
 
 _NOT_READY = 600
@@ -134,7 +134,7 @@ def load_driver() -> Driver:
     if not torch.version.cuda or not torch.cuda.is_available():
         raise CudaError("the accelerator is not an NVIDIA GPU")
     try:
-        driver = Driver(ctypes.CDLL("libcuda.so.1"))
+        driver = Driver(ctypes.CDLL(system.CUDA_DRIVER))
     except OSError as error:
         raise CudaError(f"the NVIDIA driver cannot be loaded: {error}") from error
     torch.empty(1, device="cuda")  # Makes the current device's primary context.
@@ -143,7 +143,7 @@ def load_driver() -> Driver:
 
 # One for each device, for good: torch caches memory by stream, so each new one would strand some.
 _side_streams: dict[int, Any] = {}
-os.register_at_fork(after_in_child=_side_streams.clear)
+system.after_fork(_side_streams.clear)
 
 
 def _side_stream(index: int) -> Any:

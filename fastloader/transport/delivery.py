@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import resource
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -78,12 +77,12 @@ class Delivery:
         self._device_index = 0
         self._copier: concurrent.futures.ThreadPoolExecutor | None = None
         self._refusal = ""  # Of the self-check, which is not tried twice in a pass.
-        self._file_limit_bytes = resource.RLIM_INFINITY
+        self._ring_limit_bytes = _core.growth_limit_bytes()
 
     def connect(self, outlet: Outlet) -> None:
         """Call once the workers have started, so that a first fork comes before CUDA does."""
         self._outlet, self._refusal = outlet, ""
-        self._file_limit_bytes = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        self._ring_limit_bytes = _core.growth_limit_bytes()
         if outlet.pinned:  # By an earlier pass. Its slots come free only through recycle().
             self.is_plain = False
         if self._pin:
@@ -148,9 +147,8 @@ class Delivery:
     def _why_ring_is_full(self, outlet: Outlet) -> str:
         if _core.held_leases() > _MAX_HELD_SLOTS:
             return f"the program holds {_MAX_HELD_SLOTS:,} large leaves"
-        limit_bytes = self._file_limit_bytes
-        if limit_bytes != resource.RLIM_INFINITY and outlet.ring.size_bytes > limit_bytes // 4:
-            return "the ring is near the limit on a file's size"
+        if outlet.ring.size_bytes > self._ring_limit_bytes // 4:
+            return "the ring is near the limit on its size"
         return ""
 
     def _why_not_in_place(self, outlet: Outlet, leases: list[_core.Lease]) -> str:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.transport import cuda
 
 # When the GPU is this many steps behind, batches are copied instead of growing the ring.
@@ -152,7 +152,7 @@ class PinnedRing:
 
 # Closed rings with slots that are still registered. Any pinning loader's next step drains them.
 _drained_later: set[PinnedRing] = set()
-os.register_at_fork(after_in_child=_drained_later.clear)
+system.after_fork(_drained_later.clear)
 
 
 def drain_closed_rings() -> None:

@@ -4,7 +4,7 @@
 ROOT := ../..
 BUILD ?= $(ROOT)/build/sanitizers
 BLOSC2 := $(shell python -c "import importlib.util as u; print(u.find_spec('blosc2').submodule_search_locations[0])")
-CORE := $(filter-out csrc/bindings/%,$(patsubst $(ROOT)/%,%,$(shell find $(ROOT)/csrc -name '*.cpp')))
+CORE := $(filter-out csrc/bindings/% csrc/os/windows/%,$(patsubst $(ROOT)/%,%,$(shell find $(ROOT)/csrc -name '*.cpp')))
 TESTS := $(basename $(wildcard *_test.cpp))
 
 CXXFLAGS := -std=c++17 -Og -g1 -pthread -Wall -Wextra -Werror -fno-strict-aliasing -MMD \

@@ -127,7 +127,7 @@ int main() {
     return os::Descriptor(::open((folder + name).c_str(), O_RDWR | O_CREAT, 0600));
   };
   const os::Descriptor index = open("/index"), blocks = open("/blocks");
-  os::resize(index, kIndexBytes);
+  require(::ftruncate(index.number(), kIndexBytes) == 0, "an index");
   const auto origin = std::make_shared<CountingOrigin>();
   const auto staging = [&] {
     return std::make_shared<Staging>(folder, open("/index"), open("/blocks"), kRingBytes);

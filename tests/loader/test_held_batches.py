@@ -121,7 +121,7 @@ UNDER_A_FILE_LIMIT = """
 
 def test_a_limit_on_the_size_of_files_stops_only_what_exceeds_it(tmp_path):
     printed = run_script(tmp_path, UNDER_A_FILE_LIMIT)
-    assert "near the limit on a file's size" in printed and "ulimit -f" in printed
+    assert "near the limit on its size" in printed and "ulimit -f" in printed
 
 
 EXITS_IN_MID_PASS = """

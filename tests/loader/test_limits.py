@@ -16,7 +16,7 @@ import torch
 from loader_kit import Calls, StockLoader, eventually, run_script
 
 import fastloader
-from fastloader import PackedList, resources
+from fastloader import PackedList, resources, system
 
 SCALE = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 PRELUDE = """
@@ -121,7 +121,7 @@ def test_a_small_dev_shm_is_no_limit(tmp_path):
     ],
 )
 def test_cgroup_limits_are_read(tmp_path, files):
-    for name, text in {**files, "proc/meminfo": "MemAvailable: 9000000 kB"}.items():
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert resources.rank_cpus(tmp_path) == 0.5
@@ -186,9 +186,9 @@ def test_a_collection_in_a_worker_copies_no_pages_of_the_parents():
     rows = [[index] for index in range(1_000_000)]
 
     def sample(index):
-        before = resources.private_bytes(os.getpid())
+        before = system.private_bytes(os.getpid())
         gc.collect()
-        return resources.private_bytes(os.getpid()) - before, len(rows)
+        return system.private_bytes(os.getpid()) - before, len(rows)
 
     copied, _ = next(iter(fastloader.DataLoader(Calls(sample, 1), None, num_workers=1)))
     assert copied < 4 << 20
@@ -226,8 +226,8 @@ def test_workers_share_a_packed_list(method):
     paths = PackedList(f"{index:0400}" for index in range(100_000))
 
     def read_all(index):
-        before = resources.private_bytes(os.getpid())
-        return sum(map(len, paths)), resources.private_bytes(os.getpid()) - before
+        before = system.private_bytes(os.getpid())
+        return sum(map(len, paths)), system.private_bytes(os.getpid()) - before
 
     assert len(list(paths)) == 100_000  # Pages that only one process has touched count as its own.
     with fastloader.DataLoader(

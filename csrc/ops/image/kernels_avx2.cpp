@@ -1,14 +1,16 @@
 // The fastest multiply takes pairs of 16-bit numbers, and a weight has up to 23 bits. So each is
 // split into its low byte and the rest, and the two sums are joined at the end, exactly.
 #include "ops/image/kernels.h"
+#include "os/compiler.h"
+#include "os/os.h"
 
-#if defined(__x86_64__)
+#if defined(FASTLOADER_X86)
 #include <immintrin.h>
 
 #include <algorithm>
 #include <cstring>
 
-#define FASTLOADER_AVX2 __attribute__((target("avx2")))
+#define FASTLOADER_AVX2 FASTLOADER_TARGET("avx2")
 
 namespace fastloader::image {
 namespace {
@@ -19,7 +21,7 @@ struct Pair {
 };
 
 const Pair* split(const Weights& weights) {
-  thread_local std::vector<Pair> pairs;
+  auto& pairs = FASTLOADER_PER_THREAD(std::vector<Pair>);
   pairs.resize(weights.values.size() / 2);
   const std::int32_t* values = weights.values.data();
   const auto high = [](std::int32_t value) { return static_cast<std::int16_t>(value >> 8); };
@@ -222,7 +224,7 @@ void look_up_planes(const Pixels& input, const std::byte* table, std::byte* outp
 
 const Kernels* avx2_kernels() {
   static constexpr Kernels kKernels{resample_x, resample_y, mirror, look_up_planes};
-  return __builtin_cpu_supports("avx2") ? &kKernels : nullptr;
+  return os::has_avx2() ? &kKernels : nullptr;
 }
 
 }  // namespace fastloader::image

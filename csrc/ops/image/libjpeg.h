@@ -30,7 +30,7 @@ class Libjpeg {
   abi::ErrorManager* (*default_errors_)(abi::ErrorManager*) = nullptr;
   void (*create_)(Decompressor*, int version, std::size_t size_bytes) = nullptr;
   int (*read_header_)(Decompressor*, int needs_image) = nullptr;
-  int (*start_)(Decompressor*) = nullptr;
+  unsigned char (*start_)(Decompressor*) = nullptr;  // Its `boolean` is one byte on Windows.
   void (*crop_)(Decompressor*, unsigned* x, unsigned* width) = nullptr;
   unsigned (*skip_rows_)(Decompressor*, unsigned count) = nullptr;
   unsigned (*read_rows_)(Decompressor*, std::uint8_t** rows, unsigned count) = nullptr;

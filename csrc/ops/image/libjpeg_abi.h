@@ -41,7 +41,7 @@ struct Version {
   int number;
   std::size_t decompressor_bytes;  // With 64-bit pointers.
 };
-// That of Pillow's wheels and Debian, and that of conda-forge and Ubuntu.
-constexpr Version kVersions[] = {{62, 632}, {80, 656}};
+// That of Pillow's wheels and Debian, that of conda-forge and Ubuntu, and both on Windows.
+constexpr Version kVersions[] = {{62, 632}, {80, 656}, {62, 600}, {80, 624}};
 
 }  // namespace fastloader::image::abi

@@ -2,20 +2,21 @@
 
 #include <cstring>
 #include <utility>
+#include "os/os.h"
 
 namespace fastloader::image {
 namespace {
 
 // Kept between images, since the first touch of fresh memory costs more than the work.
-thread_local Renderer renderer;
-thread_local read::Buffer decoded;
+Renderer& renderer() { return FASTLOADER_PER_THREAD(Renderer); }
+read::Buffer& decoded() { return FASTLOADER_PER_THREAD(read::Buffer); }
 
 // `kStep` bytes lie between a row's pixels, and `channel_step` between a pixel's channels.
 template <int kStep>
 Pixels widened(const std::byte* data, Size size, std::ptrdiff_t channel_step, Window window) {
   const int width = window.x.size(), height = window.y.size();
   auto* const start =
-      reinterpret_cast<std::uint8_t*>(decoded.resize(std::size_t(width) * height * kPixelBytes));
+      reinterpret_cast<std::uint8_t*>(decoded().resize(std::size_t(width) * height * kPixelBytes));
   std::uint8_t* __restrict into = start;
   for (int y = window.y.begin; y < window.y.end; ++y) {
     const auto* from =
@@ -77,12 +78,12 @@ JpegHeader Recipe::read_header(read::ByteView file) const {
   return read_jpeg_header(file, most_pixels_);
 }
 
-Window Recipe::needed(const Moves& moves) const { return renderer.plan(moves, most_pixels_); }
+Window Recipe::needed(const Moves& moves) const { return renderer().plan(moves, most_pixels_); }
 
 void Recipe::render(const Moves& moves, read::ByteView file, const JpegHeader& header,
                     std::byte* output) const {
   if (!(header.size == moves.input)) throw std::invalid_argument("it was drawn for another size");
-  finish(renderer.run(libjpeg_->decode(file, header, needed(moves), decoded)), output);
+  finish(renderer().run(libjpeg_->decode(file, header, needed(moves), decoded())), output);
 }
 
 void Recipe::render(const Moves& moves, const std::byte* data, const Bitmap& bitmap,
@@ -93,7 +94,7 @@ void Recipe::render(const Moves& moves, const std::byte* data, const Bitmap& bit
   } else if (!(bitmap.size == moves.input)) {
     throw std::invalid_argument("it was drawn for another size");
   }
-  finish(renderer.run(pixels_of(data, bitmap, window)), output);
+  finish(renderer().run(pixels_of(data, bitmap, window)), output);
 }
 
 void Recipe::finish(const Pixels& pixels, std::byte* output) const {
@@ -112,7 +113,7 @@ void Recipe::finish(const Pixels& pixels, std::byte* output) const {
      : size == 4 ? look_up<4>
                  : look_up<8>)(pixels, finish_, output);
   }
-  decoded.release_if_large();
+  decoded().release_if_large();
 }
 
 }  // namespace fastloader::image

@@ -1,6 +1,7 @@
 #include "sources/arrays/array_chunk.h"
 
 #include <algorithm>
+#include "os/os.h"
 
 namespace fastloader::read {
 namespace {
@@ -84,7 +85,7 @@ void ArrayChunk::stream(std::byte* into, Counters& counters) const {
   const std::uint64_t stored_bytes =
       stored.kind == Kind::kRange ? stored.size_bytes
                                   : map->storage()->file_bytes(stored.name(), stored.version);
-  thread_local Buffer part;
+  auto& part = FASTLOADER_PER_THREAD(Buffer);
   std::uint64_t done = 0;
   const auto next_part = [&] {
     part.resize(std::min<std::uint64_t>(ReadBatch::round_bytes(false), stored_bytes - done));

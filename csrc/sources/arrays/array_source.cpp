@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "os/compiler.h"
 #include "sources/arrays/array_fields.h"
 
 namespace fastloader::read {
@@ -26,7 +27,7 @@ ArraySource::ArraySource(const std::vector<Field>& fields, Grid grid,
             reader.output_bytes() ==
                 (fused(chain, *array) ? chain[0].output_bytes() : chain.input_bytes());
   }
-  for (const auto count : grid_.counts) fits &= !__builtin_mul_overflow(length_, count, &length_);
+  for (const auto count : grid_.counts) fits &= !os::product_overflows(length_, count, &length_);
   if (!fits) throw std::invalid_argument("the grid of samples does not fit the arrays");
 }
 

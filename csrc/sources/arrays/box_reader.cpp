@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "os/compiler.h"
 #include "sources/arrays/array_chunk.h"
 #include "sources/arrays/sparse_rows.h"
 
@@ -70,7 +71,7 @@ JoinedArray::JoinedArray(std::vector<std::shared_ptr<ChunkMap>> maps,
                     layout.shape.end()) ||
         delivered(*part).scalar != element_.scalar ||
         delivered(*part).size_bytes != element_.size_bytes || (!cache && !part->memory()) ||
-        __builtin_add_overflow(shape_[0], layout.shape[0], &shape_[0])) {
+        os::sum_overflows(shape_[0], layout.shape[0], &shape_[0])) {
       throw std::invalid_argument("the parts of an array do not agree");
     }
     converts_ |= part->converter() != nullptr;

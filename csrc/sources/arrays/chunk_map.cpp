@@ -1,13 +1,14 @@
 #include "sources/arrays/chunk_map.h"
 
 #include <algorithm>
+#include "os/compiler.h"
 
 namespace fastloader::read {
 namespace {
 
 std::uint64_t checked_product(std::uint64_t a, std::uint64_t b) {
   std::uint64_t product = 0;
-  if (__builtin_mul_overflow(a, b, &product) || product >> 62) {
+  if (os::product_overflows(a, b, &product) || product >> 62) {
     throw std::invalid_argument("the array is too large");
   }
   return product;

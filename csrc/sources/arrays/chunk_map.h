@@ -128,8 +128,11 @@ struct ChunkTable {
   std::shared_ptr<void> owner;
 
   // Another process may be filling the table. Acquire pairs with the release of its state.
-  bool is_ready() const { return __atomic_load_n(words, __ATOMIC_ACQUIRE) == kReady; }
-  void set_state(std::uint64_t state) const { __atomic_store_n(words, state, __ATOMIC_RELEASE); }
+  bool is_ready() const { return state().load(std::memory_order_acquire) == kReady; }
+  void set_state(std::uint64_t value) const { state().store(value, std::memory_order_release); }
+  std::atomic<std::uint64_t>& state() const {
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(words);
+  }
 };
 
 // Until the table is ready, chunks come from `library`.

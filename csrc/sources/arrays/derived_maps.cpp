@@ -1,6 +1,7 @@
 #include "sources/arrays/derived_maps.h"
 
 #include <algorithm>
+#include "os/compiler.h"
 
 namespace fastloader::read {
 namespace {
@@ -61,7 +62,7 @@ std::shared_ptr<ChunkMap> member_map(std::shared_ptr<ChunkMap> whole, std::size_
     layout.shape.insert(layout.shape.begin() + rank, *length);
     layout.chunk_shape.insert(layout.chunk_shape.begin() + rank, *length);
     layout.strides.insert(layout.strides.begin() + rank, static_cast<std::int64_t>(size_bytes));
-    fits &= *length > 0 && !__builtin_mul_overflow(size_bytes, *length, &size_bytes);
+    fits &= *length > 0 && !os::product_overflows(size_bytes, *length, &size_bytes);
   }
   if (!fits || size_bytes > record_bytes || offset > record_bytes - size_bytes) {
     throw std::invalid_argument("the member does not lie inside an element");

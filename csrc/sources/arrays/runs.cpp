@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
+#include "os/compiler.h"
 
 namespace fastloader::read {
 
@@ -41,9 +42,9 @@ void compose(const Run& outer, const Runs& inner, Runs& into) {
 void check_runs(const Runs& runs, std::int64_t length) {
   std::int64_t end = 0, reach = 0, last = 0;
   for (const Run& run : runs) {
-    if (run.to < end || run.count < 1 || __builtin_add_overflow(run.to, run.count, &end) ||
-        __builtin_mul_overflow(run.count - 1, run.step, &reach) ||
-        __builtin_add_overflow(run.first, reach, &last) || std::min(run.first, last) < 0 ||
+    if (run.to < end || run.count < 1 || os::sum_overflows(run.to, run.count, &end) ||
+        os::product_overflows(run.count - 1, run.step, &reach) ||
+        os::sum_overflows(run.first, reach, &last) || std::min(run.first, last) < 0 ||
         std::max(run.first, last) >= length) {
       throw std::out_of_range("an index is out of range");
     }

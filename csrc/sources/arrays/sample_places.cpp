@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "os/compiler.h"
 #include "pool/batch_source.h"
 #include "storage/bytes.h"
 
@@ -18,7 +19,7 @@ SamplePlaces::SamplePlaces(std::vector<Episode> episodes, std::vector<std::int64
       random_window_(std::move(random_window)) {
   for (const Episode& episode : episodes_) ends_.push_back(length_ += episode.count);
   bool fits = strides_.size() == counts_.size() + 1;
-  for (const auto count : counts_) fits &= !__builtin_mul_overflow(length_, count, &length_);
+  for (const auto count : counts_) fits &= !os::product_overflows(length_, count, &length_);
   for (const auto& [runs, is_cropped] : fields_) {
     const std::size_t cropped_axes = is_cropped ? random_window_.size() : 0;
     fits &= runs.size() >= std::max(strides_.size(), cropped_axes);

@@ -1,6 +1,7 @@
 #include "sources/arrays/sparse_rows.h"
 
 #include <algorithm>
+#include "os/os.h"
 
 namespace fastloader::read {
 namespace {
@@ -68,7 +69,8 @@ void SparseRows::read(const std::vector<std::int64_t>& rows, Counters& counters,
   const auto value_bytes = static_cast<std::int64_t>(layout_.element.size_bytes);
   const std::int64_t width = layout_.shape[1];
   const auto add = adder_for(layout_.element);
-  thread_local Buffer values, columns, dense;
+  auto& buffers = FASTLOADER_PER_THREAD(std::array<Buffer, 3>);
+  Buffer &values = buffers[0], &columns = buffers[1], &dense = buffers[2];
   dense.resize(width * value_bytes);
   for (std::size_t first = 0, end = 0; first < rows.size(); first = end) {
     std::int64_t entries = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include "os/compiler.h"
 
 namespace fastloader::read {
 namespace {
@@ -56,7 +57,7 @@ TiledArray::Request::Request(const TiledArray& array, std::vector<std::int64_t> 
   if (extents_.size() != array.shape_.size()) throw std::invalid_argument("wrong number of axes");
   for (std::size_t axis = extents_.size(); axis-- > 0;) {
     strides_[axis] = static_cast<std::int64_t>(selection_bytes_);
-    if (__builtin_mul_overflow(selection_bytes_, extents_[axis], &selection_bytes_) ||
+    if (os::product_overflows(selection_bytes_, extents_[axis], &selection_bytes_) ||
         selection_bytes_ >> 60) {
       throw std::invalid_argument("a sample of this shape cannot exist");
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "os/compiler.h"
 #include "sources/records/pickled_array.h"
 
 namespace fastloader::read {
@@ -119,7 +120,7 @@ std::optional<std::uint64_t> array_bytes(const std::vector<std::int64_t>& shape,
   bool is_empty = false;
   for (const std::int64_t extent : shape) {
     is_empty |= extent == 0;
-    if (extent < 0 || (extent > 0 && __builtin_mul_overflow(size_bytes, extent, &size_bytes)))
+    if (extent < 0 || (extent > 0 && os::product_overflows(size_bytes, extent, &size_bytes)))
       return std::nullopt;
   }
   return is_empty ? 0 : size_bytes;

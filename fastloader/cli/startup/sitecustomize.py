@@ -48,5 +48,6 @@ def _import_the_one_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
+    os.environ.setdefault("FASTLOADER_RUN_SCRIPT", str(os.getpid()))
     sys.meta_path.insert(0, _AfterTorch())
     _import_the_one_this_hides()

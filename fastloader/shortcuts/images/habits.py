@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader._core import Bitmap, Filter, ImageSize, Packing, PassOrder, Rounding
 
 # Widths and heights, from and to. They lie on both sides of each PassOrder's rule.
@@ -103,8 +103,9 @@ def resizes_tensors_as_torch() -> bool:
 
 @functools.cache
 def libjpeg() -> _core.Libjpeg | None:
-    """None unless the one that Pillow has loaded can be used, and gives Pillow's pixels."""
-    found = _core.Libjpeg.find(os.fsencode(getattr(Image.core, "__file__", "")))
+    """None unless Pillow's own, or else the wheel's, can be used and gives Pillow's pixels."""
+    places = getattr(Image.core, "__file__", ""), *system.JPEG_LIBRARIES
+    found = next(filter(None, (_core.Libjpeg.find(os.fsencode(place)) for place in places)), None)
     cases: list[tuple[str, dict[str, Any]]] = [("RGB", {"subsampling": n}) for n in (0, 1, 2)]
     for mode, options in [*cases, ("RGB", {"progressive": True}), ("L", {})] if found else []:
         noise(106, 70).convert(mode).save(file := io.BytesIO(), "JPEG", **options)

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <climits>
 
 #include "os/os.h"
@@ -22,26 +21,20 @@ timespec to_timespec(double duration_s) {
 
 }  // namespace
 
-double monotonic_s() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 #ifdef FASTLOADER_LINUX
 
-void wait_while(const std::atomic<std::uint32_t>& word, std::uint32_t expected, double timeout_s) {
+void wait_while(Word& word, std::uint32_t expected, double timeout_s) {
   const timespec limit = to_timespec(std::clamp(timeout_s, 0.0, 1e6));
   ::syscall(SYS_futex, &word, FUTEX_WAIT, expected, timeout_s < 0 ? nullptr : &limit, nullptr, 0);
 }
 
-void wake_all(std::atomic<std::uint32_t>& word) {
-  ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
-}
+void wake_all(Word& word) { ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
 
 #else
 
 // POSIX has no wait that works across processes and survives the death of one, so this naps.
 // A nap is an eighth of the time waited so far, which bounds both the delay and the idle cost.
-void wait_while(const std::atomic<std::uint32_t>& word, std::uint32_t expected, double timeout_s) {
+void wait_while(Word& word, std::uint32_t expected, double timeout_s) {
   const double start_s = monotonic_s();
   while (word.load() == expected) {
     const double waited_s = monotonic_s() - start_s;
@@ -51,7 +44,7 @@ void wait_while(const std::atomic<std::uint32_t>& word, std::uint32_t expected, 
   }
 }
 
-void wake_all(std::atomic<std::uint32_t>&) {}
+void wake_all(Word&) {}
 
 #endif
 

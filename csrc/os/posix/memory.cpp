@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,9 +8,30 @@
 #include <cstdlib>
 
 #include "os/os.h"
+#include "os/posix/errors.h"
 
 namespace fastloader::os {
 namespace {
+
+#ifdef FASTLOADER_LINUX
+// Unlike shm_open, a memfd does not count against the size of /dev/shm.
+Descriptor anonymous_file(const char* label) {
+  const int number = ::memfd_create(label, MFD_CLOEXEC);
+  if (number < 0) throw_errno("cannot create shared memory");
+  return Descriptor(number);
+}
+#else
+// A temporary file and not shm_open, whose objects macOS lets grow only once.
+Descriptor anonymous_file(const char* label) {
+  const char* folder = std::getenv("TMPDIR");
+  std::string path = std::string(folder && *folder ? folder : "/tmp") + "/" + label + "-XXXXXX";
+  const int number = ::mkstemp(path.data());
+  if (number < 0) throw_errno("cannot create shared memory at " + path);
+  ::unlink(path.c_str());
+  ::fcntl(number, F_SETFD, FD_CLOEXEC);
+  return Descriptor(number);
+}
+#endif
 
 [[noreturn]] void throw_shortage(std::uint64_t size_bytes) {
   const int cause = errno;
@@ -36,9 +58,20 @@ std::size_t page_bytes() {
   return size;
 }
 
-void resize(const Descriptor& file, std::uint64_t size_bytes) {
-  if (::ftruncate(file.number(), static_cast<off_t>(size_bytes)) != 0) throw_shortage(size_bytes);
+std::uint64_t growth_limit_bytes() {
+  rlimit limit;
+  const bool has_limit = ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return has_limit ? limit.rlim_cur : UINT64_MAX;
 }
+
+// Every extent is a file of holes.
+Descriptor shared_memory(const char* label, std::uint64_t size_bytes, Extent) {
+  Descriptor file = anonymous_file(label);
+  if (::ftruncate(file.number(), static_cast<off_t>(size_bytes)) != 0) throw_shortage(size_bytes);
+  return file;
+}
+
+void Mapping::commit(std::size_t, std::size_t) const {}
 
 Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t size_bytes,
                  Writes writes) {
@@ -57,13 +90,6 @@ Mapping::~Mapping() {
 }
 
 #ifdef FASTLOADER_LINUX
-
-// Unlike shm_open, a memfd does not count against the size of /dev/shm.
-Descriptor anonymous_file(const char* label) {
-  const int number = ::memfd_create(label, MFD_CLOEXEC);
-  if (number < 0) throw_errno("cannot create shared memory");
-  return Descriptor(number);
-}
 
 void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes) {
   // An interrupted call is undone whole, so a frequent signal would starve one large call.
@@ -98,17 +124,6 @@ void Mapping::discard(std::size_t offset, std::size_t size_bytes) const {
 }
 
 #else
-
-// A temporary file and not shm_open, whose objects macOS lets grow only once.
-Descriptor anonymous_file(const char* label) {
-  const char* folder = std::getenv("TMPDIR");
-  std::string path = std::string(folder && *folder ? folder : "/tmp") + "/" + label + "-XXXXXX";
-  const int number = ::mkstemp(path.data());
-  if (number < 0) throw_errno("cannot create shared memory at " + path);
-  ::unlink(path.c_str());
-  ::fcntl(number, F_SETFD, FD_CLOEXEC);
-  return Descriptor(number);
-}
 
 void reserve(const Descriptor& file, std::uint64_t offset, std::uint64_t size_bytes) {
   reserve_by_writing(file, offset, size_bytes);

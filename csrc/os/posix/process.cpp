@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -9,6 +10,7 @@
 #include <fstream>
 
 #include "os/os.h"
+#include "os/posix/errors.h"
 
 #ifdef FASTLOADER_LINUX
 #include <sys/syscall.h>
@@ -72,6 +74,18 @@ void yield_to_waker() {
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
   errno = ::pthread_atfork(before, in_parent, in_child);
   if (errno != 0) throw_errno("cannot register fork hooks");
+}
+
+std::pair<Descriptor, Descriptor> make_pipe() {
+  int ends[2];
+  if (::pipe(ends) != 0) throw_errno("cannot create a pipe");
+  for (int end : ends) ::fcntl(end, F_SETFD, FD_CLOEXEC);
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+bool hung_up(const Descriptor& read_end) {
+  pollfd request{read_end.number(), POLLIN, 0};
+  return ::poll(&request, 1, 0) > 0 && (request.revents & POLLHUP);
 }
 
 }  // namespace fastloader::os

@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -9,6 +10,7 @@
 #include <cerrno>
 
 #include "os/os.h"
+#include "os/posix/errors.h"
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -32,6 +34,8 @@ FileStatus to_status(const struct stat& status) {
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 
 }  // namespace
+
+void close_descriptor(int number) { ::close(number); }
 
 std::optional<FileStatus> status_of(const std::string& path) {
   struct stat status;
@@ -100,10 +104,30 @@ void will_read(int, std::uint64_t, std::size_t) {}
 
 #endif
 
-std::size_t descriptor_limit() {
+void write_at(int descriptor, std::uint64_t offset, const std::byte* from, std::size_t size_bytes) {
+  for (std::size_t done = 0; done < size_bytes;) {
+    const auto position = static_cast<off_t>(offset + done);
+    const ssize_t written = ::pwrite(descriptor, from + done, size_bytes - done, position);
+    if (written < 0 && errno != EINTR) throw_errno("cannot write");
+    if (written > 0) done += static_cast<std::size_t>(written);
+  }
+}
+
+std::optional<Descriptor> try_lock_folder(const std::string& folder) {
+  Descriptor opened = open_to_read(folder);
+  if (opened && ::flock(opened.number(), LOCK_EX | LOCK_NB) != 0) return std::nullopt;
+  return opened;
+}
+
+// Closing is not enough: a child forked meanwhile has a copy of the descriptor.
+void unlock_folder(Descriptor lock) {
+  if (lock) ::flock(lock.number(), LOCK_UN);
+}
+
+std::size_t idle_files_allowed() {
   rlimit limit;
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) throw_errno("cannot read the descriptor limit");
-  return static_cast<std::size_t>(std::min<rlim_t>(limit.rlim_cur, 1 << 20));
+  return static_cast<std::size_t>(std::clamp<rlim_t>(limit.rlim_cur / 16, 1, 128));
 }
 
 void* library_symbol(const std::string& library, const char* name) {
