@@ -44,7 +44,7 @@ else:
     link_flags = ["-pthread", "-ldl", "-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
     codecs = list(BLOSC2.glob("lib*/libblosc2.a"))[:1]
 if MINGW_LIBRARIES:
-    # GCC spills 32-byte registers as if the stack were aligned for them, which on Windows it is not.
+    # GCC spills 32-byte registers as if the stack were aligned for them. On Windows it is not.
     flags += ["-Wa,-muse-unaligned-vector-move", "-DMS_WIN64"]
     link_flags = ["-static", "-s"]
     codecs = sorted(Path(MINGW_LIBRARIES).iterdir())

@@ -87,9 +87,10 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            in_order=in_order,
+            **({"in_order": in_order} if torch_internals.HAS_IN_ORDER else {}),
         )
         # Plain attributes under the arguments' names: that is how Lightning rebuilds a loader.
+        self.in_order = in_order
         self.reuse_workers = reuse_workers
         self.worker_mode = worker_mode
         self.device = device

@@ -82,6 +82,20 @@ def test_the_readers_and_the_workers_machinery_do_not_know_each_other():
     assert [edge for edge in sides if edge & READERS and edge & MACHINERY] == []
 
 
+def test_only_the_platform_files_know_the_system_or_the_compiler():
+    in_cpp = re.compile(
+        r"_WIN32|_MSC_VER|__linux__|__APPLE__|__builtin_[a-z]|__attribute__|<\w+/?\w*\.h>"
+    )
+    allowed = re.compile(r"<(\w+intrin|arm_acle|b2nd|blosc2|nanobind/\w+|tsl/\w+)\.h>")
+    sources = [path for path, layer in cpp_files() if layer != "os"]
+    for path in sources:
+        assert not in_cpp.search(allowed.sub("", path.read_text())), path
+        assert "thread_local" not in path.read_text(), path
+    in_python = re.compile(r"sys\.platform|os\.name\b|import (resource|msvcrt|_winapi)\b").search
+    modules = [path for path in (ROOT / "fastloader").rglob("*.py") if path.parent.name != "system"]
+    assert modules and [path for path in modules if in_python(path.read_text("utf-8"))] == []
+
+
 def test_only_the_bindings_know_python():
     sources = [path for path, layer in cpp_files() if layer != "bindings"]
     knows_python = re.compile(r"#include <(nanobind|Python)").search

@@ -3,6 +3,7 @@
 Without any that `loader_obstacle` checks, every pass is left to torch's own iterator.
 """
 
+import inspect
 import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
@@ -40,6 +41,8 @@ _count_function_modes = _needed("torch._C", "_len_torch_function_stack")
 _count_dispatch_modes = _needed("torch._C", "_len_torch_dispatch_stack")
 # A context in which a tensor's methods ignore its subclass's `__torch_function__`.
 without_subclass_hooks = _needed("torch._C", "DisableTorchFunctionSubclass")
+
+HAS_IN_ORDER = "in_order" in inspect.signature(DataLoader.__init__).parameters  # From 2.6 on.
 
 _STOCK_REGISTRY = {
     kind: rule for kind, rule in collate_registry.items() if rule.__module__ == _COLLATE
@@ -118,10 +121,28 @@ def standing_for(stock_rule: Any) -> Callable[[Rule], Rule]:
     return mark
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, torch.__version__.split(".")[:2]))
+
+
 def is_tested_version() -> bool:
     """Whether the tests have compared this torch's shuffles with ours at large sizes too."""
-    release = tuple(map(int, torch.__version__.split(".")[:2]))
-    return release <= _NEWEST_TESTED and isinstance(torch.randperm, BuiltinFunctionType)
+    return _release() <= _NEWEST_TESTED and isinstance(torch.randperm, BuiltinFunctionType)
+
+
+def current_device_index() -> int:
+    """Of the accelerator. Before torch had a name for any such, it pinned for CUDA."""
+    return int((find("torch.accelerator", "current_device_index") or torch.cuda.current_device)())
+
+
+def set_device_index(index: int) -> None:
+    (find("torch.accelerator", "set_device_index") or torch.cuda.set_device)(index)
+
+
+def pins_for_another_device(loader: DataLoader) -> bool:
+    """Later versions ignore `pin_memory_device`, and pin for the accelerator that there is."""
+    is_other = loader.pin_memory and loader.pin_memory_device.partition(":")[0] not in ("", "cuda")
+    return is_other and _release() < (2, 8)
 
 
 def is_profiling() -> bool:

@@ -38,6 +38,8 @@ def left_to_torch(loader: "DataLoader") -> str | None:
     """Why torch's own iterator must do this pass, if it must."""
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         return "the dataset is a DataPipe"
+    if torch_internals.pins_for_another_device(loader):
+        return "pin_memory_device is not a CUDA device"
     context = loader.multiprocessing_context
     if loader.num_workers and context and type(context).__module__ != "multiprocessing.context":
         return "multiprocessing_context is not one of Python's own"

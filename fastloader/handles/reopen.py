@@ -72,7 +72,7 @@ def _describe_hdf5(file: Any) -> _Call:
     is_writable = file.mode != "r"
     if is_writable:
         file.flush()
-    if file.driver != "sec2":
+    if not hdf5.reads_plain_file(file):
         return _describe_image(file)
     _, slots, size_bytes, weight = file.id.get_access_plist().get_cache()
     options = {"rdcc_nslots": slots, "rdcc_nbytes": size_bytes, "rdcc_w0": weight}
@@ -81,9 +81,20 @@ def _describe_hdf5(file: Any) -> _Call:
         # The parent's lock would keep a reader out, and so would the mark that the newer file
         # format keeps while it is being written, unless the reader is told to expect a writer.
         options["locking"] = False
-        if not file.swmr_mode and file.id.get_create_plist().get_version()[0] >= 3:
+        is_marked = not file.swmr_mode and file.id.get_create_plist().get_version()[0] >= 3
+        if is_marked or _is_locked_against_readers(file):
             return _describe_image(file)
     return _Call(_open_hdf5, (path_of(file.id.get_vfd_handle(), file.filename), options))
+
+
+def _is_locked_against_readers(file: Any) -> bool:
+    """On Windows a lock binds even those who do not ask for one."""
+    try:
+        with system.read_apart(file.id.get_vfd_handle()) as apart:
+            apart.read(1)
+    except PermissionError:
+        return True
+    return False
 
 
 def _describe_image(file: Any) -> _Call:

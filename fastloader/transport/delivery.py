@@ -87,9 +87,7 @@ class Delivery:
             self.is_plain = False
         if self._pin:
             stream = self._side_stream
-            self._device_index = (
-                stream.index if stream else torch.accelerator.current_device_index()
-            )
+            self._device_index = stream.index if stream else torch_internals.current_device_index()
             self._why_not_in_place(outlet, [])  # The self-check runs while the workers load.
 
     def disconnect(self) -> None:
@@ -227,7 +225,7 @@ def _pin_host_tensors(batch: Any) -> Any:
 
 def _prepare_copier(device_index: int) -> None:
     torch.set_num_threads(1)  # For this thread. Or each copy would take every CPU.
-    torch.accelerator.set_device_index(device_index)
+    torch_internals.set_device_index(device_index)
 
 
 def _pin_or_fail(pin: Callable[[Any], Any], holder: list[Any], device_index: int) -> Any:

@@ -5,11 +5,13 @@ ROOT := ../..
 BUILD ?= $(ROOT)/build/sanitizers
 BLOSC2 := $(shell python -c "import importlib.util as u; print(u.find_spec('blosc2').submodule_search_locations[0])")
 CORE := $(filter-out csrc/bindings/% csrc/os/windows/%,$(patsubst $(ROOT)/%,%,$(shell find $(ROOT)/csrc -name '*.cpp')))
+JPEG := $(wildcard /usr/include/jpeglib.h)
+VARIANTS := address thread
 TESTS := $(basename $(wildcard *_test.cpp))
 
 CXXFLAGS := -std=c++17 -Og -g1 -pthread -Wall -Wextra -Werror -fno-strict-aliasing -MMD \
-	-I$(ROOT)/csrc -isystem $(BLOSC2)/include -DFASTLOADER_HAS_BLOSC2
-LDLIBS := $(wildcard $(BLOSC2)/lib*/libblosc2.a) -ldl $(if $(wildcard /usr/include/jpeglib.h),-ljpeg)
+	-I$(ROOT)/csrc -isystem $(BLOSC2)/include -DFASTLOADER_HAS_BLOSC2 $(if $(JPEG),-DHAS_LIBJPEG)
+LDLIBS := $(wildcard $(BLOSC2)/lib*/libblosc2.a) -ldl $(if $(JPEG),-ljpeg)
 
 # Compiled once, since parsing them takes a quarter of the build.
 STANDARD_HEADERS := algorithm array atomic cmath deque functional map memory mutex optional set \
@@ -17,11 +19,12 @@ STANDARD_HEADERS := algorithm array atomic cmath deque functional map memory mut
 
 address_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 thread_FLAGS := -fsanitize=thread
+release_FLAGS := -O3 -g0 -ffp-contract=off
 
 # Older sanitizer runtimes cannot place their shadow memory under a newer kernel's randomisation.
-FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
+RUN := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-all: $(foreach sanitizer,address thread,$(TESTS:%=$(sanitizer)/%))
+all: $(foreach variant,$(VARIANTS),$(TESTS:%=$(variant)/%))
 .SECONDARY:
 
 define rules
@@ -38,8 +41,8 @@ $(BUILD)/$1/%_test: $(BUILD)/$1/tests/cpp/%_test.o $(CORE:%.cpp=$(BUILD)/$1/%.o)
 	@$(CXX) -pthread $($1_FLAGS) $$^ $(LDLIBS) -o $$@
 
 $1/%_test: $(BUILD)/$1/%_test
-	$(FIXED_ADDRESSES) $$<
+	$(RUN) $$<
 endef
-$(foreach sanitizer,address thread,$(eval $(call rules,$(sanitizer))))
+$(foreach variant,$(VARIANTS),$(eval $(call rules,$(variant))))
 
 -include $(wildcard $(BUILD)/*/*/*/*.d $(BUILD)/*/*/*/*/*.d)

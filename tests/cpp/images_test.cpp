@@ -8,7 +8,7 @@
 #include "sources/image_source.h"
 #include "sources/plain_sources.h"
 
-#if __has_include(<jpeglib.h>)
+#ifdef HAS_LIBJPEG
 #include <jpeglib.h>
 #endif
 
@@ -91,20 +91,23 @@ void both_sets_of_kernels_give_the_same_bits() {
   Bytes table(3 * 256 * 4);
   for (auto& byte : table) byte = dice();
   int compared = 0;
+  std::uint64_t digest = 0;
   for (int round = 0; round < scaled(600); ++round) {
     const Size size{between(1, 130), between(1, 130)};
     const Bytes pixels = noise(size.width * size.height * kPixelBytes);
     Generators generators = seeded(round);
     try {
-      const Moves moves = draw_moves(random_steps(), size, habits(), generators);
-      require(rendered(kPortableKernels, moves, pixels, table) ==
-                  rendered(best_kernels(), moves, pixels, table),
-              "the same bits");
+      const std::vector<Step> steps = random_steps();
+      const Moves moves = draw_moves(steps, size, habits(), generators);
+      const Bytes best = rendered(best_kernels(), moves, pixels, table);
+      require(rendered(kPortableKernels, moves, pixels, table) == best, "the same bits");
+      digest = read::test::fold(digest, best.data(), best.size());
       ++compared;
     } catch (const Unusual&) {
     }
   }
   require(compared > scaled(400), "most recipes can be rendered");
+  read::test::print_digest("images", digest);
 }
 
 void the_generator_is_mt19937() {
@@ -179,7 +182,7 @@ void threads_that_share_a_batch_draw_in_order() {
   pool.close();
 }
 
-#if __has_include(<jpeglib.h>)
+#ifdef HAS_LIBJPEG
 #define SAME_PLACE(ours, field, theirs, their_field) \
   static_assert(offsetof(abi::ours, field) == offsetof(theirs, their_field))
 SAME_PLACE(Decompressor, errors, jpeg_decompress_struct, err);

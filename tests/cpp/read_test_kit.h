@@ -37,6 +37,18 @@ class Rounds {
   double give_up_s_ = os::monotonic_s() + 60;
 };
 
+inline std::uint64_t fold(std::uint64_t digest, const void* data, std::size_t size_bytes) {
+  for (std::size_t i = 0; i < size_bytes; ++i) {
+    digest = mix(digest, static_cast<const std::uint8_t*>(data)[i]);
+  }
+  return digest;
+}
+
+// For .ci/arm, which requires the same lines of two processors.
+inline void print_digest(const char* name, unsigned long long digest) {
+  std::printf("digest of %s: %016llx\n", name, digest);
+}
+
 inline std::shared_ptr<ChunkCache> make_cache(std::size_t budget_bytes) {
   const std::size_t capacity = std::max<std::size_t>(1, budget_bytes);
   auto block = std::make_shared<SharedBlock>(ChunkCache::block_bytes(capacity));

@@ -20,7 +20,7 @@ import weakref
 
 import torch
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.transport import cuda, pinning
 
 SUCCESS, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_HANDLE, NOT_READY = 0, 2, 201, 400, 600
@@ -319,10 +319,10 @@ class SimulatedGpu:
 
     def install(self, monkeypatch):
         def library(name, *args, **kwargs):
-            return self if name == "libcuda.so.1" else _real_library(name, *args, **kwargs)
+            return self if name == system.CUDA_DRIVER else _real_library(name, *args, **kwargs)
 
         patches = {
-            torch.accelerator: {
+            getattr(torch, "accelerator", types.ModuleType("absent")): {  # From torch 2.6 on.
                 "is_available": lambda: True,
                 "current_device_index": lambda: self.thread.device,
                 "set_device_index": self.set_device,
@@ -332,6 +332,7 @@ class SimulatedGpu:
                 "is_initialized": lambda: bool(self.contexts),
                 "is_current_stream_capturing": lambda: self._check() or self.thread.is_capturing,
                 "current_device": lambda: self.thread.device,
+                "set_device": self.set_device,
                 "current_stream": self.current_stream,
                 "Stream": lambda index: Stream(self, index),
                 "stream": self.use_stream,
@@ -355,4 +356,4 @@ class SimulatedGpu:
         }
         for owner, members in patches.items():
             for name, member in members.items():
-                monkeypatch.setattr(owner, name, member)
+                monkeypatch.setattr(owner, name, member, raising=False)

@@ -19,6 +19,14 @@ import fastloader
 
 StockLoader = torch.utils.data.DataLoader
 LOADERS = (StockLoader, fastloader.DataLoader)
+IS_WINDOWS = sys.platform == "win32"
+# The quickest method that pickles the dataset, and all that are quick.
+SPAWN = "spawn" if IS_WINDOWS else "forkserver"
+METHODS = ["spawn"] if IS_WINDOWS else ["fork", "forkserver"]
+# For a script whose Ctrl-C must reach its workers and nobody else.
+OWN_CONSOLE = (
+    {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {"start_new_session": True}
+)
 
 
 def describe(value):

@@ -155,8 +155,8 @@ def test_a_persistent_loader_returns_its_one_iterator():
 
 
 def test_pin_memory_without_an_accelerator_warns():
-    if torch.accelerator.is_available():
-        pytest.skip("there is an accelerator")
+    if torch.cuda.is_available() or torch.__version__ < "2.7":
+        pytest.skip("there is an accelerator, or this torch gives no warning")
     with pytest.warns(UserWarning, match="no accelerator"):
         assert len(list(fastloader.DataLoader(range(4), num_workers=1, pin_memory=True))) == 4
 

@@ -5,14 +5,16 @@ import random
 
 import pytest
 import scenarios
-from loader_kit import StockLoader
+from loader_kit import IS_WINDOWS, StockLoader
 
 import fastloader
 
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 CASES = [("fork", seed) for seed in range(60 * ROUNDS)]
 CASES += [("forkserver", seed) for seed in range(1000, 1000 + 24 * ROUNDS)]
-CASES += [("spawn", 2000), ("spawn", 2004)]
+CASES += [
+    ("spawn", seed) for seed in (range(2000, 2000 + 8 * ROUNDS) if IS_WINDOWS else (2000, 2004))
+]
 
 
 @pytest.mark.filterwarnings("ignore:.*persistent_workers=True the workers keep")

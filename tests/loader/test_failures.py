@@ -1,6 +1,7 @@
 """Workers that raise, die or hang, and parents that do."""
 
-import ctypes
+import faulthandler
+import functools
 import os
 import pickle
 import random
@@ -13,6 +14,8 @@ import psutil
 import pytest
 import torch
 from loader_kit import (
+    IS_WINDOWS,
+    METHODS,
     Calls,
     StockLoader,
     describe,
@@ -29,7 +32,9 @@ from torch.utils.data import IterableDataset
 import fastloader
 from fastloader.epoch import pooled
 
-methods = pytest.mark.parametrize("method", ["fork", "forkserver"])
+methods = pytest.mark.parametrize("method", METHODS)
+KILLED = "exit code 15" if IS_WINDOWS else "SIGKILL"
+CRASHED = "an access violation" if IS_WINDOWS else "SIGSEGV"
 
 
 class NeedsTwo(Exception):
@@ -50,12 +55,13 @@ def steps(loader, count):
 
 
 def raising(error, at=1):
-    def sample(index):
-        if index == at:
-            raise error
-        return index
+    return functools.partial(raise_at, error, at)
 
-    return sample
+
+def raise_at(error, at, index):
+    if index == at:
+        raise error
+    return index
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
@@ -120,14 +126,14 @@ class Dies:
         if index == 5 and (lives := sorted(self.folder.glob("life*"))):
             lives[0].unlink()
             if self.how == "segfault":
-                ctypes.string_at(0)
-            os._exit(3) if self.how == "exit" else os.kill(os.getpid(), signal.SIGKILL)
+                faulthandler._read_null()
+            os._exit(3) if self.how == "exit" else psutil.Process().kill()
         return torch.full((10_000,), index)
 
 
 @methods
 @pytest.mark.parametrize(
-    ("how", "cause"), [("segfault", "SIGSEGV"), ("kill", "SIGKILL"), ("exit", "exit code 3")]
+    ("how", "cause"), [("segfault", CRASHED), ("kill", KILLED), ("exit", "exit code 3")]
 )
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_death_is_explained_and_the_next_pass_works(tmp_path, method, how, cause, persistent):
@@ -140,7 +146,7 @@ def test_a_death_is_explained_and_the_next_pass_works(tmp_path, method, how, cau
             list(iterator)
         text = str(raised.value)
         assert cause in text and "worker 0" in text and "sample 5 of the batch [4, 5]" in text
-        assert how != "segfault" or "in string_at" in text
+        assert how != "segfault" or "in __call__" in text
         with pytest.raises(RuntimeError, match=cause):
             next(iterator)  # Never a silent gap.
         assert torch.cat(list(loader))[:, 0].tolist() == list(range(12))
@@ -163,18 +169,19 @@ def test_a_worker_that_dies_idle_is_replaced_silently(method, noticed):
         Calls(own_pid), num_workers=2, multiprocessing_context=method
     ) as loader:
         victim = pids_of(loader).pop()
-        os.kill(victim, signal.SIGKILL if noticed else signal.SIGSTOP)
+        process = psutil.Process(victim)
+        process.kill() if noticed else process.suspend()
         assert not noticed or eventually(lambda: not is_running(victim))
         iterator = iter(loader)
         if not noticed:
-            os.kill(victim, signal.SIGKILL)
+            process.kill()
         assert len(list(iterator)) == 8
 
 
 def test_a_persistent_worker_that_dies_idle_is_reported():
     with fastloader.DataLoader(Calls(own_pid), num_workers=2, persistent_workers=True) as loader:
-        os.kill(pids_of(loader).pop(), signal.SIGKILL)
-        with pytest.raises(RuntimeError, match=r"SIGKILL.*persistent_workers"):
+        psutil.Process(pids_of(loader).pop()).kill()
+        with pytest.raises(RuntimeError, match=f"{KILLED}.*persistent_workers"):
             list(loader)
         assert len(list(loader)) == 8
 
@@ -187,7 +194,7 @@ def mixed_sample(index):
 @methods
 def test_chaos(method):
     """FASTLOADER_CHAOS_KILLS sets the count for a long run."""
-    goal, kills = int(os.environ.get("FASTLOADER_CHAOS_KILLS", "25")), []
+    goal, kills = int(os.environ.get("FASTLOADER_CHAOS_KILLS", 5 if IS_WINDOWS else 25)), []
     options = {"batch_size": None, "sampler": list(range(150)), "num_workers": 2}
     expected = [describe(batch) for batch in StockLoader(Calls(mixed_sample), **options)]
     loader = fastloader.DataLoader(
@@ -234,7 +241,7 @@ def wait_for_file(path):
 def test_a_timeout_shows_the_stack_and_loses_nothing(tmp_path, mode):
     dataset = Calls(lambda index: (index == 1 and wait_for_file(tmp_path / "go")) or index, 4)
     with fastloader.DataLoader(dataset, num_workers=1, worker_mode=mode, timeout=1) as loader:
-        iterator = iter(loader)
+        iterator = iter(loader.start())
         assert next(iterator) == 0
         pattern = r"(?s)^DataLoader timed out after 1 seconds.*sample 1 .*wait_for_file"
         with pytest.raises(RuntimeError, match=pattern):
@@ -243,6 +250,7 @@ def test_a_timeout_shows_the_stack_and_loses_nothing(tmp_path, mode):
         assert list(iterator) == [1, 2, 3]
 
 
+@pytest.mark.posix
 def test_a_long_wait_warns_once_with_the_remedy(monkeypatch):
     monkeypatch.setattr(pooled, "LONG_WAIT_S", 0.5)
     held = threading.Lock()
@@ -252,6 +260,7 @@ def test_a_long_wait_warns_once_with_the_remedy(monkeypatch):
     assert [warning.category for warning in caught].count(UserWarning) == 1
 
 
+@pytest.mark.posix
 def test_a_thread_pool_that_the_parent_has_used_works_in_workers():
     with ThreadPoolExecutor(1) as threads:
         dataset = Calls(lambda index: threads.submit(abs, -index).result(), 4)
@@ -331,6 +340,7 @@ STUCK = """
 """
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_nothing_outlives_a_killed_parent(tmp_path, method):
     with start_script(tmp_path, STUCK.format(method=method, caught="()")) as parent:
@@ -342,6 +352,7 @@ def test_nothing_outlives_a_killed_parent(tmp_path, method):
         assert eventually(lambda: not any(map(is_running, family)))
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("caught", ["()", "KeyboardInterrupt"])
 def test_ctrl_c(tmp_path, caught):
     source = STUCK.format(method="fork", caught=caught)
@@ -355,6 +366,7 @@ def test_ctrl_c(tmp_path, caught):
     assert eventually(lambda: not any(map(is_running, workers)))
 
 
+@pytest.mark.posix
 def test_a_forked_child_leaves_its_parents_workers_alone(tmp_path):
     source = """
         import os, sys, torch, fastloader
