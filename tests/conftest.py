@@ -1,5 +1,7 @@
+import asyncio
 import gc
 import multiprocessing
+import os
 import signal
 
 import pytest
@@ -14,6 +16,8 @@ if CAN_FORK := "fork" in multiprocessing.get_all_start_methods():
     multiprocessing.set_start_method("fork", force=True)
     # Workers from a fork server then start in a moment, and take the same path as spawned ones.
     multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
+elif "WINEPREFIX" in os.environ:  # With the usual loop, zarr's writing now and then hangs there.
+    asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
 
 
 @pytest.fixture(autouse=True, scope="module")

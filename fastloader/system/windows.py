@@ -159,21 +159,21 @@ def _standard_handles() -> list[int]:
 
 def open_files(known: Collection[int] = ()) -> dict[int, bool]:
     """Only files, pipes and the like: the number of any other handle may soon be a file's."""
-    found, info = {}, win32.BasicInfo()
+    found = {}
     # Asking about a pipe waits for whoever is reading it, as somebody may be the standard input.
     left_out = {*known, *_standard_handles()}
     for handle in _handles():
         if handle in left_out or _core.is_own_descriptor(handle):
             continue
         if kind := win32.GetFileType(handle):
-            found[handle] = bool(
-                kind == win32.FILE_TYPE_DISK
-                and win32.GetFileInformationByHandleEx(
-                    handle, win32.FILE_BASIC_INFO, byref(info), sizeof(info)
-                )
-                and not info.attributes & win32.FILE_ATTRIBUTE_TEMPORARY
-            )
+            found[handle] = kind == win32.FILE_TYPE_DISK and _has_lasting_name(handle)
     return found
+
+
+def _has_lasting_name(handle: int) -> bool:
+    info = win32.BasicInfo()
+    win32.GetFileInformationByHandleEx(handle, win32.FILE_BASIC_INFO, byref(info), sizeof(info))
+    return not info.attributes & win32.FILE_ATTRIBUTE_TEMPORARY and bool(_path_of_handle(handle))
 
 
 def name_of(handle: int) -> str:

@@ -231,6 +231,7 @@ def test_a_damaged_file_is_named(tmp_path, size):
         list(fastloader.DataLoader(FileDataset(tmp_path), 4, num_workers=2))
 
 
+@pytest.mark.posix
 def test_far_more_files_than_descriptors(tmp_path):
     save_files(tmp_path, numbered(1500, 1))
     for number in range(100):

@@ -15,9 +15,10 @@ import psutil
 import pytest
 import torch
 from array_cases import assert_same, decoded_bytes, numbered, write_chunked
+from loader_kit import IS_WINDOWS
 
 import fastloader
-from fastloader import ArrayDataset, Cache, Convert
+from fastloader import ArrayDataset, Cache, Convert, system
 from fastloader.readers import read_counters
 from fastloader.resources import memory_limit_bytes
 
@@ -116,7 +117,8 @@ def test_any_budget_reads_right_and_is_kept(path, budget):
     assert sorted(
         rows_of(fastloader.DataLoader(dataset, 200, shuffle=True, num_workers=3))
     ) == list(range(1200))
-    assert os.fstat(cache._block.core.descriptor).st_blocks * 512 <= budget + (256 << 10)
+    if not IS_WINDOWS:  # There it is no file: see tests/system.
+        assert os.fstat(cache._block.core.descriptor).st_blocks * 512 <= budget + (256 << 10)
 
 
 @pytest.mark.parametrize("chunks", [2, 5])
@@ -222,11 +224,12 @@ class Deadly:
 
     def __getitem__(self, box):
         if os.getpid() != self.parent:
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return np.arange(20)[box]
 
 
 @pytest.mark.parametrize("row", [3, 13], ids=["its chunk", "its room"])
+@pytest.mark.posix
 def test_a_reader_that_dies_holding_an_entry_blocks_nobody(row):
     array = fastloader.open(Deadly(), cache=Cache(80))
     reader = multiprocessing.get_context("fork").Process(target=array.__getitem__, args=(3,))
@@ -245,7 +248,7 @@ class DeadlyOnce(Deadly):
     def __getitem__(self, box):
         with contextlib.suppress(FileExistsError):
             self.marker.touch(exist_ok=False)
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return np.arange(20)[box]
 
 
@@ -305,6 +308,14 @@ def test_stats_show_no_amplification_where_a_sample_costs_its_own_bytes(tmp_path
     assert loader.stats().read_amplification == pytest.approx(1, abs=0.01)
 
 
+def open_count():
+    if IS_WINDOWS:
+        return sum(map(fastloader._core.is_own_descriptor, range(1 << 16))) + len(
+            system.open_files()
+        )
+    return psutil.Process().num_fds()
+
+
 def test_arrays_that_are_dropped_leave_nothing_open(path):
     def use():
         dataset = ArrayDataset(fastloader.open(path, cache=Cache("8MiB")), fastloader.open(path))
@@ -312,7 +323,7 @@ def test_arrays_that_are_dropped_leave_nothing_open(path):
 
     use()
     gc.collect()
-    before = psutil.Process().num_fds()
+    before = open_count()
     for _ in range(20):
         use()
-    assert psutil.Process().num_fds() <= before
+    assert open_count() <= before

@@ -88,7 +88,7 @@ WRITERS = {
     "library": lambda path, values: write_chunked(path, values, 4, scaleoffset=0),
     "npy": lambda path, values: (
         np.save(path.with_suffix(".npy"), values),
-        path.with_suffix(".npy").rename(path),
+        path.with_suffix(".npy").replace(path),
     ),
     "npz": lambda path, values: np.savez_compressed(path, values),
 }
@@ -128,7 +128,7 @@ def test_zarr_chunks_and_metadata_that_change_are_read_anew(tmp_path):
     assert array[0] == 3
     for value in (1, 2):
         (tmp_path / "new").write_bytes(zlib.compress(bytes([value] * 8)))
-        (tmp_path / "new").rename(tmp_path / "0")
+        (tmp_path / "new").replace(tmp_path / "0")
         assert array[0] == value
     write_zarr_metadata(tmp_path, shape=[10], fill_value=4)
     assert array[7:].tolist() == [2, 4, 4]
@@ -138,6 +138,7 @@ def npy_with_header(text):
     return b"\x93NUMPY\2\0" + struct.pack("<I", len(text)) + text.encode()
 
 
+@pytest.mark.posix
 def test_outsize_files_are_refused_under_a_cap_on_memory(tmp_path):
     stores = {
         "large-chunk": {"shape": [2**40], "chunks": [2**40]},

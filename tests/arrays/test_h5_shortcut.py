@@ -22,7 +22,7 @@ from array_cases import (
     random_view_key,
     write_chunked,
 )
-from loader_kit import run_script
+from loader_kit import SPAWN, run_script
 
 import fastloader
 from fastloader.formats import hdf5_index, hdf5_listing
@@ -146,6 +146,7 @@ def test_the_index_is_built_once_for_each_version_of_the_file(tmp_path):
         assert shortcut.prepare([file["x"]]) != first
 
 
+@pytest.mark.posix
 def test_writable_closed_replaced_and_changed_files_are_left_to_h5py(tmp_path, library_reads):
     path = write_chunked(tmp_path / "a.h5", VALUES, 1)
     with h5py.File(path, "r+") as file, shortcut_for([file["x"]]):
@@ -251,6 +252,7 @@ def test_a_file_that_changes_between_epochs_is_indexed_anew(tmp_path, start_meth
             assert not used_h5py[-100:].any()
 
 
+@pytest.mark.posix
 def test_a_forked_worker_keeps_reading_the_file_that_was_opened_as_under_torch(tmp_path):
     dataset = Sprites(write_chunked(tmp_path / "a.h5", VALUES, 1))
     with fastloader.DataLoader(
@@ -301,7 +303,7 @@ def test_a_large_index_does_not_hold_up_the_first_epoch(tmp_path, monkeypatch):
     waiting = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
     monkeypatch.setattr(hdf5_index, "_RUN_HELPER", waiting + hdf5_index._RUN_HELPER)
     dataset = Sprites(write_chunked(tmp_path / "a.h5", VALUES, 1))
-    options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+    options = {"num_workers": 2, "multiprocessing_context": SPAWN}
     with fastloader.DataLoader(dataset, 16, **options) as loader:
         try:
             values, used_h5py = epoch(loader)
@@ -322,6 +324,7 @@ def test_members_of_a_held_file_are_indexed_only_up_to_a_total(tmp_path):
         assert 0 < len(H5pyShortcut().prepare([file]).parts) < 6
 
 
+@pytest.mark.posix
 def test_its_cache_leaves_a_limited_address_space_to_the_program(tmp_path):
     source = """
         import resource, h5py, psutil, fastloader

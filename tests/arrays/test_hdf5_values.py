@@ -111,7 +111,11 @@ def write_unfiltered_edges(file, folder):
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_chunk((4,))
     properties.set_shuffle()
-    assert ctypes.CDLL(h5py.h5d.__file__).H5Pset_chunk_opts(ctypes.c_int64(properties.id), 2) >= 0
+    address = fastloader._core.library_symbol(h5py.defs.__file__.encode(), "H5Pset_chunk_opts")
+    assert (
+        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_uint)(address)(properties.id, 2)
+        >= 0
+    )
     h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I32LE, h5py.h5s.create_simple((10,)), properties)
     file["x"][...] = np.arange(10)
 

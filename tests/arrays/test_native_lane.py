@@ -44,8 +44,9 @@ def test_a_missing_codec_library_is_named_once(tmp_path):
             warnings.simplefilter("always")
             arrays = [fastloader.open({str(tmp_path / "a.npz")!r}) for _ in range(2)]
         loader = fastloader.DataLoader(fastloader.ArrayDataset(arrays[0]), 4, num_workers=1)
-        assert next(iter(loader))[0].tolist() == [0, 1, 2, 3] and not arrays[0].native
-        assert "no native deflate decoder" in loader.stats().lane_detail
+        if __name__ == "__main__":
+            assert next(iter(loader))[0].tolist() == [0, 1, 2, 3] and not arrays[0].native
+            assert "no native deflate decoder" in loader.stats().lane_detail
         (warning,) = caught
         assert "pip install deflate" in str(warning.message)
     """

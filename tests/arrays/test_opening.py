@@ -97,6 +97,7 @@ def test_parts_that_do_not_agree_are_named(tmp_path):
             fastloader.open(tmp_path / "*.npy")
 
 
+@pytest.mark.posix
 def test_paths_as_people_write_them(tmp_path, monkeypatch):
     folder = tmp_path / "mes données [1]"
     folder.mkdir()

@@ -4,6 +4,7 @@ import csv
 import hashlib
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -25,6 +26,8 @@ def digest(values):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['path']}:{row['key']}")
 def test_reads_as_its_library_does(row):
+    if "szip" in row["path"] and not h5py.h5z.filter_avail(h5py.h5z.FILTER_SZIP):
+        pytest.skip("this h5py was built without szip")
     try:
         array = fastloader.open(FOLDER / row["path"], row["key"] or None)
     except ImportError as error:

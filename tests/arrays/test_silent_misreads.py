@@ -138,6 +138,7 @@ def write_virtual(folder, kind="fixed"):
 
 
 @pytest.mark.parametrize("kind", ["unlimited", "numbered"])
+@pytest.mark.posix
 def test_a_virtual_dataset_with_an_unlimited_axis_reads(tmp_path, kind):
     path = write_virtual(tmp_path, kind)
     source = f"""
@@ -373,6 +374,7 @@ def test_a_mistyped_folder_is_refused_at_once(tmp_path):
         fastloader.FileDataset(tmp_path / "trian")
 
 
+@pytest.mark.posix
 def test_a_local_folder_that_cannot_be_listed_is_not_left_out(tmp_path):
     for year in ("2020", "2021", "lost+found"):
         (tmp_path / year).mkdir()

@@ -21,6 +21,7 @@ from array_cases import (
     random_values,
     random_view_key,
 )
+from loader_kit import SPAWN
 
 import fastloader
 from fastloader.shortcuts.array_reads import SharedReads
@@ -161,7 +162,7 @@ class Windows(torch.utils.data.Dataset):
     ("library", "start_method"),
     [
         ("zarr", "fork"),
-        ("zarr", "forkserver"),
+        ("zarr", SPAWN),
         ("zarr, opened for each sample", "fork"),
         ("xarray over zarr", "fork"),
         ("xarray over h5netcdf", "fork"),

@@ -142,7 +142,11 @@ def test_with_free_order_a_slow_worker_is_passed_over(tmp_path):
         (tmp_path / "go").unlink()
         return early, rest
 
-    same_as_torch(program).close()
+    if torch.__version__ < "2.6":  # It lacks the argument, which works in ours all the same.
+        early, rest = program(fastloader.DataLoader)
+        assert len(rest) == 2 and 0 in rest and sorted(early + rest) == list(range(10))
+    else:
+        same_as_torch(program).close()
 
 
 def test_a_persistent_loader_returns_its_one_iterator():

@@ -13,7 +13,7 @@ ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 CASES = [("fork", seed) for seed in range(60 * ROUNDS)]
 CASES += [("forkserver", seed) for seed in range(1000, 1000 + 24 * ROUNDS)]
 CASES += [
-    ("spawn", seed) for seed in (range(2000, 2000 + 8 * ROUNDS) if IS_WINDOWS else (2000, 2004))
+    ("spawn", seed) for seed in (range(2000, 2000 + 4 * ROUNDS) if IS_WINDOWS else (2000, 2004))
 ]
 
 

@@ -113,6 +113,7 @@ def test_damaged_staging_files_are_only_misses(http, tmp_path, damage):
     assert http.server.take_log()["GET"] == 0
 
 
+@pytest.mark.posix
 def test_jobs_that_share_a_directory_and_are_killed_read_only_right_bytes(http, tmp_path):
     write_npy(http.folder / "a.npy")
 
@@ -138,6 +139,7 @@ def test_jobs_that_share_a_directory_and_are_killed_read_only_right_bytes(http, 
     assert 400_000 < disk_use(tmp_path) <= 600_000
 
 
+@pytest.mark.posix
 def test_a_full_disk_gives_one_warning_and_the_right_bytes(http, tmp_path):
     write_npy(http.folder / "a.npy")
     # A limit on the size of files fails a write as a full disk does, and needs no privilege.

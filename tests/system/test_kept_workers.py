@@ -95,11 +95,12 @@ def test_a_tensor_that_is_shared_by_name_outlives_many_passes(tmp_path):
         if __name__ == "__main__":
             torch.multiprocessing.set_sharing_strategy("file_system")
             dataset = torch.utils.data.TensorDataset(torch.arange(6))
-            options = dict(num_workers=3, multiprocessing_context={SPAWN!r}, shortcuts=False)
+            options = dict(num_workers=2, multiprocessing_context={SPAWN!r}, shortcuts=False)
             with fastloader.DataLoader(dataset, **options) as loader:
-                print([sum(int(x) for (x,) in loader) for _ in range(4)])
+                sums = [sum(int(x) for (x,) in loader) for _ in range(4)]
+                print(sums, loader.stats().worker_starts)
     """
-    assert run_script(tmp_path, source).strip() == "[15, 15, 15, 15]"
+    assert run_script(tmp_path, source).strip() == "[15, 15, 15, 15] 1"
 
 
 class OpensOnFirstUse:
@@ -147,13 +148,13 @@ class HoldsRows:
         self.rows = rows
 
     def __call__(self, index):
-        return self.rows[index], self.rows.file.filename
+        return self.rows[index % 4], self.rows.file.filename
 
 
 def test_an_open_hdf5_file_travels_by_its_name_and_takes_the_shortcut(loader, tmp_path):
     write_files(tmp_path / "данные 🌍", 7)
     with h5py.File(tmp_path / "данные 🌍" / "a.h5") as file:
-        for row, name in load(loader, HoldsRows(file["x"])):
+        for row, name in load(loader, HoldsRows(file["x"]), 40):
             assert (row == 7).all() and name == file.filename
     assert loader.stats().shortcuts["h5py"].startswith("used"), loader.stats().shortcuts
     shutil.rmtree(tmp_path / "данные 🌍")
