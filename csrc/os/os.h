@@ -55,6 +55,8 @@ struct FileStatus {
 // Empty if there is no such file.
 std::optional<FileStatus> status_of(const std::string& path);
 FileStatus status_of(int descriptor);
+// Whether the open file still has the status that it had. It costs no more than status_of().
+bool is_unchanged(int descriptor, const FileStatus& before);
 
 // An empty descriptor if there is no such file.
 Descriptor open_to_read(const std::string& path);
@@ -78,7 +80,14 @@ std::optional<Descriptor> try_lock_folder(const std::string& folder);
 void unlock_folder(Descriptor lock);
 
 // How many files may stay open between reads.
-std::size_t idle_files_allowed();
+std::size_t open_files_allowed();
+
+// Whether no other file can be put in the place of one that is open, nor its folder be moved.
+#ifdef _WIN32
+constexpr bool kOpenFilesStay = true;
+#else
+constexpr bool kOpenFilesStay = false;
+#endif
 
 // A function of a shared library or of one that it links, or null. The library stays loaded.
 void* library_symbol(const std::string& library, const char* name);

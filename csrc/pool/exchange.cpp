@@ -45,10 +45,13 @@ std::optional<Message> Port::receive(double timeout_s) {
     if (channel_.tasks.try_pop(record_)) {
       if (channel_.has_backlog) shared.consumer_bell.ring();
       Message message = decode(record_, *ring_, owner_, owner_);
-      if (message.header.kind == Kind::kBegin) channel_.began = in_pass_ = true;
-      if (message.header.kind == Kind::kEnd) in_pass_ = false;
+      if (message.header.kind == Kind::kBegin) {
+        pass_ = std::make_shared<read::PassOverFiles>();
+        channel_.began = true;
+      }
+      if (message.header.kind == Kind::kEnd) pass_.reset();
       trim_at_s_.reset();
-      if (const double idle_s = shared.trim_after_idle_s; !in_pass_ && idle_s > 0) {
+      if (const double idle_s = shared.trim_after_idle_s; !pass_ && idle_s > 0) {
         trim_at_s_ = os::monotonic_s() + idle_s;
       }
       return message;
@@ -65,6 +68,7 @@ std::optional<Message> Port::receive(double timeout_s) {
     if (trim_at_s_ && (nap_s < 0 || now_s + nap_s > *trim_at_s_)) nap_s = *trim_at_s_ - now_s;
     channel_.worker_bell.wait(nap_s, [&] { return !channel_.tasks.empty() || shared.closed; });
   }
+  pass_.reset();
   return Message{};
 }
 

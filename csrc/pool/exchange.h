@@ -12,6 +12,7 @@
 
 #include "pool/message.h"
 #include "pool/queue.h"
+#include "storage/storage.h"
 
 namespace fastloader {
 
@@ -71,7 +72,7 @@ class Port {
   std::shared_ptr<Ring> ring_;
   Channel& channel_;
   Owner owner_;
-  bool in_pass_ = false;
+  std::shared_ptr<read::PassOverFiles> pass_;
   std::optional<double> trim_at_s_;  // It may lie beyond the timeout of one `receive`.
   std::string record_;
 };

@@ -10,7 +10,8 @@ namespace {
 
 struct OpenFile {
   os::Descriptor descriptor;
-  std::uint64_t size_bytes;
+  os::FileStatus status;
+  std::string name;
 };
 
 // Recently read files, by version, so that a replaced file is never read through an old
@@ -33,10 +34,23 @@ class OpenFiles {
     return nullptr;
   }
 
-  void keep(Version version, const void* owner, std::shared_ptr<OpenFile> file) {
-    const auto limit = os::idle_files_allowed();
-    if (limit == 0) return;
+  std::shared_ptr<OpenFile> find(const std::string& name) {
     const std::lock_guard lock(mutex_);
+    const auto is_named = [&](const Slot& slot) { return slot.file->name == name; };
+    const auto slot = std::find_if(slots_.rbegin(), slots_.rend(), is_named);
+    return slot == slots_.rend() ? nullptr : slot->file;
+  }
+
+  void count_pass(int change) {
+    const std::lock_guard lock(mutex_);
+    passes_ += change;
+    if (change < 0) slots_.clear();
+  }
+
+  void keep(Version version, const void* owner, std::shared_ptr<OpenFile> file) {
+    const auto limit = os::open_files_allowed();
+    const std::lock_guard lock(mutex_);
+    if (os::kOpenFilesStay && passes_ == 0) return;
     while (slots_.size() >= limit) {
       slots_.erase(std::min_element(slots_.begin(), slots_.end(),
                                     [](auto& a, auto& b) { return a.last_use < b.last_use; }));
@@ -67,6 +81,7 @@ class OpenFiles {
   std::mutex mutex_;
   std::vector<Slot> slots_;
   std::uint64_t clock_ = 0;
+  int passes_ = 0;
 };
 
 // Made at load, so that no fork can come in the middle of it.
@@ -104,6 +119,10 @@ class LocalStorage final : public Storage {
   ~LocalStorage() override { OpenFiles::instance().close(this); }
 
   Version version(const std::string& name) override {
+    // Where open files stay at their paths, it takes opening one to ask about a path.
+    const auto file = os::kOpenFilesStay ? OpenFiles::instance().find(name) : nullptr;
+    if (file && os::is_unchanged(file->descriptor.number(), file->status))
+      return version_of(file->status);
     const auto status = os::status_of(name);
     return status ? version_of(*status) : kAbsent;
   }
@@ -112,7 +131,7 @@ class LocalStorage final : public Storage {
     for (std::size_t first = 0, last = 0; first < count; first = last) {
       while (last < count && reads[last].file() == reads[first].file()) ++last;
       const auto file = open(reads[first]);
-      read_ranges(file->descriptor.number(), file->size_bytes, reads + first, last - first);
+      read_ranges(file->descriptor.number(), file->status.size_bytes, reads + first, last - first);
     }
   }
 
@@ -120,7 +139,7 @@ class LocalStorage final : public Storage {
     Read read;
     read.name = &name;
     read.version = version;
-    return open(read)->size_bytes;
+    return open(read)->status.size_bytes;
   }
 
  private:
@@ -141,7 +160,7 @@ class LocalStorage final : public Storage {
     if (is_versioned && version_of(status) != read.version) {
       throw file_changed("the file changed while it was read");
     }
-    auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status.size_bytes});
+    auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status, *read.name});
     if (is_versioned && !read.whole) files.keep(read.version, this, file);
     return file;
   }
@@ -164,6 +183,14 @@ Read Read::resolved(std::uint64_t actual_bytes) const {
     throw_too_short(start + size_bytes, actual_bytes);
   }
   return {name, version, static_cast<std::int64_t>(start), size_bytes, into};
+}
+
+PassOverFiles::PassOverFiles() {
+  if (os::kOpenFilesStay) OpenFiles::instance().count_pass(1);
+}
+
+PassOverFiles::~PassOverFiles() {
+  if (os::kOpenFilesStay) OpenFiles::instance().count_pass(-1);
 }
 
 Version version_of(const os::FileStatus& status) {

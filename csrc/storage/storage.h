@@ -66,6 +66,15 @@ class Storage {
 
 Version version_of(const os::FileStatus& status);
 
+// Where an open file cannot be replaced, files stay open between reads only while one of these
+// lives. The end of any closes them all.
+class PassOverFiles {
+ public:
+  PassOverFiles();
+  PassOverFiles(const PassOverFiles&) = delete;
+  ~PassOverFiles();
+};
+
 // Names are paths. All of these in a process share one bounded set of open descriptors.
 std::shared_ptr<Storage> local_storage();
 

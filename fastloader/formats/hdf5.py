@@ -18,6 +18,7 @@ from fastloader.compat.frames import users_stack_level
 from fastloader.formats import codecs, netcdf, packing
 from fastloader.formats.hdf5_file import (
     LIBRARY_ERRORS,
+    check_locking_of_sources,
     descriptor_of,
     explained,
     find_dataset,
@@ -180,6 +181,7 @@ class Hdf5Part(_Described):
     def read_box(self, box: Box) -> np.ndarray:
         try:
             dataset = self._dataset(avoids_lock=False)
+            check_locking_of_sources(dataset)
             values: Any = _read(dataset, box, self.label)
         except OSError as error:
             if "locking" not in str(error):
@@ -188,6 +190,7 @@ class Hdf5Part(_Described):
         if values is None:  # The user has one of its sources open with locking=False.
             self.close()
             dataset = self._dataset(avoids_lock=True)
+            check_locking_of_sources(dataset)
             values = _read(dataset, box, self.label)
         wanted = tuple(part.stop - part.start for part in box)
         if self.obstacle != _SHORTER or values.shape == wanted:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
@@ -122,18 +123,48 @@ def uses_other_files(dataset: Any) -> bool:
     return properties.get_layout() == h5py.h5d.VIRTUAL or properties.get_external_count() > 0
 
 
+def _places_of_sources(dataset: Any) -> dict[str, list[str]]:
+    """Where HDF5 looks for each file of a virtual dataset."""
+    properties, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
+    names = {properties.get_virtual_filename(i) for i in range(properties.get_virtual_count())}
+
+    def places(name: str) -> list[str]:
+        tails = name, os.path.basename(name) if os.path.isabs(name) else name
+        return [os.path.join(base, tail) for base in (folder, "") for tail in tails]
+
+    return {name: places(name) for name in names}
+
+
 def missing_sources(dataset: Any) -> list[str]:
     """Of a virtual dataset. HDF5 gives the fill value for them, in silence."""
     if not dataset.is_virtual or os.environ.get("HDF5_VDS_PREFIX"):
         return []
-    properties, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
-    names = {properties.get_virtual_filename(i) for i in range(properties.get_virtual_count())}
+    sources = _places_of_sources(dataset).items()
+    return sorted(
+        n for n, places in sources if "%" not in n and not any(map(os.path.exists, places))
+    )
 
-    def is_found(name: str) -> bool:
-        tails = name, os.path.basename(name) if os.path.isabs(name) else name
-        return any(os.path.exists(os.path.join(base, t)) for base in (folder, "") for t in tails)
 
-    return sorted(name for name in names if "%" not in name and not is_found(name))
+def check_locking_of_sources(dataset: Any) -> None:
+    """HDF5 cannot open a source that is open with other flags. Before 2.0 it gives the fill value."""
+
+    def is_locked(file: Any) -> bool:
+        return bool(file.get_access_plist().get_file_locking()[0])
+
+    if h5py.version.hdf5_version_tuple >= (2,) or not dataset.is_virtual:
+        return
+    ours = is_locked(h5py.h5i.get_file_id(dataset.id))
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
+    files = map(h5py.h5i.get_file_id, h5py.h5f.get_obj_ids(types=kinds))
+    others = {os.path.realpath(os.fsdecode(it.name)) for it in files if is_locked(it) != ours}
+    for places in _places_of_sources(dataset).values() if others else ():
+        for place in places:
+            numbered = re.escape(os.path.realpath(place)).replace("%b", "[0-9]+")
+            if source := next((path for path in others if re.fullmatch(numbered, path)), None):
+                raise OSError(
+                    f"Cannot read {dataset.file.filename!r}: its source {source!r} is open in this "
+                    "process with another locking= than it. Open both alike, or close one."
+                )
 
 
 def may_lead_outside(opened: Any, key: str) -> bool:

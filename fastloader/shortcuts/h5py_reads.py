@@ -169,20 +169,20 @@ def _agrees_on_fixed_cases() -> bool:
     layouts = {"whole": {}, "packed": {"chunks": (4, 2, 2), "compression": "gzip", "shuffle": True}}
     keys = [(-1,), (slice(3, 9),), (5, ...), (..., 1), (2, slice(None, None, 2), [0, 1])]
     h5pys_read = array_reads.unpatched(h5py.Dataset, "__getitem__")
+
+    def agrees(dataset: Any) -> bool:
+        """Its part is gone when it returns, and with that the last handle on the file."""
+        part = describe(dataset, key, may_change=False) if (key := key_of(dataset)) else ""
+        by_h5py = functools.partial(h5pys_read, dataset)
+        # A dataset that cannot be described is left to h5py.
+        return isinstance(part, str) or array_reads.agrees(part, keys, _RULES, by_h5py)
+
     with tempfile.TemporaryDirectory() as folder:
         with h5py.File(path := os.path.join(folder, "check.h5"), "w") as file:
             for name, layout in layouts.items():
                 file.create_dataset(name, data=values, **layout)
         with h5py.File(path, "r") as file:
-            for dataset in file.values():
-                part = describe(dataset, key, may_change=False) if (key := key_of(dataset)) else ""
-                if isinstance(part, str):
-                    continue  # Such datasets are left to h5py, then.
-                if not array_reads.agrees(
-                    part, keys, _RULES, functools.partial(h5pys_read, dataset)
-                ):
-                    return False
-    return True
+            return all(map(agrees, file.values()))
 
 
 class H5pyPlan(array_reads.ReadsPlan):

@@ -206,12 +206,17 @@ def _by_zarr(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
 def _agrees_on_fixed_cases() -> bool:
     values = np.arange(60, dtype="f4").reshape(10, 3, 2)
     keys = [(-1,), (slice(3, 9),), (5, ...), (2, slice(None, None, 2), [1, 0])]
-    with tempfile.TemporaryDirectory() as folder:
+
+    def agrees(folder: str) -> bool:
+        """Its part is gone when it returns, and with that the last handle on a file."""
         array = zarr.open_array(folder, mode="w", shape=values.shape, chunks=(4, 3, 2), dtype="f4")
         _by_zarr(array.__setitem__, slice(8), values[:8])  # The last chunk stays unwritten.
         part = _describe(array, folder, LocalStore())
         by_zarr = functools.partial(_by_zarr, array.__getitem__)
         return isinstance(part, str) or array_reads.agrees(part, keys, _READS[0], by_zarr)
+
+    with tempfile.TemporaryDirectory() as folder:
+        return agrees(folder)
 
 
 class ZarrPlan(array_reads.ReadsPlan):

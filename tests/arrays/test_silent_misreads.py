@@ -74,7 +74,11 @@ def test_sparse_matrices_and_fields_read_or_are_refused_at_once(tmp_path):
         fastloader.open(sparse.coo_matrix(values))
     with h5py.File(tmp_path / "a.h5", "w") as file:
         table = file.create_dataset("t", data=np.array([(1, 2.5), (3, 4.5)], "i4,f8"))
-        assert_same(fastloader.open(table.fields("f1"))[::-1], np.array([4.5, 2.5]))
+        if hasattr(field := table.fields("f1"), "shape"):
+            assert_same(fastloader.open(field)[::-1], np.array([4.5, 2.5]))
+        else:  # As in h5py 3.12.
+            with pytest.raises(TypeError, match="Cannot open a FieldsWrapper"):
+                fastloader.open(field)
 
 
 def test_a_variable_with_the_name_of_a_dimension_is_found(tmp_path, netcdf):

@@ -30,6 +30,8 @@ def places(tmp_path_factory):
 def as_if_made_here(name, places):
     """With this checkout's paths and versions of the files, so that nothing is opened anew."""
     data, now = base64.b64decode(SAVED["pickles"][name]), versions()
+    if np.__version__ == "1.26.0" and b"numpy._core" in data:
+        pytest.skip("NumPy loads the pickles of NumPy 2 from 1.26.1 on")
     numbers = {old: now[file] for file, old in SAVED["versions"].items()}
     operations = list(pickletools.genops(data))
     pieces = []

@@ -50,6 +50,12 @@ FileStatus status_of(int descriptor) {
   return to_status(status);
 }
 
+bool is_unchanged(int descriptor, const FileStatus& before) {
+  const FileStatus now = status_of(descriptor);
+  return now.size_bytes == before.size_bytes &&
+         std::equal(now.identity, std::end(now.identity), before.identity);
+}
+
 Descriptor open_to_read(const std::string& path) {
   for (;;) {
     // O_NONBLOCK does nothing to a regular file, and keeps a named pipe from hanging us.
@@ -124,7 +130,7 @@ void unlock_folder(Descriptor lock) {
   if (lock) ::flock(lock.number(), LOCK_UN);
 }
 
-std::size_t idle_files_allowed() {
+std::size_t open_files_allowed() {
   rlimit limit;
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) throw_errno("cannot read the descriptor limit");
   return static_cast<std::size_t>(std::clamp<rlim_t>(limit.rlim_cur / 16, 1, 128));

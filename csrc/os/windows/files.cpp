@@ -5,7 +5,6 @@
 namespace fastloader::os {
 namespace {
 
-constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
 constexpr std::size_t kLargestCall = 16 << 20;  // Network drives refuse much larger ones.
 
 // Not ERROR_BAD_NETPATH or ERROR_NOT_READY: a drive that is out of reach proves nothing.
@@ -16,8 +15,10 @@ bool means_absent(DWORD error) {
 
 Descriptor open_if_there(const std::string& path, DWORD access, const char* what) {
   const std::wstring wide = widen(path);
-  const HANDLE file = ::CreateFileW(wide.c_str(), access, kShareAll, nullptr, OPEN_EXISTING,
-                                    FILE_FLAG_BACKUP_SEMANTICS, nullptr);
+  // Unless it is overlapped, threads would read it one at a time.
+  const DWORD sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+  const HANDLE file = ::CreateFileW(wide.c_str(), access, sharing, nullptr, OPEN_EXISTING,
+                                    FILE_FLAG_BACKUP_SEMANTICS | FILE_FLAG_OVERLAPPED, nullptr);
   if (file == INVALID_HANDLE_VALUE && !means_absent(::GetLastError())) throw_last_error(what);
   return own(file);
 }
@@ -29,6 +30,14 @@ OVERLAPPED at(std::uint64_t offset) {
   place.Offset = static_cast<DWORD>(offset);
   place.OffsetHigh = static_cast<DWORD>(offset >> 32);
   return place;
+}
+
+// For this thread to wait for its own read on, and not for another's of the same file.
+HANDLE read_event() {
+  auto& event = FASTLOADER_PER_THREAD(Descriptor);
+  if (!event) event = own(::CreateEventW(nullptr, /*bManualReset=*/TRUE, FALSE, nullptr));
+  if (!event) throw_last_error("cannot read the file");
+  return handle_of(event);
 }
 
 DWORD step_of(std::size_t left_bytes) {
@@ -74,6 +83,21 @@ FileStatus status_of(int descriptor) {
            static_cast<std::uint64_t>(times.ChangeTime.QuadPart)}};
 }
 
+// Moving a file changes its ChangeTime.
+bool is_unchanged(int descriptor, const FileStatus& before) {
+  FILE_BASIC_INFO times;
+  FILE_STANDARD_INFO state;
+  const auto is = [](LARGE_INTEGER now, std::uint64_t known) {
+    return static_cast<std::uint64_t>(now.QuadPart) == known;
+  };
+  const HANDLE file = handle_of(descriptor);
+  return ::GetFileInformationByHandleEx(file, FileBasicInfo, &times, sizeof times) &&
+         ::GetFileInformationByHandleEx(file, FileStandardInfo, &state, sizeof state) &&
+         !state.DeletePending && state.NumberOfLinks > 0 &&
+         is(state.EndOfFile, before.size_bytes) && is(times.LastWriteTime, before.identity[2]) &&
+         is(times.ChangeTime, before.identity[3]);
+}
+
 Descriptor open_to_read(const std::string& path) {
   return open_if_there(path, GENERIC_READ, "cannot open the file");
 }
@@ -92,7 +116,10 @@ std::size_t read_at(int descriptor, std::uint64_t offset, std::byte* into, std::
   std::size_t done = 0;
   for (DWORD got = 1; got > 0 && done < size_bytes; done += got) {
     OVERLAPPED place = at(offset + done);
-    if (!::ReadFile(handle_of(descriptor), into + done, step_of(size_bytes - done), &got, &place)) {
+    place.hEvent = read_event();
+    if (!::ReadFile(handle_of(descriptor), into + done, step_of(size_bytes - done), &got, &place) &&
+        (::GetLastError() != ERROR_IO_PENDING ||
+         !::GetOverlappedResult(handle_of(descriptor), &place, &got, TRUE))) {
       if (::GetLastError() == ERROR_HANDLE_EOF) break;
       throw_last_error("cannot read the file");
     }
@@ -128,7 +155,6 @@ std::optional<Descriptor> try_lock_folder(const std::string& folder) {
 
 void unlock_folder(Descriptor) {}
 
-// An open file cannot be replaced, nor its folder renamed.
-std::size_t idle_files_allowed() { return 0; }
+std::size_t open_files_allowed() { return 128; }
 
 }  // namespace fastloader::os

@@ -86,19 +86,27 @@ def random_source(dice):
     return encode(image.convert("L" if dice.random() < 0.15 else "RGB"), **options), 3
 
 
+RESIZES_BY_FLOATS = not v2.functional._geometry._do_native_uint8_resize_on_cpu(
+    v2.InterpolationMode.BILINEAR
+)
+
+
 @pytest.mark.parametrize("style", ["v1", "v2", "v2 on tensors"])
 def test_random_recipes(trial, style):
+    is_by_floats = style == "v2 on tensors" and RESIZES_BY_FLOATS
     dice, wholly_fused, cases = random.Random(style), 0, 700 * ROUNDS
     for seed in range(cases):
         source, channels = random_source(dice)
         wholly_fused += not trial.compare(random_recipe(dice, style, channels), source, seed)
-    assert wholly_fused > 0.7 * cases
+    assert wholly_fused > (0.4 if is_by_floats else 0.7) * cases
 
 
 @pytest.mark.parametrize("how", FILTERS)
 @pytest.mark.parametrize("on_tensors", [False, True])
 def test_resizes_of_the_sizes_in_use(trial, how, on_tensors):
     """Simple ratios put weights on the very edge between two roundings."""
+    if on_tensors and RESIZES_BY_FLOATS:
+        pytest.skip("such a resize is left to torchvision")
     dice, first = random.Random(0), [v2.PILToTensor()] * on_tensors
     lengths = [32, 64, 96, 128, 176, 224, 232, 256, 288, 299, 320, 384, 448, 512]
     row = np.random.default_rng(0).choice([0, 255], (12, 2100, 3)).astype(np.uint8)
