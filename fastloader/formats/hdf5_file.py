@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -145,25 +146,36 @@ def missing_sources(dataset: Any) -> list[str]:
     )
 
 
+def _is_open_without_lock(path: str) -> bool:
+    """By trying, since a file's properties do not tell in every version."""
+    try:
+        h5py.File(path, "r").close()
+    except OSError as error:
+        return "locking" in str(error)
+    return False
+
+
 def check_locking_of_sources(dataset: Any) -> None:
-    """HDF5 cannot open a source that is open with other flags. Before 2.0 it gives the fill value."""
-
-    def is_locked(file: Any) -> bool:
-        return bool(file.get_access_plist().get_file_locking()[0])
-
+    """HDF5 cannot open a source that is open with other flags. Before 2.0 it gives fill values."""
     if h5py.version.hdf5_version_tuple >= (2,) or not dataset.is_virtual:
         return
-    ours = is_locked(h5py.h5i.get_file_id(dataset.id))
+    ours = dataset.file.filename
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
-    files = map(h5py.h5i.get_file_id, h5py.h5f.get_obj_ids(types=kinds))
-    others = {os.path.realpath(os.fsdecode(it.name)) for it in files if is_locked(it) != ours}
-    for places in _places_of_sources(dataset).values() if others else ():
-        for place in places:
-            numbered = re.escape(os.path.realpath(place)).replace("%b", "[0-9]+")
-            if source := next((path for path in others if re.fullmatch(numbered, path)), None):
+    names = {os.fsdecode(h5py.h5f.get_name(each)) for each in h5py.h5f.get_obj_ids(types=kinds)}
+    others = {os.path.realpath(name) for name in names - {ours}}
+    last_names = {*map(os.path.basename, names | others)}
+    sources = _places_of_sources(dataset).values() if others else ()
+    for place in itertools.chain(*sources):
+        if "%" not in place and os.path.basename(place) not in last_names:
+            continue  # There may be thousands, and this runs for each read.
+        numbered = re.escape(os.path.realpath(place)).replace("%b", "[0-9]+")
+        for source in filter(re.compile(numbered).fullmatch, others):
+            # Until 1.14.4 a source is always opened with a lock.
+            inherits = h5py.version.hdf5_version_tuple >= (1, 14, 4)
+            if _is_open_without_lock(source) != (inherits and _is_open_without_lock(ours)):
                 raise OSError(
-                    f"Cannot read {dataset.file.filename!r}: its source {source!r} is open in this "
-                    "process with another locking= than it. Open both alike, or close one."
+                    f"Cannot read {ours!r}: its source {source!r} is open in this process with "
+                    "a locking= that HDF5 cannot match. Close it, or leave that argument out."
                 )
 
 

@@ -25,6 +25,8 @@ from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
 
 # Ending a pass waits for the sample in hand. A worker that takes longer is replaced.
 END_WAIT_S = 3.0
+# One that is still importing its modules is given this long to get that far.
+_START_WAIT_S = 120.0
 # Longer than a validation run between two epochs: memory that is given back is slow to get again.
 TRIM_AFTER_IDLE_S = 60.0
 _PLAIN_INDICES = frozenset({int, type(None)})
@@ -61,6 +63,7 @@ class Pool(ABC):
         self._pid = os.getpid()
         self._listener = listener
         self._start_reason = "first use"
+        self._starting: set[int] = set()  # Those yet to unpickle their first job.
         self._dispatcher = self._new_dispatcher()
         self._tokens = itertools.count(1)
         self._job: Job | None = None
@@ -268,9 +271,14 @@ class Pool(ABC):
         token, waiting, problem = next(self._tokens), set(range(self.size)), None
         for worker in waiting:
             self._dispatcher.send(worker, kind, token, body)
-        deadline = time.monotonic() + (timeout_s or float("inf"))
+        began_at = counted_from = time.monotonic()
+        was_starting = False
         while waiting and not self.closed:
-            left_s = deadline - time.monotonic()
+            now = time.monotonic()
+            is_starting = bool(waiting & self._starting) and now < began_at + _START_WAIT_S
+            if is_starting or was_starting:
+                counted_from, was_starting = now, is_starting
+            left_s = counted_from + (timeout_s or float("inf")) - now
             if left_s <= 0:
                 self._give_up_on(waiting)
                 return f"worker {min(waiting)} did not finish its work in {timeout_s:g} seconds"

@@ -5,6 +5,7 @@ import gc
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastloader import system
@@ -33,6 +34,10 @@ class _JobExtras(NamedTuple):
     is_promised: bool
 
 
+class _Started(NamedTuple):
+    worker: int
+
+
 class SpawnedPool(ProcessPool):
     def __init__(self, capacity: int, listener: Listener, context: Any, is_promised: bool) -> None:
         super().__init__(capacity, listener, context)
@@ -58,6 +63,8 @@ class SpawnedPool(ProcessPool):
     def _hear(self, note: Any) -> None:
         if isinstance(note, entropy.Report):
             self._verdicts.add(note)
+        elif isinstance(note, _Started):
+            self._starting.discard(note.worker)
         else:
             super()._hear(note)
 
@@ -96,7 +103,8 @@ class SpawnedPool(ProcessPool):
                 from multiprocessing import forkserver
 
                 forkserver.ensure_running()  # Here, so that it inherits no signal mask either.
-            self._start_process(worker, _SpawnedHost)
+            self._starting.add(worker)
+            self._start_process(worker, partial(_SpawnedHost, worker))
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
         shipment = self._shipment
@@ -124,8 +132,9 @@ def _without_unreadable_main() -> Iterator[None]:
 
 
 class _SpawnedHost(Host):
-    def __init__(self, link: system.WorkersEnd) -> None:
+    def __init__(self, worker: int, link: system.WorkersEnd) -> None:
         self._link = link
+        self._news: _Started | None = _Started(worker)
         self._open_numbers = set(system.open_files())
         self._named: list[unpickled.Name] | None = None
         # The user's modules as their imports left them, and then what came with the job.
@@ -156,6 +165,9 @@ class _SpawnedHost(Host):
             known = self._undo[0].tape.contains
             if unwatched := [each for each in [*imported, *by_value] if not known(each)]:
                 self._watch(unwatched, scope)
+        if self._news:
+            tell(self._news)
+            self._news = None
         return job, by_value
 
     def _watch(self, definitions: list[Any], scope: Scope) -> bool:

@@ -1,5 +1,6 @@
 """Files and objects whose values are easy to get wrong with no error. Their libraries judge."""
 
+import contextlib
 import json
 import os
 import time
@@ -169,7 +170,15 @@ def test_a_virtual_dataset_is_read_beside_the_users_own_handles(tmp_path, name):
         assert file["x"][0].any()
     del array
     for locking in (None, False):
-        with h5py.File(tmp_path / name, locking=locking):
+        is_too_old = (name, locking) == ("part1.h5", False) and h5py.version.hdf5_version_tuple < (
+            1,
+            14,
+            4,
+        )
+        outcome = (
+            pytest.raises(OSError, match=r"part1\.h5") if is_too_old else contextlib.nullcontext()
+        )
+        with h5py.File(tmp_path / name, locking=locking), outcome:
             assert_same(fastloader.open(tmp_path / "all.h5")[:], numbered(6, 2))
 
 

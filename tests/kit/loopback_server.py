@@ -176,7 +176,8 @@ class _Service:
                 status, size = 206, min(last + 1, stat.st_size) - first
                 size = min(size, self.settings["most_bytes"] or size)
                 fields["Content-Range"] = f"bytes {first}-{first + size - 1}/{stat.st_size}"
-            body = os.pread(file.fileno(), size, first) if wants_body else b""
+            file.seek(first)
+            body = file.read(size) if wants_body else b""
             return _reply(status, {**fields, "Content-Length": size}, body)
 
 

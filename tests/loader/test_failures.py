@@ -92,7 +92,7 @@ def test_an_exception_of_a_local_class_arrives_as_its_base():
     class Local(KeyError):
         pass
 
-    with pytest.raises(KeyError, match="Local: 'why'"):
+    with pytest.raises(KeyError, match=r"Local: \\?'why"):
         list(fastloader.DataLoader(Calls(raising(Local("why"))), num_workers=1, collate_fn=list))
 
 
@@ -240,8 +240,12 @@ def wait_for_file(path):
 @pytest.mark.parametrize("mode", ["process", "thread"])
 def test_a_timeout_shows_the_stack_and_loses_nothing(tmp_path, mode):
     dataset = Calls(lambda index: (index == 1 and wait_for_file(tmp_path / "go")) or index, 4)
-    with fastloader.DataLoader(dataset, num_workers=1, worker_mode=mode, timeout=1) as loader:
-        iterator = iter(loader.start())
+    with fastloader.DataLoader(dataset, num_workers=1, worker_mode=mode) as loader:
+        (tmp_path / "go").touch()
+        assert len(list(loader)) == 4  # A spawned worker has imported all by now.
+        (tmp_path / "go").unlink()
+        loader.timeout = 1
+        iterator = iter(loader)
         assert next(iterator) == 0
         pattern = r"(?s)^DataLoader timed out after 1 seconds.*sample 1 .*wait_for_file"
         with pytest.raises(RuntimeError, match=pattern):

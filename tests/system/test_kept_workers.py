@@ -6,6 +6,7 @@ import shutil
 import socket
 import sqlite3
 import sys
+import time
 from functools import partial
 
 import h5py
@@ -18,6 +19,7 @@ from torch.utils.data import get_worker_info
 
 import fastloader
 from fastloader import _core, system
+from fastloader.pool import base
 
 context = multiprocessing.get_context(SPAWN)
 
@@ -237,3 +239,23 @@ def test_ctrl_c_spares_the_workers_and_nothing_outlives_a_killed_parent(tmp_path
         assert eventually(lambda: not any(is_running(int(pid)) for pid in pids))
         assert "Traceback" not in parent.stderr.read()
     assert eventually(lambda: not list(scratch.glob("fastloader*")))
+
+
+class SlowToArrive(Calls):
+    """In all workers but the first to get it."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        try:
+            self.marker.touch(exist_ok=False)
+        except FileExistsError:
+            time.sleep(2)
+
+
+def test_a_worker_that_is_still_starting_is_not_taken_for_stuck(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "END_WAIT_S", 1.0)
+    dataset = SlowToArrive(int)
+    dataset.marker = tmp_path / "marker"
+    with fastloader.DataLoader(dataset, num_workers=2, multiprocessing_context=SPAWN) as loader:
+        iter(loader)
+        assert len(list(loader)) == 8 and not loader.stats().refreshes
