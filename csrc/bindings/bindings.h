@@ -32,6 +32,13 @@ class ReleasedGil {
 };
 using WithoutGil = nb::call_guard<ReleasedGil>;
 
+// A path need not be UTF-8, so neither need a message. On Windows the first way can fail.
+inline nb::object message_of(const std::exception& error) {
+  if (PyObject* text = PyUnicode_DecodeFSDefault(error.what())) return nb::steal(text);
+  PyErr_Clear();
+  return nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+}
+
 void bind_ring(nb::module_& module);
 void bind_compact(nb::module_& module);
 void bind_pool(nb::module_& module);

@@ -11,10 +11,9 @@ void translate_system_error(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::system_error& error) {
-    // A path need not be UTF-8, so neither need a message.
-    const auto text = nanobind::steal(PyUnicode_DecodeFSDefault(error.what()));
     const int number = error.code().default_error_condition().value();
-    if (text.is_valid()) PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(number, text).ptr());
+    const auto text = fastloader::bindings::message_of(error);
+    PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(number, text).ptr());
   }
 }
 

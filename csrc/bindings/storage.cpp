@@ -18,8 +18,7 @@ void translate_read_error(const std::exception_ptr& thrown, void* changed) {
     PyObject* type = error.kind == ReadError::Kind::kChanged    ? static_cast<PyObject*>(changed)
                      : error.kind == ReadError::Kind::kMismatch ? PyExc_ValueError
                                                                 : PyExc_OSError;
-    // A path need not be UTF-8, so neither need a message.
-    PyErr_SetObject(type, nb::steal(PyUnicode_DecodeFSDefault(error.what())).ptr());
+    PyErr_SetObject(type, message_of(error).ptr());
   }
 }
 

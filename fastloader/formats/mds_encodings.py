@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 import re
 import struct
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fastloader import system
 from fastloader._core import ColumnEncoding
 
 _NUMBER_TYPES = [f"{kind}int{bits}" for kind in ("u", "") for bits in (8, 16, 32, 64)]
@@ -40,7 +40,7 @@ class Encoding:
     def is_varying(self) -> bool:
         """Whether the native lane can take it as bytes: text, bytes, or an image's file."""
         is_bytes = self.layout is ColumnEncoding.BYTES
-        return is_bytes and self.finish in (None, bytes.decode, os.fsdecode, image_file)
+        return is_bytes and self.finish in (None, bytes.decode, system.decode_name, image_file)
 
     @property
     def fixed_bytes(self) -> int | None:
@@ -115,7 +115,7 @@ def _list_of(decode: Callable[[bytes], Any], count_at: int, data: bytes) -> list
 _DECODERS: dict[str, Callable[[bytes], Any] | None] = {
     "bytes": None,
     "str": bytes.decode,
-    "file name": os.fsdecode,  # Not MDS's: the key of a sample in a table.
+    "file name": system.decode_name,  # Not MDS's: the key of a sample in a table.
     "str_int": lambda data: int(data.decode()),
     "str_float": lambda data: float(data.decode()),
     "str_decimal": lambda data: Decimal(data.decode()),

@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.formats import codecs
 from fastloader.formats.part import MAX_CHUNK_BYTES
 from fastloader.formats.record_file import Opening, RecordFile, StoredColumn
@@ -60,7 +60,7 @@ class TableShard(NamedTuple):
 
     def describe(self, record: int) -> str:
         offset, size = self.spans[record, 0].tolist()
-        key = os.fsdecode(self.text[offset - _IN_TEXT :][:size].tobytes())
+        key = system.decode_name(self.text[offset - _IN_TEXT :][:size].tobytes())
         held = [f for f, at in zip(self.fields, self.spans[record, :, 0], strict=True) if at]
         return f"{key!r} in {self.name!r} has {held[1:]}"
 

@@ -4,13 +4,13 @@ Python's tarfile is not used. It takes a damaged or missing header for the end o
 would drop samples in silence, and is several times slower.
 """
 
-import os
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
+from fastloader import system
 from fastloader.formats.record_table import KEY, BadFile, Located, TableFile, compression_of
 
 _BLOCK = 512
@@ -45,8 +45,10 @@ class TarFile(TableFile):
                 if fields:
                     yield key, fields
                 key, fields = folder + slash + stem, {}
-            if (field := os.fsdecode(extension).lower()) in fields or field == KEY:
-                raise BadFile(f"its sample {os.fsdecode(key)!r} has the field {field!r} twice")
+            if (field := system.decode_name(extension).lower()) in fields or field == KEY:
+                raise BadFile(
+                    f"its sample {system.decode_name(key)!r} has the field {field!r} twice"
+                )
             fields[field] = offset, size
         if fields:
             yield key, fields
@@ -74,7 +76,9 @@ def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
                 name = _text(header[345:500]) + b"/" + name
             name = extended.get(b"path", name)
             if kind in b"S" or (extended and any(k.startswith(b"GNU.sparse") for k in extended)):
-                raise BadFile(f"{os.fsdecode(name)!r} is a sparse file. Pack it without --sparse")
+                raise BadFile(
+                    f"{system.decode_name(name)!r} is a sparse file. Pack it without --sparse"
+                )
             if kind in b"0\x007":
                 yield name, at, size
             size, extended = 0 if kind in b"123456" else size, {}  # Links, devices and folders.

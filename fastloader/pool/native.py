@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import dataclasses
 import math
-import os
 import struct
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from fastloader import _core, pass_seed
+from fastloader import _core, pass_seed, system
 from fastloader._core import Kind
 from fastloader.generator_states import seed_globals, skip_words, sparing_globals
 from fastloader.pool.base import Listener, Pool
@@ -146,7 +145,7 @@ class NativePool(Pool):
             return self._fetch_in_python(indices, message.worker, message.position)
 
     def cause_of(self, message: _core.Message) -> str:
-        return os.fsdecode(message.body[_DRAWN_SO_FAR.size :])
+        return system.decode_name(message.body[_DRAWN_SO_FAR.size :])
 
     def _fetch_in_python(self, indices: Any, worker: int, position: int = 0) -> Any:
         """That has the same values, and the exact errors."""

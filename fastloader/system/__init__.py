@@ -24,6 +24,7 @@ unnamed_file = _platform.unnamed_file
 read_apart = _platform.read_apart
 path_of = _platform.path_of
 whole_path = _platform.whole_path
+decode_name = _platform.decode_name
 url_path = _platform.url_path
 is_mapped_file_gone = _platform.is_mapped_file_gone
 open_unless_link = _platform.open_unless_link

@@ -107,6 +107,10 @@ def whole_path(path: str) -> str:
     return (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)).rstrip("/") or "/"
 
 
+# For a name from inside an archive, or a message with one: no bytes make it fail.
+decode_name: Callable[[bytes], str] = os.fsdecode
+
+
 def url_path(rest: str) -> str:
     """The path in what follows "file://"."""
     return rest

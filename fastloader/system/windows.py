@@ -115,6 +115,10 @@ def whole_path(path: str) -> str:
     return whole + "/" * whole.endswith(":")
 
 
+def decode_name(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
 def url_path(rest: str) -> str:
     return rest[1:] if re.match(r"/\w:", rest) else rest
 

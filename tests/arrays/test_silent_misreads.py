@@ -352,6 +352,7 @@ class OwnRows:
 
 
 @pytest.mark.parametrize(("batch_size", "work_s"), [(16, 0), (16, 0.002), (256, 0.003)])
+@pytest.mark.posix  # Spawned workers start too far apart.
 def test_an_own_class_decodes_each_chunk_once_whatever_the_timing(tmp_path, batch_size, work_s):
     path = write_chunked(tmp_path / "a.h5", numbered(1024, 1024), 32)
     dataset = OwnRows(fastloader.open(path, cache=fastloader.Cache("1MiB")), work_s)

@@ -23,8 +23,13 @@ webdataset = pytest.importorskip("webdataset")
 FORMATS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}
 
 
+def as_url(path):
+    """webdataset takes a drive's letter for a scheme."""
+    return f"file:{path}" if os.path.splitdrive(path)[0] else str(path)
+
+
 def as_webdataset_reads(*paths):
-    samples = webdataset.WebDataset([str(path) for path in paths], shardshuffle=False)
+    samples = webdataset.WebDataset([as_url(path) for path in paths], shardshuffle=False)
     return [{k: v for k, v in s.items() if k not in ("__url__", "__local_path__")} for s in samples]
 
 
@@ -44,7 +49,7 @@ def write_tar(path, files, mode="w", **options):
 def write_shards(folder, shards=3, samples=10, size=3000, suffix=".tar"):
     rng = np.random.default_rng(0)
     pattern = f"{folder}/%03d{suffix}"
-    with webdataset.ShardWriter(pattern, maxcount=samples, verbose=0) as writer:
+    with webdataset.ShardWriter(as_url(pattern), maxcount=samples, verbose=0) as writer:
         for number in range(shards * samples):
             data = rng.bytes(int(rng.integers(size // 2, size)))
             writer.write({"__key__": f"{number:05d}", "jpg": data, "cls": number % 7})
@@ -112,7 +117,9 @@ def test_shards_are_named_by_ranges_globs_and_folders(tmp_path):
     for source in (tmp_path / "{000..011}.tar", tmp_path / "*.tar", tmp_path, paths):
         assert everything(RecordDataset(source)) == as_webdataset_reads(*paths)
     for written in ("0{10..08}.tar", "{001,004}.tar", "0{0..1}{0..1}.tar"):
-        wanted = as_webdataset_reads(*webdataset.shardlists.expand_urls(f"{tmp_path}/{written}"))
+        wanted = as_webdataset_reads(
+            *webdataset.shardlists.expand_urls(f"{tmp_path.as_posix()}/{written}")
+        )
         assert everything(RecordDataset(tmp_path / written)) == wanted
     with pytest.raises(FileNotFoundError, match=r"012\.tar"):
         RecordDataset(tmp_path / "{000..012}.tar")

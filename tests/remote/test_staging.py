@@ -24,7 +24,7 @@ def staged(url, directory, key=None, disk="64MiB"):
 
 def disk_use(directory):
     sizes = (path.stat() for path in directory.rglob("*") if path.is_file())
-    return sum(max(size.st_size, size.st_blocks * 512) for size in sizes)
+    return sum(max(size.st_size, getattr(size, "st_blocks", 0) * 512) for size in sizes)
 
 
 @pytest.mark.parametrize("mode", ["auto", "process"])
@@ -92,7 +92,9 @@ def test_the_limit_holds_also_when_it_shrinks(http, tmp_path, disk):
     assert disk_use(tmp_path) <= disk
 
 
-@pytest.mark.parametrize("damage", ["scribble", "truncate", "remove"])
+@pytest.mark.parametrize(
+    "damage", ["scribble", "truncate", pytest.param("remove", marks=pytest.mark.posix)]
+)
 def test_damaged_staging_files_are_only_misses(http, tmp_path, damage):
     write_npy(http.folder / "a.npy")
     array = staged(f"{http.url}/a.npy", tmp_path)
@@ -102,7 +104,8 @@ def test_damaged_staging_files_are_only_misses(http, tmp_path, damage):
         with open(path, "r+b") as file:
             size = file.seek(0, os.SEEK_END)
             for _ in range(300 * (damage == "scribble")):
-                os.pwrite(file.fileno(), luck.randbytes(8), luck.randrange(size - 8))
+                file.seek(luck.randrange(size - 8))
+                file.write(luck.randbytes(8))
             file.truncate(size // 2 if damage == "truncate" else size)
     if damage == "remove":
         shutil.rmtree(next(tmp_path.iterdir()))
