@@ -52,6 +52,9 @@ struct FileStatus {
   std::uint64_t identity[4];
 };
 
+// Whether the path starts from the working directory.
+bool is_relative(const std::string& path);
+
 // Empty if there is no such file.
 std::optional<FileStatus> status_of(const std::string& path);
 FileStatus status_of(int descriptor);

@@ -32,7 +32,7 @@ void WholeFiles::fill(const BatchRequest& request) {
   for (const std::int64_t index : request.indices) {
     check_index(index, static_cast<std::int64_t>(paths_.size()));
     std::string path(paths_[index]);
-    if (path[0] != '/') path.insert(0, folder_ + "/");
+    if (os::is_relative(path)) path.insert(0, folder_ + "/");
     naming_file(path, [&] {
       os::Descriptor file =
           path.find('\0') == path.npos ? os::open_to_read(path) : os::Descriptor();

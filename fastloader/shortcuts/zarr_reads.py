@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from fastloader import system
 from fastloader.formats import zarr as zarr_format
 from fastloader.formats.part import MAX_AXES, Part
 from fastloader.pool.job import Job
@@ -89,7 +89,7 @@ class _Pass:
             return "it has a synchronizer, or refuses missing chunks"
         if array.dtype.kind not in "biufc":
             return "its elements are not plain numbers"
-        folder, form = os.path.join(os.getcwd(), folder).rstrip("/"), (array.dtype, _form(array))
+        folder, form = system.whole_path(folder), (array.dtype, _form(array))
         known = self._by_folder.get(folder)
         if (
             not known

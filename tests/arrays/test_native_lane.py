@@ -13,6 +13,7 @@ import fastloader
 from fastloader import ArrayDataset, DataLoader
 
 
+@pytest.mark.posix
 def test_batches_that_python_had_to_read_are_counted_with_their_cause(tmp_path):
     path = write_chunked(tmp_path / "a.h5", numbered(40, 2), 4)
     with DataLoader(ArrayDataset(path), 4, num_workers=1, prefetch_factor=1) as loader:

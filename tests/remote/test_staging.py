@@ -103,7 +103,7 @@ def test_damaged_staging_files_are_only_misses(http, tmp_path, damage):
     for path in tmp_path.glob("*/*"):
         with open(path, "r+b") as file:
             size = file.seek(0, os.SEEK_END)
-            for _ in range(300 * (damage == "scribble")):
+            for _ in range(300 * (damage == "scribble" and size > 0)):  # A lock is empty.
                 file.seek(luck.randrange(size - 8))
                 file.write(luck.randbytes(8))
             file.truncate(size // 2 if damage == "truncate" else size)

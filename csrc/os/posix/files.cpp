@@ -35,6 +35,8 @@ bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 
 }  // namespace
 
+bool is_relative(const std::string& path) { return path[0] != '/'; }
+
 void close_descriptor(int number) { ::close(number); }
 
 std::optional<FileStatus> status_of(const std::string& path) {

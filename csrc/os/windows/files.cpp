@@ -62,6 +62,10 @@ std::wstring widen(const std::string& path) {
   return wide;
 }
 
+bool is_relative(const std::string& path) {
+  return path[0] != '/' && path[0] != '\\' && (path.empty() || path[1] != ':');
+}
+
 void close_descriptor(int number) { ::CloseHandle(handle_of(number)); }
 
 std::optional<FileStatus> status_of(const std::string& path) {
