@@ -58,8 +58,6 @@ bool is_relative(const std::string& path);
 // Empty if there is no such file.
 std::optional<FileStatus> status_of(const std::string& path);
 FileStatus status_of(int descriptor);
-// Whether the open file still has the status that it had. It costs no more than status_of().
-bool is_unchanged(int descriptor, const FileStatus& before);
 
 // An empty descriptor if there is no such file.
 Descriptor open_to_read(const std::string& path);

@@ -10,8 +10,7 @@ namespace {
 
 struct OpenFile {
   os::Descriptor descriptor;
-  os::FileStatus status;
-  std::string name;
+  std::uint64_t size_bytes;
 };
 
 // Recently read files, by version, so that a replaced file is never read through an old
@@ -34,15 +33,12 @@ class OpenFiles {
     return nullptr;
   }
 
-  std::shared_ptr<OpenFile> find(const std::string& name) {
-    const std::lock_guard lock(mutex_);
-    const auto is_named = [&](const Slot& slot) { return slot.file->name == name; };
-    const auto slot = std::find_if(slots_.rbegin(), slots_.rend(), is_named);
-    return slot == slots_.rend() ? nullptr : slot->file;
-  }
+  // A number for the passes that are going on, or zero if none is.
+  std::uint64_t era() const { return passes_ > 0 ? era_.load() : 0; }
 
   void count_pass(int change) {
     const std::lock_guard lock(mutex_);
+    ++era_;
     passes_ += change;
     if (change < 0) slots_.clear();
   }
@@ -81,7 +77,8 @@ class OpenFiles {
   std::mutex mutex_;
   std::vector<Slot> slots_;
   std::uint64_t clock_ = 0;
-  int passes_ = 0;
+  std::atomic<int> passes_{0};
+  std::atomic<std::uint64_t> era_{0};
 };
 
 // Made at load, so that no fork can come in the middle of it.
@@ -114,24 +111,44 @@ void read_ranges(int descriptor, std::uint64_t file_bytes, const Read* reads, st
   }
 }
 
+Version version_at(const std::string& path) {
+  const auto status = os::status_of(path);
+  return status ? version_of(*status) : kAbsent;
+}
+
+// On Windows it takes opening a file to ask, which costs more than reading a small sample. So
+// within a pass a thread's last answer stands for a moment, shorter than a step of the file's own
+// clock.
+Version recent_version_at(const std::string& path, std::uint64_t era) {
+  struct Answer {
+    std::string path;
+    std::uint64_t era = 0;
+    Version version = kAbsent;
+    double until_s = 0;
+  };
+  auto& last = FASTLOADER_PER_THREAD(Answer);
+  const double start_s = os::monotonic_s();
+  if (last.era != era || start_s >= last.until_s || last.path != path) {
+    const Version version = version_at(path);
+    last = {path, era, version, start_s + std::min(20 * (os::monotonic_s() - start_s), 0.01)};
+  }
+  return last.version;
+}
+
 class LocalStorage final : public Storage {
  public:
   ~LocalStorage() override { OpenFiles::instance().close(this); }
 
   Version version(const std::string& name) override {
-    // Where open files stay at their paths, it takes opening one to ask about a path.
-    const auto file = os::kOpenFilesStay ? OpenFiles::instance().find(name) : nullptr;
-    if (file && os::is_unchanged(file->descriptor.number(), file->status))
-      return version_of(file->status);
-    const auto status = os::status_of(name);
-    return status ? version_of(*status) : kAbsent;
+    const std::uint64_t era = os::kOpenFilesStay ? OpenFiles::instance().era() : 0;
+    return era ? recent_version_at(name, era) : version_at(name);
   }
 
   void read(Read* reads, std::size_t count) override {
     for (std::size_t first = 0, last = 0; first < count; first = last) {
       while (last < count && reads[last].file() == reads[first].file()) ++last;
       const auto file = open(reads[first]);
-      read_ranges(file->descriptor.number(), file->status.size_bytes, reads + first, last - first);
+      read_ranges(file->descriptor.number(), file->size_bytes, reads + first, last - first);
     }
   }
 
@@ -139,7 +156,7 @@ class LocalStorage final : public Storage {
     Read read;
     read.name = &name;
     read.version = version;
-    return open(read)->status.size_bytes;
+    return open(read)->size_bytes;
   }
 
  private:
@@ -160,7 +177,7 @@ class LocalStorage final : public Storage {
     if (is_versioned && version_of(status) != read.version) {
       throw file_changed("the file changed while it was read");
     }
-    auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status, *read.name});
+    auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status.size_bytes});
     if (is_versioned && !read.whole) files.keep(read.version, this, file);
     return file;
   }

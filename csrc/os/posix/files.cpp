@@ -52,12 +52,6 @@ FileStatus status_of(int descriptor) {
   return to_status(status);
 }
 
-bool is_unchanged(int descriptor, const FileStatus& before) {
-  const FileStatus now = status_of(descriptor);
-  return now.size_bytes == before.size_bytes &&
-         std::equal(now.identity, std::end(now.identity), before.identity);
-}
-
 Descriptor open_to_read(const std::string& path) {
   for (;;) {
     // O_NONBLOCK does nothing to a regular file, and keeps a named pipe from hanging us.

@@ -87,21 +87,6 @@ FileStatus status_of(int descriptor) {
            static_cast<std::uint64_t>(times.ChangeTime.QuadPart)}};
 }
 
-// Moving a file changes its ChangeTime.
-bool is_unchanged(int descriptor, const FileStatus& before) {
-  FILE_BASIC_INFO times;
-  FILE_STANDARD_INFO state;
-  const auto is = [](LARGE_INTEGER now, std::uint64_t known) {
-    return static_cast<std::uint64_t>(now.QuadPart) == known;
-  };
-  const HANDLE file = handle_of(descriptor);
-  return ::GetFileInformationByHandleEx(file, FileBasicInfo, &times, sizeof times) &&
-         ::GetFileInformationByHandleEx(file, FileStandardInfo, &state, sizeof state) &&
-         !state.DeletePending && state.NumberOfLinks > 0 &&
-         is(state.EndOfFile, before.size_bytes) && is(times.LastWriteTime, before.identity[2]) &&
-         is(times.ChangeTime, before.identity[3]);
-}
-
 Descriptor open_to_read(const std::string& path) {
   return open_if_there(path, GENERIC_READ, "cannot open the file");
 }
