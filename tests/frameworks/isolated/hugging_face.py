@@ -127,6 +127,8 @@ def train(folder, resume_from=None):
 
 @pytest.mark.parametrize("resumes", [False, True])
 def test_the_trainer_reaches_the_same_weights(resumes, tmp_path):
+    if resumes and torch.__version__ < "2.6":
+        pytest.skip("transformers refuses to load a checkpoint with this torch")
     _, expected = train(tmp_path / "torch")
     checkpoint = str(tmp_path / "torch" / "checkpoint-5") if resumes else None
     if resumes:
