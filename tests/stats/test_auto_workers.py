@@ -109,6 +109,6 @@ def test_the_attribute_acts_as_an_int_and_stays_auto_in_a_copy():
 
 
 def test_the_cpus_are_shared_with_the_other_local_ranks(monkeypatch):
-    monkeypatch.setattr(resources, "_affinity", lambda pid=0: set(range(12)))
+    monkeypatch.setattr(resources.system, "affinity", lambda pid=0: set(range(12)))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert fastloader.DataLoader(range(4), num_workers="auto").num_workers == 3
