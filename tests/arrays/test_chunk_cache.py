@@ -257,7 +257,7 @@ def test_a_worker_that_dies_holding_an_entry_costs_no_batch(tmp_path, max_restar
     dataset = ArrayDataset(fastloader.open(DeadlyOnce(tmp_path / "died"), cache=Cache(80)))
     with fastloader.DataLoader(dataset, 2, num_workers=2, max_restarts=max_restarts) as loader:
         if not max_restarts:
-            with pytest.raises(RuntimeError, match="exited unexpectedly"):
+            with pytest.raises(RuntimeError, match="exit code 15" if IS_WINDOWS else "SIGKILL"):
                 list(loader)
         assert torch.cat([batch for (batch,) in loader]).tolist() == list(range(20))
     assert (tmp_path / "died").exists()
