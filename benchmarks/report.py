@@ -16,6 +16,7 @@ PACKAGES = "torch torchvision numpy h5py zarr torchdata spdl grain tensorstore w
 PACKAGES += " pillow albumentations nvidia-dali-cuda120"
 # The ordinary programs get a table of their own. A workload of theirs is "<one of these>: <name>".
 FIRST_BATCH, WHOLE_EPOCHS = "A later epoch's first batch", "Whole epochs"
+ADVICE, AS_WRITTEN = "Taking the advice", "fastloader, as written"
 
 
 @dataclass

@@ -112,6 +112,7 @@ for title, file, samples, shortcut in [
     JOBS[title] = Job(
         partial(other_data, file), *tokens_and_tables.JOBS[file], 128, samples, shortcut
     )
+LARGER_THAN_THE_CACHE = [t for t, job in JOBS.items() if job.source in (FORECASTS, subjects)]
 
 
 def loader_of(job, name):
@@ -137,11 +138,15 @@ def check(job, loader):
         torch.testing.assert_close(*firsts, rtol=0, atol=0)
 
 
+def warm_epochs(job, loader):
+    """Enough to have met each chunk, as the first epoch of a training run does."""
+    return 1 + min(8, 2 * len(loader.dataset) // job.samples + 2)
+
+
 def epochs(job, cache_bytes, clock, name):
     os.environ["FASTLOADER_CACHE"] = str(cache_bytes)
     loader, is_ours = loader_of(job, name), name.startswith("fastloader")
-    # Enough to have met each chunk, as the first epoch of a training run does.
-    warmup = 1 + is_ours * min(8, 2 * len(loader.dataset) // job.samples + 2)
+    warmup = warm_epochs(job, loader) if is_ours else 1
     clock.measure(partial(drain, loader), samples=job.samples, warmup=warmup)
     if is_ours:
         stats = loader.stats()
@@ -191,9 +196,7 @@ def decoded_bytes(job):
 
 
 @pytest.mark.filterwarnings("ignore:This shuffle will read")
-@pytest.mark.parametrize(
-    "title", [t for t, job in JOBS.items() if job.source in (FORECASTS, subjects)]
-)
+@pytest.mark.parametrize("title", LARGER_THAN_THE_CACHE)
 def test_eight_times_the_cache(compare, title):
     job = JOBS[title]
     contenders = [UNCHANGED, AS_RUN, PERSISTENT, NO_WORKERS]

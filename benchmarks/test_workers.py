@@ -19,6 +19,7 @@ from fastloader import _core
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.session import Session
+from fastloader.stats.clocks import CpuLaps
 from fastloader.stats.recorder import Recorder
 
 DATASETS = {
@@ -74,9 +75,13 @@ def cost_of_stats(clock, _):
         def __init__(self):
             self._recorder, self._returned_at, self._yielded = Recorder(), None, 1
             self._reported_length, self._session, self._progress = None, Session(), Progress()
+            self._cpu, self._cpu_due_at, self._worker_cpu = CpuLaps(), 0.0, CpuLaps()
 
         def _next_batch(self):
-            self._recorder.add_work(timing, indices)
+            self._recorder.add_work(timing, indices, False)
+            self._recorder.add_overheads(timing)
+            self._recorder.totals.unpack_s += self._recorder.clock() - self._recorder.clock()
+            self._worker_cpu.lap()
 
     per_batch_s = min(timeit.repeat(Bare().__next__, number=10_000)) / 10_000
 

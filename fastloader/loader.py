@@ -8,6 +8,8 @@ import torch
 import torch.utils.data
 from torch.utils.data import IterableDataset
 
+from fastloader.advice.diagnosis import diagnose
+from fastloader.advice.evidence import Evidence
 from fastloader.compat import accelerate_internals, constructor, torch_internals
 from fastloader.compat.lightning_internals import calling_fit
 from fastloader.epoch import checkpoint, lightning_fit, resume
@@ -165,7 +167,9 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
     def stats(self) -> Stats:
         """Where the time has gone so far, the bottleneck, and what to do about it."""
         session = self._session
-        return report(session.recorder, session.keeper.ring_bytes(), session.reads_so_far(self))
+        recorder, totals = session.recorder, session.totals(self)
+        diagnosis = diagnose(Evidence(self, recorder, totals))
+        return report(recorder, totals, session.keeper.ring_bytes(), diagnosis)
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest pass: just after the last batch that it handed out."""

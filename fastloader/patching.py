@@ -108,6 +108,6 @@ def _take_over_idle_workers(loader: DataLoader[Any]) -> None:
     key = type(loader.dataset), type(sampler), loader.num_workers, loader.worker_mode
     if (earlier := _prepared.get(key)) is not None:
         before, session = earlier._session, loader._session
-        if before.recorder.batches and not before.keeper.is_in_use():
+        if before.recorder.totals.batches and not before.keeper.is_in_use():
             session.take_over(before)
     _prepared[key] = loader

@@ -69,10 +69,10 @@ def _members(node: Any, follows_code: bool) -> Iterator[tuple[str, Any]]:
     elif kind is MethodType:
         yield ".{}", [("__self__", node.__self__)]
     elif kind not in (dict, list, tuple):
-        yield ".{}", _attributes(node)
+        yield ".{}", attributes_of(node)
 
 
-def _attributes(node: Any) -> list[tuple[str, Any]]:
+def attributes_of(node: Any) -> list[tuple[str, Any]]:
     kind: Any = type(node)
     found = list(_own_dict(node).items())
     for parent in kind.__mro__:

@@ -19,6 +19,7 @@ PYTHON_LAYERS = [
     {"datasets"},
     {"shortcuts"},
     {"epoch"},
+    {"advice"},
     {"loader"},
     {"integrations", "patching"},
     {"cli"},

@@ -3,6 +3,8 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
 #include "bindings/bindings.h"
 #include "pool/exchange.h"
 #include "pool/native_worker.h"
@@ -39,19 +41,34 @@ std::vector<int> collect(Dispatcher& self, nb::list inbox, double timeout_s) {
   }
 }
 
+// The pauses of Python's collector in this process. The GIL guards both.
+double collected_s = 0, collection_began_s = 0;
+
+// For gc.callbacks. One written in Python would swallow a Ctrl-C that arrived meanwhile.
+void time_collection(nb::str phase, nb::handle /*info*/) {
+  const double now_s = os::monotonic_s();
+  if (PyUnicode_CompareWithASCIIString(phase.ptr(), "start") == 0) {
+    collection_began_s = now_s;
+  } else if (collection_began_s > 0) {
+    collected_s += now_s - std::exchange(collection_began_s, 0);
+  }
+}
+
+double clock_without_gc() { return os::monotonic_s() - collected_s; }
+
 // Appends `dataset[index]` for each index, timing each. False if the port was cancelled. The list
 // is the caller's so that its length tells which sample raised.
 bool fetch_samples(nb::handle dataset, nb::handle indices, nb::list samples, Timing& timing,
                    Port* port) {
   std::int64_t at = 0;
-  double before_s = os::monotonic_s();
+  double before_s = clock_without_gc();
   for (nb::handle index : indices) {
     if (port && port->cancelled()) return false;
     if (port) port->report_sample(at);
     const auto sample = nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr()));
     if (!sample.is_valid()) throw nb::python_error();
     samples.append(sample);
-    const double after_s = os::monotonic_s();
+    const double after_s = clock_without_gc();
     if (after_s - before_s > timing.slowest_s) {
       timing.slowest_s = after_s - before_s;
       timing.slowest_at = at;
@@ -98,6 +115,9 @@ void bind_messages(nb::module_& module) {
       .def_rw("fetch_s", &Timing::fetch_s)
       .def_rw("collate_s", &Timing::collate_s)
       .def_rw("pack_s", &Timing::pack_s)
+      .def_rw("gc_s", &Timing::gc_s)
+      .def_rw("cpu_s", &Timing::cpu_s)
+      .def_rw("library_cpu_s", &Timing::library_cpu_s)
       .def_ro("slowest_s", &Timing::slowest_s)
       .def_ro("slowest_at", &Timing::slowest_at);
 
@@ -192,6 +212,9 @@ void bind_pool(nb::module_& module) {
   bind_ends(module);
   module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "samples"_a,
              "timing"_a, "port"_a.none());
+  module.def("time_collection", &time_collection, "phase"_a, "info"_a);
+  module.def("collected_s", [] { return collected_s; });
+  module.def("clock_without_gc", &clock_without_gc);
   nb::class_<Permutation>(module, "Permutation")
       .def(nb::init<std::uint32_t, std::uint64_t>(), "size"_a, "seed"_a)
       .def("take", &Permutation::take, "count"_a, "step"_a = 1);

@@ -33,6 +33,9 @@ struct Timing {
   double fetch_s = 0;
   double collate_s = 0;
   double pack_s = 0;
+  double gc_s = 0;               // Python's collector, whose pauses the three above leave out.
+  double cpu_s = 0;              // Of a worker process's own thread, since its last batch,
+  double library_cpu_s = 0;      // and of its other threads.
   double slowest_s = 0;          // The batch's slowest sample,
   std::int64_t slowest_at = -1;  // and its place in the batch, if samples were timed one by one.
 };

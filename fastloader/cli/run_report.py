@@ -1,6 +1,7 @@
 """Inside a script under `fastloader run`: patches torch, and prints each loader's stats at exit."""
 
 import atexit
+import itertools
 import json
 import os
 import sys
@@ -9,12 +10,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils import data
+
 from fastloader.compat.frames import users_place
+from fastloader.epoch.order_state import sampler_chain
 from fastloader.loader import DataLoader
 from fastloader.patching import patch
 from fastloader.reuse.origin import is_local
 from fastloader.stats.recorder import Recorder
-from fastloader.stats.report import Stats, report
+from fastloader.stats.report import Stats
 
 VARIABLE = "FASTLOADER_RUN"  # "text" or "json".
 SCRIPT_VARIABLE = "FASTLOADER_RUN_SCRIPT"  # Its process id, which startup/sitecustomize.py sets.
@@ -32,16 +36,18 @@ class _Sighting:
 
     loader: "weakref.ref[DataLoader[Any]]"
     recorder: Recorder
-    number: int
+    facts: dict[str, Any]  # What tells it from the others.
+    last_stats: Stats | None = None  # As its loader went.
 
-    def stats(self) -> Stats:
+    def stats(self) -> Stats | None:
         loader = self.loader()
-        return report(self.recorder, 0, None) if loader is None else loader.stats()
+        return self.last_stats if loader is None else loader.stats()
 
 
 _by_recorder: dict[Recorder, _Sighting] = {}
 # By the line of the user's code that first used the loader, and the type of its dataset.
 _sightings: defaultdict[tuple[str, str], list[_Sighting]] = defaultdict(list)
+_numbers = itertools.count(1)
 
 
 def begin() -> None:
@@ -56,22 +62,76 @@ def begin() -> None:
     atexit.register(_print_report, os.getpid())
 
 
+def _keep_last_stats(loader: DataLoader[Any]) -> None:
+    session = vars(loader).get("_session")
+    sighting = session and _by_recorder.get(session.recorder)
+    if sighting and sighting.loader() in (None, loader):
+        sighting.last_stats = loader.stats()
+
+
+def _watch_for_the_end(kind: type[Any]) -> None:
+    """Advice goes by the dataset, which is gone with the loader."""
+    own = getattr(kind, "__del__", None)
+    if getattr(own, "__module__", None) == __name__:
+        return
+
+    def end(loader: Any) -> None:
+        if _by_recorder:  # Not once the report is out, when modules may be gone.
+            _keep_last_stats(loader)
+        if own:
+            own(loader)
+
+    kind.__del__ = end
+
+
 def _note(loader: DataLoader[Any]) -> None:
     """At iter() and not when it is built, since frameworks build loaders that they never use."""
     recorder = loader._session.recorder
+    _watch_for_the_end(type(loader))
     if sighting := _by_recorder.get(recorder):
         sighting.loader = weakref.ref(loader)
         return
     caller = users_place(_is_users, _MAX_CALLERS)
     place = f"{os.path.basename(caller[0])}:{caller[1]}" if caller else "?"
-    seen = _sightings[place, type(loader.dataset).__name__]
-    sighting = _Sighting(weakref.ref(loader), recorder, seen[-1].number + 1 if seen else 1)
-    seen.append(sighting)
+    dataset = type(loader.dataset).__name__
+    seen = _sightings[place, dataset]
+    facts = {
+        "used_at": place,
+        "dataset": dataset,
+        "number": seen[-1].facts["number"] + 1 if seen else 1,
+        "first_used": next(_numbers),
+        "order": _order(loader),
+        "samples": _length(loader.dataset),
+        "batch_size": getattr(loader.batch_sampler, "batch_size", loader.batch_size),
+    }
+    seen.append(sighting := _Sighting(weakref.ref(loader), recorder, facts))
     _by_recorder[recorder] = sighting
     # A script may make a loader for every step. Of those that are gone, the latest will do.
     for gone in [each for each in seen if each.loader() is None][:-_KEPT_FROM_ONE_LINE]:
         seen.remove(gone)
         del _by_recorder[gone.recorder]
+
+
+def _order(loader: DataLoader[Any]) -> str:
+    if isinstance(loader.dataset, data.IterableDataset):
+        return "a stream"
+    sampler = sampler_chain(loader)[-1]
+    if isinstance(sampler, data.DistributedSampler):
+        return "shuffled" if sampler.shuffle else "in order"
+    if isinstance(sampler, data.RandomSampler | data.SubsetRandomSampler):
+        return "shuffled"
+    is_plain = isinstance(sampler, data.SequentialSampler)
+    return "in order" if is_plain else f"ordered by {type(sampler).__name__}"
+
+
+def _length(dataset: Any) -> int | None:
+    """A stream is not asked: it may count by reading itself."""
+    if isinstance(dataset, data.IterableDataset):
+        return None
+    try:
+        return len(dataset)
+    except Exception:
+        return None
 
 
 def _rank() -> int | None:
@@ -82,11 +142,11 @@ def _rank() -> int | None:
 def _print_report(pid: int) -> None:
     main_pid, style = os.environ.get(SCRIPT_VARIABLE), os.environ.get(VARIABLE)
     loaders = [
-        {"used_at": place, "dataset": dataset, "number": sighting.number, "stats": stats}
-        for (place, dataset), seen in _sightings.items()
-        for sighting in seen
-        if (stats := sighting.stats()).batches
+        {**sighting.facts, "stats": stats}
+        for sighting in list(_by_recorder.values())
+        if (stats := sighting.stats()) and stats.batches
     ]
+    _by_recorder.clear()
     if pid != os.getpid() or not (loaders or main_pid == str(pid)):
         return
     # One write each, since the ranks share these streams.
@@ -100,8 +160,13 @@ def _print_report(pid: int) -> None:
 
 def _describe(loader: dict[str, Any]) -> str:
     rank = "" if _rank() is None else f" (rank {_rank()})"
-    which = "the loader" if loader["number"] == 1 else f"loader {loader['number']}"
-    heading = f"fastloader{rank}: {which} of {loader['dataset']} first used at {loader['used_at']}"
+    facts = [loader["dataset"], loader["order"]]
+    facts += [f"{loader['samples']:,} samples"] if loader["samples"] is not None else []
+    facts += [f"batches of {loader['batch_size']}"] if loader["batch_size"] else []
+    heading = (
+        f"fastloader{rank}: loader {loader['first_used']} ({', '.join(facts)}), "
+        f"first used at {loader['used_at']}"
+    )
     return f"\n{heading}\n{loader['stats']}\n"
 
 

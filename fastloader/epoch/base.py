@@ -1,6 +1,7 @@
 """What iterators with and without workers share."""
 
 import contextlib
+import math
 import warnings
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,11 +13,14 @@ from fastloader.epoch import lightning_fit, shuffle
 from fastloader.epoch.order_state import sparing_generators
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Resume
+from fastloader.stats.clocks import CpuLaps, time_the_collector
 from fastloader.transport.delivery import Delivery
 
 if TYPE_CHECKING:
     from fastloader.epoch.session import Session
     from fastloader.loader import DataLoader
+
+_CPU_LAP_S = 0.005  # Reading those clocks takes system calls, so not for every quick batch.
 
 
 class Iterator(torch_internals.IteratorBase):
@@ -27,6 +31,7 @@ class Iterator(torch_internals.IteratorBase):
             super().__init__(loader, makes_sampler_iterator=not shuffle.is_drawn_here(loader))
         self._session = session
         self._recorder = session.recorder
+        time_the_collector()
         self._delivery = Delivery(self.wants_pinning, loader.device, session.recorder)
         self._progress = Progress()
         self._returned_at: float | None = None
@@ -40,14 +45,24 @@ class Iterator(torch_internals.IteratorBase):
         self._session.progress = self._progress
         self._returned_at, self._yielded = None, 0
         self._reported_length = torch_internals.reported_length(loader)
+        self._session.count_pass(loader)
+        self._cpu, self._cpu_due_at = CpuLaps(), 0.0
 
     def _next_batch(self) -> Any:
         raise NotImplementedError
 
+    def _add_cpu(self) -> None:
+        if self._cpu_due_at != math.inf:
+            own_s, others_s = self._cpu.lap()
+            self._recorder.totals.loop_cpu_s += own_s
+            self._recorder.totals.loop_library_cpu_s += others_s
+            self._cpu_due_at = math.inf if self._progress.finished else perf_counter() + _CPU_LAP_S
+
     def __next__(self) -> Any:
-        entered, recorder = perf_counter(), self._recorder
+        recorder = self._recorder
+        totals, entered = recorder.totals, recorder.mark()
         if self._returned_at is not None:
-            recorder.consumer_s += entered - self._returned_at
+            totals.consumer_s += entered[0] - self._returned_at
         self._session.progress = progress = self._progress  # Another iterator may have been made.
         if progress.trail is not None:
             progress.trail.append(progress.copy(exact=False))
@@ -59,14 +74,17 @@ class Iterator(torch_internals.IteratorBase):
                 batch = self._next_batch()
         except BaseException:
             self._returned_at = None
-            recorder.wait_s += perf_counter() - entered
+            totals.wait_s += recorder.since(entered)
+            self._add_cpu()
             raise
-        self._returned_at = now = perf_counter()
         if self._yielded:
-            recorder.wait_s += now - entered
+            totals.wait_s += recorder.since(entered)
         else:
-            recorder.add_first_wait(now - entered)
-        recorder.batches += 1
+            recorder.add_first_wait(recorder.since(entered))
+        self._returned_at = perf_counter()
+        if self._returned_at > self._cpu_due_at:
+            self._add_cpu()
+        totals.batches += 1
         self._yielded += 1
         if self._reported_length is not None and self._yielded > self._reported_length:
             warnings.warn(

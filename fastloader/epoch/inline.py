@@ -1,7 +1,6 @@
 """The iterator for num_workers=0."""
 
 from functools import partial
-from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from fastloader import _core, pass_seed
@@ -24,7 +23,7 @@ def _deliver(recorder: Recorder, note: Any) -> None:
 
 class InlineIterator(Iterator):
     def __init__(self, loader: "DataLoader", session: "Session") -> None:
-        started = perf_counter()
+        started = session.recorder.mark()
         resume, sources = session.take_resume(loader), OrderSources(loader)
         before = state_before_iter(loader, sources)
         super().__init__(loader, session, resume)
@@ -52,7 +51,7 @@ class InlineIterator(Iterator):
         if isinstance(self._fetcher, StreamFetcher):
             self._progress.live_stream = self._fetcher
         session.recorder.describe_pool("inline", "", 0)
-        session.recorder.startup_s += perf_counter() - started
+        session.recorder.add_startup(started)
 
     def _next_batch(self) -> Any:
         task = self._order.take()
@@ -73,10 +72,10 @@ class InlineIterator(Iterator):
         finally:
             current.value, current.progress = outer
         self._order.confirm(task[0])
-        self._recorder.add_work(timing, task[1])
+        self._recorder.add_work(timing, task[1], not self._yielded)
         if self._delivery.is_plain:
             return batch
-        started = perf_counter()
+        started = self._recorder.clock()
         batch = self._delivery.deliver_now(batch)
-        self._recorder.transfer_s += perf_counter() - started
+        self._recorder.totals.unpack_s += self._recorder.clock() - started
         return batch

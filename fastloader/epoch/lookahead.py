@@ -15,7 +15,7 @@ from torch.utils import data
 
 from fastloader.compat import torch_internals
 from fastloader.epoch import drift, shuffle
-from fastloader.epoch.lanes import Lane
+from fastloader.epoch.lanes import is_tuned
 from fastloader.pool.base import Opening
 from fastloader.pool.job import PassPlan
 from fastloader.stats.recorder import Recorder
@@ -48,17 +48,17 @@ def _generators(loader: "DataLoader") -> list[torch.Generator]:
     return list(dict.fromkeys(torch.default_generator if each is None else each for each in own))
 
 
-def _obstacle(loader: "DataLoader", lane: Lane, plan: PassPlan) -> str:
+def obstacle_to_guessing(loader: "DataLoader") -> str:
     sampler = shuffle.unbatched(torch_internals.index_sampler(loader))
     if loader.persistent_workers:
         return "a wrong guess would change the state of persistent workers"
-    if lane.spec.lane == "thread":
+    if loader.worker_mode == "thread":
         return "worker threads would draw from the program's own generators"
-    if plan.seeds_by_batch:
+    if is_tuned(loader):
         return 'num_workers="auto" has yet to choose the next pass\'s workers'
     if any(hasattr(type(nest.dataset), "set_epoch") for nest in unwrap(loader.dataset).all()):
         return "the dataset's set_epoch may reach running workers, so they must wait for it"
-    if not (plan.is_stream or type(sampler) in _KNOWN):
+    if not (isinstance(loader.dataset, data.IterableDataset) or type(sampler) in _KNOWN):
         return f"the order of a {type(sampler).__name__} cannot be drawn without moving it"
     if any(generator.device.type != "cpu" for generator in _generators(loader)):
         return "the generator is not on the CPU"
@@ -87,12 +87,12 @@ class Lookahead:
         self._recorder.wrong_guesses += not was_right
         self._wrong_in_a_row = 0 if was_right else self._wrong_in_a_row + 1
 
-    def forecast(self, loader: "DataLoader", lane: Lane, plan: PassPlan) -> "Forecast | None":
+    def forecast(self, loader: "DataLoader", plan: PassPlan) -> "Forecast | None":
         if loader.reuse_workers != "always":
             return None
         if self._wrong_in_a_row >= _WRONG_GUESSES and self.guessed_seed == plan.base_seed:
             self._wrong_in_a_row -= 1
-        self._recorder.lookahead_obstacle = obstacle = _obstacle(loader, lane, plan)
+        self._recorder.lookahead_obstacle = obstacle = obstacle_to_guessing(loader)
         return None if obstacle else Forecast(self, loader, plan)
 
     def expected_gap(self, generators: int) -> tuple[list[drift.Drift], int] | None:

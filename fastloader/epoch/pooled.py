@@ -33,7 +33,7 @@ class PooledIterator(Iterator):
     _pool: Pool | None = None
 
     def __init__(self, loader: "DataLoader", session: "Session") -> None:
-        started = perf_counter()
+        started = session.recorder.mark()
         for old in lightning_internals.replaced_iterators():
             old = old.started if isinstance(old, LateIterator) else old
             if isinstance(old, PooledIterator) and old._session is session:
@@ -56,10 +56,10 @@ class PooledIterator(Iterator):
         self._change_watch: ChangeWatch | None = None
         with self._lock:  # Another thread's iter() may ask for the pool as soon as it is leased.
             self._begin(loader, resume, self.base_seed)
-        self._recorder.startup_s += perf_counter() - started
+        self._recorder.add_startup(started)
 
     def rewind(self, loader: "DataLoader") -> None:
-        started = perf_counter()
+        started = self._recorder.mark()
         with self._lock:
             resume = self._session.take_resume(loader)
             if self._pool and (self._pool.closed or not self._pool.is_ours()):
@@ -68,7 +68,7 @@ class PooledIterator(Iterator):
                 self._release()
                 self._session.note_reads(loader)
             self._begin(loader, resume, next_pass_seed(self._progress.pass_seed))
-        self._recorder.startup_s += perf_counter() - started
+        self._recorder.add_startup(started)
 
     def __del__(self) -> None:
         if self._pool is not None:
@@ -82,6 +82,7 @@ class PooledIterator(Iterator):
         self._failure: str | None = None
         self._restarts_left, self._is_hung = self._max_restarts, False
         self._unproven: set[int] = set()
+        self._heard_from: set[int] = set()
         self._deferred = False
         if self._pool is None:
             self._lane = session.lane(loader)
@@ -102,7 +103,7 @@ class PooledIterator(Iterator):
             self._lane.spec.has_own_copies and session.repetition.watches_next_pass(workers),
         )
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
-        self._forecast = session.lookahead.forecast(loader, self._lane, self._plan)
+        self._forecast = session.lookahead.forecast(loader, self._plan)
         checks_guess = False
         try:
             if self._pool is not None:
@@ -228,6 +229,7 @@ class PooledIterator(Iterator):
                 if self._tuner:
                     self._tune(self._tuner, self._pool, task, waited_s)
                 self._top_up()
+                self._session.watch_memory(self._pool)
                 if self._forecast and self._order.is_exhausted():
                     # The sooner this pass lets go, the sooner the next starts.
                     self._pool.collect(0)
@@ -256,11 +258,11 @@ class PooledIterator(Iterator):
                 pending.error = None  # Or the traceback and this frame would hold each other.
         if self._delivery.is_plain:
             return pending.batch
-        started = perf_counter()
+        started = self._recorder.clock()
         batch = self._delivery.open(pending)
         if (following := self._schedule.next_ready()) and following.pending:
             self._delivery.send_ahead(following.pending)
-        self._recorder.transfer_s += perf_counter() - started
+        self._recorder.totals.unpack_s += self._recorder.clock() - started
         return batch
 
     def _top_up(self) -> None:
@@ -347,7 +349,7 @@ class PooledIterator(Iterator):
                 return  # Each such batch is read again on this thread, so not before its turn.
 
     def _receive(self, pool: Pool, message: _core.Message, task: Task) -> PendingBatch:
-        started = perf_counter()
+        recorder, started = self._recorder, self._recorder.clock()
         task.timing = message.timing
         try:
             if message.kind is Kind.BATCH:
@@ -363,8 +365,10 @@ class PooledIterator(Iterator):
             return PendingBatch(error=_detached(error))
         if message.kind is not Kind.BATCH:
             self._session.note_fallback(pool.cause_of(message))
-        self._recorder.add_work(task.timing, task.indices)
-        self._recorder.transfer_s += perf_counter() - started
+        recorder.add_work(task.timing, task.indices, task.worker not in self._heard_from)
+        recorder.add_overheads(task.timing)
+        self._heard_from.add(task.worker)
+        recorder.totals.unpack_s += recorder.clock() - started
         return pending
 
     # When things go wrong, or change

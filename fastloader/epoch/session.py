@@ -1,6 +1,7 @@
 """All that a loader remembers from one pass to the next."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from fastloader.epoch.lanes import Lane, choose_lane, is_promised, is_tuned
 from fastloader.epoch.lookahead import Lookahead
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Misfit, Resume, warn_misfit
+from fastloader.pool.base import Pool
 from fastloader.pool.job import Job
 from fastloader.pool.keeper import PoolKeeper
 from fastloader.pool.native import NativeJob
@@ -18,12 +20,15 @@ from fastloader.pool.repetition import Judge
 from fastloader.readers import read_counters, readers_in
 from fastloader.shortcuts.mechanism import Recogniser
 from fastloader.stats.recorder import Recorder
+from fastloader.stats.totals import Totals
 
 if TYPE_CHECKING:
     from fastloader.loader import DataLoader
 
+_FIRST_LOOK_AT_MEMORY = 256  # In batches.
 
-def _order_of(loader: "DataLoader") -> object:
+
+def order_of(loader: "DataLoader") -> object:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
@@ -84,7 +89,7 @@ class Session:
         if chosen and chosen.reads_arrays and self.recorder.may_warn_of_shuffle is None:
             from fastloader.sampling import shuffle_cost
 
-            shuffle_cost.watch_library_arrays(job.dataset, _order_of(loader), self.recorder)
+            shuffle_cost.watch_library_arrays(job.dataset, order_of(loader), self.recorder)
 
     def note_reads(self, loader: "DataLoader") -> None:
         """At each iter(): notice files that have changed, and warn of a very slow shuffle."""
@@ -96,15 +101,35 @@ class Session:
 
         for reader in readers:
             reader._begin_pass()
-        warn_if_costly(readers, _order_of(loader))
+        warn_if_costly(loader.dataset, readers, order_of(loader))
         self._reads_before = self._reads_before or read_counters(loader.dataset)
 
-    def reads_so_far(self, loader: "DataLoader") -> dict[str, int] | None:
+    def count_pass(self, loader: "DataLoader") -> None:
+        recorder = self.recorder
+        if recorder.first_pass is None and recorder.totals.batches:
+            recorder.first_pass = self.totals(loader)
+        recorder.totals.passes += 1
+
+    def watch_memory(self, pool: Pool) -> None:
+        """Ever more rarely, since a look takes some milliseconds for each GiB of the worker."""
+        recorder = self.recorder
+        if (
+            batches := recorder.totals.batches
+        ) >= _FIRST_LOOK_AT_MEMORY and batches.bit_count() == 1:
+            recorder.worker_bytes = max(recorder.worker_bytes, pool.worker_bytes())
+
+    def totals(self, loader: "DataLoader") -> Totals:
+        """A copy, with what has been read so far."""
+        totals = self.recorder.totals.since(Totals())
+        totals.reads = self._reads_so_far(loader)
+        return totals
+
+    def _reads_so_far(self, loader: "DataLoader") -> Counter[str]:
         reads = [counters.totals() for counters in self.recorder.shortcut_reads]
         reads = [totals for totals in reads if totals["bytes_delivered"]]
         if self._reads_before and (now := read_counters(loader.dataset)):
             reads.append({name: now[name] - before for name, before in self._reads_before.items()})
-        return {name: sum(each[name] for each in reads) for name in reads[0]} if reads else None
+        return Counter({name: sum(each[name] for each in reads) for name in (reads or [{}])[0]})
 
     def leave_to_torch(self, loader: "DataLoader", reason: str) -> None:
         if loader.device is not None:

@@ -20,6 +20,7 @@ import torch
 from fastloader import _core
 from fastloader._core import Kind
 from fastloader.pool.job import Job, PassPlan
+from fastloader.stats.recorder import FIRST_USE
 from fastloader.transport.delivery import Outlet
 from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
 
@@ -62,7 +63,7 @@ class Pool(ABC):
         self.known_definitions: Sequence[Any] = ()
         self._pid = os.getpid()
         self._listener = listener
-        self._start_reason = "first use"
+        self._start_reason = FIRST_USE
         self._starting: set[int] = set()  # Those yet to unpickle their first job.
         self._dispatcher = self._new_dispatcher()
         self._tokens = itertools.count(1)

@@ -10,6 +10,7 @@ from fastloader.generator_states import restore_globals
 from fastloader.pool import failures
 from fastloader.pool.job import Job, StreamPosition
 from fastloader.pool.stream_states import GENERATORS, Saved, StateKeeper
+from fastloader.stats.clocks import clock_without_gc
 
 
 class Cancelled(Exception):
@@ -22,19 +23,19 @@ class Fetcher:
         self._port = port
 
     def fetch(self, indices: Any, timing: _core.Timing) -> Any:
-        started = perf_counter()
+        started = clock_without_gc()
         if self._job.make_batch and (batch := self._job.make_batch(indices)) is not None:
-            timing.fetch_s = perf_counter() - started
+            timing.fetch_s = clock_without_gc() - started
             return batch
         samples = self._samples(indices, timing)
-        fetched = perf_counter()
+        fetched = clock_without_gc()
         try:
             batch = self._job.collate_fn(samples)
         except Exception as error:
             if not self._job.iterable:
                 failures.note_indices(error, "collating", indices, self._job.batched)
             raise
-        timing.fetch_s, timing.collate_s = fetched - started, perf_counter() - fetched
+        timing.fetch_s, timing.collate_s = fetched - started, clock_without_gc() - fetched
         return batch
 
     def _samples(self, indices: Any, timing: _core.Timing) -> Any:

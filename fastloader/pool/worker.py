@@ -7,7 +7,6 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from fastloader.pool.job import Job, PassPlan, derive_seed
 from fastloader.pool.pace import Pace
 from fastloader.pool.stream_states import Saved
 from fastloader.reuse.origin import only_seeds
+from fastloader.stats.clocks import CpuLaps, clock_without_gc, collected_s, time_the_collector
 from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
 from fastloader.transport.unpack import Handover
@@ -70,6 +70,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
     def tell(note: Any) -> None:
         port.send(Kind.NOTE, 0, pickle.dumps(note), [], _core.Timing())
 
+    time_the_collector()
     current: _WorkerPass | None = None
     pace, reason = Pace(port, worker), None
     while message := _receive(port, host, current is None):
@@ -153,6 +154,7 @@ class _WorkerPass:
         self._start_error: bytes | None = None
         self._reported = False
         self._plan, self._tell = plan, tell
+        self._cpu = CpuLaps()
         try:
             job, known_definitions = host.enter(extras, tell)
             self._packer = Packer(port, known_definitions, host.handover)
@@ -247,8 +249,9 @@ class _WorkerPass:
     def _load(
         self, fetcher: Fetcher, indices: Any, timing: _core.Timing
     ) -> tuple[bytes, list[_core.Lease]]:
+        collected_before_s = collected_s()
         batch = fetcher.fetch(indices, timing)
-        started = perf_counter()
+        started = clock_without_gc()
         if type(batch) is Compact:
             body, slots = batch.body, list[_core.Lease]()
         else:
@@ -259,7 +262,10 @@ class _WorkerPass:
             self._end_watch()
         if isinstance(fetcher, StreamFetcher):
             body = pickle.dumps((body, self._stream_news(fetcher)), 5)
-        timing.pack_s = perf_counter() - started
+        timing.pack_s = clock_without_gc() - started
+        if not self._is_thread:  # A thread shares the loop's collector and its CPU clock.
+            timing.gc_s = collected_s() - collected_before_s
+            timing.cpu_s, timing.library_cpu_s = self._cpu.lap()
         return body, slots
 
     def _take(self, batch: Any) -> None:

@@ -19,6 +19,7 @@ from fastloader.sampling.tracks import Track
 from fastloader.storage.cache import default_bytes
 
 _LISTED_MEMBERS = 64  # Of a group.
+_LONGEST_WINDOW = 64  # In rows. A dataset that is shorter by more is taken to be a split.
 
 
 def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int | None:
@@ -27,6 +28,13 @@ def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> i
         return None
     # So many that they cannot be one sample's: the dataset is a split, at an unknown offset.
     return rows - length if (rows - length) * row_bytes <= budget_bytes // 8 else 1
+
+
+def most_rows(length: int, rows: int) -> int:
+    """In a sample of a dataset of that length: a sliding window, or one of several end to end."""
+    if length < rows < 2 * length and rows - length <= _LONGEST_WINDOW:
+        return rows - length + 1
+    return max(1, rows // length)
 
 
 class LibraryArray(Reader):
@@ -49,6 +57,13 @@ class LibraryArray(Reader):
             cache=LibraryArray,
         )
         return chunking._replace(is_foreseen=False) if chunking else True
+
+    def as_sampled(self, length: int) -> Chunking | None:
+        """With the largest sample that fits the lengths, so that no cost is overstated."""
+        if not isinstance(chunking := self._chunking_under(length), Chunking):
+            return None
+        rows = most_rows(length, sum(part.shape[0] for part in self._parts))
+        return chunking._replace(sample_bytes=chunking.sample_bytes * rows)
 
 
 def _is(value: Any, library: str, *kinds: str) -> bool:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sized
+from typing import Any, NamedTuple
 
 from torch.utils import data
 
 from fastloader.compat.frames import users_stack_level
-from fastloader.readers import Reader
+from fastloader.readers import Reader, held_values
 from fastloader.sampling.chunking import Chunking
-from fastloader.sampling.held_arrays import library_arrays
+from fastloader.sampling.held_arrays import library_arrays, most_rows
 from fastloader.stats.recorder import Recorder
 from fastloader.storage.sizes import format_size
 from fastloader.wrappers import unwrap
@@ -48,14 +48,16 @@ class CostlyReads(NamedTuple):
 
     amplification: float
     budget_bytes: int
+    stored_bytes: int  # Of the arrays that it has met, decoded.
 
     def deliver(self, recorder: Recorder) -> None:
+        recorder.costly_reads = self
         if recorder.may_warn_of_shuffle:
             recorder.may_warn_of_shuffle = False
             _warn(self.amplification, "", self.budget_bytes, _LARGER_DEFAULT)
 
 
-def _shuffled_batch_size(sampler: object) -> int | None:
+def shuffled_batch_size(sampler: object) -> int | None:
     """None unless it is a true shuffle."""
     batch_size = 1
     # A subclass need not have BatchSampler's attributes.
@@ -68,34 +70,60 @@ def _shuffled_batch_size(sampler: object) -> int | None:
 _judged: weakref.WeakSet[Reader] = weakref.WeakSet()
 
 
-def warn_if_costly(readers: Iterable[Reader], sampler: object) -> None:
+def warn_if_costly(dataset: object, readers: Iterable[Reader], sampler: object) -> None:
     """Each reader is judged at its first shuffle only."""
-    if batch_size := _shuffled_batch_size(sampler):
-        unjudged = [reader for reader in readers if reader not in _judged]
+    if batch_size := shuffled_batch_size(sampler):
+        if not (unjudged := [reader for reader in readers if reader not in _judged]):
+            return
         _judged.update(unjudged)
-        _judge([reader._chunking() for reader in unjudged], batch_size, _LARGER_CACHE)
+        leaves = unwrap(dataset).leaves()
+        lengths = {
+            id(held): len(leaf)
+            for leaf in leaves
+            if isinstance(leaf, Sized) and not isinstance(leaf, Reader)
+            for held in held_values(leaf)
+            if issubclass(type(held), Reader)
+        }
+        chunkings = [_as_sampled(reader, lengths.get(id(reader))) for reader in unjudged]
+        _judge(chunkings, batch_size, _LARGER_CACHE)
+
+
+def _as_sampled(reader: Any, length: int | None) -> Chunking | None:
+    """`length` is that of the user's class that holds it, whose samples may be several rows."""
+    chunking: Chunking | None = reader._chunking()
+    if chunking is None or not length:
+        return chunking
+    return chunking._replace(sample_bytes=chunking.sample_bytes * most_rows(length, len(reader)))
 
 
 def watch_library_arrays(dataset: object, sampler: object, recorder: Recorder) -> None:
     """Judges those that it holds by themselves. Workers report what any others turn out to cost."""
-    if batch_size := _shuffled_batch_size(sampler):
+    if batch_size := shuffled_batch_size(sampler):
         chunkings = [
-            array._chunking_under(len(leaf))
+            array.as_sampled(len(leaf))
             for leaf in unwrap(dataset).leaves()[:_JUDGED_DATASETS]
             for array in library_arrays(leaf, depth=0)
         ]
         recorder.may_warn_of_shuffle = not _judge(chunkings, batch_size, _LARGER_DEFAULT)
 
 
-def _judge(found: Iterable[object], batch_size: int, remedy: str) -> bool:
+def stored_and_budget(found: Iterable[Chunking | None]) -> tuple[int, int]:
+    """The bytes of all their decoded chunks, and of their caches.
+
+    Concatenated datasets may each fit in the cache that they share, and not all together.
+    """
+    chunkings = [c for c in found if c and c.is_decoded]
+    total_bytes = sum(c.stored_bytes or c.chunk_bytes * c.group_count for c in chunkings)
+    return total_bytes, sum({c.cache: c.budget_bytes for c in chunkings}.values())
+
+
+def _judge(found: Iterable[Chunking | None], batch_size: int, remedy: str) -> bool:
     """Whether it warned."""
-    chunkings = [c for c in found if isinstance(c, Chunking) and c.is_decoded]
+    chunkings = [c for c in found if c and c.is_decoded]
     if not chunkings:
         return False
-    # Concatenated datasets may each fit in the cache that they share, and not all together.
     costliest = max(chunkings, key=lambda c: c.chunk_bytes / max(1, c.sample_bytes))
-    total_bytes = sum(c.stored_bytes or c.chunk_bytes * c.group_count for c in chunkings)
-    budget_bytes = sum({c.cache: c.budget_bytes for c in chunkings}.values())
+    total_bytes, budget_bytes = stored_and_budget(chunkings)
     cost = shuffle_cost(
         chunks=max(1, total_bytes // max(1, costliest.chunk_bytes)),
         chunk_bytes=costliest.chunk_bytes,

@@ -91,6 +91,7 @@ class SharedReads:
         self.counters = SharedCounters()
         # By what has been compared with the library in this worker: whether it gave a scalar.
         self.checked: dict[object, bool] = {}
+        self.stored_bytes: dict[str, int] = {}  # Of each array that this worker has met.
 
 
 class ReadsPlan(Plan):
@@ -155,6 +156,8 @@ class Server:
         if (need_bytes := need_in_order([part])) > self._needs.get(name, 0):
             self._needs[name] = need_bytes
             self._shared.cache._core.grow_budget(min(sum(self._needs.values()), 1 << 62))
+        if part.is_cached:
+            self._shared.stored_bytes[part.label] = math.prod(part.grid) * part.chunk_bytes
         return Selector(part, chunks, dtype, self._shared.cache, self._shared.counters.core)
 
     def read(
@@ -193,7 +196,10 @@ class Server:
         if decoded > budget_bytes / 2:
             self._reads_to_look = -1
             if decoded >= WASTEFUL * delivered:
-                self._witness.say(CostlyReads(decoded / max(1, delivered), budget_bytes))
+                stored_bytes = sum(self._shared.stored_bytes.values())
+                self._witness.say(
+                    CostlyReads(decoded / max(1, delivered), budget_bytes, stored_bytes)
+                )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """What a shortcut is. mechanism.py is the one way in which they are all chosen and applied."""
 
 import contextlib
+import inspect
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -12,9 +14,19 @@ from fastloader.readers import ImagePlanner
 from fastloader.stats.recorder import Recorder
 
 USED = "used"
+_SPAN_WORTH_A_NOTE_NS = 10_000_000
 
 # By name, those that have given another result than their library in this process, and how.
 switched_off: dict[str, str] = {}
+
+
+class PythonStep(NamedTuple):
+    name: str
+    is_optional: bool  # It is foreign to the shortcut, and gave the type and size that it got.
+
+
+def name_of(step: object) -> str:
+    return step.__name__ if inspect.isroutine(step) else type(step).__name__
 
 
 class Outcome(NamedTuple):
@@ -42,13 +54,24 @@ class Outcome(NamedTuple):
             )
 
 
+class Span(NamedTuple):
+    """A note to the loader: time that a shortcut had to leave to the user's own step."""
+
+    step: PythonStep
+    took_ns: int
+
+    def deliver(self, recorder: Recorder) -> None:
+        recorder.totals.spans[self.step] += self.took_ns
+
+
 class Witness:
     """How a running shortcut says what became of it. It says each thing once."""
 
-    def __init__(self, name: str, tell: Callable[[Outcome], None]) -> None:
+    def __init__(self, name: str, tell: Callable[[Any], None]) -> None:
         self._name, self._tell = name, tell
         self._told: set[Any] = set()
         self._used = Outcome(name)
+        self._untold_ns: Counter[PythonStep] = Counter()
         self.is_off = False
 
     def used(self) -> None:
@@ -60,6 +83,11 @@ class Witness:
     def differed(self, where: str) -> None:
         self.is_off = True
         self.say(Outcome(self._name, f"its result differed from the library's {where}", True))
+
+    def spent(self, step: PythonStep, seconds: float) -> None:
+        self._untold_ns[step] += int(seconds * 1e9)
+        if self._untold_ns[step] >= _SPAN_WORTH_A_NOTE_NS:
+            self._tell(Span(step, self._untold_ns.pop(step)))
 
     def forget(self) -> None:
         """Let it say again what it has said."""

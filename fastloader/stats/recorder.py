@@ -1,12 +1,18 @@
 """Running totals. This is on the path of every batch, so it only adds."""
 
 from collections import Counter, deque
+from time import perf_counter
 from typing import Any
 
 from fastloader import _core
+from fastloader.stats.clocks import clock_without_gc, collected_s
+from fastloader.stats.totals import Totals
 
+FIRST_USE = "first use"  # As a reason to start workers.
 _SLOWEST_KEPT = 5
 _REASONS_KEPT = 32
+
+Mark = tuple[float, float, float]  # The time, and so far that of the collector and of the GPU.
 
 
 def _count(counts: Counter[str], reason: str) -> None:
@@ -15,17 +21,17 @@ def _count(counts: Counter[str], reason: str) -> None:
 
 class Recorder:
     def __init__(self) -> None:
-        self.batches = 0
-        # The consumer's time, in three parts that add up to its loops.
-        self.startup_s = self.wait_s = self.consumer_s = 0.0
-        # The work on batches, summed over workers.
-        self.fetch_s = self.collate_s = self.transfer_s = 0.0
-        self.recent_work_s: deque[float] = deque(maxlen=1024)
+        self.totals = Totals()
+        self.first_pass: Totals | None = None  # The totals as the second pass began.
+        self.last_work_s = 0.0
+        self.recent_work_s: deque[float] = deque(maxlen=1024)  # Without the opening batches.
         self.slowest: dict[Any, float] = {}  # Seconds, by sample index.
         self._slowest_threshold_s = 0.0
+        self.worker_bytes = 0  # The most memory of its own that a worker was seen to hold.
         self.starts: Counter[str] = Counter()
         self.shortcuts: dict[str, str] = {}
         self.shortcut_reads: set[Any] = set()  # The SharedCounters of its shortcuts.
+        self.costly_reads: Any = None  # What a worker last said of a cache that is too small.
         self.may_warn_of_shuffle: bool | None = None  # None until a true shuffle has begun.
         self.passes_loaded_ahead = self.wrong_guesses = 0
         self.lookahead_obstacle = ""
@@ -35,20 +41,54 @@ class Recorder:
         self.fallbacks: Counter[str] = Counter()
         self.repetition: Any = None  # What judges the workers' fingerprints.
 
-    def add_work(self, timing: _core.Timing, indices: Any) -> None:
-        fetch_s, collate_s = timing.fetch_s, timing.collate_s
-        self.fetch_s += fetch_s
-        self.collate_s += collate_s
-        self.transfer_s += timing.pack_s
-        self.recent_work_s.append(fetch_s + collate_s)
+    def clock(self) -> float:
+        """It stands still while the collector runs, and during calls to the GPU."""
+        return clock_without_gc() - self.totals.gpu_s
+
+    def mark(self) -> Mark:
+        """On entering iter() or next()."""
+        return perf_counter(), collected_s(), self.totals.gpu_s
+
+    def since(self, mark: Mark) -> float:
+        """On leaving them: the seconds spent, less those that are counted apart."""
+        totals, gc_s = self.totals, collected_s() - mark[1]
+        totals.loop_gc_s += gc_s
+        return max(0.0, perf_counter() - mark[0] - gc_s - (totals.gpu_s - mark[2]))
+
+    def add_startup(self, mark: Mark) -> None:
+        self.totals.startup_s += self.since(mark)
+
+    def add_work(self, timing: _core.Timing, indices: Any, is_opening: bool) -> None:
+        """`is_opening`: it is its worker's first batch of a pass, which may have files to open."""
+        totals, fetch_s, collate_s = self.totals, timing.fetch_s, timing.collate_s
+        totals.fetch_s += fetch_s
+        totals.collate_s += collate_s
+        self.last_work_s = fetch_s + collate_s
+        if is_opening:
+            totals.opening_batches += 1
+            totals.opening_s += fetch_s
+        else:
+            self.recent_work_s.append(self.last_work_s)
         if fetch_s > self._slowest_threshold_s:
-            self._note_slow(timing, indices)
+            self._note_slow(timing, indices, is_opening)
+
+    def add_overheads(self, timing: _core.Timing) -> None:
+        """The rest of a worker's timing."""
+        totals = self.totals
+        totals.pack_s += timing.pack_s
+        totals.gc_s += timing.gc_s
+        totals.worker_cpu_s += timing.cpu_s
+        totals.worker_library_cpu_s += timing.library_cpu_s
 
     def add_first_wait(self, wait_s: float) -> None:
         """Of the wait for a pass's first batch, what loading that batch took is not start-up."""
-        work_s = min(wait_s, self.recent_work_s[-1] if self.recent_work_s else 0.0)
-        self.wait_s += work_s
-        self.startup_s += wait_s - work_s
+        totals, work_s = self.totals, min(wait_s, self.last_work_s)
+        totals.wait_s += work_s
+        totals.first_batch_s += work_s
+        totals.startup_s += wait_s - work_s
+
+    def add_gpu_wait(self, seconds: float) -> None:
+        self.totals.gpu_s += seconds
 
     def note_pinned(self, why_copied: str) -> None:
         self.pinned[why_copied] += 1
@@ -59,13 +99,18 @@ class Recorder:
     def note_start(self, reason: str) -> None:
         _count(self.starts, reason)
 
+    def refreshes(self) -> dict[str, int]:
+        return {why: count for why, count in self.starts.most_common() if why != FIRST_USE}
+
     def note_fallback(self, cause: str) -> None:
         _count(self.fallbacks, cause)
 
     def describe_pool(self, lane: str, detail: str, workers: int) -> None:
         self.lane, self.lane_detail, self.workers = lane, detail, workers
 
-    def _note_slow(self, timing: _core.Timing, indices: Any) -> None:
+    def _note_slow(self, timing: _core.Timing, indices: Any, is_opening: bool) -> None:
+        if is_opening and timing.slowest_at <= 0:
+            return  # A worker's first sample pays for imports and for opening files.
         index, seconds = indices, timing.fetch_s
         if timing.slowest_at >= 0 and type(indices) is list:
             index, seconds = indices[timing.slowest_at], timing.slowest_s

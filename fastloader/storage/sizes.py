@@ -46,3 +46,9 @@ def format_size(size_bytes: float) -> str:
             return f"{size_bytes:.4g} {unit}"
         size_bytes /= 1024
     return f"{size_bytes:.4g} TiB"
+
+
+def size_argument(size_bytes: int) -> str:
+    """At least so much, as a user would type it."""
+    mebibytes = -(-size_bytes // 2**20)
+    return f"{mebibytes // 1024}GiB" if mebibytes % 1024 == 0 else f"{mebibytes}MiB"

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
@@ -22,10 +22,11 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 
 class Tally(Protocol):
-    """Hears of each batch that is pinned, and each that is copied out of the ring."""
+    """Hears of each batch that is pinned or copied out of the ring, and of calls to the GPU."""
 
     def note_pinned(self, why_copied: str) -> None: ...
     def note_copied(self, reason: str) -> None: ...
+    def add_gpu_wait(self, seconds: float) -> None: ...
 
 
 class Outlet:
@@ -97,9 +98,10 @@ class Delivery:
             self._copier = None
 
     def recycle(self) -> None:
-        pinning.drain_closed_rings()
-        if self._outlet:
-            self._outlet.recycle()
+        with self._calling_gpu() if self._pin else _NO_CONTEXT:
+            pinning.drain_closed_rings()
+            if self._outlet:
+                self._outlet.recycle()
 
     def accept(self, leases: list[_core.Lease], build: Callable[[Slots], Any]) -> PendingBatch:
         """`build` makes the batch out of its slots."""
@@ -123,7 +125,7 @@ class Delivery:
             return
         if pending.is_pinned_within(0):
             try:
-                with _outside_inference_mode():
+                with _outside_inference_mode(), self._calling_gpu():
                     pending.moving = self._mover.start(pending.pinned_batch())
                 pending.batch = pending.pinning = None
             except Exception as error:
@@ -132,7 +134,9 @@ class Delivery:
     def open(self, pending: PendingBatch) -> Any:
         if self._mover is None:
             return pending.pinned_batch()
-        return self._mover.finish(pending.moving or self._mover.start(pending.pinned_batch()))
+        batch = None if pending.moving else pending.pinned_batch()
+        with _NO_CONTEXT if self._mover.stays_on_host else self._calling_gpu():
+            return self._mover.finish(pending.moving or self._mover.start(batch))
 
     def deliver_now(self, batch: Any) -> Any:
         """For a batch made on the consumer's own thread."""
@@ -154,14 +158,15 @@ class Delivery:
         if obstacle := self._refusal or cuda.why_off_limits():
             return obstacle
         if outlet.pinned is None:
-            with self._on_target_device():
+            with self._on_target_device(), self._calling_gpu():
                 driver = pinning.checked_driver()
             if isinstance(driver, str):
                 self._refusal = driver
                 return driver
             outlet.pinned = pinning.PinnedRing(outlet.ring, driver)
         if not outlet.pinned.obstacle():
-            outlet.pinned.register(leases)
+            with self._calling_gpu():
+                outlet.pinned.register(leases)
         return outlet.pinned.obstacle()
 
     def _pinned(self, batch: Any, why_copied: str) -> PendingBatch:
@@ -180,6 +185,13 @@ class Delivery:
         )
         pending.pinning = self._copier.submit(_pin_or_fail, self._pin, [batch], self._device_index)
         return pending
+
+    @contextlib.contextmanager
+    def _calling_gpu(self) -> Iterator[None]:
+        """Such a call may have to wait for the training step, which is not a wait for data."""
+        started = _core.clock_without_gc()
+        yield
+        self._tally.add_gpu_wait(_core.clock_without_gc() - started)
 
     def _on_target_device(self) -> AbstractContextManager[Any]:
         """Pinning makes a context on the current device, which need not be the loader's."""

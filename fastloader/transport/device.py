@@ -14,6 +14,7 @@ class Mover:
 
     def __init__(self, device: torch.device | str | int) -> None:
         self._device = torch.device(device)
+        self.stays_on_host = self._device.type == "cpu"
         self.side_stream = SideStream(self._device) if self._device.type == "cuda" else None
 
     def start(self, batch: Any) -> tuple[Any, Any]:

@@ -44,9 +44,25 @@ def test_a_script_keeps_its_arguments_output_and_status(tmp_path):
     ended = run(tmp_path, "code/train.py", *words, PYTHONPATH=os.pathsep.join(paths))
     assert ended.returncode == 3, ended.stderr
     assert ended.stdout == f"{words} fastloader.loader False 5 own site\n"
-    assert "the loader of range first used at train.py:11\nbatches          27" in ended.stderr
-    assert "loader 9 of list first used at train.py:12" in ended.stderr
+    heading = "loader 1 (range, in order, 6 samples, batches of 2), first used at train.py:11"
+    assert f"{heading}\nbatches          27" in ended.stderr
+    assert "loader 10 (list, in order, 2 samples, batches of 1), first used at" in ended.stderr
     assert ended.stderr.count("bottleneck") <= 6
+
+
+def test_loaders_that_one_line_uses_are_told_apart_and_advised_once_gone(tmp_path):
+    (tmp_path / "fit.py").write_text(
+        "import time\n"
+        "from torch.utils.data import DataLoader\n"
+        "class Slow(list):\n"
+        "    def __getitem__(self, index): return time.sleep(0.01) or index\n"
+        "def fit(*loaders): [list(loader) for loader in loaders]\n"
+        "fit(DataLoader(Slow(range(7))), DataLoader(Slow(range(40)), 2, shuffle=True))\n"
+    )
+    loaders = json.loads(run(tmp_path, "--json", "fit.py").stdout)["loaders"]
+    facts = [[it[name] for name in ("first_used", "order", "samples")] for it in loaders]
+    assert facts == [[1, "in order", 7], [2, "shuffled", 40]]
+    assert loaders[1]["stats"]["remedies"][0]["line"].startswith("num_workers=")
 
 
 def test_a_module_that_raises_has_its_own_traceback_and_a_report(tmp_path):

@@ -205,7 +205,7 @@ def test_chaos(method):
     def kill_at_random():
         progress = [-1, -1]
         while not stop.wait(rng.uniform(0, 0.04)) and len(kills) < goal:
-            keeper, batches = loader._session.keeper, loader._session.recorder.batches
+            keeper, batches = loader._session.keeper, loader._session.recorder.totals.batches
             if batches == progress[-2]:
                 continue  # Workers that are killed faster than they can start never finish.
             workers = [

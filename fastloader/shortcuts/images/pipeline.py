@@ -4,14 +4,16 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+import torch
 from PIL import Image
 
 from fastloader import _core
 from fastloader.datasets.encoded_images import Undecoded
-from fastloader.shortcuts.base import Witness, passes_fixed_cases
+from fastloader.shortcuts.base import PythonStep, Witness, name_of, passes_fixed_cases
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved, most_pixels
 from fastloader.shortcuts.images.steps import Catalogue, Step, may_read_metadata
+from fastloader.stats.clocks import clock_without_gc
 
 # Fusing and checking a run costs as much as several images.
 _MOST_RECIPES = 64
@@ -28,6 +30,13 @@ def signature_of(steps: list[Step], mode: str) -> Hashable:
 
 def _is_pillows(value: Any) -> bool:
     return isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
+
+
+def _form(value: Any) -> Hashable:
+    """None for what is no image."""
+    if isinstance(value, torch.Tensor):
+        return None if value.is_nested else (value.dtype, value.shape)
+    return (value.mode, value.size) if _is_pillows(value) else None
 
 
 class Pipeline:
@@ -83,10 +92,19 @@ class Pipeline:
             if is_file:
                 value = value.load()
             else:
-                value, transforms = transforms[0](value), transforms[1:]
+                value, transforms = self._in_python(transforms[0], value), transforms[1:]
         if not has_seen_image:
             self._witness.gave_way("a Compose is not given a PIL image")
         return value
+
+    def _in_python(self, transform: Any, value: Any) -> Any:
+        form, started = _form(value), clock_without_gc()
+        result = transform(value)
+        took_s = clock_without_gc() - started
+        is_foreign = self.catalogue.kind_of_class(type(transform)) is None
+        is_optional = is_foreign and form is not None and form == _form(result)
+        self._witness.spent(PythonStep(name_of(transform), is_optional), took_s)
+        return result
 
     def _start(self, transforms: list[Any], value: Any) -> tuple[Any, int]:
         """What some of the first transforms give, and how many those are."""
@@ -141,7 +159,7 @@ def _read(file: Undecoded) -> bytes:
 
 
 def runs_in_python(transform: Any) -> str:
-    return f"{getattr(transform, '__name__', type(transform).__name__)} runs in Python"
+    return f"{name_of(transform)} runs in Python"
 
 
 def left_to_pillow(cause: object) -> str:

@@ -1,0 +1,59 @@
+"""What advice may go by."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset
+
+from fastloader import resources
+from fastloader.reachable import Found, reachable
+from fastloader.shortcuts.base import USED
+from fastloader.stats.recorder import Recorder
+from fastloader.stats.totals import Totals
+
+if TYPE_CHECKING:
+    from fastloader.loader import DataLoader
+
+_SEARCHED_OBJECTS, _SEARCHED_ITEMS = 500, 16
+
+
+class Evidence:
+    def __init__(self, loader: "DataLoader[Any]", recorder: Recorder, totals: Totals) -> None:
+        self.loader, self.recorder = loader, recorder
+        self.workers, self.cpus = recorder.workers, resources.usual_cpus()
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        # The first pass pays once for starting workers and filling caches.
+        first = recorder.first_pass
+        self.is_of_later_passes = bool(first and totals.batches >= 1.5 * first.batches)
+        totals = totals.since(first) if first and self.is_of_later_passes else totals
+        self.totals = totals.with_stream_start_apart(self.workers) if self.is_stream else totals
+
+    def gain_by_saving(self, loop_s: float) -> float:
+        totals = self.totals
+        # Handing a batch over is left, however fast it is made.
+        least_s = totals.loop_s - totals.waited_s + min(totals.unpack_s, totals.wait_s)
+        return totals.loop_s / max(totals.loop_s - loop_s, least_s, totals.loop_s / 1000)
+
+    def gain_by_saving_work(self, work_s: float) -> float:
+        """Of work that the workers share."""
+        return self.gain_by_saving(work_s / max(1, self.workers))
+
+    @property
+    def idle_s(self) -> float:
+        """What the loop would save if the workers, or else the CPUs, never had to wait."""
+        totals = self.totals
+        busy_s = max(totals.work_s / max(1, self.workers), totals.cpu_s / self.cpus)
+        return max(0.0, totals.loop_s - busy_s)
+
+    def uses(self, *shortcuts: str) -> bool:
+        return any(self.recorder.shortcuts.get(name, "").startswith(USED) for name in shortcuts)
+
+    @cached_property
+    def _held(self) -> list[Found]:
+        roots = {"dataset": self.loader.dataset}
+        return list(reachable(roots, _SEARCHED_OBJECTS, _SEARCHED_ITEMS))
+
+    def held(self, kind: type | tuple[type, ...]) -> Iterator[Found]:
+        """What the dataset holds of that type, the nearest first."""
+        return (found for found in self._held if issubclass(type(found.value), kind))

@@ -1,0 +1,147 @@
+"""Remedies in how many workers there are, and in what else competes with them."""
+
+import math
+import statistics
+import sys
+
+import torch
+
+from fastloader.advice.evidence import Evidence
+from fastloader.epoch.autotune import AutoWorkers
+from fastloader.readers import readers_in
+from fastloader.stats.remedy import Remedy
+
+_HANDOVER_S = 150e-6  # The CPU time that it takes to get a batch from a worker process.
+_MOST_WAITING_WORKERS = 32
+_MOSTLY_WAITING = 0.5  # The share of the work's time that is CPU time.
+_MOST_PREFETCHED, _MOST_PREFETCHED_BYTES = 64, 1 << 30
+_THREAD_SETTINGS = {
+    "numpy": "OPENBLAS_NUM_THREADS=1",
+    "cv2": "OPENCV_FOR_THREADS_NUM=1",
+    "tokenizers": "TOKENIZERS_PARALLELISM=false",
+}
+
+
+def no_workers(evidence: Evidence) -> Remedy | None:
+    totals, loader = evidence.totals, evidence.loader
+    # These shortcuts need workers, and a stream's order depends on how many it has.
+    needs_workers = evidence.uses("h5py", "zarr", "torchvision") or evidence.is_stream
+    if evidence.recorder.lane != "process" or needs_workers or loader.worker_init_fn:
+        return None
+    if evidence.recorder.pinned:  # The loop itself would have to pin them.
+        return None
+    loading_s = totals.fetch_s + totals.collate_s + totals.gc_s
+    gain = evidence.gain_by_saving(totals.waited_s - loading_s)
+    finding = (
+        f"A batch takes {loading_s / totals.batches * 1e3:.2g} ms to load, and the loop waits "
+        f"{totals.waited_s / totals.batches * 1e3:.2g} ms to get it from a worker."
+    )
+    return Remedy(finding, "num_workers=0", "argument", gain)
+
+
+def more_workers(evidence: Evidence) -> Remedy | None:
+    totals, workers, cpus = evidence.totals, evidence.workers, evidence.cpus
+    if isinstance(evidence.loader.num_workers, AutoWorkers) or not totals.work_s:
+        return None
+    rest_s = totals.loop_s - totals.waited_s + totals.startup_s + _HANDOVER_S * totals.batches
+    if evidence.recorder.lane == "process":
+        working_cpu_s = totals.worker_cpu_s + totals.worker_library_cpu_s
+    else:
+        working_cpu_s = totals.loop_library_cpu_s if workers else totals.cpu_s
+    cpu_share = min(1.0, max(working_cpu_s / totals.work_s, 1e-3))
+    if is_waiting := cpu_share < _MOSTLY_WAITING:
+        wanted = min(math.ceil(cpus / cpu_share), math.ceil(totals.work_s / rest_s))
+        wanted = min(wanted, max(cpus, _MOST_WAITING_WORKERS))
+        finding = f"Loading spends {1 - cpu_share:.0%} of its time waiting, as for storage."
+    else:
+        wanted = min(cpus, math.ceil(totals.work_s / rest_s))
+        finding = f"The program keeps {totals.cpu_s / totals.loop_s:.1f} of {cpus} CPUs busy."
+    wanted = min(wanted, totals.batches // totals.passes)
+    if wanted <= workers or (not is_waiting and has_stragglers(evidence)):
+        return None
+    cpu_s = totals.cpu_s + (0 if workers else 2 * _HANDOVER_S * totals.batches)
+    loop_s = max(rest_s, totals.startup_s + totals.work_s / wanted, cpu_s / cpus)
+    condition = "If each worker reads only its own share of the stream" * evidence.is_stream
+    gain = evidence.gain_by_saving(totals.loop_s - loop_s)
+    return Remedy(finding, f"num_workers={wanted}", "argument", gain, True, condition)
+
+
+def _slow_batches_s(evidence: Evidence) -> list[float]:
+    """Those far slower than the usual one, if they are most of the recent work."""
+    recent = list(evidence.recorder.recent_work_s)
+    if len(recent) < 4:
+        return []
+    limit_s = 5 * statistics.median(recent) + 0.005
+    slow = [took_s for took_s in recent if took_s > limit_s]
+    return slow if sum(slow) > sum(recent) / 2 else []
+
+
+def has_stragglers(evidence: Evidence) -> bool:
+    return bool(_slow_batches_s(evidence))
+
+
+def describe_stragglers(evidence: Evidence) -> str:
+    if evidence.is_stream:
+        return "The stream gives its batches in bursts."
+    slowest = evidence.recorder.slowest
+    index = max(slowest, key=slowest.__getitem__, default=None)
+    if index is None or slowest[index] < statistics.median(_slow_batches_s(evidence)) / 2:
+        return "A few slow batches hold up the rest."
+    return (
+        f"A few slow samples hold up the rest: index {index} took {slowest[index] * 1e3:,.0f} ms."
+    )
+
+
+def deeper_prefetch(evidence: Evidence) -> Remedy | None:
+    """Others work on while one is slow. Unlike in_order=False, it keeps the order."""
+    loader, totals, slow = evidence.loader, evidence.totals, _slow_batches_s(evidence)
+    if not (slow and evidence.workers and loader.prefetch_factor):
+        return None
+    # Enough to hold what lies between two slow batches of one worker.
+    depth = min(2 * len(evidence.recorder.recent_work_s) // len(slow), _MOST_PREFETCHED)
+    ring_bytes = loader._session.keeper.ring_bytes() * depth // loader.prefetch_factor
+    gain = evidence.gain_by_saving(min(evidence.idle_s, totals.wait_s))
+    finding = describe_stragglers(evidence)
+    if depth > loader.prefetch_factor and ring_bytes <= _MOST_PREFETCHED_BYTES:
+        return Remedy(finding, f"prefetch_factor={depth}", "argument", gain, True)
+    if loader.in_order and evidence.workers > 1:
+        return Remedy(finding, "in_order=False", "argument", gain, True, "If the order may vary")
+    return None
+
+
+def fewer_library_threads(evidence: Evidence) -> Remedy | None:
+    totals = evidence.totals
+    # Their threads are our own, or zarr's.
+    if evidence.uses("h5py", "zarr") or readers_in(evidence.loader.dataset):
+        return None
+    if evidence.workers < evidence.cpus or totals.worker_library_cpu_s < totals.cpu_s / 4:
+        return None
+    share = totals.worker_library_cpu_s / totals.cpu_s
+    finding = (
+        f"Threads that libraries start inside the workers take {share:.0%} of the CPU time, "
+        "though there is a worker for each CPU."
+    )
+    line = " ".join(setting for name, setting in _THREAD_SETTINGS.items() if name in sys.modules)
+    return Remedy(
+        finding, line, "environment", evidence.gain_by_saving(share * totals.loop_s), True
+    )
+
+
+def fewer_torch_threads(evidence: Evidence) -> Remedy | None:
+    totals = evidence.totals
+    if evidence.recorder.lane != "process" or torch.get_num_threads() == 1:
+        return None
+    share = totals.loop_library_cpu_s / max(totals.cpu_s, 1e-9)
+    if share < 0.1 or totals.cpu_s < 0.75 * evidence.cpus * totals.loop_s:
+        return None
+    finding = f"The training step's extra threads take {share:.0%} of CPUs that the workers need."
+    condition = "If the model is small, or on a GPU"
+    return Remedy(finding, "torch.set_num_threads(1)", "top", 1 / (1 - share), True, condition)
+
+
+def rarer_collections(evidence: Evidence) -> Remedy | None:
+    totals = evidence.totals
+    paused_s = totals.loop_gc_s + totals.gc_s / max(1, evidence.workers)
+    finding = f"Python's garbage collector takes {paused_s / totals.loop_s:.0%} of the loop."
+    line = "import gc; gc.set_threshold(100_000)"
+    return Remedy(finding, line, "top", evidence.gain_by_saving(paused_s), True)

@@ -1,0 +1,32 @@
+"""The clocks behind `stats()`: one that stops for Python's collector, and the CPU's."""
+
+import gc
+import threading
+from time import process_time, thread_time
+
+from fastloader import _core
+
+clock_without_gc = _core.clock_without_gc
+collected_s = _core.collected_s
+
+
+def time_the_collector() -> None:
+    """From now on, in this process. It takes about 2 µs for each collection."""
+    if _core.time_collection not in gc.callbacks:
+        gc.callbacks.append(_core.time_collection)
+
+
+class CpuLaps:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._own_s, self._all_s = thread_time(), process_time()
+
+    def lap(self) -> tuple[float, float]:
+        """The CPU time since the last lap: of this thread, and of the process's other threads."""
+        own_s, all_s = thread_time(), process_time()
+        own_lap_s, all_lap_s = own_s - self._own_s, all_s - self._all_s
+        self._own_s, self._all_s = own_s, all_s
+        before, self._thread = self._thread, threading.get_ident()
+        if before != self._thread:  # The two readings are of different clocks.
+            return all_lap_s, 0.0
+        return own_lap_s, max(0.0, all_lap_s - own_lap_s)
