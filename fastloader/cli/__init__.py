@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "run an unchanged script with this loader in place of torch's, and print its stats",
     "inspect": "show how a file's arrays are stored, and how to load them well",
     "bench": "time your own data under torch's loader and this one",
+    "check": "test which fast paths work on this machine, and say why the others do not",
 }
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
@@ -28,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = _Parser(prog="fastloader", description="A faster torch DataLoader.")
-    parser.add_argument("--version", action="version", version=f"fastloader {_version()}")
+    parser.add_argument("--version", action="version", version=f"fastloader {version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -41,14 +42,14 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def _version() -> str:
+def version() -> str:
     try:
         return importlib.metadata.version("fastloader")
     except importlib.metadata.PackageNotFoundError:
         return "(not installed)"
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     # str() of a KeyError is the repr of its argument.
     text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
@@ -75,6 +76,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("FASTLOADER_TRACEBACK"):
             raise
-        print(f"fastloader {chosen}: error: {_one_line(error)}", file=sys.stderr)
+        print(f"fastloader {chosen}: error: {one_line(error)}", file=sys.stderr)
         return _FAILED
     return status

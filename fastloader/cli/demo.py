@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, Progress(1 + 4 * len(loaders)) as progress:
         progress.step(f"writing {args.samples:,} sprites")
         path = Path(folder, "sprites.h5")
-        _write_sprites(path, args.samples)
+        write_sprites(path, args.samples)
         for name, kind in loaders.items():
             times[name], digest = _measure(name, kind, Sprites(path, args.samples), args, progress)
             digests.add(digest)
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write_sprites(path: Path, count: int) -> None:
+def write_sprites(path: Path, count: int) -> None:
     rng = np.random.default_rng(0)
     with h5py.File(path, "w") as file:
         shape = (_SIDE, _SIDE, 1)

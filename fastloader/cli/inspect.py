@@ -4,65 +4,45 @@ import argparse
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
-from fastloader.cli.output import Progress, print_json
-from fastloader.datasets.array import check_joinable
+from fastloader.cli import inventory, loading_code
+from fastloader.cli.inventory import Entry, Loading, Shuffle
+from fastloader.cli.output import Progress, print_json, table
+from fastloader.datasets.file_dataset import FileDataset
 from fastloader.datasets.records import RecordDataset
-from fastloader.formats import detect
-from fastloader.formats.part import Part, native_order
-from fastloader.readers import plan_native
-from fastloader.sampling.chunking import chunk_row_bytes, need_in_order
-from fastloader.sampling.shuffle_cost import WASTEFUL, shuffle_cost
-from fastloader.storage.cache import default_bytes
+from fastloader.formats import detect, key_globs
+from fastloader.formats.raw import RawLayout
 from fastloader.storage.names import expand
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
-from fastloader.storage.stores import Store
 
-_STEPS_WITHOUT_PROGRESS = 100
-_LEAST_CHUNKS_TO_MIX = 4
+_OPENINGS_A_STEP = 100
 
 
-@dataclasses.dataclass
-class Shuffle:
-    """One batch of a true shuffle."""
+class _Findings(NamedTuple):
+    arrays: list[Entry]
+    folded: list[Entry]
+    main: Entry
+    code: str | None
 
-    batch_size: int
-    cache_bytes: int
-    chunks_touched: float
-    decoded_bytes: int
-    amplification: float
-    needs_sampler: bool
-    cache_bytes_wanted: int | None  # If the default is not the best choice.
-
-
-@dataclasses.dataclass
-class Entry:
-    key: str | None
-    format: str = ""
-    files: int = 0
-    shape: tuple[int, ...] = ()
-    dtype: str = ""
-    size_bytes: int | None = None
-    chunks: tuple[int, ...] | None = None
-    chunk_bytes: int | None = None
-    codecs: tuple[str, ...] = ()
-    native: bool = False
-    why_not_native: str | None = None
-    shuffle: Shuffle | None = None
-    code: str | None = None
-    error: str | None = None
+    @classmethod
+    def of(cls, entry: Entry) -> "_Findings":
+        return cls([entry], [entry], entry, entry.code)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a path, a URL, or a glob in quotes")
-    parser.add_argument("key", metavar="KEY", nargs="?", help="one array (default: all of them)")
+    parser.add_argument(
+        "key", metavar="KEY", nargs="?", help="one array, or a glob (default: all of them)"
+    )
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     parser.add_argument(
         "--cache", metavar="SIZE", help="the budget to assume, such as 4GiB or 25%%"
     )
+    parser.add_argument("--dtype", help="for a file of bare numbers: their type, such as uint16")
+    parser.add_argument("--shape", metavar="N,N", help="with --dtype: as in --shape=-1,28,28")
+    parser.add_argument("--offset", type=int, metavar="BYTES", help="with --dtype: a header to skip")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -70,169 +50,136 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--batch-size must be at least 1, but got {args.batch_size}.")
     if args.cache is not None:
         args.cache = parse_size(args.cache, "--cache", memory_share_bytes)
-    entries = _inspect(args)
+    if args.dtype is None and (args.shape or args.offset):
+        raise ValueError("--shape and --offset are for raw files, so give --dtype too.")
+    found = (_raw if args.dtype else _inspect)(args, Loading(args.batch_size, args.cache))
     if args.json:
-        print_json({"file": args.file, "arrays": list(map(dataclasses.asdict, entries))})
+        arrays, folded = ([*map(dataclasses.asdict, each)] for each in found[:2])
+        print_json({"file": args.file, "arrays": arrays, "folded": folded, "code": found.code})
         return 0
-    # A file's coordinates and labels are of less interest than its data.
-    largest = max(entries, key=lambda entry: (entry.code is not None, entry.size_bytes or 0))
-    for entry in entries:
-        print(entry.key or args.file, *(f"  {k:<9}{v}" for k, v in _facts(entry)), "", sep="\n")
-    if largest.code:
-        print(f"To load {largest.key!r}:" if len(entries) > 1 else "To load it:", end="\n\n")
-        print(largest.code)
+    if len(found.folded) > 1:
+        header = ["key", "shape", "size", "chunks", "codecs", "native"]
+        print(table(header, [*map(_row, found.folded)], len(header)), end="\n\n")
+    print(found.main.key or args.file, *(f"  {k:<9}{v}" for k, v in _facts(found.main)), sep="\n")
+    if found.code:
+        subject = repr(found.main.key) if len(found.folded) > 1 else "it"
+        print(f"\nTo load {subject}:\n\n{found.code}")
     return 0
 
 
-def _inspect(args: argparse.Namespace) -> list[Entry]:
-    files = expand(args.file)
+def _raw(args: argparse.Namespace, loading: Loading) -> _Findings:
+    if args.key is not None:
+        raise ValueError(f"--dtype is for raw files, which have no key, but got {args.key!r}.")
+    try:
+        shape = args.shape and tuple(int(extent) for extent in args.shape.split(","))
+        layout = RawLayout.of(args.dtype, shape, args.offset or 0)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"--dtype, --shape or --offset is wrong: {error}") from None
+    given = {"dtype": args.dtype, "shape": shape, "offset": args.offset}
+    options = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
+    parts = detect.open_raw_parts(args.file, layout, None)
+    array = inventory.describe_parts(None, parts, [None], loading)
+    array.entry.code = loading_code.Writer(args.file, args.batch_size, options).for_file([array])
+    return _Findings.of(array.entry)
+
+
+def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
+    files, writer = expand(args.file), loading_code.Writer(args.file, args.batch_size)
     try:
         keys = [args.key] if args.key is not None else detect.list_keys(*files[0])
     except OSError as not_arrays:
-        return [_records(args, not_arrays)]
+        return _Findings.of(_samples(args.file, loading, writer, not_arrays))
     if not keys:
         raise ValueError(f"{files[0][1]!r} holds no array.")
-    entries = []
     with ExitStack() as stack:
-        steps = len(keys) * len(files)
-        is_long = steps > _STEPS_WITHOUT_PROGRESS
-        progress = stack.enter_context(Progress(math.ceil(steps / 100))) if is_long else None
+        steps = math.ceil(len(keys) * len(files) / _OPENINGS_A_STEP)
+        progress = stack.enter_context(Progress(steps)) if steps > 1 else None
         opened = 0
 
-        def open_part(store: Store, name: str, key: str | None) -> Part:
+        def on_opening(name: str) -> None:
             nonlocal opened
-            if progress and opened % 100 == 0:
-                progress.step(f"reading the metadata of {key or name}")
+            if progress and opened % _OPENINGS_A_STEP == 0 and opened < steps * _OPENINGS_A_STEP:
+                progress.step(f"reading the metadata of {name}")
             opened += 1
-            return detect.open_file(store, name, key)
 
-        for key in keys:
-            try:
-                entries.append(_array([open_part(*file, key) for file in files], key, args))
-            except (OSError, ValueError, KeyError, ImportError) as error:
-                if len(keys) == 1:
-                    raise
-                entries.append(Entry(key, error=str(error)))
-    return entries
-
-
-def _array(parts: Sequence[Part], key: str | None, args: argparse.Namespace) -> Entry:
-    files, parts = len(parts), [part for part in parts if part.shape[:1] != (0,)] or parts[:1]
-    check_joinable(parts)
-    first = parts[0]
-    for part in parts:
-        part.check_limits()
-    shape = (sum(part.shape[0] for part in parts), *first.shape[1:]) if first.shape else ()
-    obstacle = next((part.obstacle for part in parts if part.obstacle), None)
-    entry = Entry(
-        key,
-        first.format,
-        files,
-        shape,
-        str(native_order(first.dtype)),
-        math.prod(shape) * first.dtype.itemsize,
-        first.chunks,
-        first.chunk_bytes if first.chunks or first.is_decoded else None,
-        first.codecs,
-        obstacle is None,
-        obstacle,
-    )
-    if not shape or not entry.size_bytes:
-        return entry
-    if decoded := [part for part in parts if part.is_cached]:
-        entry.shuffle = _shuffle(
-            sum(part.grid[0] for part in decoded),
-            max(map(chunk_row_bytes, decoded)),
-            entry.size_bytes // shape[0],
-            default_bytes(need_in_order(parts)),
-            args,
-        )
-    source = f"{args.file!r}, {key!r}" if key else repr(args.file)
-    source += ", decode=True" * any(part.is_packed for part in parts)
-    opening = f"array = fastloader.open({source}{_cache_argument(entry.shuffle)})"
-    entry.code = _code(f"{opening}\ndataset = fastloader.ArrayDataset(array)", entry.shuffle, args)
-    return entry
+        arrays = inventory.Inventory(files, loading, on_opening)
+        describe = arrays.describe if len(keys) == 1 else arrays.describe_or_blame
+        try:
+            folded = [*map(describe, keys if args.key else arrays.folded(keys))]
+        except ValueError as unjoinable:
+            if keys != [None] or len(files) == 1:
+                raise
+            return _Findings.of(_samples(args.file, loading, writer, unjoinable))
+        each = [*map(describe, keys)] if args.json else []
+    for array in (*each, *folded):
+        array.entry.code = writer.for_rows(array)
+    main, code = loading_code.main_array(folded).entry, writer.for_file(folded)
+    return _Findings([it.entry for it in each], [it.entry for it in folded], main, code)
 
 
-def _records(args: argparse.Namespace, not_arrays: OSError) -> Entry:
+def _samples(
+    file: str, loading: Loading, writer: loading_code.Writer, not_arrays: Exception
+) -> Entry:
+    """Records, or else a .npy file for each sample."""
     try:
-        dataset = RecordDataset(args.file)
+        records = RecordDataset(file)
     except (OSError, ValueError) as not_records:
-        is_mds = os.path.exists(os.path.join(os.path.expanduser(args.file), "index.json"))
-        raise (not_records if is_mds else not_arrays) from None
-    maker, plan = dataset._files.makers[:1], plan_native(dataset)
-    is_dict, sources = bool(maker) and maker[0].is_dict, dataset._files.sources
-    entry = Entry(None, sources[0].format, len(sources))
-    entry.shape = (len(dataset),)
-    entry.dtype = f"columns {', '.join(c.name for c in maker[0].columns)}" if is_dict else "bytes"
-    entry.native, entry.why_not_native = (False, plan) if isinstance(plan, str) else (True, None)
-    if chunking := dataset._chunking():
-        entry.chunk_bytes = chunking.chunk_bytes
-        sizes = chunking.chunk_bytes, chunking.sample_bytes, chunking.budget_bytes
-        entry.shuffle = _shuffle(len(chunking.starts) - 1, *sizes, args)
-    opening = f"dataset = fastloader.RecordDataset({args.file!r}{_cache_argument(entry.shuffle)})"
-    entry.code = _code(opening, entry.shuffle, args)
+        with suppress(OSError, ValueError):
+            entry = inventory.describe_sample_files(dataset := FileDataset(file))
+            can_stack = entry.native and isinstance(not_arrays, OSError)
+            entry.code = writer.for_samples(dataset, None, can_stack)
+            return entry
+        is_mds = os.path.exists(os.path.join(os.path.expanduser(file), "index.json"))
+        is_named_as_records = ".tar" in file or "record" in os.path.splitext(file)[1]
+        error = not_records if is_mds or is_named_as_records else not_arrays
+        if "pass dtype=" in str(error):
+            raise OSError(str(error).replace("pass dtype=", "give --dtype")) from None
+        raise error from None
+    entry = inventory.describe_records(records, loading)
+    entry.code = writer.for_samples(records, entry.shuffle)
     return entry
 
 
-def _shuffle(
-    chunks: int, chunk_bytes: int, sample_bytes: int, default_bytes: int, args: argparse.Namespace
-) -> Shuffle:
-    budget_bytes = default_bytes if args.cache is None else args.cache
-    cost = shuffle_cost(
-        chunks=chunks,
-        chunk_bytes=chunk_bytes,
-        budget_bytes=budget_bytes,
-        sample_bytes=sample_bytes,
-        batch_size=args.batch_size,
-    )
-    is_wasteful, wanted_bytes = cost.amplification >= WASTEFUL, args.cache
-    if is_wasteful and args.cache is None:  # More chunks at a time mix better.
-        wanted_bytes = max(_LEAST_CHUNKS_TO_MIX * chunk_bytes, min(chunks * chunk_bytes, 2 << 30))
-    return Shuffle(
-        args.batch_size,
-        budget_bytes,
-        round(cost.chunks, 1),
-        round(cost.decoded_bytes),
-        round(cost.amplification, 1),
-        is_wasteful,
-        wanted_bytes,
-    )
+def _shape_in_words(entry: Entry) -> str:
+    if entry.least_shape is None:
+        joined = f", joined from {entry.matches:,}" * key_globs.is_glob(entry.key)
+        return f"{entry.shape} {entry.dtype}{joined}"
+    pairs = zip(entry.least_shape, entry.shape, strict=True)
+    extents = (f"{least}..{most}" if least < most else str(most) for least, most in pairs)
+    return f"{entry.matches:,} of ({', '.join(extents)}) {entry.dtype}"
 
 
-def _cache_argument(shuffle: Shuffle | None) -> str:
-    if shuffle is None or shuffle.cache_bytes_wanted is None:
-        return ""
-    mebibytes = math.ceil(shuffle.cache_bytes_wanted / 2**20)
-    size = f"{mebibytes // 1024}GiB" if mebibytes % 1024 == 0 else f"{mebibytes}MiB"
-    return f", cache=fastloader.Cache({size!r})"
+def _native_in_words(entry: Entry) -> str:
+    return "yes" if entry.native else f"no: {entry.why_not_native}"
 
 
-def _code(opening: str, shuffle: Shuffle | None, args: argparse.Namespace) -> str:
-    lines, order = ["import fastloader", "", opening], "shuffle=True"
-    if shuffle and shuffle.needs_sampler:
-        lines += ["sampler = fastloader.ChunkShuffleSampler(dataset)  # set_epoch() each epoch."]
-        order = "sampler=sampler"
-    options = f"batch_size={args.batch_size}, {order}, num_workers='auto'"
-    return "\n".join([*lines, f"loader = fastloader.DataLoader(dataset, {options})"])
+def _row(entry: Entry) -> list[Any]:
+    if entry.error:
+        return [entry.key, "", "", "", "", f"error: {entry.error}"]
+    shape = _shape_in_words(entry)
+    shape = shape if len(shape) < 60 else f"{shape[:56]}..."  # A compound type can fill a screen.
+    sizes = format_size(entry.size_bytes or 0), entry.chunks or "-"
+    return [entry.key, shape, *sizes, ", ".join(entry.codecs) or "-", _native_in_words(entry)]
 
 
 def _facts(entry: Entry) -> list[tuple[str, Any]]:
     if entry.error:
         return [("error", entry.error)]
-    facts = [("format", entry.format + f", {entry.files:,} files joined" * (entry.files > 1))]
+    facts = [("format", entry.format + f", {entry.files:,} files" * (entry.files > 1))]
     if entry.size_bytes is None:
-        facts += [("records", f"{entry.shape[0]:,}, {entry.dtype}")]
+        facts += [("samples", f"{entry.shape[0]:,}, {entry.dtype}")]
     else:
         chunks = "stored in one piece"
         if entry.chunks and entry.chunk_bytes:
             chunks = f"{entry.chunks}, {format_size(entry.chunk_bytes)} each"
+        elif "CSR" in entry.format:
+            chunks = "sparse: the size above is that of its dense rows"
         facts += [
-            ("shape", f"{entry.shape} {entry.dtype}, {format_size(entry.size_bytes)}"),
+            ("shape", f"{_shape_in_words(entry)}, {format_size(entry.size_bytes)}"),
             ("chunks", chunks),
             ("codecs", ", ".join(entry.codecs) or "none"),
         ]
-    facts += [("native", "yes" if entry.native else f"no: {entry.why_not_native}")]
+    facts += [("native", _native_in_words(entry))]
     return [*facts, ("shuffled", _cost_in_words(entry.shuffle))] if entry.code else facts
 
 

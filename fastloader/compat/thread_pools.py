@@ -22,7 +22,7 @@ _PARTS: dict[str, Callable[[], object]] = {
 
 
 @self_check("Python", "a thread pool that a forked worker inherits will hang, as in torch")
-def _obstacle() -> None:
+def obstacle() -> None:
     members = vars(sys.modules[_MODULE].ThreadPoolExecutor(1))
     require(**{name: members.get(name) for name in (*_PARTS, "_shutdown")})
 
@@ -30,12 +30,12 @@ def _obstacle() -> None:
 def warn_if_unknown() -> None:
     """Before the fork, so that not every worker does."""
     if _MODULE in sys.modules:
-        _obstacle()
+        obstacle()
 
 
 def revive_after_fork() -> None:
     """In a forked worker: have each inherited executor start over when it is first given work."""
-    if _MODULE not in sys.modules or _obstacle():
+    if _MODULE not in sys.modules or obstacle():
         return
     executor = sys.modules[_MODULE].ThreadPoolExecutor
     submit = executor.submit

@@ -100,17 +100,22 @@ def load_libraries() -> bool:
     return any(place and _core.load_libdeflate(os.fsencode(place)) for place in places)
 
 
+def missing_library(codec: Codec) -> str | None:
+    """In words, what the extension needs to decode it at full speed, and has not found."""
+    library, has_libdeflate = TABLE[codec].library, load_libraries()
+    is_complete = _core.codec_is_available(codec) and (has_libdeflate or library != _DEFLATE)
+    return None if is_complete else library
+
+
 @functools.cache
 def _is_native(codec: Codec) -> bool:
-    known, has_libdeflate = TABLE[codec], load_libraries()
-    is_native = _core.codec_is_available(codec)
-    if known.library and not (is_native and (has_libdeflate or known.library != _DEFLATE)):
+    if library := missing_library(codec):
         warnings.warn(
-            f"Reading {known.name} data is slower than it should be here: fastloader needs "
-            f"{known.library}.",
+            f"Reading {TABLE[codec].name} data is slower than it should be here: fastloader needs "
+            f"{library}.",
             stacklevel=users_stack_level(),
         )
-    return is_native
+    return _core.codec_is_available(codec)
 
 
 def first_missing(codecs: Iterable[Codec]) -> str | None:

@@ -172,10 +172,6 @@ def _open_object(
     )
 
 
-def _open_as_list(store: Store, name: str, key: str | None) -> list[Part]:
-    return [open_file(store, name, key)]
-
-
 def _array_or_matrix(opener: Callable[[str | None], list[Part]], key: str | None) -> list[Part]:
     try:
         return opener(key)
@@ -186,7 +182,11 @@ def _array_or_matrix(opener: Callable[[str | None], list[Part]], key: str | None
         raise
 
 
-def _keys_in_file(store: Store, name: str, key: str | None) -> Sequence[str | None]:
+def open_array_or_matrix(store: Store, name: str, key: str | None) -> Part:
+    return _array_or_matrix(lambda each: [open_file(store, name, each)], key)[0]
+
+
+def keys_in_file(store: Store, name: str, key: str | None) -> Sequence[str | None]:
     if key is None or not key_globs.is_glob(key):
         return [key]
     if _identify(store, name, None)[0] != "hdf5":
@@ -222,9 +222,8 @@ def open_parts(source: Any, key: str | None, cache: Cache | None) -> list[Part]:
     for item in sources:
         if is_location(item):
             for store, name in expand(item, cache, local):
-                opener = functools.partial(_open_as_list, store, name)
-                for each in _keys_in_file(store, name, key):
-                    parts += _array_or_matrix(opener, each)
+                keys = keys_in_file(store, name, key)
+                parts += [open_array_or_matrix(store, name, each) for each in keys]
         else:
             opener = functools.partial(_open_object, item, cache=cache, local=local)
             for each in _keys_in_object(item, key):

@@ -10,7 +10,7 @@ import numpy as np
 from fastloader import _core
 from fastloader.formats.part import Box, Part, Slabs, native_order
 
-_MEMBERS = ("data", "indices", "indptr")
+MEMBERS = ("data", "indices", "indptr")
 MAX_ROW_BYTES = 1 << 30
 
 
@@ -22,7 +22,7 @@ def _encoding(attributes: dict[str, Any]) -> str:
 def open_matrix(open_member: Callable[[str], Part]) -> Part | None:
     """None if the group is no sparse matrix."""
     try:
-        members = [open_member(name) for name in _MEMBERS]
+        members = [open_member(name) for name in MEMBERS]
     except (KeyError, ValueError):
         return None
     is_sparse = _encoding(members[0].group_attributes()) in ("csr", "csc")

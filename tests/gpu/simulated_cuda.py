@@ -333,6 +333,7 @@ class SimulatedGpu:
                 "is_current_stream_capturing": lambda: self._check() or self.thread.is_capturing,
                 "current_device": lambda: self.thread.device,
                 "set_device": self.set_device,
+                "get_device_name": lambda: "a simulated GPU",
                 "current_stream": self.current_stream,
                 "Stream": lambda index: Stream(self, index),
                 "stream": self.use_stream,

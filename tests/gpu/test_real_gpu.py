@@ -5,6 +5,7 @@ import torch
 from loader_kit import Calls
 
 import fastloader
+from fastloader.cli.probes import try_out
 from fastloader.compat.torch_internals import stall_stream
 
 pytestmark = pytest.mark.cuda
@@ -105,3 +106,8 @@ def test_a_graph_can_be_captured_while_a_pass_is_under_way():
             total += 1
         graph.replay()
         assert len(list(iterator)) == LENGTH - 1 and total.item() == 1
+
+
+def test_the_check_command_finds_that_the_gpu_works(tmp_path):
+    finding = try_out("gpu", tmp_path)
+    assert finding.result == "works", finding
