@@ -6,6 +6,7 @@ FASTLOADER_CXXFLAGS are passed to the compiler last.
 FASTLOADER_WINDOWS_LIBRARIES, a folder of import libraries, is how .ci/wheel builds for Windows.
 """
 
+import copy
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +78,8 @@ class ParallelBuild(build_ext):
                 return sum(threads.map(compile_one, sources[1:]), first)
 
         self.compiler.compile = compile_in_parallel
-        ext.sources.append(str(NANOBIND / "src/nb_combined.cpp"))
+        ext = copy.copy(ext)  # Some versions of setuptools refuse an absolute path in the original.
+        ext.sources = [*ext.sources, str(NANOBIND / "src/nb_combined.cpp")]
         super().build_extension(ext)
 
 

@@ -38,8 +38,8 @@ def ordinary_program(name, workers, remedy, clock):
     setting = Advised(**vars(setting_of("fastloader", WholeEpochs(clock), "epoch", workers)))
     setting.remedy = remedy
     setting.options |= take_up_front(remedy)
-    if remedy and remedy.place == "shell":  # The one such program, as `inspect` prints it.
-        return setting.train(setting.DataLoader(declared_tokens(setting), 16, shuffle=True))
+    if remedy and remedy.place == "shell":
+        return setting.train(setting.DataLoader(DECLARED[name](setting), 16, shuffle=True))
     return PROGRAMS[name].run(setting)
 
 
@@ -49,6 +49,14 @@ def declared_tokens(setting):
     return fastloader.ArrayDataset(*halves, window=1024, stride=1024, transform=convert)
 
 
+def declared_weather(setting):
+    t2m, wind = (fastloader.open(data.weather_store(setting, 193), key) for key in ("t2m", "wind"))
+    return fastloader.ArrayDataset(fastloader.stack([t2m, wind], axis=1).view[:-1], t2m.view[1:])
+
+
+DECLARED = {"Windows of a raw token file": declared_tokens, "xarray over Zarr": declared_weather}
+
+
 def scientific_program(job, cache_bytes, remedy, clock):
     os.environ["FASTLOADER_CACHE"] = str(cache_bytes)
     arguments = take_up_front(remedy)
@@ -56,7 +64,9 @@ def scientific_program(job, cache_bytes, remedy, clock):
     loader = science.loader_of(job, science.DECLARED if is_declared else science.UNCHANGED)
     for name, value in arguments.items():
         setattr(loader, name, value)
-    clock.measure(partial(drain, loader), samples=job.samples, warmup=science.warm_epochs(job, loader))
+    clock.measure(
+        partial(drain, loader), samples=job.samples, warmup=science.warm_epochs(job, loader)
+    )
     return loader
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fastloader.loader import DataLoader
 
 _SEARCHED_OBJECTS, _SEARCHED_ITEMS = 500, 16
+_SATURATED = 0.75
 
 
 class Evidence:
@@ -45,6 +46,16 @@ class Evidence:
         totals = self.totals
         busy_s = max(totals.work_s / max(1, self.workers), totals.cpu_s / self.cpus)
         return max(0.0, totals.loop_s - busy_s)
+
+    @property
+    def saturates_cpus(self) -> bool:
+        return self.totals.cpu_s >= _SATURATED * self.cpus * self.totals.loop_s
+
+    @cached_property
+    def recent_work_s(self) -> list[float]:
+        """For each of the last batches that the totals cover."""
+        count = self.totals.batches - self.totals.opening_batches
+        return list(self.recorder.recent_work_s)[-count:] if count > 0 else []
 
     def uses(self, *shortcuts: str) -> bool:
         return any(self.recorder.shortcuts.get(name, "").startswith(USED) for name in shortcuts)

@@ -110,8 +110,7 @@ def declaration(evidence: Evidence) -> Remedy | None:
     finding = "The dataset reads arrays in Python, which an ArrayDataset does in C++."
     condition = "If it only slices, scales and casts them"
     line = shlex.join(["fastloader", "inspect", *map(os.fspath, arguments)])
-    totals = evidence.totals
-    gain = evidence.gain_by_saving_work(totals.work_s)
+    gain = evidence.gain_by_saving(evidence.totals.waited_s)
     return Remedy(finding, line, "shell", gain, True, condition)
 
 

@@ -57,7 +57,7 @@ def more_workers(evidence: Evidence) -> Remedy | None:
         wanted = min(cpus, math.ceil(totals.work_s / rest_s))
         finding = f"The program keeps {totals.cpu_s / totals.loop_s:.1f} of {cpus} CPUs busy."
     wanted = min(wanted, totals.batches // totals.passes)
-    if wanted <= workers or (not is_waiting and has_stragglers(evidence)):
+    if wanted <= workers or ((evidence.is_stream or not is_waiting) and has_stragglers(evidence)):
         return None
     cpu_s = totals.cpu_s + (0 if workers else 2 * _HANDOVER_S * totals.batches)
     loop_s = max(rest_s, totals.startup_s + totals.work_s / wanted, cpu_s / cpus)
@@ -68,7 +68,7 @@ def more_workers(evidence: Evidence) -> Remedy | None:
 
 def _slow_batches_s(evidence: Evidence) -> list[float]:
     """Those far slower than the usual one, if they are most of the recent work."""
-    recent = list(evidence.recorder.recent_work_s)
+    recent = evidence.recent_work_s
     if len(recent) < 4:
         return []
     limit_s = 5 * statistics.median(recent) + 0.005
@@ -98,7 +98,7 @@ def deeper_prefetch(evidence: Evidence) -> Remedy | None:
     if not (slow and evidence.workers and loader.prefetch_factor):
         return None
     # Enough to hold what lies between two slow batches of one worker.
-    depth = min(2 * len(evidence.recorder.recent_work_s) // len(slow), _MOST_PREFETCHED)
+    depth = min(2 * len(evidence.recent_work_s) // len(slow), _MOST_PREFETCHED)
     ring_bytes = loader._session.keeper.ring_bytes() * depth // loader.prefetch_factor
     gain = evidence.gain_by_saving(min(evidence.idle_s, totals.wait_s))
     finding = describe_stragglers(evidence)
@@ -114,7 +114,9 @@ def fewer_library_threads(evidence: Evidence) -> Remedy | None:
     # Their threads are our own, or zarr's.
     if evidence.uses("h5py", "zarr") or readers_in(evidence.loader.dataset):
         return None
-    if evidence.workers < evidence.cpus or totals.worker_library_cpu_s < totals.cpu_s / 4:
+    if evidence.workers < evidence.cpus or not evidence.saturates_cpus:
+        return None
+    if totals.worker_library_cpu_s < totals.cpu_s / 4:
         return None
     share = totals.worker_library_cpu_s / totals.cpu_s
     finding = (
@@ -132,7 +134,7 @@ def fewer_torch_threads(evidence: Evidence) -> Remedy | None:
     if evidence.recorder.lane != "process" or torch.get_num_threads() == 1:
         return None
     share = totals.loop_library_cpu_s / max(totals.cpu_s, 1e-9)
-    if share < 0.1 or totals.cpu_s < 0.75 * evidence.cpus * totals.loop_s:
+    if share < 0.1 or not evidence.saturates_cpus:
         return None
     finding = f"The training step's extra threads take {share:.0%} of CPUs that the workers need."
     condition = "If the model is small, or on a GPU"

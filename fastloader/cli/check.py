@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in args.names if name not in probes.PROBES]:
-        raise ValueError(f"There is no check {unknown[0]!r}. There are: {', '.join(probes.PROBES)}.")
+        raise ValueError(
+            f"There is no check {unknown[0]!r}. There are: {', '.join(probes.PROBES)}."
+        )
     if not 0 < args.timeout < 1e6:
         raise ValueError(f"--timeout must be a positive number of seconds, but is {args.timeout}.")
     names = [*dict.fromkeys(args.names or probes.PROBES)]
@@ -86,7 +88,9 @@ def _in_a_child(
                     status = child.wait()
                     log.seek(0)
                     said = log.read().decode(errors="replace").strip().splitlines()[-1:]
-                    yield Finding(name, FAILED, ": ".join([f"it ended with status {status}", *said]))
+                    yield Finding(
+                        name, FAILED, ": ".join([f"it ended with status {status}", *said])
+                    )
                     return
                 yield Finding(*json.loads(line))
             with suppress(subprocess.TimeoutExpired):
@@ -105,7 +109,9 @@ def _relay(output: IO[str], lines: "queue.SimpleQueue[str]") -> None:
 
 def _machine() -> str:
     memory = format_size(resources.memory_limit_bytes())
-    hardware = f"{resources.usual_cpus()} CPUs ({torch.backends.cpu.get_cpu_capability()}), {memory}"
+    hardware = (
+        f"{resources.usual_cpus()} CPUs ({torch.backends.cpu.get_cpu_capability()}), {memory}"
+    )
     return f"{platform.platform()}, {hardware}, Python {platform.python_version()}"
 
 

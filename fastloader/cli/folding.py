@@ -2,7 +2,7 @@
 
 import fnmatch
 import glob
-import os
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ def _families(below: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
         # Arrays with unrelated names are variables. Ids have digits.
         if contents == {""} and not all(re.search(r"\d.*\d.*\d.*\d.*\d", name) for name in names):
             continue
-        if found := _glob_for(names, [glob.escape(os.path.commonprefix(names)) + "*"], below):
+        if found := _glob_for(names, [glob.escape(shared_start(names)) + "*"], below):
             yield found, names
 
 
@@ -60,3 +60,8 @@ def _glob_for(names: list[str], patterns: list[str], below: dict[str, list[str]]
     ]
     is_exact = (p for p in patterns if not any(fnmatch.fnmatchcase(name, p) for name in others))
     return next(is_exact, None)
+
+
+def shared_start(names: Sequence[str]) -> str:
+    columns = itertools.takewhile(lambda column: len({*column}) == 1, zip(*names, strict=False))
+    return "".join(column[0] for column in columns)

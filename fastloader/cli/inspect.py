@@ -42,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", help="for a file of bare numbers: their type, such as uint16")
     parser.add_argument("--shape", metavar="N,N", help="with --dtype: as in --shape=-1,28,28")
-    parser.add_argument("--offset", type=int, metavar="BYTES", help="with --dtype: a header to skip")
+    parser.add_argument(
+        "--offset", type=int, metavar="BYTES", help="with --dtype: a header to skip"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,6 +1,5 @@
 """The program that `fastloader inspect` prints. It must run as it is."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from fastloader.cli import folding
 from fastloader.cli.inventory import Described, Shuffle
 from fastloader.formats import key_globs
 from fastloader.formats.part import Shape
@@ -73,7 +73,7 @@ class Writer:
         return self._program(lines, entry.shuffle, _AS_LISTS * (not columns and not _stacks(array)))
 
     def for_file(self, arrays: Sequence[Described]) -> str | None:
-        """A sample has the main array and those that go with it, in the layout that they suggest."""
+        """A sample has the main array and those that go with it, laid out as they suggest."""
         main = main_array(arrays)
         if not has_samples(main):
             return None
@@ -123,9 +123,13 @@ class Writer:
 
     def _for_groups(self, main: Described, others: list[Described]) -> str | None:
         lengths = _extents(main, slice(1))
-        in_step = [a for a in others if not a.entry.least_shape and _extents(a, slice(1)) == lengths]
+        in_step = [
+            a for a in others if not a.entry.least_shape and _extents(a, slice(1)) == lengths
+        ]
         volume = _extents(main, slice(-3, None))
-        has_mask = len(volume[0]) == 3 and any(_extents(a, slice(-3, None)) == volume for a in others)
+        has_mask = len(volume[0]) == 3 and any(
+            _extents(a, slice(-3, None)) == volume for a in others
+        )
         is_episodic = len({*lengths}) > 1 or (in_step and not has_mask)
         if not main.entry.least_shape and (is_episodic or main.entry.files > 1):
             fields = [main, *in_step][:_MOST_FIELDS]
@@ -157,7 +161,7 @@ class Writer:
 
     def _listing(self, array: Described, names: list[str]) -> str:
         """An expression that gives the names."""
-        prefix = os.path.commonprefix(names).rstrip("0123456789")
+        prefix = folding.shared_start(names).rstrip("0123456789")
         if digits := re.fullmatch(r"\d+", names[0].removeprefix(prefix)):
             first, width = int(digits[0]), len(digits[0])
             numbers = range(first, first + len(names))
@@ -191,7 +195,9 @@ class Writer:
         lines += ["", *[f"cache = fastloader.Cache({size!r})"] * bool(size), *body]
         order = "shuffle=True"
         if shuffle and shuffle.needs_sampler:
-            lines += ["sampler = fastloader.ChunkShuffleSampler(dataset)  # set_epoch() each epoch."]
+            lines += [
+                "sampler = fastloader.ChunkShuffleSampler(dataset)  # set_epoch() each epoch."
+            ]
             order = "sampler=sampler"
         options = [f"batch_size={self._batch_size}", order, "num_workers='auto'", collate]
         loader = f"loader = fastloader.DataLoader(dataset, {', '.join(filter(None, options))})"

@@ -43,7 +43,7 @@ def test_what_gives_way_is_named_with_its_cause(tmp_path):
 import concurrent.futures.thread as threads, sys
 sys.modules["deflate"] = None
 construct = threads.ThreadPoolExecutor.__init__
-threads.ThreadPoolExecutor.__init__ = lambda pool, *a: construct(pool, *a) or delattr(pool, "_threads")
+threads.ThreadPoolExecutor.__init__ = lambda it, *a: construct(it, *a) or delattr(it, "_threads")
 import fastloader.system
 fastloader.system.DEFLATE_LIBRARIES = ()
 """

@@ -43,7 +43,7 @@ def compared(dataset: Any, reference: Any = None, **options: Any) -> Stats:
         torch.manual_seed(0)
         return [*loader, *loader]
 
-    with DataLoader(dataset, **options) as loader:
+    with DataLoader[Any](dataset, **options) as loader:
         ours, stats = epochs(loader), loader.stats()
     stock = torch.utils.data.DataLoader(dataset if reference is None else reference, **options)
     require_same(ours, epochs(stock))

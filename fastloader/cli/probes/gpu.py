@@ -47,10 +47,10 @@ def pinned_ring(_: Path) -> str:
         raise Absent(cause)
     options: dict[str, Any] = {"batch_size": _BATCH_SIZE, "num_workers": 2, "pin_memory": True}
     wanted = list(torch.utils.data.DataLoader(_Numbered(), _BATCH_SIZE))
-    with DataLoader(_Numbered(), device="cuda", **options) as loader:
+    with DataLoader[Any](_Numbered(), device="cuda", **options) as loader:
         require_same(_copied_late(loader), wanted)
     stock = torch.utils.data.DataLoader(_Numbered(), persistent_workers=True, **options)
-    with DataLoader(_Numbered(), **options) as loader:
+    with DataLoader[Any](_Numbered(), **options) as loader:
         require_same(_copied_late(loader), wanted)
         _epoch_s(stock)
         rounds = [(_epoch_s(stock), _epoch_s(loader)) for _ in range(_ROUNDS)]
