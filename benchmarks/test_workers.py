@@ -81,7 +81,7 @@ def cost_of_stats(clock, _):
             self._recorder.add_work(timing, indices, False)
             self._recorder.add_overheads(timing)
             self._recorder.totals.unpack_s += self._recorder.clock() - self._recorder.clock()
-            self._worker_cpu.lap()
+            self._worker_cpu.lap_if_due()
 
     per_batch_s = min(timeit.repeat(Bare().__next__, number=10_000)) / 10_000
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -81,6 +82,17 @@ def _types_in(module: str, *names: str) -> tuple[type, ...]:
     return tuple(kind for kind in found if isinstance(kind, type))
 
 
+def _source_of(labelled: Any) -> str | None:
+    """xarray remembers only the first of the files that it joined, which takes dask."""
+    source: str | None = labelled.encoding.get("source")
+    if not (source and source.endswith(".nc") and "dask" in sys.modules):
+        return source
+    folder, name = os.path.split(source)
+    siblings = os.path.join(folder, re.sub(r"\d+", "*", name))
+    arrays = getattr(labelled, "data_vars", {"": labelled}).values()
+    return siblings if any(array.chunks for array in arrays) else source
+
+
 def _array_files(evidence: Evidence) -> Iterator[Any]:
     """The arguments by which `fastloader inspect` can find the arrays that the dataset reads."""
     for found in evidence.held(np.memmap):
@@ -94,7 +106,7 @@ def _array_files(evidence: Evidence) -> Iterator[Any]:
     for found in evidence.held(_types_in("zarr.storage", "LocalStore", "DirectoryStore")):
         yield [getattr(found.value, "root", None) or found.value.path]
     for found in evidence.held(_types_in("xarray", "Dataset", "DataArray")):
-        yield [found.value.encoding.get("source")]
+        yield [_source_of(found.value)]
     for _, value in attributes_of(evidence.loader.dataset):
         if isinstance(value, str | PurePath) and str(value).endswith(_ARRAY_SUFFIXES):
             yield [value]

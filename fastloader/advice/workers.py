@@ -60,7 +60,10 @@ def more_workers(evidence: Evidence) -> Remedy | None:
     if wanted <= workers or ((evidence.is_stream or not is_waiting) and has_stragglers(evidence)):
         return None
     cpu_s = totals.cpu_s + (0 if workers else 2 * _HANDOVER_S * totals.batches)
-    loop_s = max(rest_s, totals.startup_s + totals.work_s / wanted, cpu_s / cpus)
+    working_s = max(totals.work_s / wanted, *evidence.recent_work_s, 0.0)
+    loop_s = max(rest_s, totals.startup_s + working_s, cpu_s / cpus)
+    if has_stragglers(evidence):
+        finding = f"{describe_stragglers(evidence)} {finding}"
     condition = "If each worker reads only its own share of the stream" * evidence.is_stream
     gain = evidence.gain_by_saving(totals.loop_s - loop_s)
     return Remedy(finding, f"num_workers={wanted}", "argument", gain, True, condition)

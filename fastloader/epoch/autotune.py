@@ -53,10 +53,13 @@ class Tuner:
         self._trial: tuple[int, float] | None = None  # The count before it, and that count's rate.
         self._window: _Window | None = None
         self._paused_at: float | None = None
+        self._has_judged_pass = False
 
     def pause(self) -> None:
         """Between passes. A window may span several, since an epoch can be shorter than one."""
         self._paused_at = perf_counter()
+        if self._has_judged_pass:  # The next is long enough too, so skip its slow start.
+            self._window, self._has_judged_pass = None, False
 
     def observe(self, pool: Pool, active: int, wait_s: float, work_s: float) -> None:
         now, window = perf_counter(), self._window
@@ -80,11 +83,13 @@ class Tuner:
                 self._window = _Window(now, pool.cpu_s(), 0) if self.workers == active else None
 
     def _judge(self, pool: Pool, window: _Window, length_s: float) -> None:
-        rate = window.batches / length_s
+        rate, self._has_judged_pass = window.batches / length_s, True
         if self._trial:
             (before, before_rate), self._trial = self._trial, None
             grew = self.workers > before
-            if rate < before_rate * (_WORTH_GROWING if grew else _HARMLESS_SHRINKING):
+            is_slower = rate < before_rate * (_WORTH_GROWING if grew else _HARMLESS_SHRINKING)
+            # If the loop does not wait, its rate is the training step's doing.
+            if is_slower and (grew or window.wait_s > _WAITING * length_s):
                 self._floor, self._ceiling = (
                     (self._floor, before) if grew else (before, self._ceiling)
                 )

@@ -20,9 +20,9 @@ from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, Likeness, PassPlan, derive_seed
 from fastloader.readers import Form, ImagePlanner, NativePlan, Varying, plan_native, readers_in
-from fastloader.transport.stacking import TORCH_DTYPES
+from fastloader.transport.stacking import TORCH_DTYPES, tensor_on
 from fastloader.transport.structure import to_numpy
-from fastloader.transport.unpack import Slots, copied_tensor, tensor_on
+from fastloader.transport.unpack import Slots, copied_tensor
 
 _PLACES = Form(np.dtype(np.int64), (3,))  # A VaryingValue of csrc/pool/batch_source.h.
 _DRAWN_SO_FAR = struct.Struct("=3Q")  # Of csrc/pool/native_worker.h.

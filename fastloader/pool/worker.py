@@ -198,7 +198,7 @@ class _WorkerPass:
             make_batch = job.shortcuts.batch_maker(job, tell, stacker.empty)
             job = dataclasses.replace(job, make_batch=make_batch)
         if may_compact:
-            job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules))
+            job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules, stacker))
         return job
 
     def rewind(self, plan: PassPlan, is_first: bool = False) -> None:
@@ -253,7 +253,7 @@ class _WorkerPass:
         batch = fetcher.fetch(indices, timing)
         started = clock_without_gc()
         if type(batch) is Compact:
-            body, slots = batch.body, list[_core.Lease]()
+            body, slots = batch.body, batch.slots
         else:
             self._take(batch)
             del batch  # finish() asks whether anything else still holds its tensors.
@@ -265,7 +265,7 @@ class _WorkerPass:
         timing.pack_s = clock_without_gc() - started
         if not self._is_thread:  # A thread shares the loop's collector and its CPU clock.
             timing.gc_s = collected_s() - collected_before_s
-            timing.cpu_s, timing.library_cpu_s = self._cpu.lap()
+            timing.cpu_s, timing.library_cpu_s = self._cpu.lap_if_due()
         return body, slots
 
     def _take(self, batch: Any) -> None:

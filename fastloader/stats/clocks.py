@@ -2,12 +2,14 @@
 
 import gc
 import threading
-from time import process_time, thread_time
+from time import perf_counter, process_time, thread_time
 
 from fastloader import _core
 
 clock_without_gc = _core.clock_without_gc
 collected_s = _core.collected_s
+
+_LONGEST_LAP_S = 0.005
 
 
 def time_the_collector() -> None:
@@ -20,6 +22,14 @@ class CpuLaps:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._own_s, self._all_s = thread_time(), process_time()
+        self._began_at = self._due_at = perf_counter()
+
+    def lap_if_due(self) -> tuple[float, float]:
+        """A lap takes system calls, so quick batches share one. It trails by an eighth at most."""
+        if (now := perf_counter()) < self._due_at:
+            return 0.0, 0.0
+        self._due_at = now + min(_LONGEST_LAP_S, (now - self._began_at) / 8)
+        return self.lap()
 
     def lap(self) -> tuple[float, float]:
         """The CPU time since the last lap: of this thread, and of the process's other threads."""

@@ -13,6 +13,7 @@ _INSTRUCTIONS: dict[Place, str] = {
     "environment": "run with `{}` in the environment",
     "shell": "replace it, starting from the code that `{}` prints",
 }
+_VACUOUS_BOUND = 100  # It says only that the loop does little but wait.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,5 +32,7 @@ class Remedy:
         text = f"{self.finding} {instruction[0].upper()}{instruction[1:]}"
         if self.gain is None:
             return f"{text}."
+        if self.is_bound and self.gain >= _VACUOUS_BOUND:
+            return f"{text}: it can remove most of the wait."
         times = f"{self.gain:.1f}" if self.gain < 10 else f"{self.gain:,.0f}"
         return f"{text}: {'up to' if self.is_bound else 'about'} {times}x as fast."

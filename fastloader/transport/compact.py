@@ -1,7 +1,8 @@
-"""default_collate and packing in one step, for batches whose leaves are all small.
+"""default_collate and packing in one step, for batches that are only tensors, arrays and numbers.
 
-There the interpreter's work on each leaf costs more than its bytes do. So both sides work out once
-what to do for a structure, and a message is the structure's description and the leaves' bytes.
+The interpreter's work on each leaf often costs more than its bytes do. So both sides work out once
+what to do for a structure. A message is the structure's description and the small leaves' bytes,
+with a slot for each large leaf.
 Any other batch, and any that fails here, takes the general way and gets torch's result or error.
 
 A description is a dict or list of descriptions, or for a leaf `(torch's dtype, shape)`.
@@ -12,19 +13,26 @@ import marshal
 import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fastloader import _core
 from fastloader.compat import torch_internals
-from fastloader.transport.stacking import TORCH_DTYPES, are_alike_arrays, is_plain
+from fastloader.transport.stacking import (
+    MAX_SLOTS,
+    TORCH_DTYPES,
+    Stacker,
+    are_alike_arrays,
+    copy_rows,
+    is_plain,
+    tensor_on,
+)
 
 MARK = b"\0"  # No pickle starts with it.
 _ALIGNMENT = 16  # The widest element.
 _REMEMBERED = 64
-_EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)  # Not in older torch.
 _NUMBERS: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64} | {
     np.dtype(name).type: getattr(torch, name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
@@ -38,17 +46,20 @@ class _Unusual(Exception):
 class Compact:
     """A collated batch as its message."""
 
-    __slots__ = ("body",)
+    __slots__ = ("body", "slots")
 
-    def __init__(self, body: bytes) -> None:
-        self.body = body
+    def __init__(self, body: bytes, slots: list[_core.Lease]) -> None:
+        self.body, self.slots = body, slots
 
 
 class Compactor:
     """Stands in for one worker's default_collate, while its registry holds just `rules`."""
 
-    def __init__(self, general: Callable[[Any], Any], rules: dict[Any, Any]) -> None:
+    def __init__(
+        self, general: Callable[[Any], Any], rules: dict[Any, Any], stacker: Stacker
+    ) -> None:
         self._general = general
+        self._stacker = stacker
         self._rules = rules
         self._scratch = functools.lru_cache(_REMEMBERED)(_scratch_for)
 
@@ -57,17 +68,20 @@ class Compactor:
             if type(samples) is list and torch_internals.collate_registry == self._rules:
                 return self._compact(samples)
         except Exception:
-            pass
+            self._stacker.slots.clear()
         return self._general(samples)
 
     def _compact(self, samples: list[Any]) -> Compact:
         columns: list[Sequence[Any]] = []
         description = marshal.dumps(_describe(samples, columns), 2)
         head, scratch, targets = self._scratch(description)
+        large = []
         for column, target in zip(columns, targets, strict=True):
             kind = type(column[0])
-            if kind is torch.Tensor:
-                if _EXCHANGE_API and _core.stack(column, target, _EXCHANGE_API):
+            if target is None:
+                large.append(column)
+            elif kind is torch.Tensor:
+                if copy_rows(column, target):
                     continue
                 if torch.stack(column, out=target) is not target:  # type: ignore[arg-type]
                     raise _Unusual
@@ -77,7 +91,9 @@ class Compactor:
                 target.numpy()[:] = column
             else:
                 raise _Unusual
-        return Compact(head + scratch)
+        if len(large) > MAX_SLOTS:
+            raise _Unusual
+        return Compact(head + scratch, [*map(self._stacker.stack_into_slot, large)])
 
 
 def _describe(column: Sequence[Any], columns: list[Sequence[Any]]) -> Any:
@@ -96,7 +112,8 @@ def _describe(column: Sequence[Any], columns: list[Sequence[Any]]) -> Any:
         dtype, shape = TORCH_DTYPES[first.dtype], first.shape
     else:
         dtype, shape = _NUMBERS[kind], ()
-    if not 0 < math.prod(shape) * dtype.itemsize * len(column) < _core.SMALL_LEAF_BYTES:
+    size_bytes = math.prod(shape) * dtype.itemsize * len(column)
+    if not size_bytes or (kind in _NUMBERS and size_bytes >= _core.SMALL_LEAF_BYTES):
         raise _Unusual
     columns.append(column)
     return _dtype_name(dtype), (len(column), *shape)
@@ -115,40 +132,55 @@ def _leaves(node: Any) -> Iterator[tuple[torch.dtype, tuple[int, ...]]]:
             yield from _leaves(child)
 
 
-def _layout(description: Any) -> tuple[list[tuple[torch.dtype, Any, int]], int]:
-    """Each leaf with the offset of its bytes, and the size of them all."""
-    placed, offset = [], 0
+def _layout(description: Any) -> tuple[list[tuple[torch.dtype, Any, int | None]], int]:
+    """Each leaf with the offset of its bytes, or None if it has a slot. And the size of those."""
+    placed: list[tuple[torch.dtype, Any, int | None]] = []
+    offset = 0
     for dtype, shape in _leaves(description):
-        placed.append((dtype, shape, offset))
-        offset += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        size_bytes = math.prod(shape) * dtype.itemsize
+        is_small = size_bytes < _core.SMALL_LEAF_BYTES
+        placed.append((dtype, shape, offset if is_small else None))
+        offset += -(-size_bytes // _ALIGNMENT) * _ALIGNMENT * is_small
     return placed, offset
 
 
-def _scratch_for(description: bytes) -> tuple[bytes, bytearray, list[torch.Tensor]]:
+def _scratch_for(description: bytes) -> tuple[bytes, bytearray, list[torch.Tensor | None]]:
     placed, size_bytes = _layout(marshal.loads(description))
     scratch = bytearray(size_bytes)
     targets = [
-        torch.frombuffer(scratch, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape)
+        None if offset is None else tensor_on(scratch, offset, dtype, shape)
         for dtype, shape, offset in placed
     ]
     return MARK + len(description).to_bytes(4, "little") + description, scratch, targets
 
 
-def expand(body: bytes) -> Any:
+class _Plan(NamedTuple):
+    description: Any
+    models: list[torch.Tensor]  # Of the small leaves,
+    extents: list[tuple[int, int]]  # with the offset and size of each.
+    large: list[tuple[int, torch.dtype, Any]]  # Each one's place among all leaves comes first.
+
+
+def expand(body: bytes, buffer_of_slot: Callable[[int], Any]) -> Any:
     start = 5 + int.from_bytes(body[1:5], "little")
-    description, models, extents = _plan_for(body[5:start])
+    description, models, extents, large = _plan_for(body[5:start])
     tensors = list(map(torch.empty_like, models))
     _core.scatter(body, start, extents, list(map(torch.Tensor.data_ptr, tensors)))
+    for slot, (place, dtype, shape) in enumerate(large):
+        tensors.insert(place, tensor_on(buffer_of_slot(slot), 0, dtype, shape))
     return _build(description, iter(tensors))
 
 
 @functools.lru_cache(_REMEMBERED)
-def _plan_for(packed: bytes) -> tuple[Any, list[torch.Tensor], list[tuple[int, int]]]:
-    description = marshal.loads(packed)
-    placed, _ = _layout(description)
-    models = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape, _ in placed]
-    extents = [(leaf[2], model.nbytes) for leaf, model in zip(placed, models, strict=True)]
-    return description, models, extents
+def _plan_for(packed: bytes) -> _Plan:
+    plan = _Plan(marshal.loads(packed), [], [], [])
+    for place, (dtype, shape, offset) in enumerate(_layout(plan.description)[0]):
+        if offset is None:
+            plan.large.append((place, dtype, shape))
+        else:
+            plan.models.append(torch.empty(shape, dtype=dtype, device="cpu"))
+            plan.extents.append((offset, plan.models[-1].nbytes))
+    return plan
 
 
 def _build(node: Any, tensors: Iterator[torch.Tensor]) -> Any:

@@ -12,9 +12,10 @@ from fastloader import _core
 from fastloader.compat import torch_internals
 
 # A batch with more large leaves than this has the rest stacked elsewhere, and copied in.
-_MAX_SLOTS = 32
+MAX_SLOTS = 32
 # From here on a sample is worth a check and a copy of its own, which writes past the cache.
 _GATHER_SAMPLE_BYTES = 16 << 10
+_EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)  # Not in older torch.
 
 TORCH_DTYPES = {
     np.dtype(name): getattr(torch, name)
@@ -50,6 +51,16 @@ def are_alike_arrays(samples: Sequence[Any]) -> bool:
             for sample in samples
         )
     )
+
+
+def copy_rows(samples: Sequence[Any], target: torch.Tensor) -> bool:
+    """torch.stack into the target, if that is no more than a copy. Returns whether it was."""
+    return bool(_EXCHANGE_API) and _core.stack(samples, target, _EXCHANGE_API)
+
+
+def tensor_on(buffer: Any, offset: int, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    flat = torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=offset)
+    return flat.resize_(shape)  # Not view(): autograd forbids some in-place calls on views.
 
 
 class Stacker:
@@ -89,6 +100,8 @@ class Stacker:
         ):
             _core.gather(out.data_ptr(), [sample.data_ptr() for sample in samples], each_bytes)
             return out
+        if copy_rows(samples, out):
+            return out
         try:
             return torch.stack(samples, 0, out=out)  # type: ignore[arg-type]
         except TypeError:  # Not all are tensors, for which torch's rule has an error of its own.
@@ -108,9 +121,15 @@ class Stacker:
             np.concatenate(samples, out=rows.reshape(len(samples) * shape[0], *shape[1:]))
         return out
 
+    def stack_into_slot(self, samples: Sequence[Any]) -> _core.Lease:
+        """Of tensors or arrays that make a large leaf. Raises KeyError if it ends up elsewhere."""
+        rule = self.stack_arrays if type(samples[0]) is np.ndarray else self.stack_tensors
+        stacked = rule(samples, collate_fn_map={torch.Tensor: self.stack_tensors})
+        return self.slots[stacked.data_ptr() if is_plain(stacked) else 0][0]
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
-        if size_bytes < _core.SMALL_LEAF_BYTES or len(self.slots) >= _MAX_SLOTS:
+        if size_bytes < _core.SMALL_LEAF_BYTES or len(self.slots) >= MAX_SLOTS:
             return torch.empty(shape, dtype=dtype, device="cpu")
         lease = self._port.acquire(size_bytes)
         buffer = memoryview(lease)  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """A message becomes a batch again. pack.py describes the format."""
 
 import itertools
-import math
 import pickle
 import threading
 import weakref
@@ -13,6 +12,7 @@ import torch
 
 from fastloader import _core
 from fastloader.transport import compact
+from fastloader.transport.stacking import tensor_on
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _unpacking = threading.local()
@@ -86,7 +86,7 @@ NO_SLOTS = Slots(())
 
 def unpack(body: bytes, slots: Slots, known_definitions: Sequence[Any]) -> Any:
     if body.startswith(compact.MARK):
-        return compact.expand(body)
+        return compact.expand(body, slots.for_tensor)
     blocks, leaves, structure = pickle.loads(body)
     storages: dict[int, torch.UntypedStorage] = {}
     built: list[Any] = []
@@ -124,8 +124,3 @@ def copied_tensor(data: bytes | memoryview, dtype: torch.dtype, shape: Any) -> t
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     _core.view_at(tensor.data_ptr(), tensor.nbytes)[:] = data
     return tensor
-
-
-def tensor_on(buffer: Any, offset: int, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    flat = torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=offset)
-    return flat.resize_(shape)  # Not view(): autograd forbids some in-place calls on views.

@@ -45,7 +45,7 @@ def joined(batches, field):
         ([*(f"e_{n}/a" for n in range(5)), "e_mean/a"], ["e_[0-9]*/a", "e_mean/a"]),
         ([f"s{n}/run{m}/x" for n in range(4) for m in range(4)], ["s*/run*/x"]),
         ([f"{name}/x" for name in ("ann", "bo", "cy", "di")] + ["meta/y"], ["*/x", "meta/y"]),
-        ([f"a[1]_{n}/x" for n in range(4)], ["a[[]1]_*/x"]),
+        ([f"a[1]_{n}/x" for n in range(4)], ["a[[]*]_*/x"]),
         ([f"img{n:03}" for n in range(20)], ["img*"]),
         (["train/x", "val/x", "test/x"], None),
         (["u10", "u100", "u200", "u500", "u850", *"abcdefghijklmnopq"], None),

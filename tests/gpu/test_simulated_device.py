@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -162,3 +163,12 @@ def test_any_structure_arrives_on_the_device(device, num_workers):
 def test_a_missing_device_is_named():
     with pytest.raises(RuntimeError, match="device='cuda:0' was given"):
         iter(make_loader(device="cuda:0"))
+
+
+def test_waiting_for_the_gpu_is_not_waiting_for_data(gpu, monkeypatch):
+    join = cuda.SideStream.join
+    monkeypatch.setattr(cuda.SideStream, "join", lambda *a: time.sleep(0.1) or join(*a))
+    with fastloader.DataLoader(range(10), device="cuda") as loader:
+        list(loader)
+        stats = loader.stats()
+    assert stats.bottleneck == "gpu" and stats.seconds["gpu"] >= 1 and not stats.remedies

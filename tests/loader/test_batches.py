@@ -159,6 +159,19 @@ def test_views_of_one_storage_stay_aliased(size, rows):
     assert row[:4].tolist() == [0, 0, 1, 1]
 
 
+@pytest.mark.parametrize("mode", ["process", "thread"])
+@pytest.mark.parametrize("large_leaves", [2, 40])
+def test_large_and_small_leaves_keep_their_places(mode, large_leaves):
+    def sample(index):
+        large = [torch.full((LARGE,), index + n) for n in range(large_leaves)]
+        strided = np.full((LARGE, 2), index, "f4")[:, 0]
+        return index, {"large": large, "small": torch.ones(3) * index}, strided, [index / 2]
+
+    same_as_torch(
+        lambda make: list(make(Calls(sample), 3, num_workers=1)), worker_mode=mode
+    ).close()
+
+
 def filled(index):
     return torch.full((LARGE,), index), index
 

@@ -37,14 +37,19 @@ def stats_of(dataset, *, epochs=1, step_s=0, **options):
 @pytest.mark.parametrize(
     ("bottleneck", "advice", "dataset", "options"),
     [
-        ("fetch", "Loading samples", Calls(pausing(0.02), 80), {}),
-        ("fetch", "Loading samples", Calls(pausing(0.02), 20), {"num_workers": 0}),
-        ("fetch", "Loading samples", Calls(pausing(0.02), 40), {"worker_mode": "thread"}),
-        ("collate", "collate_fn", range(80), {"collate_fn": slow_collate}),
-        ("transfer", "Moving batches", range(40), {"collate_fn": lambda _: SlowToArrive()}),
+        ("fetch", "waiting.*num_workers=", Calls(pausing(0.02), 80), {}),
+        ("fetch", "waiting.*num_workers=", Calls(pausing(0.02), 20), {"num_workers": 0}),
+        ("fetch", "waiting.*num_workers=", Calls(pausing(0.02), 40), {"worker_mode": "thread"}),
+        ("collate", "num_workers=", range(80), {"collate_fn": slow_collate}),
+        (
+            "transfer",
+            "Moving batches|num_workers=0",
+            range(40),
+            {"collate_fn": lambda _: SlowToArrive()},
+        ),
         ("straggler", "index [13]0", Calls(pausing(0.5, {10, 30}.__contains__), 40), {}),
         ("consumer", "keeps up", range(20), {"step_s": 0.1}),
-        ("startup", "start", range(4), {"worker_init_fn": pausing(0.3), "epochs": 2}),
+        ("startup", "worker_init_fn", range(4), {"worker_init_fn": pausing(0.3), "epochs": 2}),
     ],
 )
 def test_a_planted_bottleneck_is_named(bottleneck, advice, dataset, options):

@@ -416,3 +416,21 @@ def test_a_copied_loader_and_an_abandoned_pass(root):
     for _ in range(30):
         iter(loader)
     assert len(list(copy.deepcopy(loader))) == len(list(loader)) == 6
+
+
+def test_advice_names_the_step_that_stays_in_python(root):
+    jitter = transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)
+    steps = [transforms.RandomResizedCrop(160), jitter, transforms.ToTensor()]
+    dataset = datasets.ImageFolder(root, transforms.Compose(steps))
+
+    def stats():
+        with fastloader.DataLoader(dataset, 4, num_workers=2) as loader:
+            for _ in range(3):
+                list(loader)
+            return loader.stats()
+
+    before = stats()
+    (remedy,) = [it for it in before.remedies if "ColorJitter runs in Python" in it.finding]
+    assert "ArrayDataset" not in str(before)
+    exec(remedy.line, {"dataset": dataset})
+    assert summary(stats()) == NATIVE
