@@ -43,4 +43,5 @@ def _call(function, name, clock):
 def pytest_terminal_summary(terminalreporter):
     if _measured:
         grouped = report.workloads(_measured)
-        terminalreporter.write_line(f"{report.figures(grouped)}\n\n{report.ratios(grouped)}")
+        tables = (write(grouped) for write in (report.figures, report.ratios, report.advice))
+        terminalreporter.write_line("\n\n".join(it for it in tables if it.count("\n") > 1))

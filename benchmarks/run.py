@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their tables and chart into the docs.
+"""Runs the benchmarks, and writes their tables and charts into the docs.
 
 Each file runs in a process of its own, since a peer's imports and threads would slow the forks of
 the others. Naming files runs only those, and keeps the rows that the docs have for the rest.
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import report
+import pages
 from harness import data_path
 
 FOLDER = Path(__file__).parent
@@ -32,7 +32,7 @@ def main():
     saved = [path for file in every_file if (path := data_path(f"{file.stem}.json")).exists()]
     is_complete = args.files == every_file and not args.report_only
     runs = [json.loads(path.read_text()) for path in saved]
-    report.write(runs, FOLDER.parent / "docs", keeps_others=not is_complete)
+    pages.write(runs, FOLDER.parent / "docs", keeps_others=not is_complete)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,10 @@ PEEK = "HDF5 sprites: repeated next(iter(loader))"
 FIRST_BATCH = "737,280 HDF5 sprites: from opening the file to the first batch"
 RECORDS = "20 MB .npy records, shuffled, batch 5"
 IN_ORDER = "Zarr with 49 MB chunks, in order, batch 32"
-SHUFFLED = "Zarr with 49 MB chunks, shuffled, batch 32, cache of a quarter of the data"
+SHUFFLED = (
+    "Zarr with 49 MB chunks, batch 32, cache of a quarter of the data; different orders: "
+    "ChunkShuffleSampler against torch's full shuffle"
+)
 
 
 def measure_peer(clock, peer, dataset, batch_size, count):

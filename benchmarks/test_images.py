@@ -158,7 +158,8 @@ def test_tar(compare):
         [f"{AS_RUN}, over webdataset", "webdataset, persistent"],
     )
     compare(
-        "The photographs in tar shards through RecordDataset, the training recipe",
+        "The photographs in tar shards through RecordDataset, the training recipe; "
+        "different orders: a full shuffle against webdataset's buffer of 100",
         (partial(tar_ours, shards), "fastloader"),
         (partial(tar_webdataset, shards), theirs),
         (partial(limit, folder("training").samples), LIMIT),

@@ -25,7 +25,10 @@ BIG_RECORDS = "Uncompressed ArrayRecord, 20 MB records, batch 5"
 RECORDS, RECORD_SHAPE, RECORD_BATCH = 100, (100, 500, 99), 5
 RECORD_ORDER = np.random.default_rng(0).permutation(RECORDS).tolist()
 
-TAR = "WebDataset tar shards, undecoded 100 KB samples, batch 64"
+TAR = (
+    "WebDataset tar shards, undecoded 100 KB samples, batch 64; different orders: "
+    "a full shuffle against webdataset's file order"
+)
 TAR_SAMPLES, TAR_BATCH = 10_000, 64
 
 PEERS = [name for name in peers.PEERS if "Stateful" not in name]
