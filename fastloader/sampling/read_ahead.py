@@ -71,6 +71,9 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     # Large enough that a chunk is announced for many samples at a time, and small enough that
     # chunks of different datasets are announced nearly in the order of need.
     step = min(max(16 * held_groups, 256 if len(readers) > 1 else 4096), 1 << 16)
+    # A chunk is kept until its last announced use. Told too early of a window that reaches into it
+    # from elsewhere, the cache would fill up with such chunks, and readers would wait for room.
+    step = min(step, max(horizon // 4, 1))
     in_flight = 1 << 16  # More samples than workers are behind the sampler.
 
     upcoming = _slices(blocks, step)

@@ -21,6 +21,7 @@ from sampler_cases import (
 import fastloader
 from fastloader import ArrayDataset, Cache, ChunkShuffleSampler, DataLoader, stack
 from fastloader.readers import read_counters
+from fastloader.sampling import read_ahead
 
 SHUFFLED = np.random.default_rng(0).permutation(ROWS)
 DATASETS = {
@@ -56,6 +57,15 @@ def test_an_epoch_decodes_each_chunk_about_once(tmp_path, name, chunk_rows):
     assert STORED_BYTES <= read_counters(dataset)["bytes_decoded"] <= 1.2 * STORED_BYTES
     assert numbers == first_numbers(DataLoader(dataset, 200))
     assert abs(np.corrcoef(list(sampler), range(len(dataset)))[0, 1]) < 0.6
+
+
+def test_the_cache_is_told_of_little_more_than_it_holds(tmp_path, monkeypatch):
+    """Or chunks that a far later window reaches into would fill it."""
+    announce, told = read_ahead._announce, []
+    monkeypatch.setattr(read_ahead, "_announce", lambda *it: told.extend(it[2]) or announce(*it))
+    array = fastloader.open(write_rows(tmp_path / "a.h5", 8), cache=Cache(STORED_BYTES // 8))
+    next(iter(ChunkShuffleSampler(DATASETS["windows"](array))))
+    assert ROWS // 8 <= len(told) <= 2 * ROWS // 8
 
 
 def test_the_rows_of_a_sparse_matrix(tmp_path):
