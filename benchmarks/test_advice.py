@@ -8,7 +8,7 @@ import test_science as science
 import torch
 from harness import WORKERS, drain, run_rounds
 from ordinary import PROGRAMS, Setting, data
-from report import ADVICE, AS_WRITTEN
+from report import ADVICE, AS_WRITTEN, rounded
 from test_ordinary import WholeEpochs, libraries, setting_of  # noqa: F401
 
 import fastloader
@@ -39,6 +39,7 @@ def ordinary_program(name, workers, remedy, clock):
     setting.remedy = remedy
     setting.options |= take_up_front(remedy)
     if remedy and remedy.place == "shell":
+        setting.options["num_workers"] = "auto"  # As in the code that inspect prints.
         return setting.train(setting.DataLoader(DECLARED[name](setting), 16, shuffle=True))
     return PROGRAMS[name].run(setting)
 
@@ -86,7 +87,7 @@ def take_advice(compare, title, program):
     def run(clock, name):
         program(remedy := by_name[name], clock)
         if remedy:
-            clock.note(f"{'up to' if remedy.is_bound else 'about'} {remedy.gain:.3g}x")
+            clock.note(f"{'up to' if remedy.is_bound else 'about'} {rounded(remedy.gain)}x")
         else:
             clock.note("" if remedies else advice)
 

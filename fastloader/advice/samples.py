@@ -25,6 +25,10 @@ _LONG_LIST, _SAMPLED_ITEMS = 50_000, 16
 _BARE_WORKER_BYTES = 16 << 20
 _WORTH_PACKING_BYTES = 32 << 20  # In each worker.
 _CACHE_HEADROOM = 1.1
+_DECODED_TOO_OFTEN = 1.5
+# Roughly what the native lane takes, from the scientific jobs of benchmarks/.
+_COPIED_BYTES_PER_S, _DECODED_BYTES_PER_S = 3e9, 0.7e9  # On each CPU.
+_NATIVE_BATCH_S, _NATIVE_SAMPLE_S = 50e-6, 2e-6  # On the loop's thread.
 _ARRAY_SUFFIXES = (".h5", ".hdf5", ".h5ad", ".nc", ".zarr")
 
 
@@ -38,14 +42,12 @@ def decoded_per_delivered(evidence: Evidence) -> float:
 
 
 def fewer_decodes(evidence: Evidence) -> Remedy | None:
-    if (amplification := decoded_per_delivered(evidence)) <= 1:
+    if (amplification := decoded_per_delivered(evidence)) < _DECODED_TOO_OFTEN:
         return None
     from fastloader.sampling import held_arrays, shuffle_cost  # Most programs need none of it.
     from fastloader.storage.cache import Cache
 
     loader, costly = evidence.loader, evidence.recorder.costly_reads
-    if amplification < shuffle_cost.WASTEFUL:
-        return None
     if costly:
         stored_bytes, budget_bytes = costly.stored_bytes, costly.budget_bytes
     else:
@@ -55,7 +57,7 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
     if not budget_bytes < min(stored_bytes, evidence.totals.reads["bytes_decoded"]):
         return None  # The cache is only filling.
     finding = (
-        f"Reading decodes {amplification:,.0f} times the bytes that it delivers, since "
+        f"Reading decodes {amplification:,.1f} times the bytes that it delivers, since "
         f"{format_size(stored_bytes)} of chunks do not fit in a cache of "
         f"{format_size(budget_bytes)}."
     )
@@ -63,8 +65,8 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
     if stored_bytes <= resources.free_memory_bytes() // resources.local_ranks() // 2:
         size = size_argument(math.ceil(stored_bytes * _CACHE_HEADROOM))
         if not costly and any(type(found.value) is Cache for found in evidence.held(Cache)):
-            return Remedy(finding, f"cache=fastloader.Cache({size!r})", "opening", gain, True)
-        return Remedy(finding, f"FASTLOADER_CACHE={size}", "environment", gain, True)
+            return Remedy(finding, f"cache=fastloader.Cache({size!r})", "opening", gain)
+        return Remedy(finding, f"FASTLOADER_CACHE={size}", "environment", gain)
     if not shuffle_cost.shuffled_batch_size(order_of(loader)):
         return None
     if not all(map(held_arrays.chunkings_of, unwrap(loader.dataset).leaves())):
@@ -113,6 +115,16 @@ def _array_files(evidence: Evidence) -> Iterator[Any]:
     yield ["FILE"]
 
 
+def _native_loop_s(evidence: Evidence) -> float:
+    """C++ has to decode and copy as much as the class does."""
+    totals = evidence.totals
+    copying_s = totals.reads["bytes_delivered"] / _COPIED_BYTES_PER_S
+    working_s = max(copying_s, totals.collate_s + totals.pack_s)
+    working_s += totals.reads["bytes_decoded"] / _DECODED_BYTES_PER_S
+    handing_s = _NATIVE_BATCH_S + _NATIVE_SAMPLE_S * (evidence.loader.batch_size or 1)
+    return max(working_s / (evidence.workers or evidence.cpus), handing_s * totals.batches)
+
+
 def declaration(evidence: Evidence) -> Remedy | None:
     recorder = evidence.recorder
     if evidence.is_stream or "torchvision" in recorder.shortcuts or recorder.lane == "native":
@@ -122,8 +134,8 @@ def declaration(evidence: Evidence) -> Remedy | None:
     finding = "The dataset reads arrays in Python, which an ArrayDataset does in C++."
     condition = "If it only slices, scales and casts them"
     line = shlex.join(["fastloader", "inspect", *map(os.fspath, arguments)])
-    gain = evidence.gain_by_saving(evidence.totals.waited_s)
-    return Remedy(finding, line, "shell", gain, True, condition)
+    gain = evidence.gain_by_saving(evidence.totals.loop_s - _native_loop_s(evidence))
+    return Remedy(finding, line, "shell", gain, False, condition)
 
 
 # An image transform that runs in Python

@@ -1,6 +1,7 @@
 """Remedies in how many workers there are, and in what else competes with them."""
 
 import math
+import os
 import statistics
 import sys
 
@@ -15,11 +16,7 @@ _HANDOVER_S = 150e-6  # The CPU time that it takes to get a batch from a worker 
 _MOST_WAITING_WORKERS = 32
 _MOSTLY_WAITING = 0.5  # The share of the work's time that is CPU time.
 _MOST_PREFETCHED, _MOST_PREFETCHED_BYTES = 64, 1 << 30
-_THREAD_SETTINGS = {
-    "numpy": "OPENBLAS_NUM_THREADS=1",
-    "cv2": "OPENCV_FOR_THREADS_NUM=1",
-    "tokenizers": "TOKENIZERS_PARALLELISM=false",
-}
+_THREAD_SETTINGS = {"numpy": "OPENBLAS_NUM_THREADS=1", "cv2": "OPENCV_FOR_THREADS_NUM=1"}
 
 
 def no_workers(evidence: Evidence) -> Remedy | None:
@@ -56,17 +53,23 @@ def more_workers(evidence: Evidence) -> Remedy | None:
     else:
         wanted = min(cpus, math.ceil(totals.work_s / rest_s))
         finding = f"The program keeps {totals.cpu_s / totals.loop_s:.1f} of {cpus} CPUs busy."
+        finding = finding if workers else f"One thread does all the loading, on {cpus} CPUs."
     wanted = min(wanted, totals.batches // totals.passes)
-    if wanted <= workers or ((evidence.is_stream or not is_waiting) and has_stragglers(evidence)):
+    needs_prefetch = evidence.is_stream or (workers and not is_waiting)
+    if wanted <= workers or (needs_prefetch and has_stragglers(evidence)):
         return None
-    cpu_s = totals.cpu_s + (0 if workers else 2 * _HANDOVER_S * totals.batches)
+    cpu_s = totals.cpu_s
+    if not workers:
+        # While the loop loads, its libraries' threads mostly spin. In workers torch starts none.
+        spinning_s = totals.loop_library_cpu_s * totals.wait_fraction
+        cpu_s += 2 * _HANDOVER_S * totals.batches - spinning_s
     working_s = max(totals.work_s / wanted, *evidence.recent_work_s, 0.0)
     loop_s = max(rest_s, totals.startup_s + working_s, cpu_s / cpus)
     if has_stragglers(evidence):
         finding = f"{describe_stragglers(evidence)} {finding}"
     condition = "If each worker reads only its own share of the stream" * evidence.is_stream
     gain = evidence.gain_by_saving(totals.loop_s - loop_s)
-    return Remedy(finding, f"num_workers={wanted}", "argument", gain, True, condition)
+    return Remedy(finding, f"num_workers={wanted}", "argument", gain, bool(workers), condition)
 
 
 def _slow_batches_s(evidence: Evidence) -> list[float]:
@@ -117,6 +120,9 @@ def fewer_library_threads(evidence: Evidence) -> Remedy | None:
     # Their threads are our own, or zarr's.
     if evidence.uses("h5py", "zarr") or readers_in(evidence.loader.dataset):
         return None
+    # Its threads work while the worker's own sleeps, so one would take as long as all of them.
+    if "tokenizers" in sys.modules and os.environ.get("TOKENIZERS_PARALLELISM") != "false":
+        return None
     if evidence.workers < evidence.cpus or not evidence.saturates_cpus:
         return None
     if totals.worker_library_cpu_s < totals.cpu_s / 4:
@@ -127,9 +133,7 @@ def fewer_library_threads(evidence: Evidence) -> Remedy | None:
         "though there is a worker for each CPU."
     )
     line = " ".join(setting for name, setting in _THREAD_SETTINGS.items() if name in sys.modules)
-    return Remedy(
-        finding, line, "environment", evidence.gain_by_saving(share * totals.loop_s), True
-    )
+    return Remedy(finding, line, "environment", evidence.gain_by_saving(share * totals.loop_s))
 
 
 def fewer_torch_threads(evidence: Evidence) -> Remedy | None:

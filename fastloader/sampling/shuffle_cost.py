@@ -52,7 +52,7 @@ class CostlyReads(NamedTuple):
 
     def deliver(self, recorder: Recorder) -> None:
         recorder.costly_reads = self
-        if recorder.may_warn_of_shuffle:
+        if recorder.may_warn_of_shuffle and self.amplification >= WASTEFUL:
             recorder.may_warn_of_shuffle = False
             _warn(self.amplification, "", self.budget_bytes, _LARGER_DEFAULT)
 

@@ -12,7 +12,7 @@ import numpy as np
 from fastloader import _core
 from fastloader.formats.part import Part, Shape, native_order, tiled
 from fastloader.sampling.chunking import need_in_order
-from fastloader.sampling.shuffle_cost import WASTEFUL, CostlyReads
+from fastloader.sampling.shuffle_cost import CostlyReads
 from fastloader.shortcuts.base import Plan, Witness
 from fastloader.storage.cache import Cache, default_cache
 from fastloader.storage.counters import SharedCounters
@@ -195,11 +195,8 @@ class Server:
         )
         if decoded > budget_bytes / 2:
             self._reads_to_look = -1
-            if decoded >= WASTEFUL * delivered:
-                stored_bytes = sum(self._shared.stored_bytes.values())
-                self._witness.say(
-                    CostlyReads(decoded / max(1, delivered), budget_bytes, stored_bytes)
-                )
+            stored_bytes = sum(self._shared.stored_bytes.values())
+            self._witness.say(CostlyReads(decoded / max(1, delivered), budget_bytes, stored_bytes))
 
 
 @contextlib.contextmanager

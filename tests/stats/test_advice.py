@@ -13,11 +13,11 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from loader_kit import Calls
+from loader_kit import Calls, run_script
 from torch.utils.data import IterableDataset
 
 import fastloader
-from fastloader import cli
+from fastloader import cli, resources
 
 
 def stats_of(dataset, *, epochs=2, before_epoch=lambda: None, **options):
@@ -58,6 +58,16 @@ def test_a_dataset_that_waits_is_told_of_more_workers():
     dataset = Calls(lambda index: time.sleep(0.02) or index, 40)
     arguments = arguments_in(line_with(stats_of(dataset), "num_workers="))
     assert stats_of(dataset, **arguments).num_workers > 2
+
+
+@pytest.mark.skipif(resources.usual_cpus() < 2, reason="needs a second CPU")
+def test_threads_that_only_spin_do_not_hide_that_workers_would_help():
+    def load(index):
+        torch.ones(200_000).mul_(2)  # Large enough to wake torch's threads, which then spin.
+        return sum(range(50_000))
+
+    stats = stats_of(Calls(load, 200), batch_size=8, num_workers=0)
+    assert arguments_in(line_with(stats, "num_workers="))["num_workers"] >= 2
 
 
 def test_cheap_samples_are_told_of_no_workers():
@@ -162,6 +172,34 @@ def test_a_cache_that_is_too_small_is_told_its_size(chunked):
     after = stats_with(**arguments_in(line_with(before, "cache=")))
     assert before.read_amplification > 10 and after.read_amplification < 1.1
     assert "ArrayDataset" not in str(before) + str(after) and "cache=" not in str(after)
+
+
+HALF_CHUNKS = """
+import os, h5py, fastloader
+os.environ["FASTLOADER_CACHE"] = "1MiB"
+
+class Halves:
+    def __init__(self):
+        self.rows = h5py.File({path!r})["rows"]
+    def __len__(self):
+        return 1024
+    def __getitem__(self, index):
+        start = index % 64 * 32
+        return self.rows[start : start + 32][0]
+
+if __name__ == "__main__":
+    with fastloader.DataLoader(Halves(), 16, shuffle=True, num_workers=2) as loader:
+        list(loader), list(loader)
+        stats = loader.stats()
+    assert 1.5 < stats.read_amplification < 2.1, stats
+    assert any(it.line.startswith("FASTLOADER_CACHE=") for it in stats.remedies), stats
+    # An ArrayDataset would have to decode as much.
+    assert all(it.gain < 15 for it in stats.remedies if it.place == "shell"), stats
+"""
+
+
+def test_a_class_that_mostly_decodes_is_told_of_the_cache_and_not_promised_much(chunked, tmp_path):
+    run_script(tmp_path, HALF_CHUNKS.format(path=str(chunked)))
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "npy", "raw"])
