@@ -20,6 +20,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fastloader.compat.frames import with_roomy_stack
+
 WORKERS = 2
 # A contender's name begins with its kind. This one is the only peer whose malloc is not tuned.
 AS_RUN = "torch, as people run it"
@@ -147,6 +149,7 @@ class Clock:
         self.row["notes"] = text
 
 
+@with_roomy_stack  # Or a contender's speed would depend on how deep pytest's calls happen to be.
 def _contend(pipe, drivers_ends, name, function):
     for end in drivers_ends:  # Or it would wait for ever for a driver that has been killed.
         end.close()

@@ -1,10 +1,12 @@
-"""Who is calling. Frameworks tell a loader little, but their frames hold what it needs."""
+"""Python's frames. Frameworks tell a loader little, but their frames hold what it needs."""
 
 import inspect
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any, TypeVar
 
 _DEEPEST = 200
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def callers(limit: int) -> Iterator[tuple[str, FrameType]]:
@@ -34,3 +36,15 @@ def users_place(is_users: Callable[[str], bool], limit: int) -> tuple[str, int] 
         if is_users(module):
             return frame.f_code.co_filename, frame.f_lineno
     return None
+
+
+def with_roomy_stack(function: _Function) -> _Function:
+    """For a function that runs long, and calls the user's code.
+
+    From 3.11 on, CPython keeps frames in blocks of 16 KiB, and unmaps a block as soon as it is
+    empty. A hot call that happens to cross into the next one pays for mmap, page faults and munmap
+    each time. A block is doubled until its first frame fits, so a frame of just over 256 KiB
+    leaves nearly as much again for those above it. Its own pages are never touched.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=1 << 15)
+    return function

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 from fastloader import _core, pass_hooks, pass_seed
 from fastloader._core import Kind
 from fastloader.compat import torch_internals
+from fastloader.compat.frames import with_roomy_stack
 from fastloader.handles import lazy
 from fastloader.pool import repetition
 from fastloader.pool.failures import Failure
@@ -66,6 +67,7 @@ class Host:
         """Do all that the worker's exit does, short of exiting."""
 
 
+@with_roomy_stack
 def serve(port: _core.Port, worker: int, host: Host) -> None:
     def tell(note: Any) -> None:
         port.send(Kind.NOTE, 0, pickle.dumps(note), [], _core.Timing())
