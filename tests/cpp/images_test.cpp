@@ -2,6 +2,7 @@
 #include <cmath>
 #include <deque>
 #include <random>
+#include <thread>
 
 #include "pool/native_worker.h"
 #include "read_test_kit.h"
@@ -116,6 +117,20 @@ void the_generator_is_mt19937() {
   for (int i = 0; i < 2000; ++i) require(ours.next() == standard(), "the standard's words");
 }
 
+// Sleeps before it reads, so that helpers arrive even where no thread is ever preempted.
+class Napping : public BatchSource {
+ public:
+  explicit Napping(std::shared_ptr<BatchSource> inner) : inner_(std::move(inner)) {}
+  std::vector<std::size_t> field_bytes() const override { return inner_->field_bytes(); }
+  void fill(const BatchRequest& request) override {
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    inner_->fill(request);
+  }
+
+ private:
+  std::shared_ptr<BatchSource> inner_;
+};
+
 // Whoever fills which slice of a first batch, it and the next are those of one worker alone.
 void threads_that_share_a_batch_draw_in_order() {
   constexpr int kWorkers = 3, kImages = 40, kSide = 12, kOutput = 5;
@@ -126,7 +141,8 @@ void threads_that_share_a_batch_draw_in_order() {
                                                nullptr, kMostPixels);
   const Bitmap form{{kSide, kSide}};
   read::ImageSource source(
-      std::make_shared<read::MemoryRows>(data_of(pixels), kImages, form.size_bytes(), nullptr),
+      std::make_shared<Napping>(
+          std::make_shared<read::MemoryRows>(data_of(pixels), kImages, form.size_bytes(), nullptr)),
       {false}, {{kImages, {read::ImageField{recipe, {kOutput, kOutput}, nullptr, form}}}}, 2);
 
   const auto ring = Ring::create();
