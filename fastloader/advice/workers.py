@@ -65,11 +65,19 @@ def more_workers(evidence: Evidence) -> Remedy | None:
         cpu_s += 2 * _HANDOVER_S * totals.batches - spinning_s
     working_s = max(totals.work_s / wanted, *evidence.recent_work_s, 0.0)
     loop_s = max(rest_s, totals.startup_s + working_s, cpu_s / cpus)
+    if not (workers or is_waiting):
+        loop_s = max(loop_s, _crowded_step_s(evidence) + working_s)
     if has_stragglers(evidence):
         finding = f"{describe_stragglers(evidence)} {finding}"
     condition = "If each worker reads only its own share of the stream" * evidence.is_stream
     gain = evidence.gain_by_saving(totals.loop_s - loop_s)
     return Remedy(finding, f"num_workers={wanted}", "argument", gain, bool(workers), condition)
+
+
+def _crowded_step_s(evidence: Evidence) -> float:
+    """At least this much of the training step has a thread on every CPU, and none for a worker."""
+    totals = evidence.totals
+    return max(0.0, totals.loop_library_cpu_s / max(1, evidence.cpus - 1) - totals.waited_s)
 
 
 def _slow_batches_s(evidence: Evidence) -> list[float]:

@@ -70,6 +70,27 @@ def test_threads_that_only_spin_do_not_hide_that_workers_would_help():
     assert arguments_in(line_with(stats, "num_workers="))["num_workers"] >= 2
 
 
+@pytest.mark.skipif(resources.usual_cpus() < 2, reason="needs a second CPU")
+def test_a_step_that_fills_every_cpu_is_not_told_of_a_worker():
+    def load(index):
+        end_s = time.perf_counter() + 0.002
+        while time.perf_counter() < end_s:
+            pass
+        return index
+
+    weights, loader = torch.rand(200, 200), fastloader.DataLoader(Calls(load, 100))
+    start_s, start_cpu_s = time.perf_counter(), time.process_time()
+    for _ in loader:
+        end_s = time.perf_counter() + 0.004
+        while time.perf_counter() < end_s:
+            weights @ weights
+    busy_cpus = (time.process_time() - start_cpu_s) / (time.perf_counter() - start_s)
+    if busy_cpus < 0.95 * resources.usual_cpus():
+        pytest.skip("torch's threads did not get every CPU")
+    stats = loader.stats()
+    assert stats.wait_fraction > 0.2 and "num_workers" not in str(stats.remedies)
+
+
 def test_cheap_samples_are_told_of_no_workers():
     stats = stats_of(Calls(abs, 2000), num_workers=1)
     assert stats_of(Calls(abs), **arguments_in(line_with(stats, "num_workers="))).lane == "inline"
