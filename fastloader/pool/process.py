@@ -45,6 +45,7 @@ def _main(boot: _Boot) -> None:
     signal.set_wakeup_fd(-1)
     boot.link.open()
     _core.yield_to_waker()
+    system.keep_freed_memory()
     port = _core.Port(
         boot.exchange.number, boot.capacity, boot.ring.number, boot.worker, boot.owner
     )

@@ -39,6 +39,7 @@ address_limit_bytes = _platform.address_limit_bytes
 physical_bytes = _platform.physical_bytes
 available_bytes = _platform.available_bytes
 private_bytes = _platform.private_bytes
+keep_freed_memory = _platform.keep_freed_memory
 cpu_s = _platform.cpu_s
 affinity = _platform.affinity
 set_affinity = _platform.set_affinity

@@ -1,6 +1,7 @@
 """Linux, macOS and the like. What reads /proc finds nothing where there is none."""
 
 import contextlib
+import ctypes
 import errno
 import faulthandler
 import io
@@ -37,6 +38,15 @@ WORKERS_OWN_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, _STACK_SIG
 SENT_ONCE: tuple[type, ...] = ()
 # How long to wait for a dismissed worker, whose files could not be replaced until it is gone.
 EXIT_WAIT_S = 0.0
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_LARGEST_ON_HEAP_BYTES = 32 << 20  # The most that mallopt(3) allows.
+_MOST_KEPT_BYTES = 256 << 20
+_USERS_TUNINGS = tuple(
+    spelling
+    for name in ("trim_threshold", "top_pad", "mmap_threshold", "mmap_max")
+    for spelling in (f"MALLOC_{name.upper()}_", f"glibc.malloc.{name}=")
+)
 
 _LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
 # Few at a time, since each needs a free descriptor of its own in the receiver.
@@ -205,6 +215,16 @@ def available_bytes() -> int | None:
 def private_bytes(pid: int) -> int:
     """The memory that a process shares with no other, or 0 where the system does not say."""
     return _listed_bytes(f"/proc/{pid}/smaps_rollup", b"Private_Dirty:") or 0
+
+
+def keep_freed_memory() -> None:
+    """For a worker. glibc would give back a batch's samples, and fault each page in again."""
+    tunings = {*os.environ, *os.environ.get("GLIBC_TUNABLES", "").split(":")}
+    is_tuned = any(tuning.startswith(_USERS_TUNINGS) for tuning in tunings)
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    # Either call ends glibc's own adapting, so the second must not stand alone.
+    if mallopt and not is_tuned and mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP_BYTES):
+        mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
 
 
 def cpu_s(pid: int) -> float:

@@ -229,6 +229,10 @@ def private_bytes(pid: int) -> int:
     return int(counters.private)
 
 
+def keep_freed_memory() -> None:
+    """The C runtime's heap has no such setting."""
+
+
 def cpu_s(pid: int) -> float:
     ticks = [ctypes.c_uint64() for _ in ("start", "end", "kernel", "user")]
     _ask_process(pid, win32.GetProcessTimes, *map(byref, ticks))

@@ -1,0 +1,50 @@
+"""Worker processes use the memory of one batch's samples again for the next."""
+
+import os
+import platform
+
+import pytest
+from loader_kit import run_script
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's malloc")
+
+SAMPLE_PAGES = (1 << 20) // 4096
+
+# In a fresh process, since glibc adapts to what has been freed before.
+SCRIPT = """
+import resource
+import fastloader
+
+class Large:
+    def __len__(self):
+        return 96 * 6
+
+    def __getitem__(self, index):
+        return b"x" * ((1 << 20) + index % 2)
+
+def count_faults(samples):
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+if __name__ == "__main__":
+    *_, before, after = fastloader.DataLoader(
+        Large(), 96, num_workers=1, collate_fn=count_faults, multiprocessing_context={method!r}
+    )
+    print(after - before)
+"""
+
+
+def faults_of_a_later_batch(folder, method="fork", **settings):
+    usual = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_"))}
+    return int(run_script(folder, SCRIPT.format(method=method), env=usual | settings))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_later_batch_needs_no_new_pages(tmp_path, method):
+    assert faults_of_a_later_batch(tmp_path, method) < 4 * SAMPLE_PAGES
+
+
+@pytest.mark.parametrize(
+    "settings", [{"MALLOC_TRIM_THRESHOLD_": "0"}, {"GLIBC_TUNABLES": "glibc.malloc.top_pad=0"}]
+)
+def test_the_users_own_tuning_is_left_alone(tmp_path, settings):
+    assert faults_of_a_later_batch(tmp_path, **settings) > 48 * SAMPLE_PAGES
