@@ -18,7 +18,7 @@ _PATIENCE = 1.25
 class Pace:
     def __init__(self, port: _core.Port, worker: int) -> None:
         self._port, self._worker = port, worker
-        self._task_cpu_s = 0.0
+        self._task_cpu_s, self._is_cut_short = 0.0, False
         self._tasks = self._cpus = self._workers = 0
         self._began_at = self._cpu_at_begin_s = 0.0
 
@@ -33,10 +33,16 @@ class Pace:
             self._await_turn()
         self._tasks += 1
 
+    def note_task_done(self) -> None:
+        if self._tasks <= _PACED_TASKS and self._port.cancelled:
+            self._is_cut_short = True
+
     def end(self) -> None:
         if self._tasks:
-            self._task_cpu_s = (time.thread_time() - self._cpu_at_begin_s) / self._tasks
-        self._tasks = 0
+            task_cpu_s = (time.thread_time() - self._cpu_at_begin_s) / self._tasks
+            # Tasks that were cut short, or never begun, show only that one takes at least this.
+            self._task_cpu_s = max(task_cpu_s, self._task_cpu_s if self._is_cut_short else 0.0)
+        self._tasks, self._is_cut_short = 0, False
 
     def _await_turn(self) -> None:
         place = self._tasks * self._workers + self._worker

@@ -84,6 +84,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
         elif current and kind is Kind.TASK:
             pace.await_task()
             current.work(position, message.body)
+            pace.note_task_done()
         elif current and kind is Kind.REWIND:
             port.send(Kind.DONE, position, b"", [], _core.Timing())
             if not host.is_thread:

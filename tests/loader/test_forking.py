@@ -105,14 +105,35 @@ def nap(index):
     return started, time.monotonic()
 
 
-@pytest.mark.parametrize(("sample", "takes_turns"), [(spin, True), (nap, False)])
-def test_more_workers_than_cpus_take_turns_only_if_they_compute(monkeypatch, sample, takes_turns):
+@pytest.mark.parametrize(
+    ("sample", "takes_turns", "early_breaks"), [(spin, True, 0), (spin, True, 1), (nap, False, 0)]
+)
+def test_more_workers_than_cpus_take_turns_only_if_they_compute(
+    monkeypatch, sample, takes_turns, early_breaks
+):
     monkeypatch.setattr(resources, "usual_cpus", lambda: 1)
     with fastloader.DataLoader(Calls(sample, 4), None, num_workers=4) as loader:
         list(loader)
+        for _ in range(early_breaks):
+            next(iter(loader))
         starts, ends = zip(*loader, strict=True)
     # The last waits for the three before it, or for as long as they should take.
     assert (starts[3] > min(ends[0], starts[0] + 0.15)) == takes_turns
+
+
+def spin_once_then_nap(index):
+    started = time.monotonic()
+    while time.thread_time() < 0.4:
+        pass
+    time.sleep(0.3)
+    return started
+
+
+def test_workers_that_no_longer_compute_stop_taking_turns(monkeypatch):
+    monkeypatch.setattr(resources, "usual_cpus", lambda: 1)
+    with fastloader.DataLoader(Calls(spin_once_then_nap, 12), None, num_workers=4) as loader:
+        *_, starts = (list(loader) for _ in range(3))
+    assert starts[3] < starts[0] + 0.3
 
 
 def test_native_threads_share_the_first_batch(tmp_path):
