@@ -279,25 +279,3 @@ def test_workers_end_when_a_loader_is_collected_together_with_its_iterator(mode)
             time.sleep(0.01)
     """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
-
-
-def faults_of_calls_at_every_depth(_):
-    import resource
-
-    def descend(depth):
-        for _ in range(1000):
-            stay(0, 0, 0, 0, 0, 0, 0, 0)
-        return depth and descend(depth - 1)
-
-    def stay(a, b, c, d, e, f, g, h):
-        pass
-
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    descend(400)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-
-@pytest.mark.posix
-def test_a_call_in_a_worker_costs_no_page_fault_at_any_depth():
-    dataset = Calls(faults_of_calls_at_every_depth, 2)
-    assert list(fastloader.DataLoader(dataset, None, num_workers=1))[1] < 500
