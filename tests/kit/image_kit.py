@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from fastloader.datasets.encoded_images import Undecoded, load_rgb
-from fastloader.shortcuts.base import Witness
+from fastloader.shortcuts.base import Outcome, Witness
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.pipeline import Pipeline
 
@@ -126,8 +126,9 @@ class Trial:
         theirs = outcome(lambda: transform(load()), seed)
         is_same = ours == theirs or theirs[0] is TORCHS_FAULT
         assert is_same, (transform, seed, notes)
-        assert notes or isinstance(ours[0], type)
-        return [note.obstacle for note in notes if note.obstacle]
+        outcomes = [note for note in notes if isinstance(note, Outcome)]  # The others are timings.
+        assert outcomes or isinstance(ours[0], type)
+        return [note.obstacle for note in outcomes if note.obstacle]
 
 
 def next_draws(batch):

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -158,6 +159,11 @@ def test_the_steps_around_an_unknown_one_are_fused(trial, unknown):
     for seed in range(20):
         obstacles = trial.compare(training(32, unknown), encode(picture(90, 70, seed)), seed)
         assert obstacles == [f"{type(unknown).__name__} runs in Python"]
+
+
+def test_a_slow_step_is_named_once(trial):
+    recipe = training(32, lambda image: time.sleep(0.05) or image)
+    assert trial.compare(recipe, picture(90, 70)) == ["<lambda> runs in Python"]
 
 
 def test_the_users_own_step_sees_the_images_metadata(trial):
