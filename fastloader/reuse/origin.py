@@ -9,8 +9,9 @@ import os
 import site
 import sys
 import sysconfig
+import weakref
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from fastloader.reuse.libraries import TRUSTED, UNTRUSTED
 
@@ -85,13 +86,17 @@ def _is_users_namesake(name: str) -> bool:
 def of_module(name: object) -> CodeOwner:
     if not isinstance(name, str) or name in ("__main__", "__mp_main__"):
         return CodeOwner.USER
-    known = _known.get(name)
-    if known is None or known[0] is not sys.modules.get(name):
-        known = _known[name] = sys.modules.get(name), _decide(name)
-    return known[1]
+    module, known = sys.modules.get(name), _known.get(name)
+    if known and module is not None and known[0]() is module:
+        return known[1]
+    owner = _decide(name)
+    if issubclass(type(module), ModuleType):
+        _known[name] = weakref.ref(module), owner
+    return owner
 
 
-_known: dict[str, tuple[object, CodeOwner]] = {}
+# Weakly: at exit Python wipes each module that is still held, and its objects' __del__ then fails.
+_known: dict[str, tuple["weakref.ref[object]", CodeOwner]] = {}
 
 
 def _decide(name: str) -> CodeOwner:
