@@ -351,16 +351,26 @@ class OwnRows:
         return self.array[index][0]
 
 
-@pytest.mark.parametrize(("batch_size", "work_s"), [(16, 0), (16, 0.002), (256, 0.003)])
-@pytest.mark.posix  # Spawned workers start too far apart.
-def test_an_own_class_decodes_each_chunk_once_whatever_the_timing(tmp_path, batch_size, work_s):
-    path = write_chunked(tmp_path / "a.h5", numbered(1024, 1024), 32)
+def decodes_of_32_chunks_in_a_cache_of_8(folder, batch_size, work_s):
+    path = write_chunked(folder / "a.h5", numbered(1024, 1024), 32)
     dataset = OwnRows(fastloader.open(path, cache=fastloader.Cache("1MiB")), work_s)
     with DataLoader(
         dataset, batch_size, sampler=ChunkShuffleSampler(dataset), num_workers=2
     ) as loader:
         assert sorted(torch.cat(list(loader)).tolist()) == list(range(0, 1 << 20, 1024))
-        assert loader.stats().cache_misses == 32
+        return loader.stats().cache_misses
+
+
+@pytest.mark.parametrize(("batch_size", "work_s"), [(16, 0), (16, 0.002), (64, 0.01)])
+@pytest.mark.posix  # Spawned workers start too far apart.
+def test_an_own_class_decodes_each_chunk_once_whatever_the_timing(tmp_path, batch_size, work_s):
+    assert decodes_of_32_chunks_in_a_cache_of_8(tmp_path, batch_size, work_s) == 32
+
+
+@pytest.mark.posix
+def test_batches_as_large_as_the_cache_cost_far_less_than_a_decode_a_sample(tmp_path):
+    """Two workers may then be amid more chunks than it holds, so some are decoded again."""
+    assert 32 <= decodes_of_32_chunks_in_a_cache_of_8(tmp_path, 256, 0.003) <= 256
 
 
 @pytest.mark.parametrize("kind", ["array", "series"])
