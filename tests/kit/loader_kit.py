@@ -109,7 +109,7 @@ def start_script(folder, source, *, name="script.py", **options):
     path = Path(folder, name)
     path.write_text(textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, path], cwd=folder, **pipes, **options)
+    return subprocess.Popen([sys.executable, path], cwd=folder, **(pipes | options))
 
 
 def run_script(folder, source, **options):

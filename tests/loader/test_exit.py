@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
-from loader_kit import start_script
+from loader_kit import run_script
 
 pytestmark = pytest.mark.posix
 
@@ -32,6 +32,7 @@ print(*(batch.tolist() for batch in loader))
 @pytest.mark.skipif(not (find_spec("xarray") and find_spec("h5netcdf")), reason="needs both")
 @pytest.mark.parametrize("options", ["", "persistent_workers=True", "reuse_workers='always'"])
 def test_an_open_netcdf_file_prints_no_traceback(tmp_path, options):
-    with start_script(tmp_path, OVER_NETCDF.format(options=options)) as process:
-        out, errors = process.communicate(timeout=100)
+    with (tmp_path / "errors").open("w") as file:
+        out = run_script(tmp_path, OVER_NETCDF.format(options=options), stderr=file)
+    errors = (tmp_path / "errors").read_text()
     assert out == "[1.0, 2.0, 3.0, 4.0]\n" and "Traceback" not in errors
