@@ -232,13 +232,21 @@ class Aspect(enum.Enum):
 
     SET = 4
 
-    HELD = 5
+    CELL = 5
 
-    ITEMS = 6
+    HELD = 6
 
-    NAMESPACE = 7
+    SELF = 7
 
-    VALUE = 8
+    FUNCTION = 8
+
+    NAME = 9
+
+    ITEMS = 10
+
+    NAMESPACE = 11
+
+    VALUE = 12
 
 class Plan:
     def __init__(
@@ -258,15 +266,22 @@ class Tape:
     ) -> None: ...
     def advance(self) -> list[int]: ...
     def add(
-        self, node: int, aspect: Aspect, read: object, flags: int, followed: object | None
+        self, node: int, aspect: Aspect, read: object | None, flags: int, followed: object | None
     ) -> int: ...
     def spend(self, seconds: float, node: int) -> bool: ...
+    def allow(self, seconds: float) -> None: ...
+    def renew(self, entry: int) -> int: ...
     def release(self) -> None: ...
+    def mark(self, node: int) -> None: ...
+    def reach(self, entry: int, is_strict: bool) -> list[tuple[int, bool]]: ...
+    def glance(self, entry: int) -> int: ...
+    def digests(self) -> list[int]: ...
     def next_change(self, start: int, skipped_flags: int, required_flags: int) -> int | None: ...
     def first_difference(self, other: Tape) -> int | None: ...
     def items(self, entry: int, with_nodes: bool) -> list: ...
     def item_constant(self, entry: int, place: int) -> object: ...
     def at(self, node: int) -> object: ...
+    def type_at(self, node: int) -> object: ...
     def source(self, node: int) -> tuple[int, int]: ...
     def contains(self, object: object | None) -> bool: ...
     def node_of(self, arg: int, /) -> int: ...
@@ -275,15 +290,28 @@ class Tape:
     def __len__(self) -> int: ...
     @property
     def cost_s(self) -> float: ...
-    @property
-    def oversized(self) -> int | None: ...
 
     PARENT_ONLY: int = 1
 
     SLOW: int = 2
 
+    TRUSTED: int = 8
+
 def digest_at(address: int, size_bytes: int, threads: int) -> int:
     """The caller keeps the bytes alive."""
+
+def set_call_listener(listener: object) -> None:
+    """It gets the code and its globals."""
+
+def pause_call_listener(is_paused: bool) -> bool:
+    """For the calling thread. Returns whether it was paused."""
+
+def set_frame_hook(is_wanted: bool) -> bool:
+    """Returns whether that was possible."""
+
+def has_frame_hook() -> bool: ...
+def note_start(done: object, code: object, offset: object) -> object:
+    """For sys.monitoring, whose DISABLE is to be `done`."""
 
 class FileChanged(OSError):
     pass

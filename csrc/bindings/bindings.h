@@ -43,6 +43,7 @@ void bind_ring(nb::module_& module);
 void bind_compact(nb::module_& module);
 void bind_pool(nb::module_& module);
 void bind_reuse(nb::module_& module);
+void bind_first_calls(nb::module_& module);
 void bind_read(nb::module_& module);
 
 }  // namespace fastloader::bindings

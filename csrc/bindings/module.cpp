@@ -29,5 +29,6 @@ NB_MODULE(_core, module) {
   bind_pool(module);
   bind_compact(module);
   bind_reuse(module);
+  bind_first_calls(module);
   bind_read(module);
 }

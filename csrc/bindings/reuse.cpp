@@ -34,7 +34,11 @@ void bind_reuse(nb::module_& module) {
       .value("TUPLE", Aspect::kTuple)
       .value("DICT", Aspect::kDict)
       .value("SET", Aspect::kSet)
+      .value("CELL", Aspect::kCell)
       .value("HELD", Aspect::kHeld)
+      .value("SELF", Aspect::kSelf)
+      .value("FUNCTION", Aspect::kFunction)
+      .value("NAME", Aspect::kName)
       .value("ITEMS", Aspect::kItems)
       .value("NAMESPACE", Aspect::kNamespace)
       .value("VALUE", Aspect::kValue);
@@ -49,24 +53,32 @@ void bind_reuse(nb::module_& module) {
           .def(nb::init<nb::object, nb::object, nb::object, double>(), "plan_of"_a, "bookkeeping"_a,
                "missing"_a, "budget_s"_a)
           .def("advance", &Tape::advance)
-          .def("add", &Tape::add, "node"_a, "aspect"_a, "read"_a, "flags"_a, "followed"_a.none())
+          .def("add", &Tape::add, "node"_a, "aspect"_a, "read"_a.none(), "flags"_a,
+               "followed"_a.none())
           .def("spend", &Tape::spend, "seconds"_a, "node"_a)
+          .def("allow", &Tape::allow, "seconds"_a)
+          .def("renew", &Tape::renew, "entry"_a)
           .def("release", &Tape::release)
+          .def("mark", &Tape::mark, "node"_a)
+          .def("reach", &Tape::reach, "entry"_a, "is_strict"_a)
+          .def("glance", &Tape::glance, "entry"_a)
+          .def("digests", &Tape::digests)
           .def("next_change", &Tape::next_change, "start"_a, "skipped_flags"_a, "required_flags"_a)
           .def("first_difference", &Tape::first_difference, "other"_a)
           .def("items", &Tape::items, "entry"_a, "with_nodes"_a)
           .def("item_constant", &Tape::item_constant, "entry"_a, "place"_a)
           .def("at", &Tape::object, "node"_a)
+          .def("type_at", &Tape::type, "node"_a)
           .def("source", &Tape::source, "node"_a)
           .def("contains", &Tape::contains, "object"_a.none())
           .def("node_of", [](const Tape& self, std::size_t at) { return self.entry(at).node; })
           .def("aspect_of", [](const Tape& self, std::size_t at) { return self.entry(at).aspect; })
           .def("count_of", [](const Tape& self, std::size_t at) { return self.entry(at).count; })
           .def("__len__", &Tape::size)
-          .def_prop_ro("cost_s", &Tape::cost_s)
-          .def_prop_ro("oversized", &Tape::oversized);
+          .def_prop_ro("cost_s", &Tape::cost_s);
   tape.attr("PARENT_ONLY") = static_cast<int>(Tape::kParentOnly);
   tape.attr("SLOW") = static_cast<int>(Tape::kSlow);
+  tape.attr("TRUSTED") = static_cast<int>(Tape::kTrusted);
 
   module.def(
       "digest_at",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <stdexcept>
 
 namespace fastloader::bindings {
@@ -46,12 +47,12 @@ bool are_equal(PyObject* one, PyObject* other) {
   return result == 1;
 }
 
-bool is_among(PyObject* item, nb::handle objects) {
-  for (nb::handle each : objects) {
-    if (each.ptr() == item) return true;
-  }
-  return false;
+std::uint64_t mix(std::uint64_t digest, std::uint64_t value) {
+  digest = (digest ^ value) * 0x9E3779B97F4A7C15ull;
+  return digest ^ digest >> 29;
 }
+
+std::uint64_t address_of(const void* object) { return reinterpret_cast<std::uintptr_t>(object); }
 
 // A collection could run finalizers between two steps that count on no Python code running.
 class CollectorPause {
@@ -153,7 +154,10 @@ void Tape::read(const Entry& entry, Items& into) const {
   const Node& node = nodes_[entry.node];
   PyObject* object = node.object;
   into.gathered.clear();
-  if (entry.read.is_valid()) {
+  const auto gather = [&](PyObject* item) {
+    into.gathered.push_back(item ? item : missing_.ptr());
+  };
+  if (entry.calls_python()) {
     into.result = entry.read(nb::handle(object));
     object = into.result.ptr();
   }
@@ -167,9 +171,27 @@ void Tape::read(const Entry& entry, Items& into) const {
         Py_DECREF(members);  // The instance keeps it.
       }
       for (const Py_ssize_t offset : node.plan->slot_offsets) {
-        PyObject* value = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
-        into.gathered.push_back(value ? value : missing_.ptr());
+        gather(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset));
       }
+      break;
+    case Aspect::kCell:
+      gather(PyCell_GET(object));
+      break;
+    case Aspect::kFunction: {
+      if (!PyFunction_Check(object)) throw nb::type_error("expected a function");
+      const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+      // Merely asking for a function's __dict__ makes an empty one.
+      const bool has_members = function->func_dict && PyDict_GET_SIZE(function->func_dict) != 0;
+      for (PyObject* part : {function->func_code, function->func_defaults,
+                             function->func_kwdefaults, function->func_closure}) {
+        gather(part);
+      }
+      gather(has_members ? function->func_dict : nullptr);
+      break;
+    }
+    case Aspect::kName:
+      gather(PyDict_GetItem(PyTuple_GET_ITEM(entry.read.ptr(), 0),
+                            PyTuple_GET_ITEM(entry.read.ptr(), 1)));
       break;
     case Aspect::kItems:
       if (!PyList_Check(object) && !PyTuple_Check(object)) return into.use_objects_of(object);
@@ -192,6 +214,7 @@ void Tape::read(const Entry& entry, Items& into) const {
           },
           &into.gathered);
       break;
+    case Aspect::kSelf:
     case Aspect::kValue:
       into.gathered.push_back(object);
       break;
@@ -203,7 +226,7 @@ void Tape::read(const Entry& entry, Items& into) const {
 
 bool Tape::spend(double seconds, std::uint32_t node) {
   if (cost_s_ + seconds > budget_s_) {
-    oversized_ = oversized_.value_or(node);
+    mark(node);
     return false;
   }
   cost_s_ += seconds;
@@ -213,8 +236,10 @@ bool Tape::spend(double seconds, std::uint32_t node) {
 void Tape::record(Entry entry, nb::handle followed) {
   Items now;
   read(entry, now);
-  const double call_s = entry.read.is_valid() ? kCallS : 0;
-  if (!spend(call_s + kItemS * static_cast<double>(now.count), entry.node)) return;
+  const double cost_s = entry.calls_python() * kCallS + kItemS * static_cast<double>(now.count);
+  // Node 0 is never reached, so its mark would tell nobody that an entry is missing.
+  if (entry.node != 0 && !spend(cost_s, entry.node)) return;
+  entry.is_shallow = followed.is_valid();
   entry.first = items_.size();
   entry.count = now.count;
   // Owned before any is looked at, since a plan is made by Python code.
@@ -222,12 +247,22 @@ void Tape::record(Entry entry, nb::handle followed) {
   items_.insert(items_.end(), now.data, now.data + now.count);
   std::for_each(now.data, now.data + now.count, [](PyObject* item) { Py_INCREF(item); });
   const auto number = static_cast<std::uint32_t>(entries_.size());
+  entry.earlier = std::exchange(nodes_[entry.node].last_entry, number);
   Entry& added = entries_.emplace_back(std::move(entry));
+  if (added.aspect == Aspect::kValue || added.aspect == Aspect::kSelf) return;
 
-  for (std::uint32_t place = 0; added.aspect != Aspect::kValue && place < added.count; ++place) {
+  std::vector<PyObject*> wanted;
+  if (added.is_shallow) {
+    for (nb::handle each : followed) wanted.push_back(each.ptr());
+    std::sort(wanted.begin(), wanted.end(), std::less<>());
+  }
+  for (std::uint32_t place = 0; place < added.count; ++place) {
     PyObject* item = items_[added.first + place];
+    if (added.is_shallow &&
+        !std::binary_search(wanted.begin(), wanted.end(), item, std::less<>())) {
+      continue;
+    }
     if (is_constant(item, 0)) continue;
-    if (followed.is_valid() && !is_among(item, followed)) continue;
     auto found = numbers_.find(item);
     if (found == numbers_.end()) {
       const Plan& plan = plan_for(Py_TYPE(item));
@@ -247,10 +282,10 @@ std::vector<std::uint32_t> Tape::advance() {
     const auto node = static_cast<std::uint32_t>(next_node_++);
     const Plan& plan = *nodes_[node].plan;
     if (!spend(kNodeS, node)) continue;
-    if (plan.is_instance) record({node, Aspect::kInstance, 0, false, 0, 0, {}}, {});
-    if (plan.content) record({node, *plan.content, 0, false, 0, 0, {}}, {});
+    if (plan.is_instance) record({node, Aspect::kInstance}, {});
+    if (plan.content) record({node, *plan.content}, {});
     if (plan.is_visited) {
-      record({node, Aspect::kHeld, 0, false, 0, 0, {}}, {});
+      record({node, Aspect::kHeld}, {});
       for_python.push_back(node);
     }
   }
@@ -263,14 +298,100 @@ std::size_t Tape::add(std::uint32_t node, Aspect aspect, nb::object read, std::u
       (node != 0 && !nodes_[node].plan->is_visited)) {
     throw std::logic_error("this entry could not be checked safely");
   }
+  if (aspect == Aspect::kName && !(PyTuple_Check(read.ptr()) && nb::len(read) == 2 &&
+                                   PyDict_Check(PyTuple_GET_ITEM(read.ptr(), 0)))) {
+    throw nb::type_error("expected a dict and a key");
+  }
   const std::size_t number = entries_.size();
-  record({node, aspect, flags, false, 0, 0, std::move(read)},
-         followed.is_none() ? nb::handle() : followed);
+  Entry entry{node, aspect, flags};
+  if (!read.is_none()) entry.read = std::move(read);
+  record(std::move(entry), followed.is_none() ? nb::handle() : followed);
   // A check that leaves the entry out would not prove its nodes alive.
   if (number < size() && flags & kSlow && entries_[number].has_nodes) {
     throw std::logic_error("a slow entry must name no node");
   }
   return number;
+}
+
+std::size_t Tape::renew(std::size_t number) {
+  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  const Entry old = entry(number);
+  nb::list followed;
+  for (std::size_t i = old.first; old.is_shallow && i < old.first + old.count; ++i) {
+    if (targets_[i] != kConstant) followed.append(nb::handle(items_[i]));
+  }
+  const std::size_t renewed = size();
+  record(old, old.is_shallow ? nb::handle(followed) : nb::handle());
+  if (renewed < size()) entries_[number].flags |= kReplaced;
+  return renewed;
+}
+
+std::vector<std::pair<std::uint32_t, bool>> Tape::reach(std::size_t start, bool is_strict) {
+  std::vector<std::pair<std::uint32_t, bool>> marked;
+  std::deque<std::uint32_t> queue;
+  const auto cross = [&](const Entry& crossed, std::uint8_t level) {
+    if (crossed.flags & kTrusted) level = 1;
+    for (std::size_t i = 0; crossed.has_nodes && i < crossed.count; ++i) {
+      const std::uint32_t target = targets_[crossed.first + i];
+      if (target == kConstant || nodes_[target].reached >= level) continue;
+      nodes_[target].reached = level;
+      if (nodes_[target].is_marked) marked.emplace_back(target, level == 2);
+      queue.push_back(target);
+    }
+  };
+  for (cross(entry(start), 1 + is_strict); !queue.empty(); queue.pop_front()) {
+    const Node& node = nodes_[queue.front()];
+    for (auto at = node.last_entry; at != kNoEntry; at = entries_[at].earlier) {
+      cross(entries_[at], node.reached);
+    }
+  }
+  return marked;
+}
+
+std::uint64_t Tape::glance(std::size_t number) const {
+  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  if (entry(number).aspect == Aspect::kValue) return 0;  // Each reading makes a new object.
+  Items now;
+  read(entry(number), now);
+  std::uint64_t digest = 0;
+  for (std::size_t i = 0; i < now.count; ++i) digest = mix(digest, address_of(now.data[i]));
+  return digest;
+}
+
+// By value where there is one, since the parent may have put a new object at an old one's address.
+std::uint64_t Tape::digest_of(PyObject* item) {
+  std::uint64_t digest = address_of(Py_TYPE(item));
+  if (PyTuple_CheckExact(item) && is_constant(item, 0)) {
+    for (nb::handle member : nb::handle(item)) digest = mix(digest, digest_of(member.ptr()));
+    return digest;
+  }
+  // Some different numbers have one hash, such as -1 and -2.
+  if (PyFloat_CheckExact(item) || PyLong_CheckExact(item)) {
+    const double value = PyFloat_AsDouble(item);
+    std::uint64_t bits;
+    std::memcpy(&bits, &value, sizeof(bits));
+    digest = mix(digest, bits);
+    PyErr_Clear();
+  }
+  const Py_hash_t hash = is_constant(item, 0) ? PyObject_Hash(item) : -1;
+  PyErr_Clear();
+  return mix(digest, hash == -1 ? address_of(item) : static_cast<std::uint64_t>(hash));
+}
+
+std::vector<std::uint64_t> Tape::digests() {
+  std::vector<std::uint64_t> all;
+  for (const Entry& each : entries_) {
+    std::uint64_t digest = mix(each.node, static_cast<std::uint64_t>(each.aspect));
+    for (std::size_t i = each.first; i < each.first + each.count; ++i) {
+      if (each.aspect == Aspect::kValue) {
+        digest = mix(digest, digest_of(nb::repr(items_[i]).ptr()));
+      } else {
+        digest = mix(digest, targets_[i] == kConstant ? digest_of(items_[i]) : targets_[i]);
+      }
+    }
+    all.push_back(digest);
+  }
+  return all;
 }
 
 bool Tape::matches(const Entry& entry, const Items& now) const {
@@ -298,7 +419,8 @@ std::optional<std::size_t> Tape::next_change(std::size_t start, std::uint8_t ski
   Items now;
   for (std::size_t number = start; number < entries_.size(); ++number) {
     const Entry& entry = entries_[number];
-    if (entry.flags & skipped_flags || (entry.flags & required_flags) != required_flags) continue;
+    if (entry.flags & (skipped_flags | kReplaced)) continue;
+    if ((entry.flags & required_flags) != required_flags) continue;
     const Node& node = nodes_[entry.node];
     if (Py_TYPE(node.object) != node.type) return number;
     try {
@@ -312,7 +434,8 @@ std::optional<std::size_t> Tape::next_change(std::size_t start, std::uint8_t ski
     }
     if (owns_nodes_) continue;
     if (entry.aspect == Aspect::kHeld) held.push_back(nb::borrow(node.object));
-    for (std::size_t i = 0; entry.read.is_valid() && entry.has_nodes && i < entry.count; ++i) {
+    for (std::size_t i = 0; entry.aspect > Aspect::kHeld && entry.has_nodes && i < entry.count;
+         ++i) {
       if (targets_[entry.first + i] != kConstant) held.push_back(nb::borrow(now.data[i]));
     }
     now.result.reset();

@@ -31,11 +31,16 @@ enum class Aspect : std::uint8_t {
   kTuple,
   kDict,  // Keys, then values.
   kSet,
+  kCell,
   kHeld,  // Nothing: the node is held for the entries below, which come later.
-  // Read by calling Python with the node.
-  kItems,      // It returns a list, a tuple or a contiguous array of objects.
-  kNamespace,  // It returns a dict or a class. Like kDict, without Python's own bookkeeping.
-  kValue,      // It returns anything that has ==.
+  // Added by Python, and read here.
+  kSelf,      // The node itself, which the tape then owns for good.
+  kFunction,  // Its code, defaults, keyword defaults, attributes and closure.
+  kName,      // One key of a dict that is no node.
+  // Read from what a Python function returns for the node, or else from the node.
+  kItems,      // A list, a tuple or a contiguous array of objects.
+  kNamespace,  // A dict or a class. Like kDict, without Python's own bookkeeping.
+  kValue,      // Anything that has ==.
 };
 
 // How to treat the instances of one type.
@@ -50,18 +55,22 @@ struct Plan {
 
 class Tape {
  public:
-  static constexpr std::uint32_t kConstant = UINT32_MAX;
+  static constexpr std::uint32_t kConstant = UINT32_MAX, kNoEntry = UINT32_MAX;
 
-  // What a check leaves out.
-  enum Flag : std::uint8_t { kParentOnly = 1, kSlow = 2 };
+  // A check may leave out the first three. Beyond a trusted entry, reach() is no longer strict.
+  enum Flag : std::uint8_t { kParentOnly = 1, kSlow = 2, kReplaced = 4, kTrusted = 8 };
 
   struct Entry {
     std::uint32_t node;
     Aspect aspect;
     std::uint8_t flags = 0;
     bool has_nodes = false;
+    bool is_shallow = false;           // Only some of its items are followed.
     std::size_t first = 0, count = 0;  // In items_.
-    nb::object read;
+    nb::object read = {};              // For kName, the dict and the key.
+    std::uint32_t earlier = kNoEntry;  // Of the same node.
+
+    bool calls_python() const { return read.is_valid() && aspect != Aspect::kName; }
   };
 
   // `plan_of(type)` returns a Plan. `missing` stands for an unset slot. Node 0 is None, on which
@@ -71,18 +80,30 @@ class Tape {
   ~Tape();
 
   // Records all that can be reached without Python, and returns the nodes that need it. A container
-  // that the budget cannot pay for is left out, and oversized() names the first.
+  // that the budget cannot pay for is left out, and marked.
   std::vector<std::uint32_t> advance();
-  // Adds an entry that Python reads. Only the objects in `followed` become nodes, if it is given.
+  // Adds an entry for a visitor. Only the objects in `followed` become nodes, if it is given.
   std::size_t add(std::uint32_t node, Aspect aspect, nb::object read, std::uint8_t flags,
                   nb::handle followed);
   // Returns whether the budget allows it. Otherwise nothing is spent.
   bool spend(double seconds, std::uint32_t node);
+  void allow(double seconds) { budget_s_ = cost_s_ + seconds; }
+  // Records an entry again, as it is now. Returns the number of the entry that replaces it.
+  std::size_t renew(std::size_t entry);
   void release();
+
+  void mark(std::uint32_t node) { nodes_.at(node).is_marked = true; }
+  // The marked nodes that the entry leads to, each with whether the way to it was strict. A node
+  // that an earlier call has reached as strictly is not looked at again.
+  std::vector<std::pair<std::uint32_t, bool>> reach(std::size_t entry, bool is_strict);
 
   // The first entry that no longer matches. `start` must be 0 once the nodes are released.
   std::optional<std::size_t> next_change(std::size_t start, std::uint8_t skipped_flags,
                                          std::uint8_t required_flags);
+  // The addresses of an entry's items as they are now, hashed. It needs the nodes unreleased.
+  std::uint64_t glance(std::size_t entry) const;
+  // A number for each entry, which is equal in two forks of one process that recorded the same.
+  std::vector<std::uint64_t> digests();
   // The first entry in which the two graphs differ. Which objects hold the values does not count.
   std::optional<std::size_t> first_difference(const Tape& other) const;
 
@@ -90,6 +111,9 @@ class Tape {
   nb::list items(std::size_t entry, bool with_nodes) const;
   nb::object item_constant(std::size_t entry, std::size_t place) const;
   nb::object object(std::uint32_t node) const;
+  nb::handle type(std::uint32_t node) const {
+    return reinterpret_cast<PyObject*>(nodes_.at(node).type);
+  }
   // The entry that first named the node, and its place there.
   std::pair<std::size_t, std::size_t> source(std::uint32_t node) const;
   bool contains(nb::handle object) const { return numbers_.contains(object.ptr()); }
@@ -97,7 +121,6 @@ class Tape {
   const Entry& entry(std::size_t number) const { return entries_.at(number); }
   std::size_t size() const { return entries_.size(); }
   double cost_s() const { return cost_s_; }
-  std::optional<std::uint32_t> oversized() const { return oversized_; }
 
  private:
   struct Node {
@@ -105,6 +128,9 @@ class Tape {
     PyTypeObject* type;
     const Plan* plan;
     std::uint32_t entry, place;
+    std::uint32_t last_entry = kNoEntry;
+    std::uint8_t reached = 0;  // 1 if leniently, and 2 if strictly.
+    bool is_marked = false;
   };
   struct Items;
   // Addresses are multiples of 16, and the table's size is a power of two.
@@ -116,13 +142,13 @@ class Tape {
 
   const Plan& plan_for(PyTypeObject* type);
   bool is_constant(PyObject* object, int depth);
+  std::uint64_t digest_of(PyObject* constant);
   void read(const Entry& entry, Items& into) const;
   void record(Entry entry, nb::handle followed);
   bool matches(const Entry& entry, const Items& now) const;
 
   nb::object plan_of_, bookkeeping_, missing_;
   double budget_s_, cost_s_ = 0;
-  std::optional<std::uint32_t> oversized_;
   bool owns_nodes_ = true;
 
   std::vector<Entry> entries_;

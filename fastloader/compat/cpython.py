@@ -4,21 +4,23 @@ Those that worker processes cannot do without are checked by `process_obstacle`.
 has a slower public stand-in, or leaves its caller in doubt.
 """
 
-import atexit
 import contextlib
 import io
 import multiprocessing
 import multiprocessing.context
+import multiprocessing.spawn
 import os
 import signal
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from fastloader.compat.checks import Unexpected, find, require, self_check
-from fastloader.compat.frames import callers
+
+_MAIN_KEYS = ("init_main_from_name", "init_main_from_path")
 
 
 def _process_parts() -> dict[str, Any]:
@@ -28,6 +30,8 @@ def _process_parts() -> dict[str, Any]:
         "_exit_function": find("multiprocessing.util", "_exit_function"),
         "_finalizer_registry": find("multiprocessing.util", "_finalizer_registry"),
         "_run_exitfuncs": find("atexit", "_run_exitfuncs"),
+        "_ncallbacks": find("atexit", "_ncallbacks"),
+        "_shutdown": find("threading", "_shutdown"),
         "get_spawning_popen": find("multiprocessing.context", "get_spawning_popen"),
         "set_spawning_popen": find("multiprocessing.context", "set_spawning_popen"),
     }
@@ -38,10 +42,10 @@ def process_obstacle() -> None:
     require(**(parts := _process_parts()))
     if not isinstance(parts["_children"], set):
         raise Unexpected("its children are no set")
-    before = finalizers_due_at_exit()
+    before = exit_hook_count()
     finalizer = find("multiprocessing.util", "Finalize")(None, int, exitpriority=0)
     try:
-        if finalizers_due_at_exit() <= before:
+        if exit_hook_count() <= before:
             raise Unexpected("a finalizer is not in the registry")
     finally:
         finalizer.cancel()
@@ -54,18 +58,22 @@ def disown(process: BaseProcess) -> None:
     find("multiprocessing.process", "_children").discard(process)
 
 
-def run_finalizers() -> None:
-    """What a process of multiprocessing's does when its target returns."""
-    find("multiprocessing.util", "_exit_function")()
+def end_process(runs_exit_hooks: bool) -> None:
+    """Do what a process of multiprocessing's does when its target returns, in the same order."""
+    finalize, join = find("multiprocessing.util", "_exit_function"), find("threading", "_shutdown")
+    bootstrap = find("multiprocessing.process", "BaseProcess._bootstrap.__code__.co_names")
+    if "_exit_function" in (bootstrap or ()):  # Later versions make it the last exit hook.
+        finalize()
+    join()
+    if runs_exit_hooks:
+        find("atexit", "_run_exitfuncs")()
+    finalize()
 
 
-def finalizers_due_at_exit() -> int:
+def exit_hook_count() -> int:
     registry = find("multiprocessing.util", "_finalizer_registry")
-    return sum(priority is not None for priority, _ in list(registry))
-
-
-def run_exit_hooks() -> None:
-    find("atexit", "_run_exitfuncs")()
+    finalizers = sum(priority is not None for priority, _ in list(registry))
+    return finalizers + int(find("atexit", "_ncallbacks")())
 
 
 def adopt_exit_hooks() -> bool:
@@ -79,15 +87,42 @@ def adopt_exit_hooks() -> bool:
     return clear is not None
 
 
-def watch_exit_hooks(note: Callable[[str], None]) -> None:
-    """From now on, tell `note` which module registers each. The hooks cannot be listed."""
-    register = atexit.register
+_starting_a_process = threading.Lock()
 
-    def register_and_note(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        note(next(callers(1), ["__main__"])[0])
-        return register(function, *args, **kwargs)
 
-    atexit.register = register_and_note
+@contextlib.contextmanager
+def withholding_main(process: BaseProcess) -> Iterator[None]:
+    """The spawned process is to start without importing the program's main module."""
+    spawn: Any = multiprocessing.spawn
+
+    def describe_without_main(name: str) -> dict[str, Any]:
+        data = describe(name)
+        return {key: data[key] for key in data if name != process.name or key not in _MAIN_KEYS}
+
+    with _starting_a_process:
+        describe, spawn.get_preparation_data = spawn.get_preparation_data, describe_without_main
+        try:
+            yield
+        finally:
+            spawn.get_preparation_data = describe
+
+
+def describe_main() -> dict[str, Any]:
+    """For `import_main`."""
+    data = multiprocessing.spawn.get_preparation_data("")
+    return {key: data[key] for key in _MAIN_KEYS if key in data}
+
+
+def import_main(description: Any) -> None:
+    """In a spawned worker. The module finds the process as it is before its target runs."""
+    module: Any = multiprocessing.process
+    process, parent = module._current_process, module._parent_process
+    process._inheriting, process._config["daemon"], module._parent_process = True, False, None
+    try:
+        multiprocessing.spawn.prepare(description)
+    finally:
+        process._config["daemon"], module._parent_process = True, parent
+        del process._inheriting
 
 
 @contextlib.contextmanager
@@ -114,11 +149,11 @@ def become(process: Any, parent_sentinel: int) -> int:
     return int(process._bootstrap(parent_sentinel=parent_sentinel))
 
 
-def target_of(thread: threading.Thread) -> Any:
-    """What the thread runs. None if that cannot be told."""
-    if type(thread).run is not threading.Thread.run:
-        return type(thread)
-    return getattr(thread, "_target", None)
+def names_of(thread: threading.Thread) -> list[str]:
+    """Its own, and those of the modules of what it runs and of the executor that it works for."""
+    first = next(iter(getattr(thread, "_args", ())), None)
+    makers = getattr(thread, "_target", None), isinstance(first, weakref.ref) and first()
+    return [thread.name, *(str(getattr(maker, "__module__", "")) for maker in makers)]
 
 
 def stack_of(thread: threading.Thread) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 _DEEPEST = 200
@@ -20,6 +20,25 @@ def callers(limit: int) -> Iterator[tuple[str, FrameType]]:
     while frame is not None and limit:
         yield frame.f_globals.get("__name__") or "", frame
         frame, limit = frame.f_back, limit - 1
+
+
+def running_code() -> list[tuple[CodeType, dict[str, Any]]]:
+    """The code and globals of each caller, nearest first."""
+    return [(frame.f_code, frame.f_globals) for _, frame in callers(_DEEPEST)]
+
+
+def place_of(frame: FrameType) -> tuple[str, str]:
+    """The names of its module and its function."""
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
+
+
+def names_above(frame: FrameType) -> list[str]:
+    """Of its own function, and that of its caller."""
+    return [each.f_code.co_name for each in (frame, frame.f_back) if each]
+
+
+def argument_of(frame: FrameType, name: str) -> Any:
+    return frame.f_locals.get(name)
 
 
 def users_stack_level() -> int:

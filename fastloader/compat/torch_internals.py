@@ -155,6 +155,13 @@ def active_modes() -> tuple[int, int]:
     return _count_function_modes(), _count_dispatch_modes()
 
 
+def float32_precisions() -> list[str]:
+    """What `torch.backends.fp32_precision` and its kin are set to, from 2.9 on."""
+    read = getattr(torch._C, "_get_fp32_precision_getter", None)
+    kinds = [("generic", "all"), *(("mkldnn", it) for it in ("all", "matmul", "conv", "rnn"))]
+    return [read(*kind) for kind in kinds] if read else []
+
+
 def has_forward_hooks(candidate: object) -> bool:
     """Whether calling it may do more than its `forward`, if it is a Module."""
     if not isinstance(candidate, torch.nn.Module):

@@ -19,6 +19,7 @@ from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
 from fastloader.pool.base import Opening, Pool
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
+from fastloader.stats.recorder import PassStart
 from fastloader.transport.delivery import PendingBatch
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ class PooledIterator(Iterator):
             dict(progress.streams),
             resources.usual_cpus() if self._in_order else None,
             self._lane.spec.has_own_copies and session.repetition.watches_next_pass(workers),
+            self._is_persistent,
         )
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
         self._forecast = session.lookahead.forecast(loader, self._plan)
@@ -128,9 +130,10 @@ class PooledIterator(Iterator):
     def _defer(self) -> None:
         """Frameworks make the next iterator just before dropping the last, so its pool may yet
         come free. Pickling now keeps the dataset as it is at iter()."""
-        from fastloader.pool.shipment import Shipment
+        from fastloader.pool.shipment import ship
 
-        self._lane.job.shipment, self._deferred = Shipment(self._lane.job), True
+        job = self._lane.job
+        job.shipments, self._deferred = ship(job, self._plan.num_workers), True
 
     def _lease(self) -> Pool:
         self._pool = pool = self._session.keeper.lease(self._lane.spec, self)
@@ -138,6 +141,7 @@ class PooledIterator(Iterator):
         had_guessed = pool.guess is not None
         was_right = pool.open(self._lane.job, Opening(self._plan, self._schedule.assignments()))
         self._deferred = False
+        self._recorder.pass_starts.append(pool.pass_start)
         if had_guessed:
             self._session.lookahead.note_outcome(was_right)
         if was_right:
@@ -151,6 +155,7 @@ class PooledIterator(Iterator):
     def _rewind_workers(self, pool: Pool, loader: "DataLoader") -> None:
         if self._change_watch and (warning := self._change_watch.warning()):
             self._session.warn_once("persistent", warning)
+        self._recorder.pass_starts.append(PassStart("kept", "persistent_workers=True"))
         pool.outlet.recycle()
         pool.grow(self._schedule.workers)
         if problem := pool.rewind(self._plan, self._timeout_s):
@@ -187,7 +192,7 @@ class PooledIterator(Iterator):
         if pool is None or not pool.is_ours():
             return
         self._delivery.disconnect()
-        self._lane.job.shipment = None
+        self._lane.job.shipments = None
         if self._is_hung:
             pool.abort("a worker hung")
         self._session.keeper.give_back(pool, not keeps_state, self._guess_next_pass)

@@ -20,12 +20,14 @@ import torch
 from fastloader import _core
 from fastloader._core import Kind
 from fastloader.pool.job import Job, PassPlan
-from fastloader.stats.recorder import FIRST_USE
+from fastloader.stats.recorder import FIRST_USE, PassStart
 from fastloader.transport.delivery import Outlet
 from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
 
 # Ending a pass waits for the sample in hand. A worker that takes longer is replaced.
 END_WAIT_S = 3.0
+# For each worker's threads and exit hooks, as in torch.
+EXIT_WORK_S = 5.0
 # One that is still importing its modules is given this long to get that far.
 _START_WAIT_S = 120.0
 # Longer than a validation run between two epochs: memory that is given back is slow to get again.
@@ -40,6 +42,8 @@ class Listener(Protocol):
 
     def note_start(self, reason: str) -> None: ...
 
+    def note_redone(self, start: PassStart) -> None: ...
+
 
 class Opening(NamedTuple):
     """How a pass starts."""
@@ -51,6 +55,7 @@ class Opening(NamedTuple):
 class Pool(ABC):
     lane: str
     has_state = True  # Whether workers can differ from new ones, so that persistence matters.
+    why_kept = "these workers hold nothing of the dataset's"
     sees_a_copy = False  # Whether persistent workers miss changes to the dataset.
 
     def __init__(self, capacity: int, listener: Listener) -> None:
@@ -60,11 +65,14 @@ class Pool(ABC):
         self.size = 0  # Workers 0 to size - 1 exist.
         self.closed = False
         self.guess: Opening | None = None
+        self.pass_start = PassStart("new", FIRST_USE)  # How the latest pass came by its workers.
+        self.has_unused_workers = False
         self.known_definitions: Sequence[Any] = ()
         self._pid = os.getpid()
         self._listener = listener
         self._start_reason = FIRST_USE
         self._starting: set[int] = set()  # Those yet to unpickle their first job.
+        self._exit_wait_s = 0.0  # How much longer the workers may take to answer, as they exit.
         self._dispatcher = self._new_dispatcher()
         self._tokens = itertools.count(1)
         self._job: Job | None = None
@@ -100,6 +108,9 @@ class Pool(ABC):
     def _hear(self, note: Any) -> None:
         note.deliver(self._listener)
 
+    def prepare_next_pass(self) -> None:  # noqa: B027
+        """Called after `end`, if the pool is kept."""
+
     def describe_death(self, worker: int) -> str:
         raise NotImplementedError(f"a worker of the {self.lane} lane cannot die alone")
 
@@ -129,6 +140,11 @@ class Pool(ABC):
         self._plan = plan
         self._dispatcher.set_cancelled(False)
         self._launch_up_to(size)
+        if not self.has_unused_workers:
+            self.pass_start = PassStart("kept", self.why_kept)
+        elif self.pass_start.way == "spares":
+            self._listener.note_start(self.pass_start.why)
+        self.has_unused_workers = False
         for worker in range(self.size):
             self._begin_worker(worker, plan)
 
@@ -140,6 +156,7 @@ class Pool(ABC):
                 self.guess = None
                 return True
             self.end()
+            self.prepare_next_pass()
         self.begin(job, opening.plan, opening.plan.num_workers)
         for task in opening.tasks:
             self.send(*task)
@@ -177,6 +194,9 @@ class Pool(ABC):
             body = pickle.dumps(indices)
         else:
             body = dumps_indices(indices)
+        self._send_task(worker, position, body)
+
+    def _send_task(self, worker: int, position: int, body: bytes) -> None:
         self._dispatcher.send(worker, Kind.TASK, position, body)
 
     def collect(self, timeout_s: float) -> list[int]:
@@ -205,15 +225,19 @@ class Pool(ABC):
     def sample_at(self, worker: int) -> int:
         return self._dispatcher.sample_at(worker)
 
-    def end(self) -> None:
-        """Returns when the workers have dropped their tasks and closed their files."""
+    def end(self, is_last: bool = False) -> None:
+        """Returns when the workers have dropped their tasks and closed their files.
+
+        Args:
+            is_last: The caller closes the pool next, and waits for them to be gone.
+        """
         problem: str | None = "ending a pass was interrupted"
-        self.guess = None
+        self.guess = self._plan = None
         try:
             self._dispatcher.set_cancelled(True)
             problem = self._handshake(Kind.END, b"", END_WAIT_S)
         finally:
-            if problem:
+            if problem and not is_last:
                 self.dismiss(problem)
             self._drop_job()
 
@@ -260,6 +284,7 @@ class Pool(ABC):
     def _launch_up_to(self, size: int) -> None:
         if self.size == 0:
             self._listener.note_start(self._start_reason)
+            self.pass_start, self.has_unused_workers = PassStart("new", self._start_reason), True
         self._launch_more(size)
 
     def _launch_more(self, size: int) -> None:
@@ -273,13 +298,13 @@ class Pool(ABC):
         for worker in waiting:
             self._dispatcher.send(worker, kind, token, body)
         began_at = counted_from = time.monotonic()
-        was_starting = False
+        was_starting, self._exit_wait_s = False, 0.0
         while waiting and not self.closed:
             now = time.monotonic()
             is_starting = bool(waiting & self._starting) and now < began_at + _START_WAIT_S
             if is_starting or was_starting:
                 counted_from, was_starting = now, is_starting
-            left_s = counted_from + (timeout_s or float("inf")) - now
+            left_s = counted_from + (timeout_s or float("inf")) + self._exit_wait_s - now
             if left_s <= 0:
                 self._give_up_on(waiting)
                 return f"worker {min(waiting)} did not finish its work in {timeout_s:g} seconds"

@@ -1,38 +1,35 @@
-"""Forked workers: kept while a snapshot proves that a new fork would be the same, else replaced."""
+"""Forked workers. While the parent is unchanged, a pass gets the last workers or else spares."""
 
 import contextlib
 import gc
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fastloader import _core, system
+from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
+from fastloader.compat.frames import users_stack_level
 from fastloader.handles import hdf5
 from fastloader.pool.base import END_WAIT_S, Listener
-from fastloader.pool.fork_helper import ForkHelper, WorkerToFork
+from fastloader.pool.fork_helper import RESIDENT, ForkedWorker, ForkHelper, WorkerToFork
+from fastloader.pool.forked_host import Extras, ForkedHost, Inheritance, Role
 from fastloader.pool.job import Job, Likeness, PassPlan
-from fastloader.pool.process import (
-    MakeHost,
-    ProcessPool,
-    Worker,
-    flush_streams,
-    see_out,
-    wind_up_process,
-)
-from fastloader.pool.worker import Host, Tell
-from fastloader.reuse import comparison, descriptors, settings, stale_memory, unpickled
+from fastloader.pool.process import Crew, ProcessPool, Worker
+from fastloader.pool.reaper import Child, reap
+from fastloader.pool.watched_host import flush_streams
+from fastloader.reuse import comparison, descriptors, settings, stale_memory
 from fastloader.reuse.comparison import Original
-from fastloader.reuse.leftovers import Baseline, note_users_exit_hooks
-from fastloader.reuse.snapshot import Snapshot, Uncomparable
-from fastloader.transport.unpack import Slots
+from fastloader.reuse.snapshot import Uncomparable
+from fastloader.reuse.watch import Findings
 
 _ADDED_LATE = "a worker was added or replaced during a pass"
 _BIRTH_POLL_S = 0.02
+_MOST_REDONE_TASKS = 100_000
 
 # filelock, which torch imports, refuses a fork while another thread is in the middle of one.
 _one_fork_at_a_time = threading.RLock()
@@ -56,24 +53,32 @@ class _ParentAtFork:
     shortcuts: object
     settings: settings.Settings
     inherited: descriptors.Table
-    updated_files: set[int]
+    offsets: dict[int, int]
     memory: stale_memory.StaleMemory
+    change: str | None = None  # One that is known already.
+
+
+def _roots(job: Job) -> comparison.Roots:
+    return {**job.named_parts(), "default_collate_fn_map": torch_internals.collate_registry}
 
 
 class ForkedPool(ProcessPool):
     def __init__(
         self, capacity: int, listener: Listener, context: Any, keeps: bool, is_promised: bool
     ) -> None:
-        super().__init__(capacity, listener, context)
-        self._keeps, self._is_promised = keeps, is_promised
+        super().__init__(capacity, listener, context, keeps, is_promised)
         self._examiner = comparison.Examiner()
         self._at_fork: _ParentAtFork | None = None
         # For the workers forked next: how to undo a pass, or why they must exit after it.
         self._undo: Original | str = _ADDED_LATE
+        self._helper: ForkHelper | None = None  # One that can fork spares.
         self._to_send_back: dict[int, list[int]] = {}
-        self._has_loaded = False
         self._unborn: set[int] = set()  # Workers whose pid the fork helper has yet to tell.
-        self._set_aside: list[tuple[_core.Dispatcher, dict[int, Worker]]] = []
+        self._set_aside: list[Crew] = []
+        self._needs_audit = False
+        self._read_on: list[descriptors.ReadOn] = []
+        # The tasks of a pass whose workers are older than it, in case it must be redone.
+        self._sent: list[tuple[int, int, bytes]] | None = None
 
     def start(self, job: Job, size: int, wait: bool) -> None:
         try:
@@ -86,6 +91,7 @@ class ForkedPool(ProcessPool):
             self._see_out_earlier_workers()
 
     def begin(self, job: Job, plan: PassPlan, size: int) -> None:
+        self._plan = plan
         try:
             super().begin(job, plan, size)
         finally:
@@ -94,48 +100,68 @@ class ForkedPool(ProcessPool):
     def _release_snapshot(self) -> None:
         undo, self._undo = self._undo, _ADDED_LATE
         if isinstance(undo, Original):
-            undo.release()
+            undo.graph.release()
 
-    # Whether the workers may stay
+    # Whether the parent is as it was
 
     def _take_job(self, job: Job, size: int) -> None:
         super()._take_job(job, size)
-        at_fork, roots = self._at_fork, self._roots(job)
-        before = at_fork.objects if at_fork and self.size else None
-        may_unpickle = self._has_unpickled or not self._has_loaded
-        change = self._change_around(job) if self.size else None
-        if before and not change:
-            is_same = self._is_promised or before.is_unchanged(roots, may_unpickle)
-            if is_same and not (change := self._audit(before)):
+        at_fork, roots = self._at_fork, _roots(job)
+        before = at_fork.objects if at_fork else None
+        change = before and before.learnt_change()
+        if self.size:
+            change = self._change_around(job) or change
+        if self.size and before and not change:
+            change = self._change_in_objects(before, roots, size) or self._audit()
+            if not change:
+                self._examiner.note_success()
+                self._sent = None if self._is_promised else []
                 return
-        try:
-            self._undo = now = self._examine(roots, size)
-            if at_fork and before and not change:
-                change = now.change_since(before, may_unpickle) or self._audit(before)
-                if not change:
-                    at_fork.objects = now
-                    return
-        except Uncomparable as uncomparable:
-            change = self._undo = str(uncomparable)
         if change:
             self._put_workers_aside(change)
+        self._sent = None
+        self._retire_helper()
+        if self._undo == _ADDED_LATE:
+            self._examine(roots, size, before)
         self._at_fork, self._to_send_back = self._describe_parent(job, roots), {}
+        self._examiner.functions.clear()
+        self._doubted_passes, self._needs_audit = 0, False
 
-    def _roots(self, job: Job) -> dict[str, object]:
-        return {
-            **job.named_parts(),
-            "default_collate_fn_map": torch_internals.collate_registry,
-            **{".".join(name): unpickled.look_up(name) for name in self._unpickled},
-        }
-
-    def _examine(self, roots: comparison.Roots, size: int) -> Original:
-        if not self._keeps:
-            raise Uncomparable("reuse_workers=False")
+    def _change_in_objects(
+        self, before: Original, roots: comparison.Roots, size: int
+    ) -> str | None:
         if self._is_promised:
-            return comparison.take_promised(roots)
-        if hdf5.writable_files():
-            raise Uncomparable("an HDF5 file is open for writing")
-        return self._examiner.take(roots, size)
+            return None
+        if before.graph.is_unchanged(roots):
+            return self._cover_news(before)
+        # An object may only have been replaced by an equal one.
+        news = dict(self._examiner.news)
+        self._examine(roots, size, None)
+        if isinstance(now := self._undo, str):
+            return now
+        if changed := now.graph.first_difference(before.graph):
+            return f"{changed} changed"
+        self._examiner.news = news
+        if not (change := self._cover_news(before)):
+            assert self._at_fork is not None
+            self._at_fork.objects = now
+        return change
+
+    def _cover_news(self, objects: Original) -> str | None:
+        return self._examiner.cover_news(objects, self._helper.ask if self._helper else _no_answer)
+
+    def _examine(self, roots: comparison.Roots, size: int, before: Original | None) -> None:
+        try:
+            if doubt := self._doubt_at_start():
+                self._undo = doubt
+            elif self._is_promised:
+                self._undo = comparison.take_promised(roots)
+            elif hdf5.writable_files():
+                self._undo = "an HDF5 file is open for writing"
+            else:
+                self._undo = self._examiner.take(roots, size, before)
+        except Uncomparable as uncomparable:
+            self._undo = str(uncomparable)
 
     def _describe_parent(self, job: Job, roots: comparison.Roots) -> _ParentAtFork:
         objects = self._undo if isinstance(self._undo, Original) else None
@@ -150,7 +176,7 @@ class ForkedPool(ProcessPool):
             job.shortcuts,
             settings.inherited_by_fork(),
             inherited,
-            updated_files,
+            descriptors.offsets(inherited, updated_files),
             stale_memory.StaleMemory(),
         )
 
@@ -159,120 +185,176 @@ class ForkedPool(ProcessPool):
         at_fork = self._at_fork
         if at_fork is None or at_fork.objects is None or at_fork.flags != job.flags():
             return "the workers were forked for another job"
-        if at_fork.memory.was_freed():
-            return stale_memory.REASON
+        if at_fork.change or at_fork.memory.was_freed():
+            return at_fork.change or stale_memory.REASON
         if changed := settings.first_difference(at_fork.settings, settings.inherited_by_fork()):
             return f"{changed} changed"
-        if self._dispatcher.dead_workers():
+        if self._note_births(self._dispatcher.dead_workers()):
             return "idle workers had exited"
         if not self._is_promised and hdf5.writable_files():
             return "an HDF5 file is open for writing"
         shared = descriptors.still_shared(at_fork.inherited)
         if isinstance(shared, str):
             return shared
-        self._to_send_back = dict.fromkeys(range(self.size), shared)
+        self._to_send_back = dict.fromkeys(range(self.capacity), shared)
         if at_fork.shortcuts != job.shortcuts:
             return "the dataset's files, or the shortcuts for it, changed"
         if self._is_promised and at_fork.job != Likeness(job):
             return "collate_fn or worker_init_fn was replaced"
         return None
 
-    def _audit(self, objects: Original) -> str | None:
-        """Ask for what the workers have checked since the last pass ended."""
-        problem = objects.graph.has_slow_entries and self._handshake(Kind.END, b"", END_WAIT_S)
-        if not problem:
-            self._examiner.note_success()
-        return problem or None
-
-    def dismiss(self, reason: str) -> None:
-        self._note_failure(reason)
-        super().dismiss(reason)
-
-    def _note_failure(self, reason: str) -> None:
-        if self.size and self._at_fork and self._at_fork.objects:
-            self._examiner.note_failure(reason, self._at_fork.objects.graph.tape.cost_s)
+    def _audit(self) -> str | None:
+        """Ask for what the workers have checked since the last pass, and take spares if need be."""
+        if self._needs_audit and not self.has_unused_workers:
+            if problem := self._handshake(Kind.END, b"", END_WAIT_S):
+                self.dismiss(problem)
+                self.prepare_next_pass()
+            return None if self.size else problem
+        return None
 
     def _put_workers_aside(self, reason: str) -> None:
         """Dismiss them only once a batch has come: an exit takes as much CPU time as a fork."""
         if self.size:
-            self._note_failure(reason)
-            self._set_aside.append((self._dispatcher, self._workers))
-            self._workers = {}
+            if self._at_fork and self._at_fork.objects:
+                self._examiner.note_failure(reason, self._at_fork.objects.graph.tape.cost_s)
+            self._set_aside.append(self._crew())
+            self._workers, self._unborn = {}, set()
             self._start_over(reason)
 
     def _see_out_earlier_workers(self) -> None:
         while self._set_aside:
-            see_out(*self._set_aside.pop(), wait_s=0)
+            self._set_aside.pop().see_out(wait_s=0)
+
+    def _retire_helper(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper:
+            helper.retire()
+            self._drop_spares()
+            if helper.is_done():  # Otherwise it is reaped with its last worker.
+                reap([Child(helper.first_workers[0])], 0, lambda: None)
 
     def _stop_workers(self, wait_s: float) -> None:
+        if self.closed:
+            self._retire_helper()
         self._see_out_earlier_workers()
         self._unborn.clear()
         super()._stop_workers(wait_s)
 
     # Forking
 
+    def _start_spares(self, crew: Crew, count: int, doubt: str | None) -> None:
+        at_fork, helper = self._at_fork, self._helper
+        if at_fork and helper and helper.can_fork(count):
+            if self._examiner.unseen or at_fork.change or doubt == stale_memory.REASON:
+                return
+            with self._preparing(crew, RESIDENT, range(count), doubt, True) as workers:
+                forked = helper.fork([worker.process for worker in workers])
+                self._enrol(crew, range(count), workers, forked)
+
+    def _take_on(self, spares: Crew) -> None:
+        super()._take_on(spares)
+        self._unborn = set(self._workers)
+
+    def dismiss(self, reason: str) -> None:
+        super().dismiss(reason)
+        if reason == stale_memory.REASON:  # The fork helper holds that memory too.
+            self._retire_helper()
+
     def _launch_more(self, size: int) -> None:
-        numbers = range(self.size, size)
-        if len(numbers) < 2 or cpython.fork_helper_obstacle():
+        numbers, stays = range(self.size, size), isinstance(self._undo, Original) and not self.size
+        if len(numbers) < 2 - stays or cpython.fork_helper_obstacle():
             return super()._launch_more(size)
-        workers: list[Worker] = []
-        try:
-            with self._forking(size) as host_of:
-                workers += (self._prepare_worker(n, host_of(n)) for n in numbers)
-                flush_streams()
-                planned = [
-                    WorkerToFork(it.process, it.link.close_our_ends, it.link.close_their_ends)
-                    for it in workers
-                ]
-                with system.starting_worker(signal.valid_signals()):
-                    fork_helper = ForkHelper(planned)
-                    for place, (number, worker) in enumerate(zip(numbers, workers, strict=True)):
-                        worker.note_started(fork_helper.worker(place))
-                        self._workers[number] = worker
-                        self._dispatcher.watch(number, fork_helper.pid)
-                    self._unborn, self.size = {*numbers}, size
-        finally:
-            for worker in workers:
-                worker.link.close_their_ends() if self.size == size else worker.hang_up()
+        crew, starts_idle = self._crew(), self._plan is None
+        with (
+            self._forking(numbers) as inheritance,
+            self._preparing(crew, inheritance, numbers, None, starts_idle) as workers,
+        ):
+            flush_streams()
+            planned = [
+                WorkerToFork(it.process, it.link.close_our_ends, it.link.close_their_ends)
+                for it in workers
+            ]
+            with system.starting_worker(signal.valid_signals()):
+                helper = ForkHelper(planned, inheritance if stays else None)
+                self._enrol(crew, numbers, workers, helper.first_workers)
+                self._helper = helper if stays else self._helper
+                self._unborn, self.size = {*self._unborn, *numbers}, size
 
     def _launch(self, worker: int) -> None:
         self._unborn.discard(worker)
-        with self._forking(worker + 1) as host_of:
-            self._start_process(worker, host_of(worker))
+        with self._forking([worker]) as inheritance:
+            make_host = partial(ForkedHost, inheritance, Role(None, self._plan is None, True))
+            prepared = self._prepare_worker(self._crew(), worker, make_host)
+            self._start_process(self._crew(), worker, prepared)
 
     @contextlib.contextmanager
-    def _forking(self, size: int) -> Iterator[Callable[[int], MakeHost]]:
-        job, at_fork, starts_idle = self._job, self._at_fork, self._plan is None
+    def _preparing(
+        self, crew: Crew, inheritance: Any, numbers: range, doubt: str | None, starts_idle: bool
+    ) -> Iterator[list[Worker]]:
+        workers: list[Worker] = []
+        try:
+            for number in numbers:
+                # The last worker's first batch is the least urgent.
+                role = Role(doubt, starts_idle, minds_memory=number == numbers[-1])
+                make_host = partial(ForkedHost, inheritance, role)
+                workers.append(self._prepare_worker(crew, number, make_host))
+            yield workers
+        finally:
+            for number, worker in zip(numbers, workers, strict=False):
+                worker.link.close_their_ends() if number in crew.workers else worker.hang_up()
+
+    @staticmethod
+    def _enrol(
+        crew: Crew, numbers: range, workers: list[Worker], forked: list[ForkedWorker]
+    ) -> None:
+        for number, worker, process in zip(numbers, workers, forked, strict=True):
+            worker.note_started(process)
+            crew.workers[number] = worker
+            crew.dispatcher.watch(number, process.fork_helper.pid)
+
+    @contextlib.contextmanager
+    def _forking(self, numbers: Sequence[int]) -> Iterator[Inheritance]:
+        job, at_fork = self._job, self._at_fork
         assert job is not None and at_fork is not None
         thread_pools.warn_if_unknown()
-        writable = hdf5.writable_files()
-        hdf5.flush(writable)
-        undo = self._undo.graph if isinstance(self._undo, Original) else self._undo
-
-        def host_of(worker: int) -> MakeHost:
-            self._to_send_back.pop(worker, None)
-            # The last worker's first batch is the least urgent.
-            minds_memory = worker == size - 1
-            return partial(
-                _ForkedHost, job, undo, at_fork, writable, starts_idle, collects, minds_memory
-            )
-
+        hdf5.flush(writable := hdf5.writable_files())
+        for number in numbers:
+            self._to_send_back.pop(number, None)
+        files = at_fork.inherited, at_fork.offsets
         with _one_fork_at_a_time:
             # A collection in the child would copy every page that holds an object of the parent's,
             # and could close what the parent has yet to collect. So it starts with none due.
             collects = gc.isenabled()
             gc.disable()
             try:
-                yield host_of
+                yield Inheritance(job, self._undo, *files, at_fork.memory, writable, collects)
             finally:
                 if collects:
                     gc.enable()
+
+    def _note_births(self, dead: list[int]) -> list[int]:
+        """Watch each worker in the place of its fork helper. Returns those that are really dead."""
+        for worker in list(self._unborn):
+            process = self._workers[worker].process
+            if process.pid:
+                self._dispatcher.watch(worker, process.pid)
+                self._unborn.discard(worker)
+                dead = [other for other in dead if other != worker]
+            if process.exitcode is not None and not process.pid and worker not in dead:
+                dead.append(worker)
+        return dead
 
     # A pass
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
         numbers = self._to_send_back.pop(worker, [])
-        self._send_with(worker, Kind.BEGIN, (plan, numbers), numbers)
+        known = self._examiner.functions if self.pass_start.way == "spares" else ()
+        self._send_with(worker, Kind.BEGIN, (plan, Extras(numbers, known)), numbers)
+
+    def _send_task(self, worker: int, position: int, body: bytes) -> None:
+        if self._sent is not None and len(self._sent) < _MOST_REDONE_TASKS:
+            self._sent.append((worker, position, body))
+        super()._send_task(worker, position, body)
 
     def _pause(self) -> None:
         self._job = None
@@ -288,97 +370,58 @@ class ForkedPool(ProcessPool):
             self._send_with(worker, Kind.RESUME, numbers, numbers)
         return True
 
+    def rewind(self, plan: PassPlan, timeout_s: float | None) -> str | None:
+        self._sent = None  # Persistent workers are meant to miss the parent's changes.
+        return super().rewind(plan, timeout_s)
+
+    def _hear(self, note: Any) -> None:
+        if isinstance(note, descriptors.ReadOn):
+            return self._read_on.append(note)
+        if isinstance(note, Findings):
+            self._examiner.hear(note)
+            self._needs_audit |= note.needs_audit
+        super()._hear(note)
+
     def collect(self, timeout_s: float) -> list[int]:
         dead = super().collect(min(timeout_s, _BIRTH_POLL_S) if self._unborn else timeout_s)
-        for worker in list(self._unborn):
-            process = self._workers[worker].process
-            if process.pid:
-                self._dispatcher.watch(worker, process.pid)
-                self._unborn.discard(worker)
-                dead = [other for other in dead if other != worker]  # That was the fork helper.
-            elif process.exitcode is not None and worker not in dead:
-                dead.append(worker)
+        has_news = self._examiner.news or self._examiner.unseen
+        if has_news and self._sent is not None and self._redo_if_stale():
+            return []
         if self.inbox and self._set_aside:
             self._see_out_earlier_workers()
-        return dead
+        return self._note_births(dead) if self._unborn else dead
 
-    def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
-        self._has_loaded = True
-        return super().unpack(body, indices, slots)
+    def _redo_if_stale(self) -> bool:
+        """A function has run for the first time, in workers that are older than this pass."""
+        at_fork, job, plan, sent = self._at_fork, self._job, self._plan, self._sent
+        if not (at_fork and at_fork.objects and job and plan) or sent is None:
+            return False
+        if not (change := self._cover_news(at_fork.objects)):
+            return False
+        at_fork.change, self._sent = change, None
+        # A stream may not give the same twice. Nor would a fork now have the job as at iter().
+        is_repeatable = not (plan.is_stream and self._received) and len(sent) < _MOST_REDONE_TASKS
+        if not (is_repeatable and at_fork.objects.graph.is_unchanged(_roots(job))):
+            warnings.warn(
+                f"In the middle of this pass, workers first ran code for which {change}, if not "
+                "before the pass then during it. The next pass gets new workers.",
+                stacklevel=users_stack_level(),
+            )
+            return False
+        self.abort(change)
+        self.begin(job, plan, max(plan.num_workers, self._wanted, *(at + 1 for at, *_ in sent)))
+        self._listener.note_redone(self.pass_start)
+        for task in sent:  # Also those that were answered, so that the same numbers are drawn.
+            self._send_task(*task)
+        return True
+
+    def end(self, is_last: bool = False) -> None:
+        self._sent = None
+        super().end(is_last)
+        notes, self._read_on = self._read_on, []
+        if notes and (at_fork := self._at_fork):
+            at_fork.change = descriptors.follow_lone_readers(at_fork.inherited, notes)
 
 
-class _ForkedHost(Host):
-    # After this long a fork costs nothing by comparison, and the program may have moved on.
-    idle_limit_s = 3600.0
-
-    def __init__(
-        self,
-        job: Job,
-        undo: Snapshot | str,
-        at_fork: _ParentAtFork,
-        writable_hdf5: list[Any],
-        starts_idle: bool,
-        collects: bool,
-        minds_memory: bool,
-        link: system.WorkersEnd,
-    ) -> None:
-        gc.freeze()
-        if collects:
-            gc.enable()
-        self._runs_exit_hooks = cpython.adopt_exit_hooks()
-        if self._runs_exit_hooks:
-            note_users_exit_hooks()
-        self._job, self._undo, self._link = job, undo, link
-        self._memory, self._minds_memory = at_fork.memory, minds_memory
-        # The parent's handlers would act on its state as it was at the fork, epochs ago.
-        may_set_timers = isinstance(undo, str) or "signal" in undo.libraries
-        for number in settings.handled_signals() - {*system.TIMER_SIGNALS * may_set_timers}:
-            signal.signal(number, lambda *_: None)
-        hdf5.shield(writable_hdf5)
-        thread_pools.revive_after_fork()
-        self._inherited = descriptors.Inherited(at_fork.inherited, at_fork.updated_files)
-        self._open_numbers = set(system.open_files())
-        self._problem = self._inherited.park() if starts_idle else None
-
-    def enter(self, extras: list[int], tell: Tell) -> tuple[Job, Sequence[Any]]:
-        self.resume(extras)
-        self._baseline = Baseline(self._open_numbers)
-        return self._job, ()
-
-    def pause(self) -> None:
-        flush_streams()
-        self._problem = self._problem or self._inherited.park(spares_readers=True)
-
-    def resume(self, extras: list[int]) -> None:
-        self._inherited.take_back(self._link, extras)
-
-    def leave(self, tell: Tell) -> str | None:
-        undo = self._undo
-        if isinstance(undo, str):
-            return undo
-        try:
-            if problem := self._problem or unpickled.report([undo], tell):
-                return problem
-            if changed := undo.restore():
-                return f"a worker changed {changed}"
-            if self._minds_memory and self._memory.was_replaced():
-                return stale_memory.REASON
-            flush_streams()
-            is_lenient = undo.scope.is_lenient
-            problem = self._baseline.restore(undo.libraries, undo.user_packages, is_lenient)
-            return problem or self._inherited.park()
-        except Exception as error:
-            return f"a worker could not undo its pass: {error!r}"
-
-    def audit(self) -> str | None:
-        assert isinstance(self._undo, Snapshot)
-        changed = self._undo.slow_change() if self._undo.has_slow_entries else None
-        return changed and f"a worker changed {changed}"
-
-    def is_outdated(self) -> bool:
-        return self._memory.was_freed()
-
-    def wind_up(self) -> None:
-        if self._runs_exit_hooks:
-            cpython.run_exit_hooks()
-        wind_up_process()
+def _no_answer(question: object) -> None:
+    return None

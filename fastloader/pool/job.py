@@ -40,7 +40,7 @@ class Job:
     shortcuts: Shortcuts | None = None
     make_batch: BatchMaker | None = None  # From the shortcuts, once they are applied.
     # The job as it was pickled earlier, if its pass had to wait for a pool.
-    shipment: Any = None
+    shipments: Any = None
 
     def parts(self) -> tuple[Any, Any, Any]:
         return self.dataset, self.collate_fn, self.worker_init_fn
@@ -84,6 +84,8 @@ class PassPlan:
     # How many workers can run at once, if they are to take turns over the first batches.
     cpus: int | None = None
     watches_for_repetition: bool = field(default=False, compare=False)
+    is_persistent: bool = False
+    task_cpu_s: float = field(default=0.0, compare=False)  # As the workers before these found it.
 
 
 def derive_seed(seed: int, salt: int) -> int:

@@ -52,7 +52,7 @@ def _create(spec: Spec, listener: Listener) -> Pool:
         return ForkedPool(spec.capacity, listener, context, spec.keeps, spec.is_promised)
     from fastloader.pool.spawned import SpawnedPool
 
-    return SpawnedPool(spec.capacity, listener, context, spec.is_promised)
+    return SpawnedPool(spec.capacity, listener, context, spec.keeps, spec.is_promised)
 
 
 class PoolKeeper:
@@ -115,6 +115,9 @@ class PoolKeeper:
                 pool.end()
                 if pool.size and not pool.closed and not any(p.guess for p in self._idle):
                     then(pool)
+                pool.prepare_next_pass()
+            elif pool.sees_a_copy:  # So that its workers have time for their exit hooks.
+                pool.end(is_last=True)
         finally:
             self._put_away(pool)
 

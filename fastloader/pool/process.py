@@ -1,26 +1,32 @@
 """Worker processes, whatever their start method."""
 
-import contextlib
+import dataclasses
 import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastloader import _core, system
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import Listener, Pool
+from fastloader.pool.base import EXIT_WORK_S, Listener, Pool
 from fastloader.pool.fork_helper import ForkedWorker
+from fastloader.pool.job import Job, PassPlan
 from fastloader.pool.reaper import Child, reap
-from fastloader.pool.worker import Host, serve
-from fastloader.reuse import unpickled
+from fastloader.pool.worker import Exiting, Host, serve
+from fastloader.reuse.watch import Findings
+from fastloader.stats.recorder import PassStart
 from fastloader.system.passed import Passed
+from fastloader.transport.unpack import Slots
+
+# While passes keep leaving something behind, only every so many are watched, since that takes time.
+_WATCHED_AGAIN_EVERY = 16
 
 MakeHost = Callable[[system.WorkersEnd], Host]
 
@@ -50,23 +56,9 @@ def _main(boot: _Boot) -> None:
         boot.exchange.number, boot.capacity, boot.ring.number, boot.worker, boot.owner
     )
     host = boot.make_host(boot.link)
-    unpickled.listen()
     boot.link.admit_signals()
     serve(port, boot.worker, host)
     system.exit_at_once()  # The host has run the exit hooks.
-
-
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
-
-
-def wind_up_process() -> None:
-    cpython.run_finalizers()
-    flush_streams()
-    # The consumer goes on before this process is gone, and may open these files for writing.
-    system.let_go_of_files()
 
 
 @dataclass
@@ -83,71 +75,154 @@ class Worker:
         self.link.close_our_ends()
 
 
-def see_out(dispatcher: _core.Dispatcher, workers: dict[int, Worker], wait_s: float) -> None:
-    """Close the dispatcher, which tells its workers to exit, and reap them."""
+class Crew(NamedTuple):
+    """Workers that began together, and their queues."""
 
-    def take_back_slots() -> None:
-        for number, worker in workers.items():
-            worker.hang_up()
-            dispatcher.vacate(number)
+    dispatcher: _core.Dispatcher
+    workers: dict[int, Worker]
 
-    dispatcher.close()
-    reap([worker.child for worker in workers.values()], wait_s, take_back_slots)
+    def kill(self) -> None:
+        """For unused ones, which have nothing to finish, and may be importing for seconds yet."""
+        for worker in self.workers.values():
+            worker.process.kill()
+
+    def see_out(self, wait_s: float) -> None:
+        """Close the dispatcher, which tells the workers to exit, and reap them."""
+
+        def take_back_slots() -> None:
+            for number, worker in self.workers.items():
+                worker.hang_up()
+                self.dispatcher.vacate(number)
+
+        self.dispatcher.close()
+        reap([worker.child for worker in self.workers.values()], wait_s, take_back_slots)
 
 
 class ProcessPool(Pool):
     lane = "process"
     sees_a_copy = True
 
-    def __init__(self, capacity: int, listener: Listener, context: Any) -> None:
+    def __init__(
+        self, capacity: int, listener: Listener, context: Any, keeps: bool, is_promised: bool
+    ) -> None:
         if multiprocessing.current_process().daemon:
             raise AssertionError(
                 "daemonic processes are not allowed to have children, so a DataLoader cannot start "
                 'worker processes in this one. Pass worker_mode="thread", or num_workers=0.'
             )
         super().__init__(capacity, listener)
-        self._context = context
+        self._context, self._keeps, self._is_promised = context, keeps, is_promised
+        self.why_kept = 'reuse_workers="always"' if is_promised else "the last pass left nothing"
         self._workers: dict[int, Worker] = {}
-        self._has_unpickled = False
-        self._unpickled: list[unpickled.Name] = []  # The user's own that workers came across.
+        self._spares: Crew | None = None
+        self._wanted = self._received = 0  # The latest pass's workers, and its batches so far.
+        self._is_doubtful = False
+        self._doubted_passes = 0  # In a row.
+        self._task_cpu_s = 0.0
+
+    # Spares
+
+    @abstractmethod
+    def _start_spares(self, crew: Crew, count: int, doubt: str | None) -> None:
+        """Start none if they could not stand in for new workers.
+
+        Args:
+            doubt: If given, they are not to watch their pass, and exit after it for this reason.
+        """
+
+    def _take_on(self, spares: Crew) -> None:
+        self._dispatcher, self._workers = spares
+        self.size = len(self._workers)
+
+    def _doubt_at_start(self) -> str | None:
+        """Why workers that start now will exit after their pass, whatever it does."""
+        if self._plan and self._plan.is_persistent:
+            return "persistent_workers=True"
+        return None if self._keeps else "reuse_workers=False"
+
+    def _ready_spares(self, doubted_passes: int) -> None:
+        if self._spares is None and self._wanted and not self.closed:
+            is_watched = doubted_passes == 1 or doubted_passes % _WATCHED_AGAIN_EVERY == 0
+            self._spares = crew = Crew(self._new_dispatcher(), {})
+            try:
+                self._start_spares(crew, self._wanted, None if is_watched else self._start_reason)
+            except OSError:  # The next pass starts its own, and raises what stands in the way.
+                self._drop_spares()
+
+    def _drop_spares(self) -> None:
+        spares, self._spares = self._spares, None
+        if spares:
+            spares.kill()
+            spares.see_out(wait_s=0)
+
+    def prepare_next_pass(self) -> None:
+        if self.size:
+            self._doubted_passes *= self.has_unused_workers
+            return self._drop_spares()
+        self._doubted_passes += 1
+        self._ready_spares(self._doubted_passes)
+        spares, self._spares = self._spares, None
+        if spares and spares.workers:
+            self._take_on(spares)
+            self.pass_start, self.has_unused_workers = PassStart("spares", self._start_reason), True
+
+    # A pass
+
+    def begin(self, job: Job, plan: PassPlan, size: int) -> None:
+        self._wanted, self._received, self._is_doubtful = size, 0, False
+        super().begin(job, dataclasses.replace(plan, task_cpu_s=self._task_cpu_s), size)
+
+    def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
+        self._received += 1
+        # Not before each worker has answered: starting others would hold up the first batches.
+        is_due = self._received > self.size and self._spares is None and self._plan
+        if is_due and (self._is_doubtful or self._doubted_passes) and not self._doubt_at_start():
+            self._wanted = self.size
+            self._ready_spares(self._doubted_passes + 1)
+        return super().unpack(body, indices, slots)
 
     def _hear(self, note: Any) -> None:
-        if isinstance(note, unpickled.Report):
-            self._has_unpickled = True
-            self._unpickled = sorted({*self._unpickled, *note.uncovered})
+        if isinstance(note, Findings):
+            self._is_doubtful |= note.is_doubtful
+        elif isinstance(note, Exiting):
+            self._exit_wait_s, self._task_cpu_s = EXIT_WORK_S * self.size, note.task_cpu_s
         else:
             super()._hear(note)
 
-    def _prepare_worker(self, worker: int, make_host: MakeHost) -> Worker:
+    # Starting and stopping
+
+    def _crew(self) -> Crew:
+        return Crew(self._dispatcher, self._workers)
+
+    def _prepare_worker(self, crew: Crew, worker: int, make_host: MakeHost) -> Worker:
         """With a process that is yet to start."""
-        if previous := self._workers.pop(worker, None):
+        if previous := crew.workers.pop(worker, None):
             previous.hang_up()
             reap([previous.child], 0, lambda: None)
         link = system.Link()
         boot = _Boot(
             os.getpid(),
             worker,
-            self._dispatcher.open(worker),
+            crew.dispatcher.open(worker),
             self.capacity,
-            Passed(self._dispatcher.descriptor, system.sendable),
+            Passed(crew.dispatcher.descriptor, system.sendable),
             Passed(self.outlet.ring.descriptor, system.sendable),
             link.workers_end,
             make_host,
         )
         return Worker(self._context.Process(target=_main, args=(boot,), daemon=True), link)
 
-    def _start_process(self, worker: int, make_host: MakeHost) -> None:
-        prepared = self._prepare_worker(worker, make_host)
+    def _start_process(self, crew: Crew, worker: int, prepared: Worker) -> None:
         process: Any = prepared.process
         try:
             with system.starting_worker():
                 process.start()
                 cpython.disown(process)
                 prepared.note_started(process)
-                self._workers[worker] = prepared
-                self._dispatcher.watch(worker, process.pid)
+                crew.workers[worker] = prepared
+                crew.dispatcher.watch(worker, process.pid)
         finally:
-            prepared.link.close_their_ends() if worker in self._workers else prepared.hang_up()
+            prepared.link.close_their_ends() if worker in crew.workers else prepared.hang_up()
 
     def _send_with(self, worker: int, kind: Kind, content: Any, numbers: Sequence[int]) -> None:
         """A message, and descriptors to go with it."""
@@ -155,8 +230,12 @@ class ProcessPool(Pool):
         self._workers[worker].link.send(self._workers[worker].process, numbers)
 
     def _stop_workers(self, wait_s: float) -> None:
-        workers, self._workers = self._workers, {}
-        see_out(self._dispatcher, workers, max(wait_s, system.EXIT_WAIT_S))
+        crew, self._workers = self._crew(), {}
+        if self.closed:
+            self._drop_spares()
+        if self.has_unused_workers:
+            crew.kill()
+        crew.see_out(max(wait_s, system.EXIT_WAIT_S))
 
     def _give_up_on(self, workers: set[int]) -> None:
         for worker in workers:

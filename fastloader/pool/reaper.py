@@ -12,6 +12,7 @@ from fastloader.pool.fork_helper import ForkedWorker
 
 # For exit hooks and the sample in hand. After this a worker is killed.
 _GRACE_S = 1.0
+_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.002, 0.02
 
 
 class Child:
@@ -55,7 +56,8 @@ def _wait(
     processes: list[BaseProcess | ForkedWorker], timeout_s: float, kills: bool = False
 ) -> bool:
     """Polls: a worker's sentinel closes before it can be reaped, or never if it has forked."""
-    deadline = time.monotonic() + timeout_s
+    began_at = time.monotonic()
+    deadline = began_at + timeout_s
     while True:
         for process in list(processes):
             if _is_reaped(process):
@@ -64,7 +66,7 @@ def _wait(
                 process.kill()
         if not processes or time.monotonic() >= deadline:
             return not processes
-        time.sleep(0.002)
+        time.sleep(min(_SHORTEST_NAP_S + (time.monotonic() - began_at) / 16, _LONGEST_NAP_S))
 
 
 def _is_reaped(process: BaseProcess | ForkedWorker) -> bool:

@@ -17,7 +17,6 @@ import multiprocessing.heap
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType
@@ -28,32 +27,45 @@ import numpy as np
 import torch
 
 from fastloader import system
-from fastloader.compat import cpython
 from fastloader.handles.reopen import Reopener
+from fastloader.pool import passing
 from fastloader.pool.job import Job
-from fastloader.reuse.origin import CACHED_FUNCTION, is_written_in_python
+from fastloader.reuse import origin
+from fastloader.reuse.origin import CACHED_FUNCTION, CodeOwner, is_written_in_python
 from fastloader.transport import blame
 from fastloader.transport.pack import registered_reducers
 
 _ALIGNMENT = 64
 _Extent = tuple[int, int]
-_arrived = threading.local()
+_PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__")
+
+
+def ship(job: Job, workers: int) -> list["Shipment"]:
+    """One for all, unless pickling runs unknown code: torch runs that once for each worker."""
+    shipments = [first := Shipment(job, [])]
+    if first.runs_unknown_code:
+        shipments += [Shipment(job, first.by_value) for _ in range(workers - 1)]
+    return shipments
 
 
 class Shipment:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, by_value: list[Any]) -> None:
+        """`by_value` gets the definitions that travel so. Batches name them by their places."""
+        self.by_value = by_value
         self.descriptors: list[int] = []
         buffers: list[pickle.PickleBuffer] = []
         stream = io.BytesIO()
         # Its memo keeps alive the objects that own the descriptors.
         self._pickler = _Pickler(stream, buffers)
-        with cpython.as_if_starting(_Starting(self.descriptors)):
+        with passing.collecting(self.descriptors):
             try:
                 self._pickler.dump(job)
             except Exception as error:
                 _explain(error, self._pickler.latest, job)
                 raise
-            self.by_value = list(self._pickler.by_value)
+            known = {*map(id, by_value)}
+            by_value += [each for each in self._pickler.by_value if id(each) not in known]
+            self.runs_unknown_code = any(map(_pickles_itself, self._pickler.kinds))
             self.named = list(self._pickler.named)  # What a worker will import, in that order.
             self._pickler.dump((self.by_value, _sources_of(self._pickler.code_files)))
         self._file = system.unnamed_file("fastloader-dataset")
@@ -66,6 +78,12 @@ class Shipment:
     def own_part(self) -> bytes:
         """For one worker: the objects whose pickle cannot be loaded twice."""
         return bytes(ForkingPickler.dumps(self._pickler.sent_once))
+
+
+def _pickles_itself(kind: type) -> bool:
+    methods = [getattr(kind, name, None) for name in _PICKLING_METHODS]
+    homes = [origin.module_of_function(it) for it in methods if type(it) is FunctionType]
+    return any(origin.of_module(home) is not CodeOwner.TRUSTED for home in homes)
 
 
 def _explain(error: Exception, culprit: object, job: Job) -> None:
@@ -98,58 +116,20 @@ def _write(descriptor: int, parts: Sequence[memoryview]) -> list[_Extent]:
 
 def unship(
     extents: Sequence[_Extent], descriptors: list[int], own_part: bytes
-) -> tuple[Job, list[Any], list[Any]]:
-    """In a worker. Returns the job, its definitions by value, and all that it imported."""
+) -> tuple[Job, list[Any]]:
+    """In a worker. Returns the job, and its definitions by value."""
     file = system.own_file(descriptors.pop())
     # Private: the worker may write to its arrays, and nobody else sees it.
     content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     del file
     stream, *buffers = (content[start : start + size] for start, size in extents)
-    unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
-    _arrived.descriptors, _arrived.sent_once = descriptors, pickle.loads(own_part)
-    try:
+    unpickler = pickle.Unpickler(io.BytesIO(stream), buffers=buffers)
+    with passing.arriving(descriptors=descriptors, sent_once=pickle.loads(own_part)):
         job = unpickler.load()
         by_value, sources = unpickler.load()
-    finally:
-        del _arrived.sent_once
     for name, lines in sources.items():
         linecache.cache[name] = sum(map(len, lines)), None, lines, name
-    return job, by_value, unpickler.imported
-
-
-class _Arrived:
-    """Unpickles as one of the things that came with the pickle."""
-
-    def __init__(self, kind: str, place: int) -> None:
-        self.arguments = kind, place
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _look_up_arrived, self.arguments
-
-
-def _look_up_arrived(kind: str, place: int) -> Any:
-    return getattr(_arrived, kind)[place]
-
-
-class _Descriptor:
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def detach(self) -> int:
-        return self._number
-
-
-class _Starting:
-    """Stands in for the Popen of a starting process, which collects the descriptors to pass."""
-
-    DupFd = _Descriptor
-
-    def __init__(self, descriptors: list[int]) -> None:
-        self._descriptors = descriptors
-
-    def duplicate_for_child(self, number: int) -> _Arrived:
-        self._descriptors.append(number)
-        return _Arrived("descriptors", len(self._descriptors) - 1)
+    return job, by_value
 
 
 def _is_sent_once(candidate: Any) -> bool:
@@ -173,10 +153,12 @@ class _Pickler(cloudpickle.Pickler):
         self.named: dict[tuple[str, str], None] = {}
         self.sent_once: list[Any] = []
         self.latest: Any = None
+        self.kinds: set[type] = set()
         self._reopener = Reopener()
 
     def reducer_override(self, obj: Any) -> Any:
         self.latest, kind = obj, type(obj)
+        self.kinds.add(kind)
         if kind is FunctionType or issubclass(kind, type):
             _import_home(obj)
             reduced = NotImplemented if _main_defines(obj) else super().reducer_override(obj)
@@ -197,7 +179,7 @@ class _Pickler(cloudpickle.Pickler):
             return _map_arena, (obj.size, system.sendable(obj.fd))
         if _is_sent_once(obj):
             self.sent_once.append(obj)
-            return _look_up_arrived, ("sent_once", len(self.sent_once) - 1)
+            return passing.look_up_arrived, ("sent_once", len(self.sent_once) - 1)
         return self._reopener.reduce(obj)
 
 
@@ -243,16 +225,6 @@ def _map_arena(size_bytes: int, duplicate: Any) -> Any:
     os.close(number)
     arena.fd = -1
     return arena
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, buffers: list[memoryview]) -> None:
-        super().__init__(stream, buffers=buffers)
-        self.imported: list[Any] = []
-
-    def find_class(self, module: str, name: str) -> Any:
-        self.imported.append(super().find_class(module, name))
-        return self.imported[-1]
 
 
 def main_script() -> str | None:

@@ -4,10 +4,11 @@ import dataclasses
 import math
 import pickle
 import random
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.utils.data import default_collate
 from fastloader import _core, pass_hooks, pass_seed
 from fastloader._core import Kind
 from fastloader.compat import torch_internals
+from fastloader.compat.first_calls import Listening
 from fastloader.compat.frames import with_roomy_stack
 from fastloader.handles import lazy
 from fastloader.pool import repetition
@@ -32,8 +34,16 @@ from fastloader.transport.unpack import Handover
 
 # How often an idle worker asks its host whether it is still wanted.
 _IDLE_CHECK_S = 30.0
+# After this many of its tasks, a new worker looks for early signs that it will not be kept.
+_CLOSE_LOOKS = (2, 16)
 
 Tell = Callable[[Any], None]  # Sends the consumer a note.
+
+
+class Exiting(NamedTuple):
+    """A worker's note that its threads and exit hooks are finishing."""
+
+    task_cpu_s: float
 
 
 class Host:
@@ -41,6 +51,7 @@ class Host:
 
     is_thread = False
     idle_limit_s = math.inf
+    linger_s = 0.0  # Between winding up after a pass, and the exit.
     handover: Handover | None = None
 
     def enter(self, extras: Any, tell: Tell) -> tuple[Job, Sequence[Any]]:
@@ -53,8 +64,15 @@ class Host:
     def resume(self, extras: Any) -> None:
         pass
 
-    def leave(self, tell: Tell) -> str | None:
-        """Undo the pass. Returns why the worker must exit instead, if so."""
+    def report(self, tell: Tell, looks_closely: bool = False) -> None:
+        """Tell what has been seen of the pass. A batch must not arrive before that."""
+
+    def objection(self, tell: Tell) -> str | None:
+        """Why the worker must exit, with all that the pass has left in it, if so."""
+
+    def leave(self, close_pass: Callable[[], str | None]) -> str | None:
+        """Undo the pass. Returns why the worker must exit after all, if so."""
+        return close_pass()
 
     def audit(self) -> str | None:
         """The slow rest of `leave`, whose answer the consumer asks for at its next pass."""
@@ -63,8 +81,9 @@ class Host:
         """Whether an idle worker had better exit."""
         return False
 
-    def wind_up(self) -> None:
+    def wind_up(self, close_pass: Callable[[], object]) -> None:
         """Do all that the worker's exit does, short of exiting."""
+        close_pass()
 
 
 @with_roomy_stack
@@ -74,7 +93,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
 
     time_the_collector()
     current: _WorkerPass | None = None
-    pace, reason = Pace(port, worker), None
+    pace, reason, tasks = Pace(port, worker), None, 0
     while message := _receive(port, host, current is None):
         kind, position = message.kind, message.position
         if kind is Kind.BEGIN:
@@ -85,6 +104,8 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             pace.await_task()
             current.work(position, message.body)
             pace.note_task_done()
+            if (tasks := tasks + 1) in _CLOSE_LOOKS and not port.cancelled:
+                host.report(tell, looks_closely=True)
         elif current and kind is Kind.REWIND:
             port.send(Kind.DONE, position, b"", [], _core.Timing())
             if not host.is_thread:
@@ -97,22 +118,23 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
         elif current and kind is Kind.RESUME:
             host.resume(pickle.loads(message.body))
         elif kind is Kind.END:
-            had_pass = current is not None
-            if current:
+            ended, current = current, None
+            if ended:
                 pace.end()
-                reason, current = current.close(), None
-                reason = host.leave(tell) or reason
+                ended.stop()
+                reason = host.objection(tell) or ended.failure or host.leave(ended.close)
             if reason:
-                host.wind_up()
+                tell(Exiting(pace.task_cpu_s))
+                host.wind_up(ended.close if ended else int)
             port.send(
                 Kind.DONE, position, (reason or "").encode(errors="replace"), [], _core.Timing()
             )
             if reason:
-                return
-            reason = host.audit() if had_pass else None
+                return time.sleep(host.linger_s)
+            reason = host.audit() if ended else None
     if current:
-        current.close()
-    host.wind_up()
+        current.stop()
+    host.wind_up(current.close if current else int)
 
 
 def _receive(port: _core.Port, host: Host, is_idle: bool) -> _core.Message | None:
@@ -149,7 +171,9 @@ class _WorkerPass:
     ) -> None:
         self._port = port
         self._worker = worker
-        self._is_thread = host.is_thread
+        self._host, self._is_thread = host, host.is_thread
+        self.failure: str | None = None
+        self._users_code = Listening(not host.is_thread)
         self._cleanup = ExitStack()
         self._packer = Packer(port)
         self._job: Job | None = None
@@ -196,7 +220,8 @@ class _WorkerPass:
         if job.worker_init_fn is not None and not (
             self._is_thread and only_seeds(job.worker_init_fn)
         ):
-            job.worker_init_fn(self._worker)
+            with Listening(not (self._is_thread or only_seeds(job.worker_init_fn))):
+                job.worker_init_fn(self._worker)
         if job.shortcuts is not None:
             make_batch = job.shortcuts.batch_maker(job, tell, stacker.empty)
             job = dataclasses.replace(job, make_batch=make_batch)
@@ -215,7 +240,8 @@ class _WorkerPass:
             self._watch = repetition.Watch(self._job.dataset, plan.is_stream, plan.pass_seed)
         try:
             start = plan.streams.get(self._worker)
-            self._fetcher = make_fetcher(self._job, self._port, start, is_first)
+            with self._users_code:
+                self._fetcher = make_fetcher(self._job, self._port, start, is_first)
         except Exception:
             self._start_error = self._describe_error()
 
@@ -227,14 +253,15 @@ class _WorkerPass:
             # A stream has endless tasks, so after its end or a failed start it takes no more.
             kind = Kind.EXHAUSTED if self._reported else Kind.ERROR
             self._reported = self._plan.is_stream
-            port.send(kind, position, self._start_error or b"", [], timing)
+            self._answer(kind, position, self._start_error or b"", [], timing)
             return
         pass_seed.current.progress = position, 0
         try:
             if self._plan.seeds_by_batch and not self._is_thread:
                 _seed_batch(derive_seed(self._plan.pass_seed, position))
-            reply = self._load(self._fetcher, pickle.loads(body), timing)
-            port.send(Kind.BATCH, position, *reply, timing)
+            with self._users_code:
+                reply = self._load(self._fetcher, pickle.loads(body), timing)
+            self._answer(Kind.BATCH, position, *reply, timing)
         except Cancelled:
             pass
         except BaseException as error:
@@ -243,11 +270,15 @@ class _WorkerPass:
             if self._plan.is_stream and isinstance(error, StopIteration):
                 self._reported = True
                 self._end_watch()
-                port.send(Kind.EXHAUSTED, position, b"", [], timing)
+                self._answer(Kind.EXHAUSTED, position, b"", [], timing)
             else:
-                port.send(Kind.ERROR, position, self._describe_error(), [], timing)
+                self._answer(Kind.ERROR, position, self._describe_error(), [], timing)
         finally:
             self._packer.discard()
+
+    def _answer(self, kind: Kind, position: int, *content: Any) -> None:
+        self._host.report(self._tell)
+        self._port.send(kind, position, *content)
 
     def _load(
         self, fetcher: Fetcher, indices: Any, timing: _core.Timing
@@ -296,6 +327,7 @@ class _WorkerPass:
             self._tell(watch.fingerprints)
 
     def _describe_error(self) -> bytes:
+        self.failure = None if self._is_thread else "the last pass failed"
         lane = "thread" if self._is_thread else "process"
         failure = Failure(f"in DataLoader worker {lane} {self._worker}")
         # A class that the consumer cannot look up arrives as its nearest base that it can.
@@ -306,6 +338,11 @@ class _WorkerPass:
                 self._packer.take(failure)
                 break
         return self._packer.finish()[0]
+
+    def stop(self) -> None:
+        """A stream's `finally` runs here."""
+        with self._users_code:
+            self._fetcher = None
 
     def close(self) -> str | None:
         """Returns why the worker is not fit for another pass, if so."""

@@ -3,64 +3,16 @@
 Nothing here imports a library. An adapter runs only on an object that the user has made.
 """
 
-import signal
 import sys
-from types import ModuleType
 from typing import Any
 
-from fastloader import system
 from fastloader._core import Tape
 from fastloader.reuse.snapshot import Identity, Spot, pairs
 
 
 def visit_constant(spot: Spot, _: object) -> None:
     """Of a type whose instances cannot change."""
-    spot.track(lambda it: [it], followed=())
-
-
-def _probe_constants(spot: Spot, title: str, modules: list[ModuleType]) -> None:
-    """For a library that is configured by assigning to the constants of its modules."""
-    places = [
-        (vars(module), name)
-        for module in modules
-        for name, value in list(vars(module).items())
-        if name.isupper() and isinstance(value, int | float | str | None)
-    ]
-    spot.probe(
-        lambda _: [members.get(name) for members, name in places],
-        title=title,
-        flags=Tape.PARENT_ONLY,
-    )
-
-
-def timer_handlers(spot: Spot, _: object) -> None:
-    spot.track(
-        lambda _: [*map(signal.getsignal, system.TIMER_SIGNALS)],
-        title="the handler of a timer's signal",
-    )
-
-
-def pillow_plugin_options(spot: Spot, _: object) -> None:
-    # A plugin that is imported later shows in the registries.
-    names = [f"PIL.{kind}ImagePlugin" for kind in ("Bmp", "Gif", "Jpeg", "Png", "Tiff", "Avif")]
-    _probe_constants(spot, "Pillow's settings", [sys.modules[n] for n in names if n in sys.modules])
-
-
-def opencv_options(spot: Spot, cv2: Any) -> None:
-    def write(_: object, saved: tuple[int, bool, bool]) -> None:
-        cv2.setNumThreads(saved[0])
-        cv2.setUseOptimized(saved[1])
-        cv2.ipp.setUseIPP(saved[2])
-
-    spot.probe(
-        lambda _: (cv2.getNumThreads(), cv2.useOptimized(), cv2.ipp.useIPP()),
-        write,
-        title="OpenCV's settings",
-    )
-
-
-def datasets_options(spot: Spot, datasets: Any) -> None:
-    _probe_constants(spot, "datasets.config", [datasets.config])
+    spot.pin()
 
 
 def visit_stream_of_datasets(spot: Spot, _: object) -> None:
@@ -76,11 +28,6 @@ def visit_stream_of_datasets(spot: Spot, _: object) -> None:
 
     spot.track(lambda it: [*names(it), *map(vars(it).get, names(it))], write, "attributes")
     spot.track(lambda it: [type(it)])
-
-
-def zarr_options(spot: Spot, zarr: Any) -> None:
-    if hasattr(zarr, "config"):  # From zarr 3 on.
-        spot.track(lambda _: [zarr.config.config], title="zarr.config")
 
 
 def visit_frame(spot: Spot, _: object) -> None:

@@ -33,7 +33,7 @@ def _probe_content(spot: Spot, size_bytes: int, read: Read) -> None:
     if is_slow and spot.scope.is_lenient:
         return
     spot.spend(size_bytes / _HASHED_BYTES_PER_S)
-    spot.probe(read, flags=_core.Tape.SLOW * is_slow, drawn="content")
+    spot.probe(read, flags=_core.Tape.SLOW * is_slow)
 
 
 def _is_shared(spot: Spot, address: int) -> bool | None:

@@ -1,281 +1,148 @@
-"""Snapshots of functions, classes and modules: whatever state the user's code can name."""
+"""Snapshots of names, functions, classes and modules, and what is known of compiled ones."""
 
-import builtins
-import importlib.util
+import gc
+import multiprocessing
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
-
-from fastloader._core import Tape
-from fastloader.reuse import origin
-from fastloader.reuse.libraries import TRUSTED
-from fastloader.reuse.mentions import Mentions, mentions
+from fastloader._core import Aspect, Tape
+from fastloader.reuse import names, origin
+from fastloader.reuse.libraries import TRUSTED, ignored_in, library_of
+from fastloader.reuse.names import WHOLE, Namespace
 from fastloader.reuse.origin import CodeOwner
-from fastloader.reuse.snapshot import BOOKKEEPING, MISSING, Identity, Spot, Uncomparable, pairs
+from fastloader.reuse.snapshot import BOOKKEEPING, MISSING, Identity, Snapshot, Spot, Weight, pairs
 
-_REFLECTIVE = frozenset({"globals", "eval", "exec", "__import__"})
-
-
-def note_origin(
-    spot: Spot, source: CodeOwner, module_name: object, label: str | None = None
-) -> None:
-    """For all code that the walk meets. Raises Uncomparable for an untrusted library."""
-    if source is CodeOwner.USER:
-        spot.snapshot.user_packages.add(origin.package_of(module_name))
-    elif source is CodeOwner.TRUSTED:
-        _meet_library(spot, origin.package_of(module_name))
-    elif spot.scope.refuses_libraries:
-        predicate = f"comes from {module_name}, whose state cannot be seen"
-        raise Uncomparable(f"{label} {predicate}") if label else spot.uncomparable(predicate)
+_LEAVES_TRACE = "tells of the process, or changes it"
+# The code of multiprocessing is not watched.
+_TELL_OF_THE_PROCESS = (multiprocessing.current_process, multiprocessing.parent_process)
 
 
-def _meet_library(spot: Spot, package: str) -> None:
-    if package in spot.snapshot.libraries or package not in TRUSTED:
-        return
-    spot.snapshot.libraries.add(package)
-    library = TRUSTED[package]
-    if spot.scope.follows_functions:
-        for tables, flags in ((library.options, 0), (library.registries, Tape.PARENT_ONLY)):
-            for module_name, names in tables.items():
-                _track_settings(spot, module_name, names.split(), flags)
-        if (
-            library.hidden
-            and package in sys.modules
-            and origin.of_module(package) is not CodeOwner.USER
-        ):
-            library.hidden(spot, sys.modules[package])
-    for used in library.uses.split():
-        _meet_library(spot, used)
-
-
-def _track_settings(spot: Spot, module_name: str, names: list[str], flags: int) -> None:
-    """A worker puts options back. It leaves registries alone, as its own imports add to them."""
-    module = sys.modules.get(module_name)
-    if module is None:
-        title = f"the settings of {module_name}"
-        spot.probe(lambda _: module_name in sys.modules, title=title, flags=Tape.PARENT_ONLY)
-    elif not flags:
-        _track_names(spot, module_name, vars(module), names)
+def add_name(snapshot: Snapshot, namespace: Namespace, key: str) -> int:
+    """Returns the entry, which may be an earlier one."""
+    if (entry := snapshot.names.get((id(namespace), key))) is not None:
+        return entry
+    spot, title, bare = Spot(snapshot, 0), names.title_of(namespace), key.removesuffix(WHOLE)
+    if key == WHOLE:
+        entry = _add_globals(spot, lambda _: namespace, namespace)
     else:
-        read = partial(_contents, vars(module), names)
-        spot.track(read, title=f"the registries of {module_name}", flags=flags, followed=())
+        # Of a module, only the members in use are recorded, unless it is used as a value.
+        is_followed = key != bare or not issubclass(type(namespace.get(key)), ModuleType)
+        is_import = namespace is sys.modules
+        entry = spot.add(
+            Aspect.NAME,
+            (namespace, bare),
+            partial(_write_name, namespace, bare),
+            title=f"the module {bare}" if is_import else f"{title}.{bare}",
+            flags=Tape.PARENT_ONLY * is_import,
+            followed=None if is_followed else (),
+        )
+    snapshot.names[id(namespace), key] = entry
+    return entry
 
 
-def _contents(namespace: dict[str, Any], names: list[str], _: object) -> list[Any]:
-    found = [namespace.get(name) for name in names]
-    for each in found:  # It grows meanwhile.
-        if type(each) is dict:
-            found += [*each, *each.values()]
-        elif type(each) is list:
-            found += each
-    return found
+def _write_name(namespace: Namespace, key: str, _: object, saved: list[Any]) -> None:
+    namespace[key] = saved[0]
+    if saved[0] is MISSING:
+        del namespace[key]
 
 
 def _put_back(
-    namespace: Mapping[str, Any],
-    names: Iterable[str],
+    members: Mapping[str, Any],
     saved: list[Any],
     assign: Callable[[str, Any], object],
     remove: Callable[[str], object],
 ) -> None:
     wanted = dict(pairs(saved))
-    for name in {*names, *wanted}:
-        value = wanted.get(name, MISSING)
-        if value is namespace.get(name, MISSING):
-            continue
-        if value is MISSING:
+    for name in {*members, *wanted} - BOOKKEEPING:
+        if name not in wanted:
             remove(name)
-        else:
-            assign(name, value)
+        elif wanted[name] is not members.get(name, MISSING):
+            assign(name, wanted[name])
 
 
-def _track_names(
-    spot: Spot,
-    title: str,
-    namespace: dict[str, Any],
-    names: Iterable[str],
-    is_followed: Callable[[str], bool] = lambda _: True,
-) -> None:
-    tracked = spot.snapshot.scratch.setdefault(id(namespace), set())
-    keys = [name for name in names if name not in tracked and name not in BOOKKEEPING]
-    if not keys:
-        return
-    tracked.update(filter(is_followed, keys))
-    absent = [MISSING] * len(keys)
-    spot.track(
-        lambda _: [*keys, *map(namespace.get, keys, absent)],
-        lambda _, saved: _put_back(namespace, (), saved, namespace.__setitem__, namespace.pop),
-        "attributes",
-        title=title,
-        followed=[namespace.get(name) for name in keys if is_followed(name)],
-        drawn="globals" if origin.of_module(title) is CodeOwner.USER else None,
+def _is_patch(member: object) -> bool:
+    """Whether a member of a known library's class or module is a function of somebody else's."""
+    member = member.__func__ if type(member) in (staticmethod, classmethod) else member  # type: ignore[attr-defined]
+    return (
+        type(member) is FunctionType
+        and names.is_a_modules(member.__globals__)
+        and origin.of_module(origin.module_of_function(member)) is not CodeOwner.TRUSTED
     )
 
 
-def _track_all_globals(spot: Spot, title: str, namespace: dict[str, Any]) -> None:
-    def write(_: object, saved: list[Any]) -> None:
-        names = namespace.keys() - BOOKKEEPING
-        _put_back(namespace, names, saved, namespace.__setitem__, namespace.pop)
+def _add_globals(spot: Spot, read: Callable[[Any], Namespace], namespace: Namespace) -> int:
+    def write(holder: object, saved: list[Any]) -> None:
+        members = read(holder)
+        _put_back(members, saved, members.__setitem__, members.pop)
 
-    spot.track_namespace(lambda _: namespace, write, title=title, drawn="globals")
+    title = names.title_of(namespace)
+    is_trusted = origin.of_module(title) is CodeOwner.TRUSTED
+    followed = [*filter(_is_patch, list(namespace.values()))] if is_trusted else None
+    return spot.add(Aspect.NAMESPACE, read, write, "attributes", title=title, followed=followed)
 
 
 def visit_module(spot: Spot, module: ModuleType) -> None:
     spot.probe(Identity)
-    if not spot.scope.follows_functions:
-        return
-    source = origin.of_module(module.__name__)
-    note_origin(spot, source, module.__name__)
-    if source is CodeOwner.USER:
-        _track_all_globals(spot, module.__name__, vars(module))
+    if spot.scope.follows_code:
+        spot.snapshot.held_modules.append(members := origin.members_of(module))
+        _add_globals(spot, origin.members_of, members)
 
 
 def _write_class(kind: type, saved: list[Any]) -> None:
-    assign, remove = partial(type.__setattr__, kind), partial(type.__delattr__, kind)
-    _put_back(vars(kind), vars(kind).keys() - BOOKKEEPING, saved, assign, remove)
+    _put_back(vars(kind), saved, partial(type.__setattr__, kind), partial(type.__delattr__, kind))
 
 
-def _is_users_patch(member: object, kind: type) -> bool:
-    """Tools that wrap torch's methods hold much state, and none of it shows in a sample."""
-    member = getattr(member, "__func__", None) if type(member) in _METHOD_KINDS else member
-    if type(member) is not FunctionType or kind is torch.Tensor:
-        return False
-    module_name = origin.module_of_function(member)
-    return origin.of_module(module_name) is CodeOwner.USER and not origin.is_installed(
-        str(module_name)
+def _is_data(member: object) -> bool:
+    return not hasattr(type(member), "__get__") and not (
+        callable(member) and not origin.is_written_in_python(type(member))
     )
 
 
-_METHOD_KINDS = (staticmethod, classmethod)
-
-
 def visit_class(spot: Spot, kind: type) -> None:
-    spot.probe(Identity)
-    if not spot.scope.follows_classes:
+    owner, title, home = origin.of_class(kind), kind.__qualname__, origin.module_of(kind)
+    spot.probe(Identity) if owner is CodeOwner.USER else spot.pin()
+    ignored = ignored_in(home) if owner is CodeOwner.TRUSTED else frozenset()
+    if not spot.scope.follows_code or not ignored.isdisjoint((WHOLE, title)):
         return
-    source, title = origin.of_class(kind), kind.__qualname__
-    note_origin(spot, source, kind.__module__)
-    if source is CodeOwner.USER:
-        spot.track_namespace(lambda it: it, _write_class, title=title, drawn="globals")
-    elif source is CodeOwner.TRUSTED and origin.is_written_in_python(kind):
-        # Enough to see the parent patch it. What the library's own members hold is its affair.
-        patches = [member for member in vars(kind).values() if _is_users_patch(member, kind)]
-        spot.track_namespace(
-            lambda it: it, None, title=title, flags=Tape.PARENT_ONLY, followed=patches
-        )
+    if not origin.is_written_in_python(kind):
+        return _judge_compiled(spot, home, kind.__name__)
+    # Under the user's promise nothing watches a library, so its state is not ours to rewrite.
+    flags = Tape.PARENT_ONLY * (spot.scope.is_lenient and owner is not CodeOwner.USER)
+    add = partial(spot.add, Aspect.NAMESPACE, None, _write_class, "attributes", title=title)
+    if owner is CodeOwner.TRUSTED:
+        members = dict(vars(kind))
+        data = [it for name, it in members.items() if name not in ignored and _is_data(it)]
+        add(flags=flags | Tape.TRUSTED, followed=data)
+        if patches := [*filter(_is_patch, members.values())]:
+            add(flags=flags, followed=patches)
     else:
-        if source is CodeOwner.LIBRARY:
-            spot.snapshot.foreign_types.add(kind)
-        return
-    spot.track(lambda it: [type(it), *it.__bases__], title=f"a base of {title}")
+        add(flags=flags)
+    if kind.__bases__ != (object,) or type(kind) is not type or owner is CodeOwner.USER:
+        spot.track(lambda it: [type(it), *it.__bases__], title=f"a base of {title}")
+
+
+def _write_function(function: FunctionType, saved: list[Any]) -> None:
+    if saved[-1] is MISSING:
+        vars(function).clear()
 
 
 def visit_function(spot: Spot, function: FunctionType) -> None:
-    spot.probe(lambda it: Identity(it.__code__))
-    if not spot.scope.follows_functions or origin.only_seeds(function):
+    home, namespace = str(origin.module_of_function(function)), function.__globals__
+    owner = origin.of_module(home)
+    is_ignored = owner is CodeOwner.TRUSTED and WHOLE in ignored_in(home)
+    if is_ignored or not spot.scope.follows_code or origin.only_seeds(function):
+        spot.add(Aspect.FUNCTION, None, followed=())
+        if function in _TELL_OF_THE_PROCESS:
+            spot.concern(Weight.TRACE, _LEAVES_TRACE)
         return
-    module_name = origin.module_of_function(function)
-    source, title = origin.of_module(module_name), function.__qualname__
-    note_origin(spot, source, module_name)
-    for place, name in enumerate(function.__code__.co_freevars):
-        label = f"{name}, which {title} closes over,"
-        spot.track(partial(_cell_at, place), title=label)
-    if source is CodeOwner.USER:
-        spot.track(lambda it: [it.__defaults__, it.__kwdefaults__, it.__dict__], title=title)
-        _visit_mentions(spot, function, str(module_name or title))
-
-
-def _cell_at(place: int, function: Any) -> list[CellType]:
-    return [function.__closure__[place]]
-
-
-def _in_cell(cell: CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return []
-
-
-def _write_cell(cell: CellType, saved: list[Any]) -> None:
-    if saved:
-        cell.cell_contents = saved[0]
-    else:
-        del cell.cell_contents
-
-
-def visit_cell(spot: Spot, _: CellType) -> None:
-    spot.track(_in_cell, _write_cell)
-
-
-def _visit_mentions(spot: Spot, function: FunctionType, module_name: str) -> None:
-    mentioned, namespace = mentions(function.__code__), function.__globals__
-    built_in = [name for name in mentioned.globals if name not in namespace]
-    for name in _REFLECTIVE.intersection(built_in):
-        if spot.scope.refuses_libraries:
-            raise Uncomparable(f"{function.__qualname__} calls {name}()")
-        _track_all_globals(spot, module_name, namespace)
-    if "__subclasses__" in mentioned.attributes and spot.scope.refuses_libraries:
-        raise Uncomparable(f"{function.__qualname__} calls __subclasses__()")
-    _track_members(spot, module_name, namespace, mentioned.globals, mentioned)
-    _track_names(spot, "builtins", vars(builtins), built_in)
-
-    modules = [namespace.get(name) for name in mentioned.globals]
-    modules += [held for cell in function.__closure__ or () for held in _in_cell(cell)]
-    for name, level in mentioned.imports:
-        name = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
-        modules += _visit_import(spot, name, f"the import of {name} in {function.__qualname__}")
-
-    # Of a module only the members in use are tracked: `sys.argv`, `utils.read`, a new `np.load`.
-    seen = set()
-    while modules:
-        module = modules.pop()
-        if type(module) is not ModuleType or module in seen:
-            continue
-        seen.add(module)
-        members, source = vars(module), origin.of_module(module.__name__)
-        if source is CodeOwner.LIBRARY:
-            continue
-        note_origin(spot, source, module.__name__)
-        # A name that a library lacks now is one that it will import by itself when asked.
-        used = [
-            name for name in mentioned.attributes if name in members or source is CodeOwner.USER
-        ]
-        used += ["__getattr__"] * (source is CodeOwner.USER)
-        _track_members(spot, module.__name__, members, used, mentioned)
-        modules += map(members.get, used)
-
-
-def _track_members(
-    spot: Spot, title: str, namespace: dict[str, Any], names: Iterable[str], mentioned: Mentions
-) -> None:
-    def is_followed(name: str) -> bool:
-        """A module of the user's is walked whole only if the code can get at any of its names."""
-        member = namespace.get(name)
-        return (
-            type(member) is not ModuleType
-            or name in mentioned.passed_on
-            or origin.of_module(member.__name__) is not CodeOwner.USER
-        )
-
-    _track_names(spot, title, namespace, names, is_followed)
-
-
-def _visit_import(spot: Spot, name: str, label: str) -> list[Any]:
-    """An import statement inside a function. Returns the modules that it can bind."""
-    package = origin.package_of(name)
-    if name in sys.modules:
-        spot.track(lambda _: [sys.modules.get(name), sys.modules.get(package)], title=label)
-        return [sys.modules[name], sys.modules.get(package)]
-    source = origin.of_module(name)
-    note_origin(spot, source, name, label)
-    if source is CodeOwner.USER and spot.scope.refuses_libraries:
-        raise Uncomparable(f"{label} has not run in the parent, so its state cannot be seen")
-    spot.probe(lambda _: name in sys.modules, title=label, flags=Tape.PARENT_ONLY)
-    return []
+    spot.add(Aspect.FUNCTION, None, _write_function, title=f"a variable of {function.__qualname__}")
+    if not names.is_a_modules(namespace):
+        _add_globals(spot, lambda it: it.__globals__, namespace)
+    if owner is CodeOwner.USER and spot.scope.reads_code:
+        spot.snapshot.unread.append(function)
 
 
 def visit_compiled_function(spot: Spot, function: Any) -> None:
@@ -283,42 +150,56 @@ def visit_compiled_function(spot: Spot, function: Any) -> None:
     if owner is not None and not isinstance(owner, ModuleType):
         spot.track(lambda it: [it.__name__, it.__self__])
         return
-    spot.probe(Identity)
-    module_name = getattr(function, "__module__", None) or _exporter_of(function)
-    source = origin.of_module(module_name)
-    library = TRUSTED.get(origin.package_of(module_name))
-    if (
-        source is CodeOwner.TRUSTED
-        and library
-        and function.__name__ in library.hidden_draws.split()
-    ):
-        raise spot.uncomparable(f"uses a generator inside {module_name}, which cannot be seen")
-    # Compiled code of the user's can hide as much as a library's.
-    note_origin(spot, source if source is CodeOwner.TRUSTED else CodeOwner.LIBRARY, module_name)
+    spot.pin()
+    _judge_compiled(spot, home_of(function), function.__name__)
 
 
-def _exporter_of(function: Any) -> str:
-    """For a function that does not know its module, as OpenCV's and static methods do not."""
+def _judge_compiled(spot: Spot, home: str, name: str) -> None:
+    library = library_of(home) if origin.of_module(home) is CodeOwner.TRUSTED else None
+    if library is None:
+        spot.concern(Weight.OPAQUE, f"comes from {home}, whose state cannot be seen")
+    elif name in library.hidden_draws.split():
+        spot.concern(Weight.OPAQUE, f"uses a generator inside {home}, which cannot be seen")
+    elif library.leaves_trace(name):
+        spot.concern(Weight.TRACE, _LEAVES_TRACE)
+
+
+def home_of(function: Any) -> str:
+    """The module of a compiled function. OpenCV's and static methods do not know theirs."""
+    if isinstance(home := getattr(function, "__module__", None), str):
+        return home
     outermost = function.__qualname__.partition(".")[0]
     for package in ("builtins", *(name for name, known in TRUSTED.items() if known.hidden_draws)):
-        root = getattr(sys.modules.get(package), "__dict__", {})
-        for members in [root, *(vars(m) for m in root.values() if type(m) is ModuleType)]:
+        root = origin.members_of(sys.modules.get(package))
+        for members in [root, *map(origin.members_of, root.values())]:
             found = members.get(outermost)
             if found is function or (isinstance(found, type) and "." in function.__qualname__):
                 return package
     return "an extension"
 
 
+def _cached(function: Any) -> list[Any]:
+    """Its keys and results. A cache with a limit also has an index of them, which says nothing."""
+    if not (info := function.cache_info()).currsize:
+        return []
+    held = [it for it in gc.get_referents(function) if it is not vars(function)]
+    if info.maxsize is not None:
+        held = [it for it in held if not _is_index(it)]
+    return sorted(held, key=id)  # A hit changes their order.
+
+
+def _is_index(held: Any) -> bool:
+    return type(held) is dict and type(next(iter(held.values()), 0)).__name__ == "_lru_list_elem"
+
+
 def visit_cached_function(spot: Spot, function: Any) -> None:
-    if not spot.scope.follows_functions:
+    if not spot.scope.follows_code:
         return
     spot.track(lambda it: [it.__wrapped__])
     # It copies the names of the function that it wraps. So it is a library's only if found there.
-    found: Any = sys.modules.get(getattr(function, "__module__", None) or "")
+    found: Any = sys.modules.get(home := getattr(function, "__module__", None) or "")
     for name in getattr(function, "__qualname__", "?").split("."):
         found = getattr(found, "__dict__", {}).get(name)
-    if found is function and origin.of_module(function.__module__) is not CodeOwner.USER:
-        return
-    if function.cache_info().currsize:
-        raise spot.uncomparable("has cached results, which cannot be seen")
-    spot.probe(lambda it: it.cache_info(), lambda it, _: it.cache_clear())
+    if found is not function or origin.of_module(home) is not CodeOwner.TRUSTED:
+        is_empty = not function.cache_info().currsize
+        spot.track(_cached, (lambda it, _: it.cache_clear()) if is_empty else None)

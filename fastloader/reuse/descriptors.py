@@ -8,11 +8,12 @@ import contextlib
 import fcntl
 import os
 import stat
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from fastloader import _core, system
-from fastloader.system.posix import point_at_null
+from fastloader.system.posix import detach_mappings, point_at_null
 
 
 class OpenFile(NamedTuple):
@@ -40,6 +41,40 @@ def describe(numbers: Iterable[int]) -> Table:
     return table
 
 
+def offsets(table: Table, updated: Collection[int]) -> dict[int, int]:
+    """In the parent: where it is in each file in which workers get a place of their own.
+
+    Args:
+        updated: Those that are open for reading and writing, and need one too.
+    """
+    found = {}
+    for number, file in table.items():
+        if file.version or number in updated:
+            with contextlib.suppress(OSError):
+                found[number] = os.lseek(number, 0, os.SEEK_CUR)
+    return found
+
+
+class ReadOn(NamedTuple):
+    """A worker's note that it has read from where the parent was, without ever seeking."""
+
+    offsets: dict[int, int]
+
+
+def follow_lone_readers(table: Table, notes: Sequence[ReadOn]) -> str | None:
+    """In the parent: move to where one worker alone has read, as torch's shared offset would.
+
+    Returns why workers must be forked again, if it has moved.
+    """
+    reason, readers = None, Counter(number for note in notes for number in note.offsets)
+    for note in notes:
+        for number, offset in note.offsets.items():
+            if readers[number] == 1 and describe([number]).get(number) == table[number]:
+                os.lseek(number, offset, os.SEEK_SET)
+                reason = f"a worker read on in {system.name_of(number)}"
+    return reason
+
+
 def still_shared(inherited: Table) -> list[int] | str:
     """In the parent: what to send back, or why the workers' view of some file is stale."""
     now = describe(number for number in inherited if not _core.is_own_descriptor(number))
@@ -58,16 +93,20 @@ def still_shared(inherited: Table) -> list[int] | str:
 class Inherited:
     """In a forked worker: the descriptors that came from the parent."""
 
-    def __init__(self, table: Table, updated: Collection[int]) -> None:
-        """`updated` are open for reading and writing, and need an offset of their own too."""
+    def __init__(self, table: Table, offsets: dict[int, int]) -> None:
         self._table = table
-        self._updated = updated
         self._held = [number for number in table if self._is_original(number, number)]
         self._inheritable = {number: os.get_inheritable(number) for number in self._held}
-        self._offsets: dict[int, int] = {}
-        self._note_offsets()
+        self._offsets = {number: offsets[number] for number in self._held if number in offsets}
+        self._may_be_mapped = [number for number in self._held if table[number].is_named]
         for number in self._offsets:
             self._install(number, number)
+
+    def moved(self) -> dict[int, int]:
+        """The offsets that differ from those at which the pass began."""
+        readers = [it for it in self._offsets if it in self._held and self._is_original(it, it)]
+        now = {number: os.lseek(number, 0, os.SEEK_CUR) for number in readers}
+        return {number: offset for number, offset in now.items() if offset != self._offsets[number]}
 
     def park(self, spares_readers: bool = False) -> str | None:
         """Returns why the descriptors cannot be given back later, if so.
@@ -78,7 +117,9 @@ class Inherited:
         """
         if not all(self._is_original(number, number) for number in self._held):
             return "a worker closed a file of the parent's"
-        self._note_offsets()
+        self._offsets |= self.moved()
+        detach_mappings(self._may_be_mapped)
+        self._may_be_mapped = []
         spared = [number for number in self._held if spares_readers and number in self._offsets]
         point_at_null(set(self._held).difference(spared))
         self._held = spared
@@ -99,12 +140,6 @@ class Inherited:
         except OSError:
             return False
         return (status.st_dev, status.st_ino) == self._table[number].inode
-
-    def _note_offsets(self) -> None:
-        for number in self._held:
-            if self._table[number].version or number in self._updated:
-                with contextlib.suppress(OSError):
-                    self._offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
 
     def _install(self, number: int, source: int) -> None:
         """Open a file that is read anew, which gives it an offset of its own and none of the locks.

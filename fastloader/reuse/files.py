@@ -9,14 +9,7 @@ from fastloader.handles import hdf5
 from fastloader.reuse.snapshot import Identity, Spot
 
 
-def _refuse_in_a_module(spot: Spot) -> None:
-    """In a spawned worker nobody watches the descriptor, and it cannot be given up while idle."""
-    if not spot.scope.refuses_libraries and not spot.scope.is_lenient:
-        raise spot.uncomparable("is a file that a module keeps open")
-
-
 def visit_handle(spot: Spot, handle: Any) -> None:
-    _refuse_in_a_module(spot)
     spot.probe(Identity)
     if type(handle) is NpzFile:
         spot.probe(lambda it: it.zip is None)
@@ -31,7 +24,6 @@ def visit_stream(spot: Spot, stream: Any) -> None:
     if stream.closed:
         spot.probe(lambda it: it.closed)
         return
-    _refuse_in_a_module(spot)
     is_text = isinstance(stream, io.TextIOWrapper)
     binary = stream.buffer if is_text else stream
     if type(getattr(binary, "raw", binary)) is not io.FileIO or not stream.seekable():

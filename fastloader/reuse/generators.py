@@ -11,7 +11,7 @@ from fastloader.generator_states import get_state, set_state
 from fastloader.reuse.snapshot import Identity, Spot
 
 TYPES = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
-_RESEEDED = (
+RESEEDED = (
     random.random.__self__,  # type: ignore[attr-defined]
     np.random.get_state.__self__,  # type: ignore[attr-defined]
     torch.default_generator,
@@ -26,18 +26,13 @@ def _set_state(generator: Any, saved: bytes) -> None:
     set_state(generator, pickle.loads(saved))
 
 
-def seed_from_entropy(generator: Any) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = type(generator)().state
-    else:
-        generator.seed()
-
-
 def visit(spot: Spot, generator: Any) -> None:
-    if any(generator is reseeded for reseeded in _RESEEDED):
+    if any(generator is reseeded for reseeded in RESEEDED):
         spot.probe(Identity)
         return
-    spot.probe(_state, _set_state, drawn="generator")
+    # A new interpreter might have seeded it from entropy, so its first state is not the right one.
+    is_repeatable = not spot.scope.is_spawned or spot.scope.is_lenient
+    spot.probe(_state, _set_state if is_repeatable else None)
     if isinstance(generator, np.random.BitGenerator):
         spot.probe(lambda it: repr(it.seed_seq))  # spawn() counts its children there.
 

@@ -1,87 +1,62 @@
 """What a pass can leave in a worker process, beyond changed objects."""
 
+import contextlib
 import gc
-import multiprocessing.resource_sharer
 import sys
 import threading
+from collections.abc import Iterator
 
 from fastloader import system
 from fastloader.compat import cpython
-from fastloader.reuse import origin, settings
+from fastloader.reuse import settings
 from fastloader.reuse.libraries import TRUSTED
-from fastloader.reuse.origin import CodeOwner
-
-_users_exit_hooks: list[object] = []
 
 
-def note_users_exit_hooks() -> None:
-    """In a worker whose atexit hooks run. Libraries add theirs as they are imported."""
-
-    def note(module: str) -> None:
-        if origin.of_module(module) is CodeOwner.USER:
-            _users_exit_hooks.append(module)
-
-    cpython.watch_exit_hooks(note)
-
-
-def _exit_hooks() -> int:
-    return len(_users_exit_hooks) + cpython.finalizers_due_at_exit()
-
-
-def _runs_users_code(thread: threading.Thread) -> bool:
-    """Also where that cannot be told."""
-    target = cpython.target_of(thread)
-    return origin.of_module(getattr(target, "__module__", None)) is CodeOwner.USER
+def _idle_threads() -> tuple[str, ...]:
+    """How the names begin of those that known libraries keep, which may outlast a pass."""
+    imported = [library for package, library in TRUSTED.items() if package in sys.modules]
+    return tuple(prefix for library in imported for prefix in library.threads.split())
 
 
 class Baseline:
-    """The process as a pass found it."""
+    """The process as each pass is to find it."""
 
-    def __init__(self, open_numbers: set[int]) -> None:
-        self._open_numbers = open_numbers
-        self._settings = settings.inherited_by_fork()
+    def __init__(self) -> None:
+        self._open_numbers = set(system.open_files())
         self._threads = set(threading.enumerate())
-        self._exit_hooks = _exit_hooks()
-        self._module_count = len(sys.modules)
+        self._exit_hooks = cpython.exit_hook_count()
+        self.settings = settings.inherited_by_fork()
 
-    def restore(
-        self, libraries: set[str], user_packages: set[str], tolerates_libraries: bool
-    ) -> str | None:
-        """Returns why the worker cannot be made as new, if so.
+    @contextlib.contextmanager
+    def accepting(self) -> Iterator[None]:
+        """For a library's import, whose threads, hooks and files a new worker would have too."""
+        numbers, threads = system.open_files(self._open_numbers), threading.enumerate()
+        exit_hooks = cpython.exit_hook_count()
+        try:
+            yield
+        finally:
+            self._open_numbers |= system.open_files(self._open_numbers).keys() - numbers
+            self._threads |= set(threading.enumerate()).difference(threads)
+            self._exit_hooks += cpython.exit_hook_count() - exit_hooks
+            self.settings = settings.of_libraries() | self.settings
 
-        The idle threads of the trusted `libraries` are let be, with their sockets.
-        `tolerates_libraries` extends that to all libraries, for a worker that costs seconds to
-        replace.
-        """
-        # It serves the descriptors of tensors that torch's own reducers sent, which have arrived.
-        multiprocessing.resource_sharer.stop()
-        gc.collect()  # Cheap: everything older than the pass is frozen.
-        if changed := settings.restore(self._settings):
-            return f"a worker changed {changed}"
-        if len(sys.modules) > self._module_count:
-            for name in list(sys.modules)[self._module_count :]:
-                if _is_users_import(name, user_packages):
-                    return f"a worker imported {name}"
-        harmless = tuple(p for name in libraries for p in TRUSTED[name].threads.split())
-        threads = threading.enumerate()
-        has_sockets = tolerates_libraries or any(it.name.startswith(harmless) for it in threads)
-        for thread in set(threads) - self._threads:
-            if _runs_users_code(thread) or not (
-                tolerates_libraries or thread.name.startswith(harmless)
-            ):
+    def work_at_exit(self) -> str | None:
+        """What would still happen if the worker exited now, as torch's does."""
+        for thread in set(threading.enumerate()) - self._threads:
+            harmless = ("fastloader", "multiprocessing.resource_sharer", *_idle_threads())
+            if not any(name.startswith(harmless) for name in cpython.names_of(thread)):
                 return f"a worker left the thread {thread.name!r} running"
-        if _exit_hooks() > self._exit_hooks:
+        if cpython.exit_hook_count() > self._exit_hooks:
             return "a worker registered an exit hook"
-        for number, is_named in system.open_files(self._open_numbers).items():
-            if is_named or not has_sockets:
-                return f"a worker left {system.name_of(number)} open"
         return None
 
-
-def _is_users_import(name: str, user_packages: set[str]) -> bool:
-    """Not an installed package that the dataset's code never names: a library imported that."""
-    return (
-        origin.of_module(name) is CodeOwner.USER
-        and hasattr(sys.modules.get(name), "__file__")
-        and (origin.is_local(name) or origin.package_of(name) in user_packages)
-    )
+    def file_left_open(self) -> str | None:
+        """Ask once the objects are put back, since that closes what they had opened."""
+        gc.collect()  # Cheap: everything older than the pass is frozen.
+        for number, is_named in system.open_files(self._open_numbers).items():
+            has_event_loop = any(
+                it.name.startswith(_idle_threads()) for it in threading.enumerate()
+            )
+            if is_named or not has_event_loop:
+                return f"a worker left {system.name_of(number)} open"
+        return None

@@ -1,73 +1,157 @@
-"""The libraries that we know: what their state is, beyond the plain Python objects that hold most.
+"""The libraries that we know: what their compiled code keeps, and which of their caches never show.
 
-A library belongs in TRUSTED only with tests in tests/reuse/isolated/libraries.py that change its
-objects between epochs, in the parent and in a worker, and compare with torch. Any compiled type
-that has no adapter here still cannot be compared, and so is an adapter that fails on another
-version of its library.
+Python code needs no row, since what it names is compared. A row is a statement about compiled code,
+or an exception. A library belongs here only with tests in tests/reuse/test_libraries.py. An adapter
+that fails on another version of its library makes the object one that cannot be compared.
 """
 
+import functools
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fastloader.reuse import adapters
 from fastloader.reuse.snapshot import Visitor
 
+SETTER = re.compile(r"_*(set|enable|disable|register)(_|[A-Z]).*")
+
 
 @dataclass(frozen=True)
 class Library:
-    """Lists of names are strings, with spaces between."""
+    """Each string is a list with spaces between. Functions are given as regular expressions."""
 
-    uses: str = ""  # Other trusted libraries, whose options show in this one's results.
-    options: Mapping[str, str] = field(default_factory=dict)  # Globals, by module.
-    registries: Mapping[str, str] = field(default_factory=dict)  # Those that imports add to.
-    hidden: Visitor | None = None  # Records options that only a call can read. Gets the module.
-    adapters: Mapping[str, Visitor] = field(default_factory=dict)  # By the name of a class.
+    # Compiled functions that tell of the process or change it, besides those named like setters.
+    traces: str = ""
+    harmless: str = ""  # The exceptions to both.
     hidden_draws: str = ""  # Functions that draw from a generator that cannot be read.
-    threads: str = ""  # How the names begin of its idle threads, which may outlast a pass.
+    # State in C, by module: each is "setter=getter", or a setter whose getter has "get" for "set".
+    settings: Mapping[str, str] = field(default_factory=dict)
+    # By module, the names that its code may use and that cannot show in a batch. "*" is all.
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    adapters: Mapping[str, Visitor] = field(default_factory=dict)  # By the name of a class.
+    threads: str = ""  # How the names begin of its idle threads, or of their executors' modules.
+
+    def accessors(self) -> list[tuple[str, str, str]]:
+        """The module, setter and getter of each setting."""
+        return [
+            (module, setter, getter or setter.replace("set", "get", 1))
+            for module, rows in self.settings.items()
+            for setter, _, getter in (row.partition("=") for row in rows.split())
+        ]
+
+    def leaves_trace(self, function_name: str) -> bool:
+        return (
+            bool(SETTER.fullmatch(function_name) or _matches(self.traces, function_name))
+            and not _matches(self.harmless, function_name)
+            and not any(function_name == setter for _, setter, _ in self.accessors())
+        )
+
+
+def _matches(patterns: str, name: str) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in patterns.split())
 
 
 def _constants(names: str) -> dict[str, Visitor]:
     return dict.fromkeys(names.split(), adapters.visit_constant)
 
 
-_PLAIN = """
-    torch numpy h5py fastloader typing_extensions albucore numcodecs soundfile toolz
-    __future__ abc argparse array base64 binascii bisect builtins bz2 cmath codecs collections
-    contextlib copy copyreg csv dataclasses datetime decimal enum errno fnmatch fractions functools
-    genericpath glob gzip hashlib heapq io itertools json logging lzma math mmap multiprocessing
-    numbers operator os pathlib pickle posix posixpath random re reprlib shutil stat string
-    struct sys tarfile thread threading time types typing unicodedata uuid warnings wave zipfile
-    zlib
+def _only(harmless: str, **rest: Mapping[str, str]) -> Library:
+    return Library(traces=".*", harmless=harmless, **rest)  # type: ignore[arg-type]
+
+
+# Every other compiled function of the standard library counts as leaving a trace.
+_PURE_STANDARD = """
+    array ast asyncio binascii bisect blake2 builtins bz2 cmath collections contextvars datetime
+    elementtree errno functools hashlib heapq io itertools json lzma marshal math md5 mmap opcode
+    operator pickle pyexpat queue random sha1 sha2 sha256 sha3 sha512 sre stat statistics string
+    struct typing unicodedata uuid warnings weakref zlib zoneinfo zstd
+"""
+_FILE_CALLS = r"""
+    [lf]?stat(vfs|_result)? listdir scandir DirEntry open close p?(read|write)v? lseek fsync access
+    readlink getcwdb? mkdir rmdir remove unlink rename replace chmod utime f?truncate fspath
+    posix_fadvise isatty get_terminal_size terminal_size strerror urandom getrandom cpu_count uname
+    sched_[gs]etaffinity gete?[ug]id putenv unsetenv _path_.* _get.*name
+"""
+_TORCH_SETTINGS = """
+    _set_mkldnn_enabled _set_mkldnn_deterministic _set_onednn_allow_tf32 _set_nnpack_enabled
+    _set_qengine _set_float32_matmul_precision _set_cpu_allow_fp16_reduced_precision_reduction
+    _set_deterministic_algorithms _set_deterministic_fill_uninitialized_memory _set_warnAlways
+    _set_cudnn_enabled _set_cudnn_benchmark _set_cudnn_deterministic _set_cudnn_allow_tf32
+    _set_cublas_allow_tf32 _set_cublas_allow_fp16_accumulation _set_miopen_immediate
+    _set_cublas_allow_fp16_reduced_precision_reduction _set_math_sdp_allow_fp16_bf16_reduction
+    _set_cublas_allow_bf16_reduced_precision_reduction _set_sdp_priority_order
+    _set_sdp_use_flash=_get_flash_sdp_enabled _set_sdp_use_math=_get_math_sdp_enabled
+    _set_sdp_use_mem_efficient=_get_mem_efficient_sdp_enabled
+    _set_sdp_use_cudnn=_get_cudnn_sdp_enabled _set_autograd_fallback_mode
+    _set_backcompat_broadcast_warn _set_backcompat_keepdim_warn _set_graph_executor_optimize
+    _set_check_sparse_tensor_invariants=_check_sparse_tensor_invariants
+    _set_grad_enabled=is_grad_enabled _set_fwd_grad_enabled=_is_fwd_grad_enabled
+    _set_default_dtype=get_default_dtype set_anomaly_enabled=is_anomaly_enabled
+    _set_multithreading_enabled=_is_multithreading_enabled _set_torch_function_state
+    _set_view_replay_enabled=_is_view_replay_enabled
+    set_autocast_cache_enabled=is_autocast_cache_enabled
 """
 
+STANDARD: dict[str, Library] = {
+    **dict.fromkeys(_PURE_STANDARD.split(), Library()),
+    **dict.fromkeys(("posix", "nt"), _only(_FILE_CALLS)),
+    "abc": Library(traces="_abc_register"),
+    "codecs": Library(traces="(un)?register", ignored={"encodings": "_cache"}),
+    "csv": Library(settings={"_csv": "field_size_limit=field_size_limit"}),
+    "decimal": Library(),
+    "gc": _only("collect isenabled get_referents is_tracked"),
+    "locale": _only("getencoding localeconv nl_langinfo strcoll strxfrm Error"),
+    "socket": _only("gethostname", settings={"_socket": "setdefaulttimeout"}),
+    "sys": _only(
+        "exc_info exception exit intern audit is_finalizing get.* _getframe.*",
+        settings={"sys": "setrecursionlimit set_int_max_str_digits"},
+        ignored={"sys": "modules stdout stderr path meta_path path_importer_cache"},
+    ),
+    "thread": _only("allocate_lock LockType lock RLock _local get_ident"),
+    "time": Library(traces="tzset (process|thread)_time.* clock_settime.*"),
+    # What is left of these is looked for directly: threads, descriptors, imports and exit hooks.
+    **{
+        package: _only("", ignored={package: "*"})
+        for package in ("importlib", "threading", "concurrent", "selectors", "multiprocessing")
+    },
+    "asyncio": Library(ignored={"asyncio": "*"}),
+    "logging": Library(ignored={"logging": "getpid current_process _startTime"}),
+    "re": Library(ignored={"re": "_cache _cache2"}),
+}
+# Their state cannot be seen from outside.
+_UNKNOWN_STANDARD = frozenset({"ctypes", "sqlite3", "tkinter", "curses", "dbm", "gdbm", "readline"})
+
 TRUSTED: dict[str, Library] = {
-    **dict.fromkeys(_PLAIN.split(), Library()),
-    "signal": Library(hidden=adapters.timer_handlers),
-    "PIL": Library(
-        options={
-            "PIL.Image": "MAX_IMAGE_PIXELS WARN_POSSIBLE_FORMATS",
-            "PIL.ImageFile": "LOAD_TRUNCATED_IMAGES MAXBLOCK SAFEBLOCK",
+    **dict.fromkeys(("albucore", "albumentations", "numcodecs", "pycocotools"), Library()),
+    **dict.fromkeys(("scipy", "soundfile", "timm", "toolz", "torchaudio"), Library()),
+    **dict.fromkeys(("torchvision", "transformers", "webdataset", "xarray"), Library()),
+    "fastloader": Library(ignored={"fastloader": "*"}),
+    "typing_extensions": Library(ignored={"typing_extensions": "f_globals"}),
+    "torch": Library(
+        # Each pass sets the threads anew, and settings.py compares autocast.
+        harmless="set_num_threads set_autocast_(enabled|dtype) _set_(conj|neg|tensor_metadata) set_eval_frame",
+        settings={"torch._C": _TORCH_SETTINGS},
+        ignored={
+            "torch.utils.data._utils.worker": "_worker_info",
+            "torch.multiprocessing.reductions": "*",
+            "torch.jit._builtins": "*",
+            "torch._custom_class_base": "_FakeScriptObject_cls",
         },
-        registries={"PIL.Image": "OPEN DECODERS"},
-        hidden=adapters.pillow_plugin_options,
     ),
-    "torchvision": Library(
-        uses="PIL",
-        options={
-            "torchvision": "_image_backend _video_backend",
-            "torchvision.tv_tensors._torch_function_helpers": "_TORCHFUNCTION_SUBCLASS",
-        },
-        registries={"torchvision.transforms.v2.functional._utils": "_KERNEL_REGISTRY"},
-    ),
-    "timm": Library(uses="torchvision"),
-    # It seeds OpenCV's generator itself, before each use.
-    "albumentations": Library(uses="cv2"),
+    "numpy": Library(),
+    "h5py": Library(),
+    "PIL": Library(ignored={"PIL.Image": "_initialized"}),
+    "tqdm": Library(ignored={"tqdm": "*"}),
     "cv2": Library(
-        hidden=adapters.opencv_options, hidden_draws="randu randn randShuffle kmeans grabCut theRNG"
+        harmless="setIdentity setRNGSeed",  # Only a hidden draw could show the seed.
+        hidden_draws="randu randn randShuffle kmeans grabCut theRNG",
+        settings={
+            "cv2": "setNumThreads setUseOptimized=useOptimized",
+            "cv2.ipp": "setUseIPP=useIPP",
+        },
     ),
-    "scipy": Library(),
     "pandas": Library(
-        options={"pandas._config.config": "_global_config"},
         adapters={
             "NDFrame": adapters.visit_frame,
             "Index": adapters.visit_index,
@@ -78,23 +162,13 @@ TRUSTED: dict[str, Library] = {
     ),
     # Arrow's data cannot change.
     "pyarrow": Library(
-        adapters=_constants("Table RecordBatch ChunkedArray Array Schema Field DataType Scalar")
+        settings={"pyarrow": "set_cpu_count=cpu_count set_io_thread_count=io_thread_count"},
+        adapters=_constants("Table RecordBatch ChunkedArray Array Schema Field DataType Scalar"),
     ),
-    "datasets": Library(
-        uses="pyarrow pandas PIL fsspec",
-        hidden=adapters.datasets_options,
-        adapters={"IterableDataset": adapters.visit_stream_of_datasets},
-        threads="fsspecIO",
-    ),
-    "fsspec": Library(options={"fsspec.config": "conf"}, threads="fsspecIO"),
-    "transformers": Library(uses="tokenizers PIL torchvision"),
+    "datasets": Library(adapters={"IterableDataset": adapters.visit_stream_of_datasets}),
+    "fsspec": Library(threads="fsspecIO", ignored={"fsspec.asyn": "loop iothread _lock"}),
     "tokenizers": Library(
         adapters={"Tokenizer": adapters.visit_tokenizer, "AddedToken": adapters.visit_added_token}
-    ),
-    "webdataset": Library(
-        uses="PIL",
-        options={"webdataset.utils": "enforce_security"},
-        registries={"webdataset.gopen": "gopen_schemes", "webdataset.autodecode": "decoders"},
     ),
     "lmdb": Library(
         adapters={
@@ -103,20 +177,24 @@ TRUSTED: dict[str, Library] = {
             **_constants("_Database"),
         }
     ),
-    "xarray": Library(uses="pandas zarr dask", options={"xarray.core.options": "OPTIONS"}),
-    "zarr": Library(hidden=adapters.zarr_options, threads="zarr_ asyncio_"),
-    "dask": Library(options={"dask.config": "config"}, threads="ThreadPoolExecutor"),
+    "zarr": Library(threads="zarr_ asyncio_", ignored={"zarr.core.sync": "*"}),
+    "dask": Library(threads="dask.", ignored={"dask.threaded": "default_pool pools main_thread"}),
 }
 
-# Not the user's code, and too large to walk. Under fork they cannot be compared. In a spawned
-# worker their globals are left as they are, and they may import what they like.
-_UNTRUSTED = """
-    IPython _pytest accelerate aiohttp anndata av boto3 botocore cftime cloudpickle cupy decord
-    diffusers dill einops flax gcsfs google grain h5netcdf hdf5plugin huggingface_hub hydra imageio
-    jax jaxlib joblib keras kornia librosa lightning lightning_fabric matplotlib monai netCDF4
-    networkx nibabel nltk numba polars psutil pydantic pydicom pytest pytorch_lightning rasterio ray
-    rdkit requests rich s3fs safetensors sentencepiece skimage sklearn spacy streaming sympy
-    tensorflow tensorstore tifffile tiktoken torch_geometric torchaudio torchcodec torchdata
-    torchio torchmetrics tqdm urllib3 wandb
-"""
-UNTRUSTED = frozenset(_UNTRUSTED.split())
+
+@functools.cache
+def library_of(module_name: str) -> Library | None:
+    package = module_name.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return TRUSTED.get(package)
+    package = package.removeprefix("_")  # Its compiled half shares a module's row.
+    return None if package in _UNKNOWN_STANDARD else STANDARD.get(package, _only(""))
+
+
+@functools.cache
+def ignored_in(module_name: str) -> frozenset[str]:
+    """With "*" if the module, or a package around it, is ignored whole."""
+    rows = library.ignored if (library := library_of(module_name)) else {}
+    if any(rows[name] == "*" and f"{module_name}.".startswith(f"{name}.") for name in rows):
+        return frozenset("*")
+    return frozenset(rows.get(module_name, "").split())

@@ -1,19 +1,21 @@
-"""Whose code is this: the user's, a library's that we trust to hide no state, or another's?
+"""Whose code is this: the user's, a library's that we know, or another library's?
 
-The user's is whatever is not a known library, wherever it is installed.
+The user's is whatever no package manager has installed, and so may be edited at any time.
 """
 
 import enum
 import functools
+import glob
+import importlib.util
 import os
 import site
 import sys
 import sysconfig
 import weakref
-from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
 
-from fastloader.reuse.libraries import TRUSTED, UNTRUSTED
+from fastloader.reuse.libraries import library_of
 
 
 class CodeOwner(enum.Enum):
@@ -31,6 +33,7 @@ _SEEDING_FUNCTIONS = frozenset(
     }
 )
 
+_CLASS_MAKERS = ("abc", "types", "dataclasses", "typing")
 CACHED_FUNCTION = type(functools.cache(print))
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NO_INSTANCES = 1 << 9, 1 << 8, 1 << 7
 
@@ -53,63 +56,77 @@ def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 
-def _path_of(name: str) -> str:
-    members = getattr(sys.modules.get(name) or sys.modules.get(package_of(name)), "__dict__", {})
-    return str(members.get("__file__") or next(iter(members.get("__path__") or ()), ""))
+def members_of(module: object) -> dict[str, Any]:
+    """Unlike `vars`, it does not wake a module that loads itself on first use."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def _path_of(package: str) -> str:
+    members = members_of(sys.modules.get(package))
+    path = members.get("__file__") or next(iter(members.get("__path__") or ()), "")
+    return str(path)
 
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders += [*site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in folders)
+    folders += [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
+    return tuple(
+        os.path.join(folder, "") for folder in [*folders, f"{sys.base_prefix}{os.sep}DLLs"]
+    )
 
 
-def is_installed(name: str) -> bool:
-    path = _path_of(name)
-    return path.startswith(_library_folders()) or "-packages/" in path
+@functools.cache
+def _is_installed(path: str) -> bool:
+    """Of a top-level module or package. A folder on PYTHONPATH may hold installed ones too."""
+    is_package = os.path.basename(path).startswith("__init__.")
+    folder = os.path.dirname(os.path.dirname(path) if is_package else path)
+    return path.startswith(_library_folders()) or any(glob.iglob("*.dist-info", root_dir=folder))
 
 
 def is_local(name: str) -> bool:
     """Whether the module is a file outside the places where packages are installed."""
-    return bool(_path_of(name)) and not is_installed(name)
-
-
-def _is_users_namesake(name: str) -> bool:
-    """Many projects have a `datasets.py` of their own, and some a `parser.py`."""
-    package = package_of(name)
-    # A library that is used from its checkout has a version.
-    is_checkout = "__version__" in getattr(sys.modules.get(package), "__dict__", {})
-    return package != "fastloader" and is_local(package) and not is_checkout
+    return bool(path := _path_of(package_of(name))) and not _is_installed(path)
 
 
 def of_module(name: object) -> CodeOwner:
     if not isinstance(name, str) or name in ("__main__", "__mp_main__"):
         return CodeOwner.USER
-    module, known = sys.modules.get(name), _known.get(name)
+    package = package_of(name)
+    module, known = sys.modules.get(package), _known.get(package)
     if known and module is not None and known[0]() is module:
         return known[1]
-    owner = _decide(name)
+    owner = _decide(package, _path_of(package))
     if issubclass(type(module), ModuleType):
-        _known[name] = weakref.ref(module), owner
+        _known[package] = weakref.ref(module), owner
     return owner
+
+
+def is_users_file(name: str) -> bool:
+    return of_module(name) is CodeOwner.USER and "__file__" in members_of(sys.modules.get(name))
+
+
+def of_import(name: str) -> CodeOwner:
+    """Of a module that is about to be imported."""
+    package = package_of(name)
+    if package in sys.modules or not (spec := importlib.util.find_spec(package)):
+        return of_module(name)
+    paths = [spec.origin] if spec.has_location else spec.submodule_search_locations
+    return _decide(package, next(iter(paths or ()), None) or "")
 
 
 # Weakly: at exit Python wipes each module that is still held, and its objects' __del__ then fails.
 _known: dict[str, tuple["weakref.ref[object]", CodeOwner]] = {}
 
 
-def _decide(name: str) -> CodeOwner:
-    package = package_of(name)
-    if _path_of(name).endswith(tuple(EXTENSION_SUFFIXES)) or not _is_users_namesake(name):
-        if package in TRUSTED or (package[:1] == "_" and package[1:] in TRUSTED):
-            return CodeOwner.TRUSTED
-        if package in UNTRUSTED or package in sys.stdlib_module_names:
-            return CodeOwner.LIBRARY
-    is_compiled = _path_of(name).endswith(tuple(EXTENSION_SUFFIXES))
-    return (
-        CodeOwner.LIBRARY if is_compiled or package in sys.builtin_module_names else CodeOwner.USER
-    )
+def _decide(package: str, path: str) -> CodeOwner:
+    is_installed = _is_installed(path) if path else package in sys.stdlib_module_names
+    # Many projects have a `datasets.py` of their own. A library's checkout has a version.
+    is_checkout = package == "fastloader" or "__version__" in members_of(sys.modules.get(package))
+    if library_of(package) and (is_installed or is_checkout):
+        return CodeOwner.TRUSTED
+    return CodeOwner.LIBRARY if is_installed else CodeOwner.USER
 
 
 def module_of(kind: type) -> str:
@@ -118,13 +135,11 @@ def module_of(kind: type) -> str:
 
 
 def of_class(kind: type) -> CodeOwner:
-    if kind.__name__ == "PyDataset" and module_of(kind).startswith("keras."):
-        return CodeOwner.TRUSTED  # A base class with three plain attributes.
     origin = of_module(kind.__module__)
     if origin is CodeOwner.TRUSTED and is_written_in_python(kind):
         # A class that the user made with type() or make_dataclass() carries its maker's module.
-        outermost = kind.__qualname__.partition(".")[0]
-        if not hasattr(sys.modules.get(kind.__module__), outermost):
+        members = members_of(sys.modules.get(kind.__module__))
+        if kind.__module__ in _CLASS_MAKERS and kind.__qualname__.partition(".")[0] not in members:
             return CodeOwner.USER
     return origin
 

@@ -1,9 +1,11 @@
 """Process-wide settings that a new worker takes from its parent."""
 
+import locale
 import logging
 import os
 import signal
 import sys
+import time
 import warnings
 from typing import Any
 
@@ -12,10 +14,16 @@ import torch
 
 from fastloader import system
 from fastloader.compat import cpython, torch_internals
+from fastloader.reuse.libraries import STANDARD, TRUSTED
 
 Settings = dict[str, Any]
 
 _INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - system.WORKERS_OWN_SIGNALS))
+_ACCESSORS = {
+    f"{module}.{getter}()": (module, setter, getter)
+    for library in (*STANDARD.values(), *TRUSTED.values())
+    for module, setter, getter in library.accessors()
+}
 
 
 def _directory() -> str | None:
@@ -31,8 +39,28 @@ def handled_signals() -> set[int]:
 
 
 def _signal_actions() -> list[Any]:
-    """Which handler does not matter: a worker runs none that its snapshot does not cover."""
-    return [callable(action) or action for action in map(cpython.handler_of, _INHERITED_SIGNALS)]
+    """A handler's code, since libraries register the same one again and again."""
+    actions = map(cpython.handler_of, _INHERITED_SIGNALS)
+    return [getattr(action, "__code__", callable(action) or action) for action in actions]
+
+
+def of_libraries() -> Settings:
+    """The state in C that has a row in libraries.py, as far as it is imported."""
+    found = {}
+    for name, (module, _, getter) in _ACCESSORS.items():
+        if read := getattr(sys.modules.get(module), getter, None):
+            try:
+                found[name] = read()
+            except RuntimeError:  # torch refuses some once their successors have been set.
+                found[name] = None
+    if decimal := sys.modules.get("_decimal"):
+        context = decimal.getcontext()
+        limits = context.prec, context.rounding, context.Emin, context.Emax, context.clamp
+        found["the decimal context"] = limits, dict(context.traps)
+    if h5 := sys.modules.get("h5py.h5"):
+        config = h5.get_config()
+        found["h5py's configuration"] = config.track_order, config.complex_names, config.bool_names
+    return found
 
 
 def inherited_by_spawn() -> Settings:
@@ -53,27 +81,33 @@ def inherited_by_fork() -> Settings:
         "the handling of a signal": _signal_actions(),
         "the grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
-        "torch's default dtype": torch.get_default_dtype(),
         "torch's default device or modes": torch_internals.active_modes(),
-        "the deterministic mode": torch.are_deterministic_algorithms_enabled(),
-        "NumPy's error state": np.geterr(),
+        "torch's float32 precision": torch_internals.float32_precisions(),
+        "the flushing of denormal numbers": sys.float_info.min / 2 == 0,
+        "NumPy's error state": (np.geterr(), np.geterrcall(), np.getbufsize()),
+        "the locale": locale.setlocale(locale.LC_ALL),
+        "the time zone": (time.tzname, time.timezone),
         "the logging set-up": (
             (logging.root.level, logging.root.manager.disable),
             [*map(id, logging.root.handlers)],
         ),
         "the warnings that are errors": [rule for rule in warnings.filters if rule[0] == "error"],
+        **of_libraries(),
     }
 
 
 def first_difference(before: Settings, after: Settings) -> str | None:
-    return next((name for name in before if before[name] != after[name]), None)
+    return next((name for name in before if before[name] != after.get(name)), None)
 
 
 def restore(saved: Settings) -> str | None:
     """In a worker: put back what `worker_init_fn`s commonly set. Returns what else has changed."""
     now = inherited_by_fork()
-    if now == saved:
+    if not first_difference(saved, now):
         return None
+    for name, (module, setter, _) in _ACCESSORS.items():
+        if name in saved and saved[name] != now[name]:
+            getattr(sys.modules[module], setter)(saved[name])
     for key in now["the environment"].keys() - saved["the environment"].keys():
         del os.environ[os.fsdecode(key)]
     for key, value in saved["the environment"].items():

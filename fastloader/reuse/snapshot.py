@@ -5,10 +5,10 @@ says at a `Spot` how to read its state. The parent releases its snapshot once it
 visitor's functions take the object as their argument, and must not close over it.
 """
 
+import enum
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from types import MemberDescriptorType
 from typing import Any, Literal, NamedTuple
 
@@ -26,14 +26,21 @@ BOOKKEEPING = frozenset(
         *("__annotate__", "__annotate_func__", "__conditional_annotations__"),
     }
 )
+TOO_LARGE = "is too large to compare"
 _NAMED_ITEMS = 10_000  # In a larger container, finding which item changed is not worth the time.
 
 Read = Callable[[Any], Any]
 Write = Callable[[Any, Any], object]
 # "parts" are labelled as their holder. The other two are keys, then values.
 Layout = Literal["list", "parts", "attributes", "dict"]
-# What an entry holds that a module may have drawn from entropy when it was imported.
-Drawn = Literal["generator", "content", "globals"]
+
+
+class Weight(enum.Enum):
+    """How much it matters when code that runs can reach an object."""
+
+    TRACE = enum.auto()  # The worker cannot be kept.
+    OPAQUE = enum.auto()  # Nor can the parent be compared, unless only known libraries reach it.
+    UNSEEN = enum.auto()  # Nor can the parent be compared.
 
 
 class Uncomparable(Exception):
@@ -45,10 +52,10 @@ class Uncomparable(Exception):
 @dataclass(frozen=True)
 class Scope:
     budget_s: float  # For one comparison, by estimates: the same graph always fits, or never.
-    follows_classes: bool = True
-    follows_functions: bool = True
-    refuses_libraries: bool = True  # Otherwise they are passed over, with their opaque objects.
+    follows_code: bool = True  # Into classes, functions and modules.
+    reads_code: bool = True  # It also records what the user's functions name, run or not.
     is_lenient: bool = False  # What cannot be compared, or is beyond the budget, is passed over.
+    is_spawned: bool = False  # It stands for a new interpreter, and not for a new fork.
 
 
 class Identity:
@@ -69,6 +76,9 @@ class Identity:
         is_gone = target is None and weakref.ref in (type(self._get), type(other._get))
         return target is other._get() and not is_gone
 
+    def __repr__(self) -> str:
+        return f"Identity({id(self._get())})"
+
     __hash__ = None  # type: ignore[assignment]
 
 
@@ -76,7 +86,6 @@ class _About(NamedTuple):
     layout: Layout
     title: str | None  # In place of the path from the roots.
     write: Write | None
-    drawn: Drawn | None
 
 
 def slots_of(kind: type) -> tuple[Any, ...]:
@@ -95,9 +104,13 @@ class Snapshot:
         self.tape = Tape(plan_of, BOOKKEEPING, MISSING, scope.budget_s)
         self.roots: list[Any] = []  # Their names, then the objects.
         self.about: dict[int, _About] = {}
-        self.libraries: set[str] = set()  # The trusted ones that the graph uses.
-        self.user_packages: set[str] = set()
-        self.foreign_types: set[type] = set()  # Their insides are not ours to rewrite.
+        self.concerns: dict[int, tuple[Weight, str]] = {}  # By node.
+        self.doubt: str | None = None  # The first concern that `reach` has come to.
+        self.unseen: str | None = None  # The first of those that rules out comparing.
+        self.names: dict[tuple[int, str], int] = {}  # Entries, by a namespace's id and a key.
+        self.held_modules: list[dict[str, Any]] = []  # Any code may get at these, unnamed.
+        self.unread: list[Any] = []  # The user's functions whose names are yet to be recorded.
+        self.data_entries = 0  # Those before this one have nothing to do with code.
         self.updated_files: set[int] = set()  # Descriptors that are open for reading and writing.
         self.has_slow_entries = False
         self.scratch: dict[object, Any] = {}  # For visitors, while the walk lasts.
@@ -124,63 +137,57 @@ class Snapshot:
             return "the dataset"
         is_alike = earlier._form(entry) == self._form(entry)
         if not is_alike or earlier.tape.count_of(entry) + self.tape.count_of(entry) > _NAMED_ITEMS:
-            return self._entry_label(entry)
+            return self.entry_label(entry)
         return self._changed_name(entry, earlier.tape.items(entry, False))
 
-    def restore(self, restored: list[int] | None = None) -> str | None:
-        """In a worker: put back what changed. Returns the name of something that could not be.
+    def reach(self, entry: int, is_strict: bool = True) -> None:
+        """Note the concerns that the entry leads to. Known libraries' own uses are not strict."""
+        reached = [(node, strict, strict) for node, strict in self.tape.reach(entry, is_strict)]
+        if not is_strict and self.tape.aspect_of(entry) is Aspect.NAME:
+            # A library's tables list all kinds of functions, so only one that it names counts.
+            (named,) = self.tape.items(entry, False)
+            if type(named) is list and named and named[0] in self.concerns:
+                reached.append((named[0], False, True))
+        for node, counts_opaque, counts_trace in reached:
+            weight, predicate = self.concerns.get(node, (Weight.UNSEEN, TOO_LARGE))
+            counts = {Weight.OPAQUE: counts_opaque, Weight.TRACE: counts_trace}.get(weight, True)
+            if counts and not self.unseen:
+                text = f"{self.label(node)} {predicate}"
+                self.doubt = self.doubt or text
+                self.unseen = None if weight is Weight.TRACE else text
 
-        Args:
-            restored: Gets the entries that were put back.
-        """
-        find = partial(self.tape.next_change, skipped_flags=Tape.PARENT_ONLY | Tape.SLOW)
-        entry = find(0, required_flags=0)
-        while entry is not None:
-            self._write(entry)
-            if restored is not None:
-                restored.append(entry)
-            written, entry = entry, find(entry, required_flags=0)
-            if entry == written:
-                return self._entry_label(written)
-        return None
+    def changes(self, start: int = 0, required_flags: int = 0) -> Iterator[int]:
+        """In a worker: the entries that no longer match. Large buffers only with Tape.SLOW."""
+        skipped = Tape.PARENT_ONLY | (Tape.SLOW & ~required_flags)
+        while (entry := self.tape.next_change(start, skipped, required_flags)) is not None:
+            yield entry
+            start = entry + 1
 
-    def slow_change(self) -> str | None:
-        """In a worker: the name of a large buffer that changed, which `restore` leaves out."""
-        entry = self.tape.next_change(0, Tape.PARENT_ONLY, Tape.SLOW)
-        return None if entry is None else self._entry_label(entry)
+    def irreversible(self, entries: Sequence[int]) -> str | None:
+        return next((self.entry_label(at) for at in entries if not self._writer(at)), None)
 
-    def drawn_values(self) -> Iterator[tuple[int, Drawn, str, Any]]:
-        """The entry, kind, name and recorded value of all that may differ between two imports."""
-        for entry, about in self.about.items():
-            if about.drawn is None:
-                continue
-            label, items = self._entry_label(entry), self.tape.items(entry, False)
-            if about.drawn != "globals":
-                yield entry, about.drawn, label, items[0]
-                continue
-            for name, value in pairs(items):
-                if type(value) in (int, float, str, bytes):
-                    yield entry, about.drawn, f"{label}.{name}", value
+    def restore(self) -> str | None:
+        """In a worker: put back what changed, or nothing. Returns what stands in the way."""
+        if changed := self.irreversible(entries := list(self.changes())):
+            return changed
+        for entry in entries:
+            saved = self.tape.items(entry, True)
+            is_value = self.tape.aspect_of(entry) is Aspect.VALUE
+            self._writer(entry)(self.object_of(entry), saved[0] if is_value else saved)
+        return next(map(self.entry_label, self.changes(entries[0])), None) if entries else None
+
+    def renew(self, entry: int) -> None:
+        """Take what it is now for what it should be."""
+        renewed = self.tape.renew(entry)
+        if entry in self.about and renewed < len(self.tape):
+            self.about[renewed] = self.about[entry]
 
     def object_of(self, entry: int) -> Any:
         return self.tape.at(self.tape.node_of(entry))
 
-    # Putting back
-
-    def _write(self, entry: int) -> None:
-        if self.foreign_types and any(
-            type(it) in self.foreign_types for it in self._holders(entry)
-        ):
-            return
-        about, aspect = self.about.get(entry), self.tape.aspect_of(entry)
-        if write := about.write if about else _NATIVE_WRITES.get(aspect):
-            saved = self.tape.items(entry, True)
-            write(self.object_of(entry), saved[0] if aspect is Aspect.VALUE else saved)
-
-    def _holders(self, entry: int) -> Iterator[object]:
-        while node := self.tape.node_of(entry):
-            yield self.tape.at(node)
-            entry, _ = self.tape.source(node)
+    def _writer(self, entry: int) -> Any:
+        about = self.about.get(entry)
+        return about.write if about else _NATIVE_WRITES.get(self.tape.aspect_of(entry))
 
     # Names, which are worked out only when one is needed
 
@@ -197,7 +204,7 @@ class Snapshot:
             steps[8:-8] = ["..."]
         return "".join(reversed(steps)).lstrip(".") or "the dataset"
 
-    def _entry_label(self, entry: int) -> str:
+    def entry_label(self, entry: int) -> str:
         about = self.about.get(entry)
         return (about and about.title) or self.label(self.tape.node_of(entry))
 
@@ -210,7 +217,7 @@ class Snapshot:
         if entry in self.about:
             return self.about[entry].layout
         if self.tape.aspect_of(entry) is not Aspect.DICT:
-            return "list"
+            return "parts" if self.tape.aspect_of(entry) is Aspect.CELL else "list"
         holder, place = self.tape.source(self.tape.node_of(entry))
         is_members = self.tape.aspect_of(holder) is Aspect.INSTANCE and not self._step(
             holder, place
@@ -220,7 +227,7 @@ class Snapshot:
     def _step(self, entry: int, place: int) -> str:
         count = self.tape.count_of(entry)
         if self.tape.aspect_of(entry) is Aspect.INSTANCE:
-            slots = slots_of(type(self.object_of(entry)))
+            slots = slots_of(self.tape.type_at(self.tape.node_of(entry)))
             return f".{slots[place - count].__name__}" if count - place <= len(slots) else ""
         layout = self._layout(entry)
         if layout in ("list", "parts"):
@@ -231,7 +238,7 @@ class Snapshot:
         return "[...]" if key is MISSING else f"[{key!r:.60}]"
 
     def _changed_name(self, entry: int, before: list[Any]) -> str:
-        label, now = self._entry_label(entry), self.tape.items(entry, False)
+        label, now = self.entry_label(entry), self.tape.items(entry, False)
         if self.tape.aspect_of(entry) is Aspect.INSTANCE and len(before) == len(now):
             places = [at for at, old in enumerate(before) if repr(old) != repr(now[at])]
             return label + (self._step(entry, places[0]) if places else "")
@@ -252,63 +259,53 @@ class Spot:
         self.snapshot, self.node, self.scope = snapshot, node, snapshot.scope
 
     def uncomparable(self, predicate: str) -> Uncomparable:
-        return Uncomparable(f"{self.snapshot.label(self.node)} {predicate}")
+        """For a visitor to raise. It matters only if code that runs can reach the object."""
+        return Uncomparable(predicate)
+
+    def concern(self, weight: Weight, predicate: str) -> None:
+        self.snapshot.concerns[self.node] = weight, predicate
+        self.snapshot.tape.mark(self.node)
 
     def spend(self, seconds: float) -> None:
         """Ask before reading anything that may be large."""
         if not self.snapshot.tape.spend(seconds, self.node):
-            raise self.uncomparable("is too large to compare")
+            raise self.uncomparable(TOO_LARGE)
 
-    def probe(
-        self,
-        read: Read,
-        write: Write | None = None,
-        *,
-        title: str | None = None,
-        flags: int = 0,
-        drawn: Drawn | None = None,
-    ) -> None:
+    def pin(self) -> None:
+        """Record which object it is. The snapshot then keeps it alive."""
+        self.snapshot.tape.add(self.node, Aspect.SELF, None, 0, None)
+
+    def probe(self, read: Read, write: Write | None = None, *, flags: int = 0) -> None:
         """Record state that is read as a value."""
         self.snapshot.has_slow_entries |= bool(flags & Tape.SLOW)
-        self._add(Aspect.VALUE, read, flags, None, _About("parts", title, write, drawn))
+        self.add(Aspect.VALUE, read, write, flags=flags)
 
     def track(
+        self, read: Read, write: Write | None = None, layout: Layout = "parts", **options: Any
+    ) -> int:
+        """Record references, and visit what they lead to. `read` gives the same ones each time."""
+        return self.add(Aspect.ITEMS, read, write, layout, **options)
+
+    def add(
         self,
-        read: Read,
+        aspect: Aspect,
+        read: Any,
         write: Write | None = None,
         layout: Layout = "parts",
         *,
         title: str | None = None,
         flags: int = 0,
         followed: Sequence[Any] | None = None,
-        drawn: Drawn | None = None,
-    ) -> None:
-        """Record references, and visit what they lead to. `read` gives the same ones each time.
+    ) -> int:
+        """Returns the entry's number.
 
         Args:
-            followed: If given, the others are compared by identity and not looked into.
+            followed: If given, other items are compared by identity and not looked into.
         """
-        self._add(Aspect.ITEMS, read, flags, followed, _About(layout, title, write, drawn))
-
-    def track_namespace(
-        self,
-        read: Read,
-        write: Write | None,
-        *,
-        title: str,
-        flags: int = 0,
-        followed: Sequence[Any] | None = None,
-        drawn: Drawn | None = None,
-    ) -> None:
-        """Like `track`, for all names of the class, or the dict of globals, that `read` gives."""
-        self._add(
-            Aspect.NAMESPACE, read, flags, followed, _About("attributes", title, write, drawn)
-        )
-
-    def _add(self, aspect: Aspect, read: Read, flags: int, followed: Any, about: _About) -> None:
         tape = self.snapshot.tape
         if (entry := tape.add(self.node, aspect, read, flags, followed)) < len(tape):
-            self.snapshot.about[entry] = about
+            self.snapshot.about[entry] = _About(layout, title, write)
+        return entry
 
 
 Visitor = Callable[[Spot, Any], None]
@@ -339,7 +336,14 @@ def _write_slots(instance: Any, saved: list[Any]) -> None:
             slot.__delete__(instance)
 
 
+def _write_cell(cell: Any, saved: list[Any]) -> None:
+    cell.cell_contents = saved[0]
+    if saved[0] is MISSING:
+        del cell.cell_contents
+
+
 _NATIVE_WRITES: dict[Aspect, Write] = {
+    Aspect.CELL: _write_cell,
     Aspect.INSTANCE: _write_slots,
     Aspect.LIST: refill(list, list.extend),
     Aspect.SET: refill(set, set.update),

@@ -1,11 +1,13 @@
-"""Walks an object graph into a Snapshot. It is an allow-list: anything else is Uncomparable."""
+"""Walks an object graph into a Snapshot. It is an allow-list: anything else is a concern."""
 
 import array
+import contextvars
 import datetime
 import decimal
 import functools
 import gc
 import io
+import itertools
 import logging
 import mmap
 import operator
@@ -19,7 +21,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,16 +31,18 @@ from numpy.lib.npyio import NpzFile
 from fastloader._core import Aspect, Plan, Tape
 from fastloader.compat import cpython
 from fastloader.handles import hdf5
-from fastloader.reuse import adapters, buffers, code, files, generators, origin
+from fastloader.reuse import adapters, buffers, code, files, generators, names, origin
 from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import (
+    MISSING,
     Identity,
     Scope,
     Snapshot,
     Spot,
     Uncomparable,
     Visitor,
+    Weight,
     pairs,
     refill,
     slots_of,
@@ -56,44 +60,59 @@ _CONSTANTS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(NotImplemented), type(...)),
     *(type(vars(namedtuple("Pair", "first"))["first"]), type(os.environ), random.SystemRandom),
+    types.CodeType,
 )
 # Their instances live in shared memory.
 _SHARED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize")
-_STATEFUL = (threading.local, io.IOBase, np.random.Generator, *generators.TYPES)
+_STATEFUL = (io.IOBase, np.random.Generator, *generators.TYPES)
+_CODE = (type, types.ModuleType, types.FunctionType)
 
 
-def take_snapshot(
-    roots: Mapping[str, object], scope: Scope, add_more: Callable[[Spot], None] = lambda _: None
-) -> Snapshot:
-    """Raises Uncomparable. `add_more` may record state that no object leads to."""
+def take_snapshot(roots: Mapping[str, object], scope: Scope) -> Snapshot:
+    """Raises Uncomparable if the roots themselves lead to what cannot be compared."""
     snapshot = Snapshot(scope, _plan_of)
-    tape, spot = snapshot.tape, Spot(snapshot, 0)
     held = snapshot.roots
     held += [*roots, *roots.values()]
-    try:
-        spot.track(lambda _: held, layout="attributes", title="")
-        add_more(spot)
-        while nodes := tape.advance():
-            for node in nodes:
-                spot = Spot(snapshot, node)
-                _visit(spot, tape.at(node))
-        if tape.oversized is not None and not scope.is_lenient:
-            raise Spot(snapshot, tape.oversized).uncomparable("is too large to compare")
-    except Exception as error:
-        if scope.is_lenient:
-            return snapshot
-        uncomparable = Uncomparable(
-            str(error if isinstance(error, Uncomparable) else spot.uncomparable(_failure(error)))
-        )
-        uncomparable.cost_s = tape.cost_s
-        raise uncomparable from None
-    finally:
-        snapshot.scratch.clear()
+    entry = Spot(snapshot, 0).track(lambda _: held, layout="attributes", title="")
+    snapshot.data_entries = _walk_objects(snapshot)
+    if not scope.is_lenient:
+        snapshot.reach(entry)
+        raise_if_unseen(snapshot)
+    walk_on(snapshot)
     return snapshot
 
 
-def _failure(error: Exception) -> str:
-    return f"cannot be examined ({error!r})"
+def raise_if_unseen(snapshot: Snapshot) -> None:
+    if snapshot.unseen:
+        uncomparable = Uncomparable(snapshot.unseen)
+        uncomparable.cost_s = snapshot.tape.cost_s
+        raise uncomparable
+
+
+def walk_on(snapshot: Snapshot) -> None:
+    """Record all that the latest entries lead to."""
+    _walk_objects(snapshot)
+    while snapshot.unread:
+        function = snapshot.unread.pop()
+        for space, key in names.mentioned(function.__code__, function.__globals__, snapshot):
+            code.add_name(snapshot, space, key)
+        _walk_objects(snapshot)
+    snapshot.scratch.clear()
+
+
+def _walk_objects(snapshot: Snapshot) -> int:
+    """Data comes before code. Returns how many entries there were when it came to code."""
+    tape, data_entries = snapshot.tape, None
+    postponed: list[int] = []
+    while (nodes := tape.advance()) or postponed:
+        if not nodes:
+            nodes, postponed, data_entries = postponed, [], data_entries or len(tape)
+        for node in nodes:
+            if data_entries is None and issubclass(tape.type_at(node), _CODE):
+                postponed.append(node)
+            else:
+                _visit(Spot(snapshot, node), tape.at(node))
+    return data_entries or len(tape)
 
 
 def _visit(spot: Spot, node: Any) -> None:
@@ -102,9 +121,10 @@ def _visit(spot: Spot, node: Any) -> None:
         visitor = _treatment(type(node)).visitor
         assert visitor is not None
         visitor(spot, node)
-    except Exception:
-        if not spot.scope.is_lenient:
-            raise
+    except Uncomparable as uncomparable:
+        spot.concern(Weight.UNSEEN, str(uncomparable))
+    except Exception as error:
+        spot.concern(Weight.UNSEEN, f"cannot be examined ({error!r})")
 
 
 class _Treatment(NamedTuple):
@@ -148,7 +168,8 @@ def _choose_treatment(kind: type) -> _Treatment:
     is_trusted = origin.of_class(kind) is CodeOwner.TRUSTED
     if kind is object or origin.module_of(kind) == "typing":
         return _CONSTANT
-    if is_trusted and issubclass(kind, _CONSTANTS):
+    is_record = issubclass(kind, tuple) and hasattr(kind, "n_sequence_fields")  # As os.stat gives.
+    if is_trusted and (is_record or issubclass(kind, _CONSTANTS)):
         return _CONSTANT
     if origin.module_of(kind) in _SHARED_MODULES or origin.module_of(kind).startswith("ctypes"):
         return _Treatment(_visit_shared)
@@ -158,7 +179,10 @@ def _choose_treatment(kind: type) -> _Treatment:
         return _Treatment(files.visit_handle)
     if hasattr(kind, "_reuse_state"):
         return _Treatment(_visit_own)
-    return _treatment_by_base(kind, is_trusted)
+    treatment = _treatment_by_base(kind, is_trusted)
+    if not is_trusted and treatment.visitor is None and hasattr(kind, "__del__"):
+        return treatment._replace(visitor=_visit_finalized)
+    return treatment
 
 
 def _treatment_by_base(kind: type, is_trusted: bool) -> _Treatment:
@@ -168,8 +192,7 @@ def _treatment_by_base(kind: type, is_trusted: bool) -> _Treatment:
         for package, library in TRUSTED.items():
             adapter = library.adapters.get(base.__name__)
             if adapter and _belongs_to(base, package):
-                visitor = functools.partial(_visit_adapted, adapter, package)
-                return _CONSTANT if adapter is adapters.visit_constant else _Treatment(visitor)
+                return _CONSTANT if adapter is adapters.visit_constant else _Treatment(adapter)
     if is_trusted and issubclass(kind, np.random.BitGenerator):
         return _Treatment(generators.visit)
     base = next(
@@ -184,9 +207,9 @@ def _belongs_to(kind: type, package: str) -> bool:
     return origin.package_of(kind.__module__) == package
 
 
-def _visit_adapted(adapter: Visitor, module_name: str, spot: Spot, node: Any) -> None:
-    code.note_origin(spot, CodeOwner.TRUSTED, module_name)
-    adapter(spot, node)
+def _visit_finalized(spot: Spot, _: object) -> None:
+    if spot.scope.is_spawned:
+        spot.concern(Weight.TRACE, "has a __del__, which runs when the worker exits")
 
 
 def _visit_shared(spot: Spot, node: Any) -> None:
@@ -213,8 +236,8 @@ def _visit_stream(spot: Spot, stream: Any) -> None:
 
 def _visit_own(spot: Spot, node: Any) -> None:
     """An object of fastloader's says itself what matters in it."""
-    if origin.of_class(type(node)) is not CodeOwner.TRUSTED and spot.scope.refuses_libraries:
-        raise spot.uncomparable("is a subclass whose attributes cannot be told from fastloader's")
+    if origin.of_class(type(node)) is not CodeOwner.TRUSTED:
+        spot.concern(Weight.UNSEEN, "is a subclass whose attributes cannot be told from ours")
     spot.probe(Identity)
     # A worker's reading changes none of this, and asking again would have it look at every file.
     spot.probe(lambda it: it._reuse_state()[0], flags=Tape.PARENT_ONLY)
@@ -226,8 +249,8 @@ def _visit_own(spot: Spot, node: Any) -> None:
 
 def _public_items(node: Any) -> list[Any]:
     members = getattr(node, "__dict__", {})
-    names = [name for name in members if not name.startswith("_")]
-    return [*names, *[members[name] for name in names]]
+    public = [name for name in members if not name.startswith("_")]
+    return [*public, *[members[name] for name in public]]
 
 
 def _visit_opaque(spot: Spot, node: Any) -> None:
@@ -236,8 +259,10 @@ def _visit_opaque(spot: Spot, node: Any) -> None:
         spot.probe(Identity)
     elif callable(node) and hasattr(node, "__qualname__") and "weak" not in origin.module_of(kind):
         code.visit_compiled_function(spot, node)
-    elif spot.scope.refuses_libraries or hasattr(kind, "__next__") or issubclass(kind, _STATEFUL):
-        raise spot.uncomparable(f"is a {kind.__qualname__}, whose state cannot be seen")
+    else:
+        has_state = hasattr(kind, "__next__") or issubclass(kind, _STATEFUL)
+        weight = Weight.UNSEEN if has_state else Weight.OPAQUE
+        spot.concern(weight, f"is a {kind.__qualname__}, whose state cannot be seen")
 
 
 def _fill_in_order(mapping: Any, saved: list[Any]) -> None:
@@ -260,9 +285,9 @@ def _visit_deque(spot: Spot, queue: Any) -> None:
     spot.track(lambda it: [*deque.__iter__(it)], refill(deque, deque.extend), "list")
 
 
-def _parts(*names: str) -> Visitor:
+def _parts(*attributes: str) -> Visitor:
     """The visitor of an object that holds only these attributes."""
-    return lambda spot, _: spot.track(lambda it: [getattr(it, name) for name in names])
+    return lambda spot, _: spot.track(lambda it: [getattr(it, name) for name in attributes])
 
 
 def _scalar(base: Any) -> _Treatment:
@@ -287,6 +312,8 @@ _BASES: dict[type, _Treatment] = {
     functools.partial: _Treatment(_parts("func", "args", "keywords")),
     **dict.fromkeys(generators.TYPES, _Treatment(generators.visit)),
     **{base: _scalar(base) for base in (int, float, str, bytes)},
+    weakref.ref: _Treatment(lambda spot, _: spot.track(lambda it: [weakref.ref.__call__(it)])),
+    threading.local: _Treatment(_parts("__dict__")),  # That of the calling thread.
     types.SimpleNamespace: _Treatment(),
     object: _Treatment(),
 }
@@ -295,7 +322,8 @@ _EXACT: dict[type, _Treatment] = {
         base: _BASES[base]
         for base in (
             *(dict, defaultdict, OrderedDict, list, tuple, set, frozenset, deque, bytearray),
-            *(array.array, np.ndarray, property, *generators.TYPES),
+            *(array.array, np.ndarray, property, weakref.ref, threading.local),
+            *generators.TYPES,
         )
     },
     **dict.fromkeys(
@@ -310,10 +338,11 @@ _EXACT: dict[type, _Treatment] = {
     slice: _Treatment(_parts("start", "stop", "step")),
     staticmethod: _Treatment(_parts("__func__")),
     classmethod: _Treatment(_parts("__func__")),
-    weakref.ref: _Treatment(lambda spot, _: spot.track(lambda it: [it()])),
+    contextvars.ContextVar: _Treatment(lambda spot, _: spot.track(lambda it: [it.get(MISSING)])),
+    itertools.count: _scalar(itertools.count),
     types.MappingProxyType: _Treatment(lambda spot, _: spot.track(gc.get_referents)),
     types.MethodType: _Treatment(_parts("__func__", "__self__")),
     types.FunctionType: _Treatment(code.visit_function),
-    types.CellType: _Treatment(code.visit_cell),
+    types.CellType: _Treatment(content=Aspect.CELL),
     origin.CACHED_FUNCTION: _Treatment(code.visit_cached_function),
 }

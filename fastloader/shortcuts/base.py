@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
+from fastloader.compat.first_calls import Listening
 from fastloader.pool.job import BatchMaker, Job
 from fastloader.readers import ImagePlanner
 from fastloader.stats.recorder import Recorder
@@ -142,7 +143,8 @@ def passes_fixed_cases(agrees: Callable[[], bool], witness: Witness) -> bool:
     """Run a shortcut's check against the installed library, once in each process."""
     if agrees not in _verdicts:
         try:
-            _verdicts[agrees] = agrees()
+            with Listening(False):  # It is none of the dataset's doing.
+                _verdicts[agrees] = agrees()
         except OSError as error:
             witness.gave_way(f"its self-check cannot run here: {error}")
             return False

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastloader import _core
 from fastloader.stats.clocks import clock_without_gc, collected_s
@@ -11,8 +11,16 @@ from fastloader.stats.totals import Totals
 FIRST_USE = "first use"  # As a reason to start workers.
 _SLOWEST_KEPT = 5
 _REASONS_KEPT = 32
+_PASSES_KEPT = 1000
 
 Mark = tuple[float, float, float]  # The time, and so far that of the collector and of the GPU.
+
+
+class PassStart(NamedTuple):
+    """How a pass came by its workers."""
+
+    way: str  # "kept", "spares" or "new".
+    why: str
 
 
 def _count(counts: Counter[str], reason: str) -> None:
@@ -29,6 +37,7 @@ class Recorder:
         self._slowest_threshold_s = 0.0
         self.worker_bytes = 0  # The most memory of its own that a worker was seen to hold.
         self.starts: Counter[str] = Counter()
+        self.pass_starts: deque[PassStart] = deque(maxlen=_PASSES_KEPT)
         self.shortcuts: dict[str, str] = {}
         self.shortcut_reads: set[Any] = set()  # The SharedCounters of its shortcuts.
         self.costly_reads: Any = None  # What a worker last said of a cache that is too small.
@@ -98,6 +107,10 @@ class Recorder:
 
     def note_start(self, reason: str) -> None:
         _count(self.starts, reason)
+
+    def note_redone(self, start: PassStart) -> None:
+        """The latest pass has begun again, with other workers."""
+        self.pass_starts[-1] = start
 
     def refreshes(self) -> dict[str, int]:
         return {why: count for why, count in self.starts.most_common() if why != FIRST_USE}

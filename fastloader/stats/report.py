@@ -2,10 +2,11 @@
 
 import dataclasses
 import html
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fastloader.stats.recorder import Recorder
+from fastloader.stats.recorder import PassStart, Recorder
 from fastloader.stats.remedy import Remedy
 from fastloader.stats.totals import Totals
 
@@ -45,6 +46,7 @@ class Stats:
     copied_batches: dict[str, int]
     native_fallbacks: dict[str, int]
     remedies: list[Remedy] = dataclasses.field(default_factory=list)
+    pass_starts: list[PassStart] = dataclasses.field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -83,6 +85,8 @@ class Stats:
         if self.read_amplification is not None:
             cache = f"cache {self.cache_hits:,} hits, {self.cache_misses:,} misses"
             yield "reads", f"{self.read_amplification:.2f}x the bytes delivered; {cache}"
+        if ways := Counter(start.way for start in self.pass_starts):
+            yield "passes' workers", ", ".join(f"{count:,} {way}" for way, count in ways.items())
         for reason, count in self.refreshes.items():
             yield "workers renewed", f"{count}x: {reason}"
         if self.lookahead != "off":
@@ -117,6 +121,7 @@ def report(recorder: Recorder, totals: Totals, ring_bytes: int, diagnosis: Diagn
         pinning=_pinning(recorder),
         worker_starts=recorder.starts.total(),
         refreshes=recorder.refreshes(),
+        pass_starts=list(recorder.pass_starts),
         shortcuts=dict(recorder.shortcuts),
         passes_loaded_ahead=recorder.passes_loaded_ahead,
         lookahead=_lookahead(recorder),

@@ -40,6 +40,7 @@ SENT_ONCE: tuple[type, ...] = ()
 EXIT_WAIT_S = 0.0
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_MAP_FIXED = 0x10
 _LARGEST_ON_HEAP_BYTES = 32 << 20  # The most that mallopt(3) allows.
 _MOST_KEPT_BYTES = 256 << 20
 _USERS_TUNINGS = tuple(
@@ -173,9 +174,30 @@ def point_at_null(numbers: Iterable[int]) -> None:
     os.close(null)
 
 
-def let_go_of_files() -> None:
+def detach_mappings(numbers: Collection[int]) -> None:
+    """Map these files anew where they are mapped, since a mapping keeps its descriptor's locks."""
+    by_inode = {os.fstat(number).st_ino: number for number in numbers}
+    if not by_inode or sys.platform != "linux":
+        return
+    remap = ctypes.CDLL(None).mmap
+    remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    with open("/proc/self/maps", "rb") as maps:
+        rows = [line.split(maxsplit=5) for line in maps if b"s " in line[:32]]
+    for span, access, offset, _, inode, path in (row for row in rows if len(row) == 6):
+        number = by_inode.get(int(inode))
+        if number is not None and os.fsdecode(path.rstrip(b"\n")) == path_of(number):
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            writes = b"w" in access
+            mode = "r+b" if writes else "rb"
+            with contextlib.suppress(OSError), open(f"/proc/self/fd/{number}", mode) as own:
+                protection = mmap.PROT_READ | mmap.PROT_WRITE * writes
+                flags = mmap.MAP_SHARED | _MAP_FIXED
+                remap(start, end - start, protection, flags, own.fileno(), int(offset, 16))
+
+
+def let_go_of_files(kept: Collection[int] = ()) -> None:
     """In a worker that is about to end, where the system lets it do that any sooner."""
-    point_at_null(open_files())
+    point_at_null(open_files(kept))
 
 
 # Limits and use
@@ -233,6 +255,18 @@ def cpu_s(pid: int) -> float:
         with contextlib.suppress(OSError):  # The clock id is clock_getcpuclockid's.
             return time.clock_gettime(~pid << 3 | 2)
     return 0.0
+
+
+READS_PER_COUNT = 1  # Those that asking makes.
+
+
+def read_count() -> int:
+    """How many reads this process has made so far, or 0 where the system does not say."""
+    try:
+        with open("/proc/self/io", "rb", buffering=0) as file:
+            return int(file.read(1024).partition(b"syscr:")[2].split()[0])
+    except (OSError, IndexError):
+        return 0
 
 
 def affinity(pid: int = 0) -> set[int]:

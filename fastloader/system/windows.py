@@ -185,7 +185,7 @@ def name_of(handle: int) -> str:
     return repr(path) if path else f"handle {handle}"
 
 
-def let_go_of_files() -> None:
+def let_go_of_files(kept: Collection[int] = ()) -> None:
     """A view of a file would keep it open in any case, so the parent waits: see EXIT_WAIT_S."""
 
 
@@ -237,6 +237,15 @@ def cpu_s(pid: int) -> float:
     ticks = [ctypes.c_uint64() for _ in ("start", "end", "kernel", "user")]
     _ask_process(pid, win32.GetProcessTimes, *map(byref, ticks))
     return (ticks[2].value + ticks[3].value) / 1e7
+
+
+READS_PER_COUNT = 0
+
+
+def read_count() -> int:
+    counters = (ctypes.c_uint64 * 6)()  # IO_COUNTERS, whose first is ReadOperationCount.
+    win32.GetProcessIoCounters(_SELF, counters)
+    return int(counters[0])
 
 
 def affinity(pid: int = 0) -> set[int]:

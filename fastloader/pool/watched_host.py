@@ -1,0 +1,50 @@
+"""What a worker process does after a pass, whatever its start method."""
+
+import contextlib
+import multiprocessing.resource_sharer
+import sys
+from collections.abc import Callable
+
+from fastloader import system
+from fastloader.compat import cpython
+from fastloader.pool.worker import Host, Tell
+from fastloader.reuse.watch import Watch
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+class WatchedHost(Host):
+    """Keeps its worker only if the watch has seen the pass leave nothing behind."""
+
+    _watch: Watch
+    _runs_exit_hooks = True
+
+    def report(self, tell: Tell, looks_closely: bool = False) -> None:
+        if findings := self._watch.take_findings(looks_closely):
+            tell(findings)
+
+    def objection(self, tell: Tell) -> str | None:
+        # It serves the descriptors of tensors that torch's own reducers sent, which have arrived.
+        multiprocessing.resource_sharer.stop()
+        self.report(tell)
+        return self._watch.objection()
+
+    def leave(self, close_pass: Callable[[], str | None]) -> str | None:
+        problem = self._watch.undo(close_pass)
+        flush_streams()
+        return problem
+
+    def wind_up(self, close_pass: Callable[[], object]) -> None:
+        cpython.end_process(self._runs_exit_hooks)
+        close_pass()
+        self._finalize()
+        flush_streams()
+        # The consumer goes on before this process is gone, and may open these files for writing.
+        system.let_go_of_files()
+
+    def _finalize(self) -> None:
+        """What the interpreter's own exit would do, where torch's worker gets that far."""

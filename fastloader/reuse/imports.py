@@ -1,0 +1,181 @@
+"""In a spawned worker: whether importing the user's modules again would give the same.
+
+torch's workers import them anew for each pass. Ours may stand in for those only if the imports read
+no file, clock or entropy. A profile function sees the compiled calls that they make.
+"""
+
+import contextlib
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastloader import system
+from fastloader.compat import frames
+from fastloader.generator_states import get_state
+from fastloader.reuse import code, origin
+from fastloader.reuse.generators import RESEEDED
+from fastloader.reuse.libraries import library_of
+from fastloader.reuse.origin import CodeOwner
+
+Stamp = tuple[int, int, int] | None
+
+_MOST_CALLS = 300_000  # Watching slows an import down, so beyond these it counts as unknown.
+_FILES, _CHANCE = "looked at a file", "used the clock, entropy or the process"
+_SEEDERS = ((random, "seed"), (np.random, "seed"), (torch, "manual_seed"))  # As in RESEEDED.
+_FILE_CALLS = frozenset(
+    {"open", "stat", "listdir", "scandir", "access", "mkdir", "remove", "unlink", "from_file"}
+)
+_CHANCE_CALLS = frozenset({"urandom", "getrandom", "now", "utcnow", "today", "initial_seed"})
+# What these set lasts, as it would in a new worker. Exit hooks and threads are counted apart.
+_LASTING = ("sys", "signal", "resource", "gc", "thread", "faulthandler", "atexit", "locale", "imp")
+_MACHINERY = ("importlib", "runpy", "pkgutil", "fastloader", "gettext")
+
+
+def stamp_of(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def likely_libraries() -> list[str]:
+    """In the parent, before any worker can say: those that the user's modules have in hand."""
+    users = [
+        origin.members_of(sys.modules[it]) for it in list(sys.modules) if origin.is_users_file(it)
+    ]
+    held = [each for members in users for each in list(members.values())]
+    names = [origin.members_of(each).get("__name__") for each in held]
+    names += [each.__module__ for each in held if type(each) in (type, FunctionType)]
+    return [name for name in names if origin.of_module(name) is not CodeOwner.USER]
+
+
+def _what_it_uses(function: Any) -> str | None:
+    owner = function.__self__
+    is_method = owner is not None and not origin.members_of(owner)
+    kind = owner if isinstance(owner, type) else type(owner)
+    if is_method:  # Of the class that has it in C, which may be a base of the user's.
+        kind = next((it for it in kind.__mro__ if function.__name__ in vars(it)), type)
+    home, name = origin.module_of(kind) if is_method else code.home_of(function), function.__name__
+    library, package = library_of(home), origin.package_of(home).removeprefix("_")
+    if library is None or origin.of_module(home) is not CodeOwner.TRUSTED:
+        return f"called into {home}"
+    if name in _FILE_CALLS or (package == "nt" and name.startswith("_path_is")):
+        return _FILES
+    is_draw = name in library.hidden_draws.split() or (package, name) == ("torch", "seed")
+    if package == "time" or name in _CHANCE_CALLS or is_draw:
+        return _CHANCE
+    is_standard = origin.package_of(home) in sys.stdlib_module_names
+    tells = is_standard and not is_method and package not in _LASTING and library.leaves_trace(name)
+    return _CHANCE if tells else None
+
+
+class UsersImports:
+    """Runs the imports of the user's modules, and notes the first thing that they depend on."""
+
+    def __init__(self, trusts_files: bool, give_up: Callable[[str], None]) -> None:
+        self.sources: dict[str, Stamp] = {}
+        self._trusts_files, self._give_up = trusts_files, give_up
+        self._importing: list[str | None] = []  # None for a library, which is not watched.
+        self._unseeded = list(RESEEDED)
+        self._marks: tuple[int, list[bytes]] | None = None
+        self._calls_left = _MOST_CALLS
+        sys.addaudithook(self._hear)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        seeders = [getattr(module, name) for module, name in _SEEDERS]
+        for (module, name), seeder, generator in zip(_SEEDERS, seeders, RESEEDED, strict=True):
+            setattr(module, name, partial(self._seed, seeder, generator))
+        try:
+            yield
+        finally:
+            for (module, name), seeder in zip(_SEEDERS, seeders, strict=True):
+                if getattr(getattr(module, name), "args", ())[:1] == (seeder,):
+                    setattr(module, name, seeder)
+
+    def run(self, load: Callable[[], Any], name: str | None) -> Any:
+        """Import a module of the user's."""
+        was_running = self._suspend()
+        self._importing.append(name)
+        try:
+            return load()
+        finally:
+            self._suspend()
+            self._importing.pop()
+            if was_running:
+                self._resume()
+
+    def apart(self, load: Callable[[], Any]) -> Any:
+        """Do something in the middle of an import that is none of its business."""
+        return self.run(load, None)
+
+    def stop(self) -> None:
+        self._calls_left = 0
+
+    def _hear(self, event: str, arguments: Any) -> None:
+        """The module's own code starts here. Finding and reading it does not count."""
+        if event == "exec" and self._importing and self._importing[-1] and not self._marks:
+            path = getattr(arguments[0], "co_filename", "")
+            self.sources[path] = stamp_of(path)
+            self._resume()
+
+    def _states(self) -> list[bytes]:
+        return [pickle.dumps(get_state(generator)) for generator in self._unseeded]
+
+    def _resume(self) -> None:
+        if self._calls_left > 0:
+            states = self._states()
+            self._marks = system.read_count(), states
+            sys.setprofile(self._on_call)
+
+    def _suspend(self) -> bool:
+        marks, self._marks = self._marks, None
+        if marks is None:
+            return False
+        sys.setprofile(None)
+        if system.read_count() > marks[0] + system.READS_PER_COUNT:  # Also those made in C.
+            self._note(_FILES)
+        if self._states() != marks[1]:
+            self._note(_CHANCE)
+        return True
+
+    def _seed(self, seeder: Callable[..., Any], generator: Any, *args: Any, **named: Any) -> Any:
+        if was_running := self._suspend():
+            self._unseeded = [each for each in self._unseeded if each is not generator]
+            if next(iter([*args, *named.values()]), None) is None:
+                self._note(_CHANCE)
+        try:
+            return seeder(*args, **named)
+        finally:
+            if was_running:
+                self._resume()
+
+    def _on_call(self, frame: Any, event: str, function: Any) -> None:
+        if event == "c_call":
+            if not frames.place_of(frame)[0].startswith(_MACHINERY) and (
+                use := _what_it_uses(function)
+            ):
+                # Path.resolve looks at the file only to raise for a loop of links.
+                self._note(
+                    None if use == _FILES and "resolve" in frames.names_above(frame) else use
+                )
+        elif event == "call" and frames.place_of(frame) == ("random", "seed"):
+            self._note(_CHANCE if frames.argument_of(frame, "a") is None else None)
+        self._calls_left -= event == "call"
+        if self._calls_left <= 0:
+            self._note("did too much to watch")
+            sys.setprofile(None)
+
+    def _note(self, use: str | None) -> None:
+        if use and not (self._trusts_files and use != _CHANCE):
+            self._calls_left = 0
+            self._give_up(f"the import of {self._importing[-1]} {use}")

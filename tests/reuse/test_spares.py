@@ -1,0 +1,368 @@
+"""Workers that cannot be kept end as torch's do, and spares stand in for new ones."""
+
+import fcntl
+import functools
+import mmap
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from loader_kit import LOADERS, Calls, eventually, is_running, own_pid, pids_of, same_as_torch
+from reuse_kit import nothing, three_epochs, ways_of
+from torch.utils.data import IterableDataset, get_worker_info
+
+import fastloader
+from fastloader.pool import base, fork_helper
+
+methods = pytest.mark.parametrize("method", ["fork", "forkserver"])
+
+
+def write_slowly(path, wait_s=0.05):
+    time.sleep(wait_s)
+    path.write_text("done")
+
+
+class SavesInThreads(Calls):
+    executor = None
+
+    def __getitem__(self, index):
+        path = self.folder / f"{index}"
+        if self.function == "thread":
+            threading.Thread(target=write_slowly, args=(path,)).start()
+        else:
+            self.executor = self.executor or ThreadPoolExecutor(1)
+            self.executor.submit(write_slowly, path)
+        return index
+
+
+@methods
+@pytest.mark.parametrize("how", ["thread", "executor"])
+@pytest.mark.parametrize("reuse_workers", [True, False, "always"])
+def test_threads_have_finished_when_a_pass_ends(tmp_path, method, how, reuse_workers):
+    dataset = SavesInThreads(how)
+    dataset.folder = tmp_path
+    options = {"multiprocessing_context": method, "reuse_workers": reuse_workers}
+    with fastloader.DataLoader(dataset, num_workers=2, **options) as loader:
+        for _ in range(2):
+            list(loader)
+            assert [path.read_text() for path in tmp_path.iterdir()] == ["done"] * 8
+            for path in tmp_path.iterdir():
+                path.unlink()
+
+
+def start_slow_thread(path, worker):
+    threading.Thread(target=write_slowly, args=(path, 0.6)).start()
+
+
+@pytest.mark.parametrize("reuse_workers", [True, False])
+def test_work_at_exit_has_more_time_than_a_sample(tmp_path, monkeypatch, reuse_workers):
+    monkeypatch.setattr(base, "END_WAIT_S", 0.3)
+    init = functools.partial(start_slow_thread, tmp_path / "late")
+    options = {"worker_init_fn": init, "reuse_workers": reuse_workers}
+    with fastloader.DataLoader(range(2), num_workers=1, **options) as loader:
+        list(loader)
+        assert (tmp_path / "late").read_text() == "done"
+
+
+CACHE = {}
+
+
+def fill_cache(index):
+    return CACHE.setdefault(index, index)
+
+
+def save_cache(folder):
+    (folder / f"{get_worker_info().id}").write_text(str(CACHE))
+
+
+def register_saving(folder, worker):
+    multiprocessing.util.Finalize(None, save_cache, (folder,), exitpriority=1)
+
+
+@methods
+def test_an_exit_hook_sees_what_the_worker_made(tmp_path, method):
+    init = functools.partial(register_saving, tmp_path)
+    options = {"worker_init_fn": init, "multiprocessing_context": method}
+    with fastloader.DataLoader(Calls(fill_cache, 4), num_workers=2, **options) as loader:
+        for _ in range(3):
+            list(loader)
+            saved = {path.name: path.read_text() for path in tmp_path.iterdir()}
+            assert saved == {"0": "{0: 0, 2: 2}", "1": "{1: 1, 3: 3}"}
+        assert ways_of(loader) == ["new", "spares", "spares"]
+
+
+def seed_by_pid(worker):
+    np.random.seed(os.getpid())
+
+
+def seed_by_name(worker):
+    np.random.seed(int(multiprocessing.current_process().name.rpartition("-")[2]))
+
+
+def seed_by_proc(worker):
+    with open("/proc/self/stat") as file:
+        np.random.seed(int(file.read().split()[0]))
+
+
+def draw(index):
+    return np.random.rand()
+
+
+@methods
+@pytest.mark.parametrize("init", [seed_by_pid, seed_by_name, seed_by_proc])
+def test_a_seed_from_the_process_is_new_in_each_epoch(method, init):
+    if init is seed_by_proc and sys.platform != "linux":
+        pytest.skip("needs /proc")
+    options = {"worker_init_fn": init, "multiprocessing_context": method}
+    with fastloader.DataLoader(Calls(draw, 2), None, num_workers=2, **options) as loader:
+        assert len({number for _ in range(4) for number in loader}) == 8
+        assert ways_of(loader) == ["new", "spares", "spares", "spares"]
+        assert "tells of the process" in loader.stats().pass_starts[-1].why
+
+
+def set_interop_threads(worker):
+    torch.set_num_interop_threads(1)
+
+
+def start_session(worker):
+    os.setsid()
+
+
+def double_sizes(worker):
+    np.size = lambda value, inner=np.size: 2 * inner(value)
+
+
+def size_of_pair(index):
+    return np.size([1, 2])
+
+
+@methods
+@pytest.mark.parametrize(
+    ("init", "way"),
+    [(set_interop_threads, "spares"), (start_session, "spares"), (double_sizes, "kept")],
+)
+def test_what_a_process_can_do_only_once_works_in_every_epoch(method, init, way):
+    def program(make_loader):
+        options = {"worker_init_fn": init, "multiprocessing_context": method}
+        loader = make_loader(Calls(size_of_pair, 2), num_workers=2, **options)
+        return [list(loader) for _ in range(3)]
+
+    with same_as_torch(program) as loader:
+        assert ways_of(loader) == ["new", way, way]
+
+
+def fail_while(path, index):
+    return 1 // (not path.exists())
+
+
+@methods
+def test_a_failed_pass_gets_spares_and_those_are_kept(tmp_path, method):
+    (path := tmp_path / "broken").touch()
+    dataset = Calls(functools.partial(fail_while, path), 2)
+    with fastloader.DataLoader(dataset, num_workers=2, multiprocessing_context=method) as loader:
+        with pytest.raises(ZeroDivisionError):
+            list(loader)
+        path.unlink()
+        assert len(list(loader) + list(loader)) == 4
+        assert loader.stats().pass_starts[1:] == [
+            ("spares", "the last pass failed"),
+            ("kept", "the last pass left nothing"),
+        ]
+
+
+def die_while(path, index):
+    return path.exists() and os._exit(3)
+
+
+@methods
+def test_so_does_a_pass_in_which_a_worker_died(tmp_path, method):
+    (path := tmp_path / "broken").touch()
+    dataset = Calls(functools.partial(die_while, path), 2)
+    with fastloader.DataLoader(dataset, num_workers=2, multiprocessing_context=method) as loader:
+        with pytest.raises(RuntimeError, match="exit code 3"):
+            list(loader)
+        path.unlink()
+        assert len(list(loader)) == 2 and ways_of(loader) == ["new", "spares"]
+
+
+class Saved:
+    pass
+
+
+def test_the_remedy_for_a_failed_pass_works(tmp_path):
+    torch.save(Saved(), path := tmp_path / "saved.pt")
+    dataset = Calls(lambda _: type(torch.load(path, weights_only=True)).__name__, 2)
+    with fastloader.DataLoader(dataset, None, num_workers=2) as loader:
+        with pytest.raises(pickle.UnpicklingError, match="safe_globals"):
+            list(loader)
+        with torch.serialization.safe_globals([Saved]):
+            assert list(loader) == ["Saved"] * 2
+
+
+def real_pid(index):
+    return os.getpid()
+
+
+def descendants():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+@methods
+def test_spares_are_there_before_the_pass_ends_and_go_with_the_loader(method):
+    options = {"num_workers": 2, "multiprocessing_context": method}
+    list(fastloader.DataLoader(range(1), **options, reuse_workers=False))  # Starts a fork server.
+    before = descendants()
+    with fastloader.DataLoader(Calls(real_pid, 40), None, **options) as loader:
+        batches = iter(loader)
+        first = {next(batches) for _ in range(10)}
+        assert eventually(lambda: len(descendants() - before - first) >= 2 + (method == "fork"))
+        ready = descendants() - before - first
+        assert set(batches) == first and set(loader) <= ready
+    assert eventually(lambda: not any(map(is_running, descendants() - before)))
+
+
+def test_spares_need_no_fork_on_the_training_thread():
+    forks = []
+    os.register_at_fork(after_in_parent=lambda: forks.append(1))
+    with fastloader.DataLoader(Calls(real_pid), num_workers=3) as loader:
+        assert len(set().union(*(pids_of(loader) for _ in range(5)))) == 15
+    assert len(forks) == 1
+
+
+def test_spares_have_a_parent_and_names_as_torchs_workers_do():
+    def sample(index):
+        return multiprocessing.parent_process().pid, multiprocessing.current_process().daemon
+
+    assert "tells of the process" in three_epochs(lambda: (sample, nothing), "spares spares")
+
+
+def test_a_change_in_the_parent_is_not_left_to_spares():
+    dataset = Calls(lambda _: (os.getpid(), get_worker_info().dataset.length)[1], 1)
+    with fastloader.DataLoader(dataset, None, num_workers=2) as loader:
+        assert [list(loader) for dataset.length in (1, 1, 2, 2)] == [[1], [1], [2, 2], [2, 2]]
+        assert ways_of(loader) == ["new", "spares", "new", "spares"]
+
+
+@pytest.mark.parametrize("victim", ["helper", "spare"])
+def test_a_pass_does_without_spares_that_were_killed(victim):
+    before = descendants()
+    with fastloader.DataLoader(Calls(real_pid), num_workers=2) as loader:
+        first = pids_of(loader)
+        (helper,) = {child.pid for child in psutil.Process().children()} - before
+        assert eventually(lambda: len(descendants() - before - first) == 3)
+        os.kill(helper if victim == "helper" else max(descendants()), signal.SIGKILL)
+        assert [len(pids_of(loader) - first) for _ in range(3)] == [2, 2, 2]
+
+
+def test_a_fork_helper_with_no_row_left_gives_way_to_another(monkeypatch):
+    monkeypatch.setattr(fork_helper, "_MOST_WORKERS", 4)
+    with fastloader.DataLoader(Calls(real_pid), num_workers=2) as loader:
+        assert len(set().union(*(pids_of(loader) for _ in range(4)))) == 8
+        assert ways_of(loader) == ["new", "spares", "new", "spares"]
+
+
+class DrawsWhenPickled(Calls):
+    def __getstate__(self):
+        return {**vars(self), "seed": random.random()}
+
+    def __getitem__(self, index):
+        return self.seed
+
+
+def test_pickling_code_runs_once_for_each_worker():
+    def program(make_loader):
+        options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+        loader = make_loader(DrawsWhenPickled(None, 2), **options)
+        return [list(loader), list(loader), random.random()]
+
+    with same_as_torch(program) as loader:
+        assert ways_of(loader) == ["new", "kept"]
+
+
+def put(queue, index):
+    queue.put(index)
+    return index
+
+
+@methods
+def test_a_queue_gets_everything_and_holds_nobody_up(method):
+    queue = multiprocessing.get_context(method).Queue()
+    dataset = Calls(functools.partial(put, queue), 4)
+    with fastloader.DataLoader(dataset, num_workers=2, multiprocessing_context=method) as loader:
+        for _ in range(3):
+            list(loader)
+            assert sorted(queue.get(timeout=20) for _ in range(4)) == [0, 1, 2, 3]
+        assert ways_of(loader) == ["new", "spares", "spares"]
+        assert all("left the thread" in why for why in loader.stats().refreshes)
+
+
+@pytest.mark.parametrize("ours", [{}, {"reuse_workers": False}])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_one_worker_reads_on_in_a_file_of_the_parents(tmp_path, workers, ours):
+    (tmp_path / "a").write_bytes(bytes(range(99)))
+
+    def program(make_loader):
+        with open(tmp_path / "a", "rb", buffering=0) as file:
+            dataset = Calls(lambda index: 0 if index % workers else file.read(1)[0], 4)
+            loader = make_loader(dataset, None, num_workers=workers)
+            return [list(loader) for _ in range(3)], file.tell()
+
+    same_as_torch(program, **ours).close()
+
+
+class Stoppable(IterableDataset):
+    is_stopped = False
+
+    def stop(self, *_):
+        self.is_stopped = True
+
+    def __iter__(self):
+        yield own_pid(0)
+        deadline = time.monotonic() + 20
+        while not self.is_stopped and time.monotonic() < deadline:
+            time.sleep(0.005)
+        yield self.is_stopped
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_handler_that_concerns_the_dataset_runs_in_the_workers(kind):
+    dataset = Stoppable()
+    usual = signal.signal(signal.SIGUSR1, dataset.stop)
+    try:
+        loader = kind(dataset, None, num_workers=1)
+        for _ in range(3):
+            batches = iter(loader)
+            os.kill(next(batches), signal.SIGUSR1)
+            assert list(batches) == [True]
+        assert kind is LOADERS[0] or ways_of(loader) == ["new", "kept", "kept"]
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("sample", [own_pid, real_pid])
+def test_idle_forks_keep_no_lock_through_a_mapping(tmp_path, sample):
+    def is_free():
+        with open(tmp_path / "a", "rb") as other:
+            try:
+                return fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+            except BlockingIOError:
+                return False
+
+    (tmp_path / "a").write_bytes(bytes(9999))
+    with fastloader.DataLoader(Calls(sample), num_workers=2) as loader:
+        with open(tmp_path / "a", "r+b") as file, mmap.mmap(file.fileno(), 0):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            list(loader)
+            assert not is_free()
+        assert eventually(is_free, timeout_s=4)
