@@ -1,13 +1,22 @@
+"""Sets up the process, and acts on the markers that pyproject.toml describes."""
+
+import ast
 import asyncio
 import gc
 import multiprocessing
 import os
+import re
 import signal
+import tempfile
 
 import pytest
 import torch
+from requirements import is_for_a_missing_library, require
 
-pytest.register_assert_rewrite("loader_kit", "reuse_kit", "isolation")
+pytest.register_assert_rewrite("loader_kit", "reuse_kit")
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("KERAS_BACKEND", "torch")
 
 # A shell's background job ignores Ctrl-C, and so would the scripts to which tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -18,6 +27,45 @@ if CAN_FORK := "fork" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
 elif "WINEPREFIX" in os.environ:  # With the usual loop, zarr's writing now and then hangs there.
     asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--require-libraries", action="store_true", help="fail what skips for a missing library"
+    )
+
+
+def pytest_configure(config):
+    keras_home = tempfile.TemporaryDirectory()  # Keras would read and write the user's settings.
+    os.environ["KERAS_HOME"] = keras_home.name
+    config.add_cleanup(keras_home.cleanup)
+
+
+def large_imports_of(path):
+    """Returns None for a file that is not marked `imports`. The file is read, but not run."""
+    if not path.match("test_*.py"):
+        return None
+    found = re.search(r"(?m)^pytestmark = .*\bimports\((.*?)\)", path.read_text("utf-8"))
+    return found and ast.literal_eval(f"[{found[1]}]")
+
+
+def pytest_ignore_collect(collection_path):
+    """Large libraries change the threads, environment and registries of a process for good.
+
+    pytest does not ask about a file that the command names.
+    """
+    return large_imports_of(collection_path) is not None or None
+
+
+class Module(pytest.Module):
+    def collect(self):
+        require(*large_imports_of(self.path) or ())
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -32,7 +80,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("slow") or config.getoption("markexpr")):
+        config.hook.pytest_deselected(items=[*filter(is_slow_and_unnamed, items)])
+        items[:] = [item for item in items if not is_slow_and_unnamed(item)]
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
@@ -40,6 +91,33 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs fork, or more of POSIX"))
 
 
+def is_slow_and_unnamed(item):
+    return item.get_closest_marker("slow") and not item.session.isinitpath(item.path)
+
+
 def names_a_fork(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     return any(type(value) is str and value in ("fork", "forkserver") for value in values)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        require(*marker.args)
+
+
+def failed_if_a_library_is_missing(report, config):
+    is_skip = report.skipped and isinstance(report.longrepr, tuple)  # An xfail has no tuple.
+    reason = report.longrepr[2] if is_skip else ""
+    if config.getoption("require_libraries") and is_for_a_missing_library(reason):
+        report.outcome, report.longrepr = "failed", f"--require-libraries forbids this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_a_library_is_missing((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_if_a_library_is_missing((yield), item.config)

@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from requirements import MISSING
 
 import fastloader
 
@@ -31,7 +32,7 @@ def test_reads_as_its_library_does(row):
     try:
         array = fastloader.open(FOLDER / row["path"], row["key"] or None)
     except ImportError as error:
-        pytest.skip(str(error))
+        pytest.skip(f"{MISSING} a library: {error}")
     assert "x".join(map(str, array.shape)) == row["shape"]
     assert array.dtype == row["dtype"]
     assert digest(array[...]) == row["sha256"]

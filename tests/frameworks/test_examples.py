@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from requirements import require
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # What each needs, and what it must print.
@@ -32,9 +34,8 @@ EXPECTED = {
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_example(name, tmp_path):
     libraries, pattern = EXPECTED[name]
-    if missing := [library for library in libraries if not find_spec(library)]:
-        pytest.skip(f"needs {missing[0]}")
-    variables = {"KERAS_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    require(*libraries)
+    variables = {"KERAS_HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
     ended = subprocess.run(
         [sys.executable, EXAMPLES / name],
         cwd=tmp_path,

@@ -82,7 +82,7 @@ def test_the_death_of_a_rank_leaves_no_worker(tmp_path):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
+@pytest.mark.needs("lightning")
 def test_lightning_ddp_trains_and_resumes_on_every_rank(tmp_path):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     script = SCRIPTS / "lightning_ranks.py"

@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from requirements import require
 
 
 def streaming_formats():
     """mosaicml-streaming's format package, without its datasets: those import torchvision."""
     if "streaming.base" not in sys.modules:
-        spec = find_spec("streaming")
-        if spec is None:
-            pytest.skip("needs mosaicml-streaming")
-        root = Path(spec.origin).parent
+        require("streaming")  # pip knows it as mosaicml-streaming.
+        root = Path(find_spec("streaming").origin).parent
         for name, folder in (("streaming", root), ("streaming.base", root / "base")):
             sys.modules[name] = types.ModuleType(name)
             sys.modules[name].__path__ = [str(folder)]

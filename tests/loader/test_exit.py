@@ -1,7 +1,5 @@
 """A program ends as it does with torch's loader."""
 
-from importlib.util import find_spec
-
 import pytest
 from loader_kit import run_script
 
@@ -29,7 +27,7 @@ print(*(batch.tolist() for batch in loader))
 """
 
 
-@pytest.mark.skipif(not (find_spec("xarray") and find_spec("h5netcdf")), reason="needs both")
+@pytest.mark.needs("h5netcdf", "xarray")
 @pytest.mark.parametrize("options", ["", "persistent_workers=True", "reuse_workers='always'"])
 def test_an_open_netcdf_file_prints_no_traceback(tmp_path, options):
     with (tmp_path / "errors").open("w") as file:

@@ -1,7 +1,6 @@
 """Open files and odd arrays in a dataset that is pickled for its workers."""
 
 import functools
-import importlib.util
 import io
 import pickle
 import tarfile
@@ -116,10 +115,9 @@ NETCDF = """
 """
 
 
+@pytest.mark.needs("netCDF4")
 def test_netcdf4s_objects(tmp_path):
     # Apart, since netCDF4 brings an HDF5 library of its own.
-    if not importlib.util.find_spec("netCDF4"):
-        pytest.skip("needs netCDF4")
     assert run_script(tmp_path, NETCDF) == "(1.0, 2.0) 1\n"
 
 

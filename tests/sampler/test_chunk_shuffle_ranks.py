@@ -5,19 +5,17 @@ import os
 import socket
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
 import numpy as np
-import pytest
+from requirements import require
 
 SIZE, CHUNK = 207, 9
 
 
 def run_two_ranks(framework, folder):
-    if find_spec(framework) is None:
-        pytest.skip(f"needs {framework}")
+    require(framework)
     with h5py.File(folder / "rows.h5", "w") as file:
         file.create_dataset("x", data=np.arange(SIZE), chunks=(CHUNK,), compression=1)
     with socket.create_server(("127.0.0.1", 0)) as listener:

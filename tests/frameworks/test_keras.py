@@ -1,4 +1,4 @@
-"""Keras 3, on the backend that KERAS_BACKEND names."""
+"""Keras 3, on the backend that KERAS_BACKEND names, or else on torch."""
 
 import os
 import pickle
@@ -12,6 +12,8 @@ from loader_kit import StockLoader
 
 import fastloader
 from fastloader.integrations.keras import from_pydataset
+
+pytestmark = pytest.mark.imports("dask", "keras", "xarray")
 
 X = np.random.default_rng(0).normal(size=(24, 3)).astype(np.float32)
 Y = (X.sum(axis=1) > 0).astype(np.float32)

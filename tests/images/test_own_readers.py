@@ -18,6 +18,8 @@ from torchvision import transforms
 import fastloader
 from fastloader import ArrayDataset, Convert, RecordDataset
 
+pytestmark = pytest.mark.imports("torchvision")
+
 FILES = [*jpegs(22), encode(picture(50, 60).convert("CMYK"))]
 
 

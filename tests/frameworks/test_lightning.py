@@ -17,6 +17,8 @@ import fastloader
 from fastloader.compat import checks
 from fastloader.integrations.lightning import DataModule, StatsCallback
 
+pytestmark = pytest.mark.imports("lightning")
+
 IS_OLD = pl.__version__ < "2.5"  # It cannot resume exactly but from the end of an epoch.
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 

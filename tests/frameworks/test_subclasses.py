@@ -1,14 +1,20 @@
 """The loaders of PyG and MONAI, which subclass torch's."""
 
-import monai
 import numpy as np
 import pytest
 import torch
-import torch_geometric
 from loader_kit import describe, seed_all
-from monai import transforms
 
 import fastloader
+
+if not hasattr(torch.jit, "script"):
+    pytest.skip("neither imports beside a torch without TorchScript", allow_module_level=True)
+
+import monai
+import torch_geometric
+from monai import transforms
+
+pytestmark = pytest.mark.imports("monai", "torch_geometric")
 
 
 def graphs():

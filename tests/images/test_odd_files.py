@@ -15,6 +15,8 @@ from loader_kit import same_as_torch
 from PIL import Image, ImageFile
 from torchvision import datasets, transforms
 
+pytestmark = pytest.mark.imports("cv2", "torchvision")
+
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 IMAGE = picture(150, 110)
 PLAIN = encode(IMAGE)

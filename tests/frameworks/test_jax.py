@@ -10,6 +10,8 @@ from loader_kit import Calls
 
 import fastloader
 
+pytestmark = pytest.mark.imports("jax")
+
 VALUES = np.random.default_rng(0).normal(size=(40, 64, 512)).astype(np.float32)
 
 

@@ -8,8 +8,11 @@ import pytest
 import torch
 from loader_kit import Calls, StockLoader, describe, seed_all
 from ordinary import PROGRAMS, Setting, Watcher
+from requirements import require
 
 import fastloader
+
+pytestmark = pytest.mark.imports()  # Each case asks for its own libraries.
 
 EPOCHS = 4
 BUILD_THEIR_LOADER = ("timm's create_loader", "Hugging Face Trainer")
@@ -34,8 +37,7 @@ def folder(tmp_path_factory):
 
 def compare(name, folder, kind=fastloader.DataLoader):
     """Returns the stats of fastloader's training loader."""
-    if missing := PROGRAMS[name].missing():
-        pytest.skip(f"needs {missing[0]}")
+    require(*PROGRAMS[name].needs)
     results, loaders = [], []
     for each in (StockLoader, kind):
         seed_all(0)

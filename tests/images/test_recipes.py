@@ -3,8 +3,6 @@
 import math
 import os
 import random
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -18,6 +16,8 @@ from torchvision.transforms import InterpolationMode, v2
 
 from fastloader import _core
 from fastloader.shortcuts.images import habits
+
+pytestmark = pytest.mark.imports("timm", "torchvision")
 
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 FILTERS = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
@@ -128,6 +128,7 @@ def test_shapes_on_both_sides_of_pillows_order_of_passes(trial):
             assert not trial.compare(v1.Resize(size), picture(width, height))
 
 
+@pytest.mark.plain_kernels
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "random"])
 def test_timms_recipes(trial, interpolation):
     plain = {"color_jitter": None, "vflip": 0.3, "interpolation": interpolation}
@@ -180,6 +181,7 @@ def test_other_modes_are_left_to_the_library(trial, mode):
     assert trial.compare(recipe, picture(30, 20).convert(mode)) == [f"an image's mode is {mode}"]
 
 
+@pytest.mark.plain_kernels
 def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
     asked, recipe = [], v1.RandomResizedCrop(8)
     log_ratio = torch.tensor(recipe.ratio).log().tolist()
@@ -207,21 +209,3 @@ def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
         if differ_from_libm == 3:
             break
     assert seed > 0 and (differ_from_libm or seed == 2999)
-
-
-def test_under_torchs_plain_kernels_which_round_their_draws_differently(tmp_path):
-    options = [
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={tmp_path}/inner",
-        "-k",
-        "torchs_exp or timms",
-    ]
-    ended = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, __file__],
-        env={**os.environ, "ATEN_CPU_CAPABILITY": "default"},
-        capture_output=True,
-        text=True,
-    )
-    assert ended.returncode == 0, ended.stdout

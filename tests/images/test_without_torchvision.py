@@ -1,20 +1,6 @@
-"""The tests in isolated/ import torchvision, so each file gets an interpreter of its own."""
+"""A program that has no use for torchvision."""
 
-from importlib.util import find_spec
-from pathlib import Path
-
-import pytest
-from isolation import run_isolated
 from loader_kit import run_script
-
-FILES = sorted(Path(__file__).with_name("isolated").glob("*.py"))
-
-
-@pytest.mark.skipif(find_spec("torchvision") is None, reason="needs torchvision")
-@pytest.mark.timeout(420)
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
-def test_isolated(file, tmp_path):
-    run_isolated(file, tmp_path, {"HF_HUB_OFFLINE": "1"})
 
 
 def test_neither_library_is_imported_and_a_stub_does_no_harm(tmp_path):

@@ -16,6 +16,8 @@ from reuse_kit import changed_in_parent, changed_in_worker, nothing, three_epoch
 
 from fastloader.reuse import libraries
 
+pytestmark = pytest.mark.imports()  # Each case asks for its own libraries.
+
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)

@@ -10,6 +10,8 @@ from loader_kit import Calls, StockLoader, own_pid, pids_of
 
 import fastloader
 
+pytestmark = pytest.mark.imports("accelerate", "transformers")
+
 
 @pytest.fixture(autouse=True)
 def unpatched_afterwards():

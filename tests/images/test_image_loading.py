@@ -32,6 +32,8 @@ import fastloader
 from fastloader.shortcuts import base
 from fastloader.shortcuts.images import pipeline
 
+pytestmark = pytest.mark.imports("datasets", "torchvision", "webdataset")
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
