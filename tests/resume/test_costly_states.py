@@ -66,10 +66,16 @@ def test_without_workers_it_is_asked_for_only_by_a_checkpoint():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("work_s", [30, 0.0001], ids=["never taken", "taken now and then"])
-def test_a_stream_with_a_costly_state_resumes_anywhere(monkeypatch, work_s, persistent):
+@pytest.mark.parametrize(
+    ("work_s", "most_replayed"), [(30, 11), (3, 2)], ids=["never taken", "taken now and then"]
+)
+def test_a_stream_with_a_costly_state_resumes_anywhere(
+    monkeypatch, work_s, most_replayed, persistent
+):
     monkeypatch.setattr(stream_states, "_LEAST_WORK_S", work_s)
     monkeypatch.setattr(stream_states, "_WORK_PER_COST", 0)
+    add_work = stream_states.StateKeeper.add_work  # Each batch will count as a second.
+    monkeypatch.setattr(stream_states.StateKeeper, "add_work", lambda it, _: add_work(it, 1))
 
     def make():
         return DataLoader(ShuffleBuffer(100_000), 2, num_workers=2, persistent_workers=persistent)
@@ -80,7 +86,10 @@ def test_a_stream_with_a_costly_state_resumes_anywhere(monkeypatch, work_s, pers
         for batch in loader:
             whole.append(batch.tolist())
             states.append(through_a_file(loader.state_dict()))
-    assert 2 in {state["version"] for state in states} or work_s < 1
+    assert 2 in {state["version"] for state in states}
+    # The longer stream has 11 batches. A resumed pass replays those since its state was taken.
+    replays = [dict(state["in_pass"].get("replays", ())).get(1, 0) for state in states]
+    assert max(replays) == most_replayed
     with make() as resumed:
         # What persistent workers carry over is known only once each has given a batch.
         for received, state in list(enumerate(states, 1))[persistent:]:

@@ -1,32 +1,32 @@
 """Advice follows from the dataset and the measurements, and its lines can be typed as they are.
 
-That they also make programs faster is for benchmarks/test_advice.py to show.
+The times are made up. test_stats.py checks how they are measured, and benchmarks/test_advice.py
+shows that the advice makes programs faster.
 """
 
 import contextlib
 import gc
 import os
+import re
 import shlex
-import time
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from loader_kit import Calls, run_script
+from loader_kit import Calls, own_pid, run_script
+from made_up_times import stats_of
 from torch.utils.data import IterableDataset
 
 import fastloader
-from fastloader import cli, resources
+from fastloader import cli
 
-
-def stats_of(dataset, *, epochs=2, before_epoch=lambda: None, **options):
-    with fastloader.DataLoader(dataset, **{"num_workers": 2, **options}) as loader:
-        for _ in range(epochs):
-            before_epoch()
-            for _ in loader:
-                pass
-        return loader.stats()
+# These are the seconds of one pass, with two workers on two CPUs.
+WAITING = {"wait_s": 0.4, "fetch_s": 0.8, "worker_cpu_s": 0.01}
+COMPUTING = {"wait_s": 1.0, "fetch_s": 2.0, "worker_cpu_s": 2.0}
+STRAGGLING = {"wait_s": 1.0, "fetch_s": 1.0}
+STARTING = {"startup_s": 0.3, "wait_s": 0.001, "fetch_s": 0.001, "worker_cpu_s": 0.001}
 
 
 def lines_of(stats):
@@ -54,68 +54,68 @@ class Rows:
         return np.array(self.array[index])
 
 
+@pytest.mark.parametrize(
+    ("bottleneck", "advice", "length", "times", "options"),
+    [
+        ("fetch", "waiting.*num_workers=", 40, WAITING, {}),
+        ("fetch", "waiting.*num_workers=", 20, {"wait_s": 0.4, "fetch_s": 0.4}, {"num_workers": 0}),
+        ("fetch", "waiting.*num_workers=", 40, WAITING, {"worker_mode": "thread"}),
+        ("collate", "num_workers=", 80, {"wait_s": 0.8, "collate_s": 1.6}, {}),
+        ("transfer", "num_workers=0", 40, {"wait_s": 0.4, "pack_s": 0.8, "fetch_s": 0.001}, {}),
+        ("transfer", "Moving batches", 40, {"wait_s": 0.8, "unpack_s": 0.8, "fetch_s": 0.001}, {}),
+        ("straggler", "index 30", 40, STRAGGLING, {"slow_samples": {10: 0.4, 30: 0.5}}),
+        ("consumer", "keeps up", 20, {"startup_s": 0.05, "consumer_s": 2.0}, {}),
+        ("startup", "worker_init_fn", 4, STARTING, {"worker_init_fn": own_pid, "epochs": 2}),
+    ],
+)
+def test_the_bottleneck_is_named(bottleneck, advice, length, times, options):
+    options = {"epochs": 1, **options}
+    stats = stats_of(Calls(abs, length), times, **options)
+    assert stats.bottleneck == bottleneck, stats
+    assert re.search(advice, stats.advice)
+    assert (stats.wait_fraction < 0.15) == (bottleneck == "consumer")
+    assert stats.batches == length * options["epochs"]
+
+
 def test_a_dataset_that_waits_is_told_of_more_workers():
-    dataset = Calls(lambda index: time.sleep(0.02) or index, 40)
-    arguments = arguments_in(line_with(stats_of(dataset), "num_workers="))
-    assert stats_of(dataset, **arguments).num_workers > 2
+    dataset = Calls(abs, 40)
+    arguments = arguments_in(line_with(stats_of(dataset, WAITING), "num_workers="))
+    assert stats_of(dataset, WAITING, **arguments).num_workers > 2
+    assert "num_workers" not in str(stats_of(dataset, COMPUTING).remedies)
 
 
-@pytest.mark.skipif(resources.usual_cpus() < 2, reason="needs a second CPU")
 def test_threads_that_only_spin_do_not_hide_that_workers_would_help():
-    def load(index):
-        torch.ones(200_000).mul_(2)  # Large enough to wake torch's threads, which then spin.
-        return sum(range(50_000))
-
-    stats = stats_of(Calls(load, 200), batch_size=8, num_workers=0)
+    times = {"wait_s": 1.0, "fetch_s": 1.0, "loop_cpu_s": 1.0, "loop_library_cpu_s": 1.0}
+    stats = stats_of(Calls(abs, 200), times, batch_size=8, num_workers=0)
     assert arguments_in(line_with(stats, "num_workers="))["num_workers"] >= 2
 
 
-@pytest.mark.skipif(resources.usual_cpus() < 2, reason="needs a second CPU")
-def test_a_step_that_fills_every_cpu_is_not_told_of_a_worker():
-    def load(index):
-        end_s = time.perf_counter() + 0.002
-        while time.perf_counter() < end_s:
-            pass
-        return index
-
-    weights, loader = torch.rand(200, 200), fastloader.DataLoader(Calls(load, 100))
-    start_s, start_cpu_s = time.perf_counter(), time.process_time()
-    for _ in loader:
-        end_s = time.perf_counter() + 0.004
-        while time.perf_counter() < end_s:
-            weights @ weights
-    busy_cpus = (time.process_time() - start_cpu_s) / (time.perf_counter() - start_s)
-    if busy_cpus < 0.95 * resources.usual_cpus():
-        pytest.skip("torch's threads did not get every CPU")
-    stats = loader.stats()
-    assert stats.wait_fraction > 0.2 and "num_workers" not in str(stats.remedies)
+@pytest.mark.parametrize("fills_every_cpu", [True, False])
+def test_a_step_that_fills_every_cpu_is_not_told_of_a_worker(fills_every_cpu):
+    times = {"wait_s": 0.2, "fetch_s": 0.2, "consumer_s": 0.4, "loop_cpu_s": 0.6}
+    times["loop_library_cpu_s"] = 0.6 if fills_every_cpu else 0.0
+    stats = stats_of(Calls(abs, 100), times, num_workers=0)
+    assert stats.wait_fraction > 0.2
+    assert ("num_workers" not in str(stats.remedies)) == fills_every_cpu
 
 
 def test_cheap_samples_are_told_of_no_workers():
-    stats = stats_of(Calls(abs, 2000), num_workers=1)
-    assert stats_of(Calls(abs), **arguments_in(line_with(stats, "num_workers="))).lane == "inline"
+    times = {"wait_s": 0.02, "fetch_s": 0.001, "collate_s": 0.002, "pack_s": 0.004}
+    stats = stats_of(Calls(abs, 200), times, num_workers=1)
+    arguments = arguments_in(line_with(stats, "num_workers=0"))
+    assert stats_of(Calls(abs), times, **arguments).lane == "inline"
 
 
 def test_where_nothing_would_help_it_says_so():
-    stats = stats_of(Calls(abs, 2000), num_workers=0)
+    times = {"wait_s": 0.004, "fetch_s": 0.001, "collate_s": 0.002, "loop_cpu_s": 0.004}
+    stats = stats_of(Calls(abs, 200), times, num_workers=0)
     assert "knows no remedy" in stats.advice and not stats.remedies
 
 
-class Collecting:
-    def __len__(self):
-        return 60
-
-    def __getitem__(self, index):
-        if index % 20 == 7:
-            for _ in range(3):
-                gc.collect()
-        return index
-
-
-def test_the_collectors_pauses_are_not_blamed_on_samples():
-    stats = stats_of(Collecting(), num_workers=0, batch_size=2)
-    assert stats.bottleneck == "gc" and stats.seconds["loop_gc"] > 10 * stats.seconds["fetch"]
-    assert all(took_s < stats.seconds["loop_gc"] / 60 for _, took_s in stats.slowest_samples)
+def test_the_collectors_pauses_are_told_of_rarer_collections():
+    times = {"wait_s": 0.002, "fetch_s": 0.001, "loop_gc_s": 0.5, "loop_cpu_s": 0.5}
+    stats = stats_of(Calls(abs, 60), times, num_workers=0, batch_size=2)
+    assert stats.bottleneck == "gc"
     thresholds = gc.get_threshold()
     try:
         exec(line_with(stats, "gc."), {})
@@ -124,22 +124,24 @@ def test_the_collectors_pauses_are_not_blamed_on_samples():
         gc.set_threshold(*thresholds)
 
 
-class SlowToStart(IterableDataset):
+class Stream(IterableDataset):
     def __iter__(self):
-        time.sleep(0.4)
         yield from range(20)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_streams_start_is_not_a_slow_sample(workers):
-    stats = stats_of(SlowToStart(), num_workers=workers)
+    times = {"wait_s": 0.41, "first_batch_s": 0.4, "fetch_s": 0.401, "opening_s": 0.4}
+    stats = stats_of(Stream(), times, num_workers=workers)
     assert stats.bottleneck == "startup" and "slow samples" not in str(stats.remedies)
     assert "while the stream starts" in stats.advice
 
 
 def test_a_dataset_that_was_seen_to_change_is_not_told_to_promise_otherwise():
     dataset = Calls(abs, 4)
-    stats = stats_of(dataset, epochs=4, before_epoch=lambda: setattr(dataset, "now", object()))
+    stats = stats_of(
+        dataset, STARTING, epochs=4, before_epoch=lambda: setattr(dataset, "now", object())
+    )
     assert stats.refreshes and not any("always" in it or "persist" in it for it in lines_of(stats))
 
 
@@ -147,11 +149,10 @@ def test_a_dataset_that_was_seen_to_change_is_not_told_to_promise_otherwise():
 def test_a_dataset_too_large_to_compare_is_told_of_the_promise():
     dataset = Calls(abs, 4)
     dataset.table = np.ones(2 << 30, np.uint8)
-    stats = stats_of(dataset, epochs=4)
+    stats = stats_of(dataset, STARTING, epochs=4)
     assert stats.worker_starts == 4
-    assert (
-        stats_of(dataset, epochs=4, **arguments_in(line_with(stats, "always"))).worker_starts == 1
-    )
+    promise = arguments_in(line_with(stats, "always"))
+    assert stats_of(dataset, STARTING, epochs=4, **promise).worker_starts == 1
 
 
 class Annotations:
@@ -168,10 +169,10 @@ class Annotations:
 @pytest.mark.posix
 def test_workers_that_copy_a_list_are_told_to_pack_it():
     dataset, options = Annotations(), {"batch_size": 256, "num_workers": 1, "epochs": 1}
-    line = line_with(stats_of(dataset, **options), "PackedList")
+    line = line_with(stats_of(dataset, COMPUTING, **options), "PackedList")
     exec(line, {"dataset": dataset, "fastloader": fastloader})
     assert type(dataset.items) is fastloader.PackedList
-    assert "PackedList" not in str(stats_of(dataset, **options))
+    assert "PackedList" not in str(stats_of(dataset, COMPUTING, **options))
 
 
 @pytest.fixture
@@ -187,7 +188,7 @@ def chunked(tmp_path):
 def test_a_cache_that_is_too_small_is_told_its_size(chunked):
     def stats_with(cache):
         dataset = fastloader.ArrayDataset(fastloader.open(chunked, cache=cache))
-        return stats_of(dataset, batch_size=64, shuffle=True, epochs=1)
+        return stats_of(dataset, COMPUTING, batch_size=64, shuffle=True, epochs=1)
 
     before = stats_with(fastloader.Cache("2MiB"))
     after = stats_with(**arguments_in(line_with(before, "cache=")))
@@ -196,7 +197,9 @@ def test_a_cache_that_is_too_small_is_told_its_size(chunked):
 
 
 HALF_CHUNKS = """
-import os, h5py, fastloader
+import os, sys, h5py, fastloader
+sys.path.append({folder!r})
+from made_up_times import stats_with_times
 os.environ["FASTLOADER_CACHE"] = "1MiB"
 
 class Halves:
@@ -211,16 +214,17 @@ class Halves:
 if __name__ == "__main__":
     with fastloader.DataLoader(Halves(), 16, shuffle=True, num_workers=2) as loader:
         list(loader), list(loader)
-        stats = loader.stats()
+        stats = stats_with_times(loader, dict(wait_s=1.0, fetch_s=2.0, worker_cpu_s=2.0))
     assert 1.5 < stats.read_amplification < 2.1, stats
     assert any(it.line.startswith("FASTLOADER_CACHE=") for it in stats.remedies), stats
     # An ArrayDataset would have to decode as much.
-    assert all(it.gain < 15 for it in stats.remedies if it.place == "shell"), stats
+    (rewrite,) = [it for it in stats.remedies if it.place == "shell"]
+    assert rewrite.gain < 15, stats
 """
 
 
 def test_a_class_that_mostly_decodes_is_told_of_the_cache_and_not_promised_much(chunked, tmp_path):
-    run_script(tmp_path, HALF_CHUNKS.format(path=str(chunked)))
+    run_script(tmp_path, HALF_CHUNKS.format(path=str(chunked), folder=str(Path(__file__).parent)))
 
 
 @pytest.mark.parametrize("kind", ["hdf5", "npy", "raw"])
@@ -234,7 +238,7 @@ def test_a_class_that_slices_is_told_of_a_command_that_runs(kind, chunked, tmp_p
         else:
             np.ones(2048, "u2").tofile(tmp_path / "tokens.bin")
             array = np.memmap(tmp_path / "tokens.bin", "u2", "r")
-        stats = stats_of(Rows(array), batch_size=64, shuffle=True)
+        stats = stats_of(Rows(array), COMPUTING, batch_size=64, shuffle=True)
     assert kind == "hdf5" or "chunk" not in str(stats.remedies)
     assert cli.main(shlex.split(line_with(stats, "fastloader inspect"))[1:]) == 0
     made = {}
@@ -243,9 +247,24 @@ def test_a_class_that_slices_is_told_of_a_command_that_runs(kind, chunked, tmp_p
         assert sum(len(rows) for (rows,) in loader) == 2048 and loader.stats().lane == "native"
 
 
+class Clips:
+    """It holds an array and the name of an array's file, but its samples come from neither."""
+
+    def __init__(self, path, lengths):
+        self.path, self.lengths, self.lengths_from = path, lengths, path.with_name("lengths.h5")
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        return torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.int16)
+
+
 def test_a_class_that_decodes_files_is_not_told_of_arrays(tmp_path):
     (path := tmp_path / "clip.wav").write_bytes(os.urandom(100_000))
-    dataset = Calls(
-        lambda index: torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.int16), 400
-    )
-    assert "ArrayDataset" not in str(stats_of(dataset, batch_size=8))
+    clips = Clips(path, np.full(400, 50_000))
+    assert "ArrayDataset" not in str(stats_of(clips, COMPUTING, batch_size=8))
+    # The same times do call for one, once the class holds an array that lies in a file.
+    np.save(tmp_path / "lengths.npy", clips.lengths)
+    rows = Rows(np.load(tmp_path / "lengths.npy", mmap_mode="r"))
+    assert "ArrayDataset" in str(stats_of(rows, COMPUTING, batch_size=8))

@@ -1,10 +1,12 @@
-"""num_workers="auto"."""
+"""num_workers="auto". The tuner is judged on a made-up clock, and the loader on obeying it."""
 
 import copy
+import itertools
 import os
 import pickle
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,25 +29,92 @@ def augmented(index):
     return index, random.random(), np.random.rand(), torch.rand(())
 
 
-@pytest.mark.parametrize("mode", ["process", "thread"])
-def test_it_goes_above_the_cpus_when_workers_wait_and_keeps_the_count(mode):
-    with fastloader.DataLoader(Calls(waiting, 400), num_workers="auto", worker_mode=mode) as loader:
-        assert torch.cat(list(loader)).tolist() == list(range(400))
-        found = loader.stats().num_workers
-        assert found > int(loader.num_workers)
-        iterator = iter(loader)
-        assert loader.stats().num_workers >= min(found, 8) and next(iterator) == 0
+class MadeUpPool:
+    """Its batches take the times that it is told, on a clock of its own."""
+
+    def __init__(self, monkeypatch, *, cpus, free_bytes=1 << 40):
+        self.cpus, self.size, self.now_s, self.used_cpu_s = cpus, cpus, 0.0, 0.0
+        self.outlet = SimpleNamespace(ring=SimpleNamespace(size_bytes=0))
+        monkeypatch.setattr(autotune, "perf_counter", lambda: self.now_s)
+        monkeypatch.setattr(resources, "rank_cpus", lambda: cpus)
+        monkeypatch.setattr(resources, "local_ranks", lambda: 1)
+        monkeypatch.setattr(
+            resources, "free_memory_bytes", lambda: free_bytes - (self.size - cpus) * (100 << 20)
+        )
+        self.tuner = autotune.Tuner(cpus)
+
+    def cpu_s(self):
+        return self.used_cpu_s
+
+    def worker_bytes(self):
+        return 100 << 20
+
+    def run_pass(self, batches, *, work_s, cpu_s=0.0, step_s=0.0, storage_s=0.0):
+        """Returns the count for each batch. Storage serves one batch at a time, for `storage_s`."""
+        counts = []
+        for _ in range(batches):
+            counts.append(active := self.tuner.workers)
+            self.size = max(self.size, active)
+            took_s = max(step_s, work_s / active, cpu_s / self.cpus, storage_s)
+            self.now_s += took_s
+            self.used_cpu_s += cpu_s
+            # A worker that queues for a CPU or for storage counts as working.
+            busy_s = work_s if took_s == step_s else took_s * active
+            self.tuner.observe(self, active, took_s - step_s, busy_s)
+        self.tuner.pause()
+        self.now_s += 60  # As for validation, which must not count as a slow batch.
+        return counts
+
+
+def test_it_goes_above_the_cpus_when_workers_wait_and_keeps_the_count(monkeypatch):
+    pool = MadeUpPool(monkeypatch, cpus=2)
+    first, second = (pool.run_pass(4000, work_s=0.02, cpu_s=0.0001) for _ in range(2))
+    assert first[0] == 2 and first[-1] == autotune.MAX_WORKERS and set(second) == {first[-1]}
+
+
+def test_it_stays_at_the_cpus_when_workers_compute(monkeypatch):
+    assert set(MadeUpPool(monkeypatch, cpus=4).run_pass(1000, work_s=0.02, cpu_s=0.02)) == {4}
 
 
 def test_it_lets_workers_rest_when_the_consumer_is_slow(monkeypatch):
+    counts = MadeUpPool(monkeypatch, cpus=4).run_pass(200, work_s=0.001, step_s=0.01)
+    assert (counts[0], counts[-1]) == (4, 1)
+
+
+def test_a_trial_that_does_not_pay_is_undone_and_not_repeated(monkeypatch):
+    counts = MadeUpPool(monkeypatch, cpus=2).run_pass(1000, work_s=0.02, storage_s=0.01)
+    assert [count for count, _ in itertools.groupby(counts)] == [2, 8, 2]
+
+
+def test_passes_shorter_than_a_window_add_up_to_one(monkeypatch):
+    pool = MadeUpPool(monkeypatch, cpus=2)
+    assert [pool.run_pass(12, work_s=0.02)[0] for _ in range(4)] == [2, 2, 2, 8]
+
+
+@pytest.mark.parametrize(("free_bytes", "most"), [(1 << 20, 2), (200 << 20, 3)])
+def test_it_adds_no_more_workers_than_fit_in_half_the_memory(monkeypatch, free_bytes, most):
+    pool = MadeUpPool(monkeypatch, cpus=2, free_bytes=free_bytes)
+    assert max(pool.run_pass(1000, work_s=0.02)) == most
+
+
+@pytest.mark.parametrize("mode", ["process", "thread"])
+@pytest.mark.parametrize("wanted", [3, 8])
+def test_the_loader_takes_the_tuners_count_and_keeps_it(monkeypatch, mode, wanted):
+    told = []
+
+    def observe(tuner, pool, active, wait_s, work_s):
+        told.append((pool.cpu_s(), wait_s, work_s))
+        tuner.workers = wanted
+
     monkeypatch.setattr(resources, "cpus_per_rank", lambda: 4)
-    with fastloader.DataLoader(range(200), num_workers="auto") as loader:
-        for _ in range(5):  # On a busy machine, the first passes may really wait for their workers.
-            for _ in loader:
-                time.sleep(0.01)
-            if loader.stats().num_workers < 4:
-                break
-        assert loader.stats().num_workers < 4
+    monkeypatch.setattr(autotune.Tuner, "observe", observe)
+    with fastloader.DataLoader(Calls(waiting, 200), num_workers="auto", worker_mode=mode) as loader:
+        assert torch.cat(list(loader)).tolist() == list(range(200))
+        assert (loader.num_workers, loader.stats().num_workers) == (4, wanted)
+        iterator = iter(loader)
+        assert loader.stats().num_workers == wanted and next(iterator) == 0
+    cpu_s, wait_s, work_s = zip(*told, strict=True)
+    assert max(cpu_s) > 0 and max(wait_s) > 0 and min(work_s) >= 0.015
 
 
 def test_it_stays_within_the_memory(monkeypatch):

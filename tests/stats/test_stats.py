@@ -1,13 +1,14 @@
-"""Each bottleneck is planted, and must be named."""
+"""Each cost is planted, and must be counted in its place. test_advice.py has the verdicts."""
 
+import gc
 import json
-import re
+import threading
 import time
 
 import pytest
 import torch
 from loader_kit import Calls, StockLoader
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 import fastloader
 
@@ -34,30 +35,90 @@ def stats_of(dataset, *, epochs=1, step_s=0, **options):
         return loader.stats()
 
 
+def totals_of(dataset, **options):
+    with fastloader.DataLoader(dataset, **options) as loader:
+        list(loader)
+        return loader._session.totals(loader)
+
+
 @pytest.mark.parametrize(
-    ("bottleneck", "advice", "dataset", "options"),
+    ("part", "planted_s", "dataset", "options"),
     [
-        ("fetch", "waiting.*num_workers=", Calls(pausing(0.02), 80), {}),
-        ("fetch", "waiting.*num_workers=", Calls(pausing(0.02), 20), {"num_workers": 0}),
-        ("fetch", "waiting.*num_workers=", Calls(pausing(0.02), 40), {"worker_mode": "thread"}),
-        ("collate", "num_workers=", range(80), {"collate_fn": slow_collate}),
-        (
-            "transfer",
-            "Moving batches|num_workers=0",
-            range(40),
-            {"collate_fn": lambda _: SlowToArrive()},
-        ),
-        ("straggler", "index [13]0", Calls(pausing(0.5, {10, 30}.__contains__), 40), {}),
-        ("consumer", "keeps up", range(20), {"step_s": 0.1}),
-        ("startup", "worker_init_fn", range(4), {"worker_init_fn": pausing(0.3), "epochs": 2}),
+        ("fetch", 0.2, Calls(pausing(0.02), 10), {}),
+        ("fetch", 0.2, Calls(pausing(0.02), 10), {"num_workers": 0}),
+        ("fetch", 0.2, Calls(pausing(0.02), 10), {"worker_mode": "thread"}),
+        ("collate", 0.4, range(20), {"collate_fn": slow_collate}),
+        ("transfer", 0.2, range(10), {"collate_fn": lambda _: SlowToArrive()}),
+        ("consumer", 0.2, range(10), {"step_s": 0.02}),
+        ("startup", 0.6, range(4), {"worker_init_fn": pausing(0.3), "epochs": 2}),
     ],
 )
-def test_a_planted_bottleneck_is_named(bottleneck, advice, dataset, options):
+def test_a_planted_cost_is_counted_in_its_place(part, planted_s, dataset, options):
     stats = stats_of(dataset, **options)
-    assert stats.bottleneck == bottleneck, stats
-    assert re.search(advice, stats.advice)
-    assert (stats.wait_fraction < 0.15) == (bottleneck == "consumer")
+    assert stats.seconds[part] >= 0.8 * planted_s, stats
+    others = {"fetch", "collate", "transfer", "consumer"} - {part}
+    assert all(stats.seconds[other] < stats.seconds[part] for other in others), stats
     assert stats.batches == len(dataset) * options.get("epochs", 1)
+
+
+def test_the_work_of_each_batch_is_remembered():
+    with fastloader.DataLoader(Calls(pausing(0.2, {5}.__contains__), 10), num_workers=2) as loader:
+        list(loader)
+        recent_s = loader._session.recorder.recent_work_s
+    assert len(recent_s) == 8 and sum(took_s >= 0.2 for took_s in recent_s) == 1
+
+
+def computing(index):
+    end_s = time.thread_time() + 0.02
+    while time.thread_time() < end_s:
+        pass
+    return index
+
+
+def computing_in_a_thread(index):
+    (thread := threading.Thread(target=computing, args=[index])).start()
+    thread.join()
+    return index
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("load", [pausing(0.02), computing, computing_in_a_thread])
+def test_cpu_time_is_counted_for_the_thread_that_used_it(load, num_workers):
+    totals = totals_of(Calls(load, 10), num_workers=num_workers)
+    place = "worker" if num_workers else "loop"
+    own_s, others_s = (getattr(totals, f"{place}_{kind}_s") for kind in ("cpu", "library_cpu"))
+    assert (own_s > 0.1, others_s > 0.1) == (load is computing, load is computing_in_a_thread)
+
+
+class Collecting:
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        if index % 20 == 7:
+            for _ in range(3):
+                gc.collect()
+        return index
+
+
+def test_the_collectors_pauses_are_not_blamed_on_samples():
+    _to_walk = [[] for _ in range(1_000_000)]  # What the tests imported is frozen, and not walked.
+    stats = stats_of(Collecting(), num_workers=0, batch_size=2, epochs=2)
+    assert stats.seconds["loop_gc"] > 10 * stats.seconds["fetch"]
+    assert all(took_s < stats.seconds["loop_gc"] / 60 for _, took_s in stats.slowest_samples)
+
+
+class SlowToStart(IterableDataset):
+    def __iter__(self):
+        time.sleep(0.2)
+        yield from range(20)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_streams_start_is_counted_apart(num_workers):
+    totals = totals_of(SlowToStart(), num_workers=num_workers)
+    assert totals.opening_batches == 1 and totals.opening_s >= 0.2
+    assert totals.with_stream_start_apart(num_workers).startup_s >= 0.15
 
 
 def test_the_parts_add_up_to_the_loop():
