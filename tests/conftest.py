@@ -2,9 +2,11 @@
 
 import ast
 import asyncio
+import ctypes
 import gc
 import multiprocessing
 import os
+import platform
 import re
 import signal
 import tempfile
@@ -14,6 +16,9 @@ import torch
 from requirements import is_for_a_missing_library, require
 
 pytest.register_assert_rewrite("loader_kit", "reuse_kit")
+
+# These folders run first, since each library that the others import makes every fork slower.
+FORK_MOST = ("gpu", "loader", "resume", "reuse", "stats", "system")
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -71,16 +76,22 @@ def pytest_pycollect_makemodule(module_path, parent):
 @pytest.fixture(autouse=True, scope="module")
 def no_garbage_from_other_modules():
     """A file that an earlier test left to the collector makes workers fork again when it closes."""
-    gc.collect()
+    lighten_forks()
 
 
 def pytest_collection_finish():
-    """Or each collection, here and in every forked worker, walks all that the tests imported."""
+    lighten_forks()
+
+
+def lighten_forks():
     gc.collect()
-    gc.freeze()
+    gc.freeze()  # Or each collection, here and in every worker, walks all that the tests imported.
+    if platform.libc_ver()[0] == "glibc":  # A fork takes time for each page, even a freed one.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.parent.name not in FORK_MOST)
     if not (config.getoption("slow") or config.getoption("markexpr")):
         config.hook.pytest_deselected(items=[*filter(is_slow_and_unnamed, items)])
         items[:] = [item for item in items if not is_slow_and_unnamed(item)]

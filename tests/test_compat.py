@@ -138,6 +138,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 def test_each_change_gives_torchs_batches_and_one_warning(tmp_path):
     (names := tmp_path / "names").write_text(" ".join(CHANGES))
     with names.open() as given:

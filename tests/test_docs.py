@@ -16,6 +16,7 @@ WHOLE_PROGRAMS = ["README.md", "moving-from-torch.md", "reuse.md", "robustness.m
 WHOLE_PROGRAMS += ["shortcuts.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.name in WHOLE_PROGRAMS], ids=lambda p: p.name
 )

@@ -62,7 +62,7 @@ jobs:
           path: dist
       - run: pip install dist/*.whl pillow psutil pytest pytest-timeout zarr
       - run: fastloader demo --samples 2000
-      - run: pytest tests/system tests/loader/test_differential.py tests/loader/test_failures.py
+      - run: pytest --slow tests/system tests/loader/test_differential.py tests/loader/test_failures.py
 
   msvc:
     runs-on: windows-2022

@@ -1,8 +1,6 @@
 """ArrayDataset and FileDataset, in each lane, against torch's loader over plain lists."""
 
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -20,6 +18,7 @@ from array_cases import (
     random_values,
     write_chunked,
 )
+from loader_kit import run_script
 from torch.utils.data import ConcatDataset, Subset, random_split
 
 import fastloader
@@ -231,6 +230,7 @@ def test_a_damaged_file_is_named(tmp_path, size):
         list(fastloader.DataLoader(FileDataset(tmp_path), 4, num_workers=2))
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_far_more_files_than_descriptors(tmp_path):
     save_files(tmp_path, numbered(1500, 1))
@@ -254,4 +254,4 @@ for pattern, workers in (("*.native", 0), ("*.other", 0), ("*.other", 2)):
     assert next(iter(loader))[0].tolist() == list(range(200))
     loader.close()
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    run_script(tmp_path, script)

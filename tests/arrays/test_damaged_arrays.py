@@ -138,6 +138,7 @@ def npy_with_header(text):
     return b"\x93NUMPY\2\0" + struct.pack("<I", len(text)) + text.encode()
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_outsize_files_are_refused_under_a_cap_on_memory(tmp_path):
     stores = {

@@ -203,6 +203,7 @@ def epoch(loader):
     return [torch.cat(column).numpy() for column in zip(*loader, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start_method", "swmr"),
     [("fork", False), ("fork", True), ("forkserver", False), ("spawn", True)],

@@ -116,6 +116,7 @@ def test_an_error_is_one_line(tmp_path, monkeypatch, capsys, arguments, message)
     assert message in line
 
 
+@pytest.mark.slow
 def test_an_enormous_array_is_described_from_its_metadata(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (2**40, 8), "f4", chunks=(512, 8), compression="gzip")

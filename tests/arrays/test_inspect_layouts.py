@@ -55,6 +55,7 @@ def test_only_what_repeats_is_folded(keys, folded):
     assert fold(keys) == (folded or keys)
 
 
+@pytest.mark.slow
 def test_episodes_in_groups_take_a_line_for_each_field(tmp_path, inspect, capsys):
     lengths = {number: 3 + number % 5 for number in range(200)}
     arrays = {"mask/train": np.arange(5)}

@@ -361,6 +361,7 @@ def decodes_of_32_chunks_in_a_cache_of_8(folder, batch_size, work_s):
         return loader.stats().cache_misses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "work_s"), [(16, 0), (16, 0.002), (64, 0.01)])
 @pytest.mark.posix  # Spawned workers start too far apart.
 def test_an_own_class_decodes_each_chunk_once_whatever_the_timing(tmp_path, batch_size, work_s):

@@ -157,6 +157,7 @@ class Windows(torch.utils.data.Dataset):
         return np.asarray(data["x"][index : index + 3, [0, 2], 1:])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Consolidated")
 @pytest.mark.parametrize(
     ("library", "start_method"),

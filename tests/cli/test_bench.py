@@ -118,11 +118,13 @@ def test_a_difference_is_a_failure(capsys):
     assert {row["batches"] for row in bench(capsys, "my_data:Telling", status=1)} == {"DIFFERENT"}
 
 
+@pytest.mark.slow
 def test_slow_passes_are_cut_short(capsys):
     words = ["--workers=0", "--passes=1", "--batch-size=1", "--seconds=1"]
     assert bench(capsys, "my_data:Slow", *words)[0]["batches_per_pass"] <= 5
 
 
+@pytest.mark.slow
 def test_the_table_the_progress_and_the_plot(capsys, tmp_path):
     pytest.importorskip("matplotlib")
     assert main(["bench", "my_data:Noisy", "--workers=0", "--plot=out.svg"]) == 0

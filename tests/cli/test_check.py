@@ -27,6 +27,7 @@ def check(tmp_path, *arguments, startup="", **environment):
     return done.returncode, {it["name"]: (it["result"], it["detail"]) for it in report["checks"]}
 
 
+@pytest.mark.slow
 def test_everything_that_is_installed_works(tmp_path):
     status, found = check(tmp_path)
     optional = ("zarr", "torchvision", "lightning", "accelerate", "keras")
@@ -37,6 +38,7 @@ def test_everything_that_is_installed_works(tmp_path):
     assert status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.posix  # On Windows the wheel has libdeflate.
 def test_what_gives_way_is_named_with_its_cause(tmp_path):
     startup = """
@@ -54,6 +56,7 @@ fastloader.system.DEFLATE_LIBRARIES = ()
     assert "switched off" in found["h5py"][1] or "SHORTCUTS" in found["h5py"][1]
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_wrong_batch_is_reported_and_the_rest_goes_on(tmp_path):
     startup = """
 import os, sys

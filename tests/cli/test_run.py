@@ -33,6 +33,7 @@ def run(folder, *words, **variables):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_script_keeps_its_arguments_output_and_status(tmp_path):
     for name in ("code", "site"):
         (tmp_path / name).mkdir()
@@ -50,6 +51,7 @@ def test_a_script_keeps_its_arguments_output_and_status(tmp_path):
     assert ended.stderr.count("bottleneck") <= 6
 
 
+@pytest.mark.slow
 def test_loaders_that_one_line_uses_are_told_apart_and_advised_once_gone(tmp_path):
     (tmp_path / "fit.py").write_text(
         "import time\n"
@@ -65,6 +67,7 @@ def test_loaders_that_one_line_uses_are_told_apart_and_advised_once_gone(tmp_pat
     assert loaders[1]["stats"]["remedies"][0]["line"].startswith("num_workers=")
 
 
+@pytest.mark.slow
 def test_a_module_that_raises_has_its_own_traceback_and_a_report(tmp_path):
     (tmp_path / "package").mkdir()
     source = "import fastloader\nlist(fastloader.DataLoader(range(4)))\nraise KeyError('lost')"
@@ -76,11 +79,13 @@ def test_a_module_that_raises_has_its_own_traceback_and_a_report(tmp_path):
     assert (loader["used_at"], loader["stats"]["batches"]) == ("__main__.py:2", 4)
 
 
+@pytest.mark.slow
 def test_a_signal_is_the_scripts_own(tmp_path):
     (tmp_path / "die.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
     assert run(tmp_path, "die.py").returncode == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_it_says_so_when_no_loader_was_used(tmp_path):
     (tmp_path / "idle.py").write_text("import torch")
     ended = run(tmp_path, "idle.py")

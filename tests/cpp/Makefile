@@ -1,4 +1,4 @@
-# The C++ core's own tests under the sanitizers: `make -j2 -C tests/cpp`.
+# The C++ core's own tests under the sanitizers: `make -j2 -C tests/cpp`. `programs` only builds them.
 # Needs the build requirement blosc2 in the Python on PATH.
 
 ROOT := ../..
@@ -8,6 +8,12 @@ CORE := $(filter-out csrc/bindings/% csrc/os/windows/%,$(patsubst $(ROOT)/%,%,$(
 JPEG := $(wildcard /usr/include/jpeglib.h)
 VARIANTS := address thread
 TESTS := $(basename $(wildcard *_test.cpp))
+
+# JOINED=1 compiles the core as one unit, which is quicker from scratch. These files stay apart,
+# since their private names clash with another file's.
+APART := csrc/ops/convert.cpp csrc/ops/image/kernels_avx2.cpp csrc/sources/arrays/gather.cpp \
+	csrc/sources/records/array_record_shard.cpp csrc/storage/digest.cpp csrc/storage/highway_hash.cpp
+OBJECTS := $(if $(JOINED),joined.o $(APART:.cpp=.o),$(CORE:.cpp=.o))
 
 CXXFLAGS := -std=c++17 -Og -g1 -pthread -Wall -Wextra -Werror -fno-strict-aliasing -MMD \
 	-I$(ROOT)/csrc -isystem $(BLOSC2)/include -DFASTLOADER_HAS_BLOSC2 $(if $(JPEG),-DHAS_LIBJPEG)
@@ -25,6 +31,7 @@ release_FLAGS := -O3 -g0 -ffp-contract=off
 RUN := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 all: $(foreach variant,$(VARIANTS),$(TESTS:%=$(variant)/%))
+programs: $(foreach variant,$(VARIANTS),$(TESTS:%=$(BUILD)/$(variant)/%))
 .SECONDARY:
 
 define rules
@@ -37,7 +44,12 @@ $(BUILD)/$1/%.o: $(ROOT)/%.cpp $(BUILD)/$1/standard.h.gch
 	@mkdir -p $$(@D)
 	@$(CXX) $(CXXFLAGS) $($1_FLAGS) -include $(BUILD)/$1/standard.h -c $$< -o $$@
 
-$(BUILD)/$1/%_test: $(BUILD)/$1/tests/cpp/%_test.o $(CORE:%.cpp=$(BUILD)/$1/%.o)
+$(BUILD)/$1/joined.o: $(CORE:%=$(ROOT)/%)
+	@mkdir -p $$(@D)
+	@printf '#include "%s"\n' $(sort $(patsubst csrc/%,%,$(filter-out $(APART),$(CORE)))) >$$(@:.o=.cpp)
+	@$(CXX) $(CXXFLAGS) $($1_FLAGS) -Wno-subobject-linkage -c $$(@:.o=.cpp) -o $$@
+
+$(BUILD)/$1/%_test: $(BUILD)/$1/tests/cpp/%_test.o $(OBJECTS:%=$(BUILD)/$1/%)
 	@$(CXX) -pthread $($1_FLAGS) $$^ $(LDLIBS) -o $$@
 
 $1/%_test: $(BUILD)/$1/%_test
@@ -45,4 +57,4 @@ $1/%_test: $(BUILD)/$1/%_test
 endef
 $(foreach variant,$(VARIANTS),$(eval $(call rules,$(variant))))
 
--include $(wildcard $(BUILD)/*/*/*/*.d $(BUILD)/*/*/*/*/*.d)
+-include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*/*.d $(BUILD)/*/*/*/*/*.d)

@@ -13,6 +13,8 @@ import pytest
 from loader_kit import eventually, is_running
 from torch.utils.data import DistributedSampler
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).with_name("ranks")
 
 

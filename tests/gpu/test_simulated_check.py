@@ -1,5 +1,7 @@
 """The GPU's part of `fastloader check`, against the simulated GPU."""
 
+import pytest
+
 from fastloader.cli.probes import try_out
 from fastloader.transport import cuda, pinning
 
@@ -11,6 +13,7 @@ def test_a_sound_gpu_is_found_to_work(gpu, tmp_path):
     assert gpu.registrations > 1
 
 
+@pytest.mark.slow
 def test_a_ring_that_is_not_pinned_is_explained(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLOADER_PIN_RING", "0")
     finding = try_out("gpu", tmp_path)

@@ -75,6 +75,7 @@ LEAVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lane", ["process", "thread"])
 @pytest.mark.parametrize("kind", LEAVES)
 def test_no_leaf_is_rewritten_under_a_late_copy(gpu, lane, kind):
@@ -87,6 +88,7 @@ def test_no_leaf_is_rewritten_under_a_late_copy(gpu, lane, kind):
     assert loader.stats().pinning == (off_the_ring if kind == "a subclass" else "ring")
 
 
+@pytest.mark.slow
 @lanes
 @pytest.mark.parametrize("collate_fn", [None, fastloader.numpy_collate])
 def test_no_lane_rewrites_a_slot_under_a_copy_to_any_device(gpu, lane, collate_fn, tmp_path):
@@ -119,6 +121,7 @@ def test_slots_are_registered_once_and_batches_are_not_copied(gpu):
     assert gpu.registered == {} and gpu.events == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forks_again", [False, True])
 def test_later_epochs_of_a_gpu_bound_loop_register_nothing(gpu, forks_again):
     counts = []

@@ -1,5 +1,6 @@
 """What the loader's tests share. Spawned workers can import it."""
 
+import functools
 import gc
 import os
 import random
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import script_server
 import torch
 from torch.utils.data import Dataset
 
@@ -105,15 +107,33 @@ def eventually(condition, timeout_s=20):
     return True
 
 
-def start_script(folder, source, *, name="script.py", **options):
+def _write_script(folder, source, name="script.py"):
     path = Path(folder, name)
     path.write_text(textwrap.dedent(source))
+    return path
+
+
+def start_script(folder, source, *, name="script.py", **options):
+    path = _write_script(folder, source, name)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, path], cwd=folder, **(pipes | options))
 
 
-def run_script(folder, source, **options):
-    """Returns what the script printed, having checked that it succeeded."""
+@functools.cache
+def _script_server():
+    return script_server.Server()
+
+
+def run_script(folder, source, *, fresh=False, **options):
+    """Returns what the script printed, having checked that it succeeded.
+
+    It finds torch imported already. A script for which imports or the interpreter's teardown
+    matter needs `fresh`, which starts a new interpreter, as any of Popen's options does.
+    """
+    if sys.platform == "linux" and not (fresh or options):
+        status, out, errors = _script_server().run(_write_script(folder, source), timeout_s=170)
+        assert status == 0, errors
+        return out
     with start_script(folder, source, **options) as process:
         try:
             out, errors = process.communicate(timeout=170)

@@ -241,6 +241,7 @@ needs_holes = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @needs_holes
 def test_batches_of_changing_size_do_not_bloat_the_ring():
     sizes = [int(10_000 * 1.02 ** (index % 250)) for index in range(600)]
@@ -265,6 +266,7 @@ def test_the_ring_shrinks_after_a_burst_and_when_idle(monkeypatch):
         assert eventually(lambda: loader.stats().ring_bytes == 0)
 
 
+@pytest.mark.slow
 def test_deep_prefetch_with_long_tasks_and_results_does_not_deadlock():
     dataset = Calls(lambda index: f"{index:012}", 300_000)
     options = {"batch_size": 3000, "num_workers": 1, "prefetch_factor": 100}

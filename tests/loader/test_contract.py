@@ -226,6 +226,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has_file", "mode"), [(True, "imported"), (False, "changed")])
 def test_spawn_takes_lambdas_and_classes_that_workers_cannot_import(tmp_path, has_file, mode):
     # What a worker can import it does, as under torch, so there it sees the imported global.

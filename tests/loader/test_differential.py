@@ -17,8 +17,18 @@ CASES += [
 ]
 
 
+def some_slow(cases):
+    """The quick run takes every fifth case, and none that spawns."""
+    return [
+        pytest.param(
+            method, seed, marks=[] if at % 5 == 0 and method != "spawn" else pytest.mark.slow
+        )
+        for at, (method, seed) in enumerate(cases)
+    ]
+
+
 @pytest.mark.filterwarnings("ignore:.*persistent_workers=True the workers keep")
-@pytest.mark.parametrize(("method", "seed"), CASES)
+@pytest.mark.parametrize(("method", "seed"), some_slow(CASES))
 def test_same_as_torch(method, seed):
     rng = random.Random(seed)
     dataset, options = scenarios.random_arguments(rng)
@@ -38,7 +48,7 @@ def test_same_as_torch(method, seed):
         assert stats.worker_starts == starts, stats.refreshes
 
 
-@pytest.mark.parametrize(("method", "seed"), CASES[::2])
+@pytest.mark.parametrize(("method", "seed"), some_slow(CASES[::2]))
 def test_same_as_torch_under_the_promise_that_nothing_changes(method, seed):
     def play(kind, **ours):
         rng = random.Random(seed)

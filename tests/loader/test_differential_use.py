@@ -143,7 +143,9 @@ def bytes_behind(leaf):
     return leaf.untyped_storage().nbytes() if torch.is_tensor(leaf) else leaf.nbytes
 
 
-@pytest.mark.parametrize("seed", range(24 * ROUNDS))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(it, marks=pytest.mark.slow) for it in range(6, 24 * ROUNDS))]
+)
 def test_same_results_with_no_more_memory_or_calls(seed):
     def play(kind):
         seed_all(seed)

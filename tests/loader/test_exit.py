@@ -27,6 +27,7 @@ print(*(batch.tolist() for batch in loader))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.needs("h5netcdf", "xarray")
 @pytest.mark.parametrize("options", ["", "persistent_workers=True", "reuse_workers='always'"])
 def test_an_open_netcdf_file_prints_no_traceback(tmp_path, options):

@@ -131,6 +131,7 @@ class Dies:
         return torch.full((10_000,), index)
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize(
     ("how", "cause"), [("segfault", CRASHED), ("kill", KILLED), ("exit", "exit code 3")]
@@ -152,6 +153,7 @@ def test_a_death_is_explained_and_the_next_pass_works(tmp_path, method, how, cau
         assert torch.cat(list(loader))[:, 0].tolist() == list(range(12))
 
 
+@pytest.mark.slow
 @methods
 def test_max_restarts_redoes_the_batches(tmp_path, method):
     options = {"num_workers": 2, "multiprocessing_context": method, "max_restarts": 2}
@@ -191,6 +193,7 @@ def mixed_sample(index):
     return torch.full((3000 + index % 7 * 2000,), index), str(index) * (index % 3 * 20_000)
 
 
+@pytest.mark.slow
 @methods
 def test_chaos(method):
     """FASTLOADER_CHAOS_KILLS sets the count for a long run."""
@@ -313,6 +316,7 @@ def test_workers_outlive_the_thread_that_started_them():
         assert pids_of(loader) == pids
 
 
+@pytest.mark.slow
 def test_loaders_in_several_threads():
     shared = fastloader.DataLoader(range(50), 5, num_workers=2)
 
@@ -344,6 +348,7 @@ STUCK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_nothing_outlives_a_killed_parent(tmp_path, method):
@@ -356,6 +361,7 @@ def test_nothing_outlives_a_killed_parent(tmp_path, method):
         assert eventually(lambda: not any(map(is_running, family)))
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 @pytest.mark.parametrize("caught", ["()", "KeyboardInterrupt"])
 def test_ctrl_c(tmp_path, caught):
@@ -370,6 +376,7 @@ def test_ctrl_c(tmp_path, caught):
     assert eventually(lambda: not any(map(is_running, workers)))
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_a_forked_child_leaves_its_parents_workers_alone(tmp_path):
     source = """
@@ -392,6 +399,7 @@ def test_a_forked_child_leaves_its_parents_workers_alone(tmp_path):
     assert run_script(tmp_path, source).split() == ["True", "20", "True"]
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     source = """
         import fastloader

@@ -129,6 +129,7 @@ def spin_once_then_nap(index):
     return started
 
 
+@pytest.mark.slow
 def test_workers_that_no_longer_compute_stop_taking_turns(monkeypatch):
     monkeypatch.setattr(resources, "usual_cpus", lambda: 1)
     with fastloader.DataLoader(Calls(spin_once_then_nap, 12), None, num_workers=4) as loader:

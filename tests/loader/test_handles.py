@@ -81,6 +81,7 @@ HELD = {
 }
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("name", HELD)
 def test_an_open_handle_works_in_kept_workers(tmp_path, name, method):

@@ -119,6 +119,7 @@ UNDER_A_FILE_LIMIT = """
 """
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_size_of_files_stops_only_what_exceeds_it(tmp_path):
     printed = run_script(tmp_path, UNDER_A_FILE_LIMIT)
     assert "near the limit on its size" in printed and "ulimit -f" in printed
@@ -164,8 +165,9 @@ EXITS_IN_MID_PASS = """
 """
 
 
+@pytest.mark.slow
 def test_a_program_may_exit_while_threads_are_at_work(tmp_path):
-    assert run_script(tmp_path, EXITS_IN_MID_PASS).split() == ["0"] * 5
+    assert run_script(tmp_path, EXITS_IN_MID_PASS, fresh=True).split() == ["0"] * 5
 
 
 class Interrupted(BaseException):

@@ -36,6 +36,7 @@ def script(body):
     return PRELUDE + textwrap.dedent(body)
 
 
+@pytest.mark.slow
 def test_thousands_of_kept_batches_with_64_descriptors_in_a_read_only_folder(tmp_path):
     body = """
         os.chdir("/proc")
@@ -49,6 +50,7 @@ def test_thousands_of_kept_batches_with_64_descriptors_in_a_read_only_folder(tmp
     assert run_script(tmp_path, script(body)).split() == ["True"] * 3
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_raises_and_passes(tmp_path):
     body = """
         loader = fastloader.DataLoader(Filled(8, 9000), num_workers=2)
@@ -80,6 +82,7 @@ def test_a_failed_allocation_raises_with_the_cause(tmp_path):
     assert "cannot allocate 41943040 bytes of shared memory" in run_script(tmp_path, script(body))
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_is_no_limit(tmp_path):
     mount = [
         "unshare",
@@ -141,6 +144,7 @@ def pid_and_block(index):
     return os.getpid(), torch.zeros(10_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"multiprocessing_context": "forkserver"}, {"worker_mode": "thread"}]
 )
@@ -158,6 +162,7 @@ def test_nothing_creeps_over_many_passes(options):
     assert later_counts == counts and later_memory < memory + (8 << 20)
 
 
+@pytest.mark.slow
 def test_nothing_creeps_over_many_loaders():
     def run(loaders):
         for _ in range(loaders):
@@ -182,6 +187,7 @@ def test_idle_workers_use_no_cpu():
         assert worker.num_ctx_switches().voluntary <= before + 1 or not fastloader._core.CAN_DISCARD
 
 
+@pytest.mark.slow
 def test_a_collection_in_a_worker_copies_no_pages_of_the_parents():
     rows = [[index] for index in range(1_000_000)]
 
@@ -260,10 +266,12 @@ def test_a_rank_counts_its_share_of_the_cpus(monkeypatch, variables, own, launch
     assert resources.cpus_per_rank() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "process", "thread"])
-def test_workers_end_when_a_loader_is_collected_together_with_its_iterator(mode):
-    script = f"""if True:
-        import gc, multiprocessing, numpy, psutil, time, fastloader
+def test_workers_end_when_a_loader_is_collected_together_with_its_iterator(mode, tmp_path):
+    script = f"""
+        import gc, multiprocessing, numpy, psutil, signal, time, fastloader
+        signal.alarm(60)
         multiprocessing.set_start_method("fork")
         dataset = fastloader.ArrayDataset(numpy.arange(100))
         process = psutil.Process()
@@ -278,4 +286,4 @@ def test_workers_end_when_a_loader_is_collected_together_with_its_iterator(mode)
         while count() > before:
             time.sleep(0.01)
     """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    run_script(tmp_path, script)

@@ -223,6 +223,7 @@ IN_A_NOTEBOOK = """
 """
 
 
+@pytest.mark.slow
 def test_a_notebooks_line_shows_in_a_spawned_workers_traceback(tmp_path):
     printed = run_script(tmp_path, IN_A_NOTEBOOK)
     assert '123.py", line 5' in printed and "return 1 / index  # The line." in printed

@@ -115,6 +115,7 @@ NETCDF = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.needs("netCDF4")
 def test_netcdf4s_objects(tmp_path):
     # Apart, since netCDF4 brings an HDF5 library of its own.

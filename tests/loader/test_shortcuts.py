@@ -191,6 +191,7 @@ def test_h5py_is_patched_in_a_worker_alone_and_for_a_pass():
             assert not is_own and h5py.Dataset.__getitem__ is own
 
 
+@pytest.mark.slow
 def test_no_library_is_imported_for_a_shortcut(tmp_path):
     source = """
         import sys, torch, fastloader

@@ -40,12 +40,14 @@ def faults_of_a_later_batch(folder, method="fork", **settings):
     return int(run_script(folder, SCRIPT.format(method=method), env=usual | settings))
 
 
+@pytest.mark.slow
 @needs_glibc
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_later_batch_needs_no_new_pages(tmp_path, method):
     assert faults_of_a_later_batch(tmp_path, method) < 4 * SAMPLE_PAGES
 
 
+@pytest.mark.slow
 @needs_glibc
 @pytest.mark.parametrize(
     "settings", [{"MALLOC_TRIM_THRESHOLD_": "0"}, {"GLIBC_TUNABLES": "glibc.malloc.top_pad=0"}]

@@ -194,6 +194,7 @@ def test_a_mutated_shard_reads_or_is_refused(tmp_path, compression):
     assert refused > 40
 
 
+@pytest.mark.slow
 def test_a_mutated_index_reads_or_is_refused(tmp_path):
     path = small_mds(tmp_path, compression="zstd") / "index.json"
     intact, luck = path.read_text(), random.Random(0)
@@ -230,6 +231,7 @@ def test_a_mutated_pickle_is_refused_or_gives_its_stored_bytes(tmp_path, protoco
     assert 1000 < refused < 2000
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")
 def test_outsize_claims_are_refused_under_a_cap_on_memory(tmp_path):
     huge = struct.pack("<Q", 2**40)

@@ -270,6 +270,7 @@ def test_a_damaged_shard_loses_no_samples_in_silence(tmp_path, spoil, cause):
         RecordDataset(tmp_path)
 
 
+@pytest.mark.slow
 def test_mutated_headers_read_or_are_refused(tmp_path):
     files = [(f"{'é' * 70}{n}.{field}", b"x" * 30) for n in range(2) for field in "ab"]
     sound, rng = write_tar(tmp_path / "a.tar", files).read_bytes(), np.random.default_rng(0)

@@ -63,6 +63,7 @@ def test_a_sampler_keeps_its_order(places):
     assert list(sampler) == list(cases(*places[1:])["sampler"])
 
 
+@pytest.mark.slow
 def test_a_pickle_may_be_the_first_to_import_fastloader(places):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[5].tolist())"
     data, folder = as_if_made_here("files", places), Path(__file__).parent

@@ -61,6 +61,7 @@ def test_shuffling(tmp_path, run_page):
     assert run_page("shuffling.md")["batch"].shape == (32, 40, 50)
 
 
+@pytest.mark.slow
 def test_remote(s3, tmp_path, run_page):
     (s3.folder.parent / "bucket").mkdir()
     write_hdf5(s3.folder.parent / "bucket" / "images.h5")

@@ -38,6 +38,7 @@ def write_zarr(path, **options):
     array[:200] = ROWS[:200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npy", "npz", "h5", "zarr2", "zarr3", "sharded"])
 def test_arrays_read_as_they_do_locally(remote, kind):
     path, key = remote.folder / f"a b.{kind}", "x" if kind in ("npz", "h5") else None
@@ -114,6 +115,7 @@ def test_a_true_shuffle_of_plain_shards_reads_only_its_records_and_does_not_warn
     assert http.server.take_log()["bytes"] < 1.1 * 200 * 5000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_worker_processes_read_after_the_parent_has(http, start_method):
     write_hdf5(http.folder / "a.h5")
@@ -142,6 +144,7 @@ def test_dropped_connections_and_busy_servers_are_retried(remote):
     assert remote.server.take_log()["faults"] > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "error", "words"),
     [
@@ -201,6 +204,7 @@ def test_a_server_without_ranges_gives_a_warning_where_that_is_costly(http):
         assert fastloader.open(f"{http.url}/a.npy")[19].all()
 
 
+@pytest.mark.slow
 def test_s3_reads_through_signed_urls_and_where_they_are_refused(s3):
     write_npy(s3.folder / "a.npy")
     assert_same(fastloader.open(f"{s3.url}/a.npy")[::4], ROWS[::4])
@@ -249,6 +253,7 @@ def test_the_thread_ends_when_idle(http, monkeypatch):
     assert_same(array[1], ROWS[1])
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_exit_do_not_wait_for_a_stalled_server(http):
     write_npy(http.folder / "a.npy")
     script = (

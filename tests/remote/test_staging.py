@@ -142,6 +142,7 @@ def test_jobs_that_share_a_directory_and_are_killed_read_only_right_bytes(http, 
     assert 400_000 < disk_use(tmp_path) <= 600_000
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_a_full_disk_gives_one_warning_and_the_right_bytes(http, tmp_path):
     write_npy(http.folder / "a.npy")

@@ -64,6 +64,7 @@ def test_without_workers_it_is_asked_for_only_by_a_checkpoint():
     assert loader.state_dict()["in_pass"]["streams"][0][3]["dataset"]["at"] == (dataset.read, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
@@ -132,6 +133,7 @@ def test_a_samplers_costly_state_is_hardly_asked_for(workers):
     assert len(listed(loader)) == kit.LENGTH and loader.sampler.asked <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("breaks", [False, True])

@@ -71,6 +71,7 @@ def no_misfit():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_epoch_is_torchs(order):
     if order.startswith("torchdata"):
@@ -108,6 +109,7 @@ def test_every_epoch_is_torchs(order):
         assert torch.equal(torch.get_rng_state(), afterwards), (trial, batching)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Stream has no state_dict")
 @pytest.mark.parametrize("stream", [kit.Stream, kit.StatefulStream, kit.StreamWithStatefulIterator])
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def set_epoch(epoch, loader):
     getattr(loader.sampler, "set_epoch", int)(epoch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_later_pass_is_loaded_ahead(order):
     assert compare(ORDERS[order], set_epoch).passes_loaded_ahead == EPOCHS - 1
@@ -95,6 +96,7 @@ def test_also_after_a_pass_that_was_left_early():
     assert compare(ORDERS["shuffle"], step=lambda epoch: "break").passes_loaded_ahead == EPOCHS - 1
 
 
+@pytest.mark.slow
 def test_under_a_fork_server_too():
     stats = compare(ORDERS["shuffle"], multiprocessing_context="forkserver")
     assert stats.passes_loaded_ahead == EPOCHS - 1
@@ -108,26 +110,31 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", HABITS)
 def test_what_the_loop_does_between_passes_is_learnt_from_one_wrong_guess(habit):
     stats = compare(ORDERS["shuffle"], **HABITS[habit])
     assert stats.lookahead == f"{EPOCHS - 2} of {EPOCHS - 1} guesses were right"
 
 
+@pytest.mark.slow
 def test_so_is_a_sampler_whose_epoch_is_never_set():
     assert compare(ORDERS["distributed"]).passes_loaded_ahead == EPOCHS - 2
 
 
+@pytest.mark.slow
 def test_and_validation_in_every_other_epoch():
     stats = compare(ORDERS["shuffle"], validates=lambda epoch: epoch % 2)
     assert stats.passes_loaded_ahead >= EPOCHS - 3
 
 
+@pytest.mark.slow
 def test_guesses_that_keep_failing_stop():
     stats = compare(ORDERS["shuffle"], lambda epoch, _: torch.rand(epoch**2 + 1))
     assert stats.lookahead.startswith("0 of 3 guesses were right; not now: the loop's draws")
 
 
+@pytest.mark.slow
 def test_a_right_seed_with_another_order_is_a_wrong_guess():
     stats = compare(ORDERS["distributed"], lambda epoch, loader: loader.sampler.set_epoch(epoch**2))
     assert stats.passes_loaded_ahead == 1
@@ -218,6 +225,7 @@ def test_waiting_workers_hold_no_pipe_and_get_their_log_back(tmp_path):
         assert eventually(lambda: (tmp_path / "log").stat().st_size == 24)
 
 
+@pytest.mark.slow
 def test_the_native_lane_is_loaded_ahead():
     dataset = fastloader.ArrayDataset(np.arange(300.0).reshape(30, 10))
     stats = compare(lambda: {"dataset": dataset, "shuffle": True})

@@ -168,6 +168,7 @@ def test_a_change_in_the_parent_is_seen(name):
     assert "changed" in changed_in_parent(*{**STATE, **BUFFERS}[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*STATE, *BUFFERS])
 def test_a_change_in_a_worker_is_gone(name):
     changed_in_worker(*{**STATE, **BUFFERS}[name], starts=1 if name in STATE else 3)
@@ -218,6 +219,7 @@ class WithClassState(Dataset):
         return 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "change"),
     [
@@ -252,6 +254,7 @@ def default_dtype(dtype):
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [
@@ -288,6 +291,7 @@ def count_in_environment(index):
     return os.environ["COUNT"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("function", [count_in_global, CountsInClass(), count_in_environment])
 def test_what_a_worker_leaves_in_globals_is_gone(function, method):
@@ -313,6 +317,7 @@ def change_default_dtype(index):
     return before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("function", [take_ticket, leave_a_thread, change_default_dtype])
 def test_workers_that_cannot_be_restored_are_replaced(function, method):
@@ -412,6 +417,7 @@ def test_more_workers_or_a_larger_parent_afford_a_longer_comparison(
         assert is_kept or loader.stats().refreshes == {"dataset.table is too large to compare": 1}
 
 
+@pytest.mark.slow
 def test_costly_comparisons_that_keep_failing_are_tried_less_often_and_then_again(monkeypatch):
     taken, take = [], comparison.take_snapshot
     monkeypatch.setattr(resources, "anonymous_bytes", lambda pid: 0)
@@ -504,6 +510,7 @@ def append(path):
         file.write("x")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "register"),
     [

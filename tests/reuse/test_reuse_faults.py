@@ -61,6 +61,7 @@ def sample():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "workers", "starts"), [("spawn", 2, 1), ("forkserver", 2, 1), ("forkserver", 1, 2)]
 )
@@ -72,6 +73,7 @@ def test_a_modules_generator_restarts_only_if_it_was_seeded(tmp_path, method, wo
     assert started == starts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -103,6 +105,7 @@ sample = lambda: TABLE["value"]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "method", "folder"),
     [
@@ -116,12 +119,14 @@ def test_what_a_project_remembers_is_forgotten(tmp_path, source, method, folder)
     assert run_project(tmp_path, source, method, folder=folder) == ([[0, 0], [1, 1], [2, 2]], 1)
 
 
+@pytest.mark.slow
 def test_a_project_may_have_a_module_with_a_librarys_name(tmp_path):
     (tmp_path / "datasets.py").write_text(CACHED)
     source = "import datasets\nsample = lambda: datasets.sample()"
     assert run_project(tmp_path, source) == ([[0, 0], [1, 1], [2, 2]], 1)
 
 
+@pytest.mark.slow
 def test_what_else_a_module_of_the_users_imports_does_not_matter(tmp_path):
     (tmp_path / "utils.py").write_text("import sqlite3\nSCALE = 3\ndef read(): return SCALE")
     source = "import utils\nsample = lambda: utils.read()"
@@ -166,6 +171,7 @@ class Record:
         return self.scale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [lambda patch: patch.setattr(Record, "scale", 5), lambda patch: SCALES.insert(0, 7)],
@@ -200,6 +206,7 @@ def count_in_unpickled_class(stored, index):
     return pickle.loads(stored).count()
 
 
+@pytest.mark.slow
 @methods
 def test_what_a_worker_leaves_in_an_unpickled_class_is_gone(method):
     sample = functools.partial(count_in_unpickled_class, pickle.dumps(Record()))
@@ -214,6 +221,7 @@ MAPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("name", MAPS)
 def test_edits_of_a_mapped_file_last_only_if_the_map_is_shared(tmp_path, name, shared):
@@ -326,6 +334,7 @@ def test_memory_that_the_parent_frees_is_given_back(reuse_workers):
         assert loader.stats().refreshes == {stale_memory.REASON: 1}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_so_is_memory_that_it_replaces_with_as_much(monkeypatch):
     monkeypatch.setattr(stale_memory, "_REPLACED_BYTES", 64 << 20)

@@ -90,6 +90,7 @@ def test_chunks_enter_one_at_a_time_and_both_ends_are_mixed(tmp_path):
     assert min(variety) >= 11
 
 
+@pytest.mark.slow
 def test_a_buffer_of_every_chunk_is_a_uniform_shuffle(tmp_path):
     sampler = ChunkShuffleSampler(ArrayDataset(chunked(tmp_path, 4, 3)))
     orders = Counter()
@@ -100,6 +101,7 @@ def test_a_buffer_of_every_chunk_is_a_uniform_shuffle(tmp_path):
     assert 25 < min(orders.values()) <= max(orders.values()) < 80
 
 
+@pytest.mark.slow
 def test_a_billion_samples_take_little_memory(tmp_path):
     rows = chunked(tmp_path, 10**9, 10**5, written=False)
     dataset = ConcatDataset([Subset(ArrayDataset(rows), range(5, 10**9)), range(5)])

@@ -48,6 +48,7 @@ def assert_sharded_once(first, second, *, by_chunk=True):
     assert first["0"] != first["1"] or not by_chunk
 
 
+@pytest.mark.slow
 def test_lightning_ddp_does_not_shard_it_again_and_resumes_it(tmp_path):
     ranks = run_two_ranks("lightning", tmp_path)
     assert_sharded_once(*(rank["whole"] for rank in ranks))
@@ -55,6 +56,7 @@ def test_lightning_ddp_does_not_shard_it_again_and_resumes_it(tmp_path):
         assert rank["resumed"] == {"1": rank["whole"]["1"][5 * 8 :]}
 
 
+@pytest.mark.slow
 def test_accelerate_does_not_shard_it_again(tmp_path):
     ranks = run_two_ranks("accelerate", tmp_path)
     for name in ("fastloader", "torch", "split", "direct"):

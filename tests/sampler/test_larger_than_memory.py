@@ -122,6 +122,7 @@ assert epoch(Lazy(h5), shuffle=True)[1] == 1 and epoch(Lazy(h5))[1] == 0
 """
 
 
+@pytest.mark.slow
 def test_classes_over_h5py_zarr_and_xarray(tmp_path):
     for library in ("zarr", "xarray"):
         pytest.importorskip(library)

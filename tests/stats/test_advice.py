@@ -145,6 +145,7 @@ def test_a_dataset_that_was_seen_to_change_is_not_told_to_promise_otherwise():
     assert stats.refreshes and not any("always" in it or "persist" in it for it in lines_of(stats))
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_a_dataset_too_large_to_compare_is_told_of_the_promise():
     dataset = Calls(abs, 4)
@@ -166,6 +167,7 @@ class Annotations:
         return len(self.items[index]["path"]) + len(self.items[index]["boxes"])
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_workers_that_copy_a_list_are_told_to_pack_it():
     dataset, options = Annotations(), {"batch_size": 256, "num_workers": 1, "epochs": 1}

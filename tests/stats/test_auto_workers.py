@@ -66,6 +66,7 @@ class MadeUpPool:
         return counts
 
 
+@pytest.mark.slow
 def test_it_goes_above_the_cpus_when_workers_wait_and_keeps_the_count(monkeypatch):
     pool = MadeUpPool(monkeypatch, cpus=2)
     first, second = (pool.run_pass(4000, work_s=0.02, cpu_s=0.0001) for _ in range(2))
@@ -123,6 +124,7 @@ def test_it_stays_within_the_memory(monkeypatch):
         assert len(list(loader)) == 80 and loader.stats().num_workers <= loader.num_workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_neither_order_nor_augmentation_depends_on_the_count(monkeypatch, persistent):
     def run(first_guess):

@@ -91,6 +91,7 @@ def test_what_is_shared_reaches_every_worker_in_every_pass(loader):
         assert counter.value == 12 and marks.tolist() == [6, 6] and ours.recv(99) == b"x" * 12
 
 
+@pytest.mark.slow
 def test_a_tensor_that_is_shared_by_name_outlives_many_passes(tmp_path):
     source = f"""
         import torch, fastloader
@@ -227,6 +228,7 @@ ENDS = """
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_spares_the_workers_and_nothing_outlives_a_killed_parent(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     variables = {**os.environ, "TMP": str(scratch), "TEMP": str(scratch)}
@@ -252,6 +254,7 @@ class SlowToArrive(Calls):
             time.sleep(2)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_still_starting_is_not_taken_for_stuck(tmp_path, monkeypatch):
     monkeypatch.setattr(base, "END_WAIT_S", 1.0)
     dataset = SlowToArrive(int)
