@@ -5,19 +5,17 @@ import os
 import socket
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
 import numpy as np
-import pytest
+from requirements import require
 
 SIZE, CHUNK = 207, 9
 
 
 def run_two_ranks(framework, folder):
-    if find_spec(framework) is None:
-        pytest.skip(f"needs {framework}")
+    require(framework)
     with h5py.File(folder / "rows.h5", "w") as file:
         file.create_dataset("x", data=np.arange(SIZE), chunks=(CHUNK,), compression=1)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -50,6 +48,7 @@ def assert_sharded_once(first, second, *, by_chunk=True):
     assert first["0"] != first["1"] or not by_chunk
 
 
+@pytest.mark.slow
 def test_lightning_ddp_does_not_shard_it_again_and_resumes_it(tmp_path):
     ranks = run_two_ranks("lightning", tmp_path)
     assert_sharded_once(*(rank["whole"] for rank in ranks))
@@ -57,6 +56,7 @@ def test_lightning_ddp_does_not_shard_it_again_and_resumes_it(tmp_path):
         assert rank["resumed"] == {"1": rank["whole"]["1"][5 * 8 :]}
 
 
+@pytest.mark.slow
 def test_accelerate_does_not_shard_it_again(tmp_path):
     ranks = run_two_ranks("accelerate", tmp_path)
     for name in ("fastloader", "torch", "split", "direct"):
