@@ -111,8 +111,8 @@ class Tape {
   nb::list items(std::size_t entry, bool with_nodes) const;
   nb::object item_constant(std::size_t entry, std::size_t place) const;
   nb::object object(std::uint32_t node) const;
-  nb::handle type(std::uint32_t node) const {
-    return reinterpret_cast<PyObject*>(nodes_.at(node).type);
+  nb::type_object type(std::uint32_t node) const {
+    return nb::borrow<nb::type_object>(reinterpret_cast<PyObject*>(nodes_.at(node).type));
   }
   // The entry that first named the node, and its place there.
   std::pair<std::size_t, std::size_t> source(std::uint32_t node) const;

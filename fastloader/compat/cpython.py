@@ -91,13 +91,13 @@ _starting_a_process = threading.Lock()
 
 
 @contextlib.contextmanager
-def withholding_main(process: BaseProcess) -> Iterator[None]:
+def withholding_main(process_name: str) -> Iterator[None]:
     """The spawned process is to start without importing the program's main module."""
     spawn: Any = multiprocessing.spawn
 
     def describe_without_main(name: str) -> dict[str, Any]:
         data = describe(name)
-        return {key: data[key] for key in data if name != process.name or key not in _MAIN_KEYS}
+        return {key: data[key] for key in data if name != process_name or key not in _MAIN_KEYS}
 
     with _starting_a_process:
         describe, spawn.get_preparation_data = spawn.get_preparation_data, describe_without_main

@@ -46,7 +46,7 @@ class Resident(Protocol):
 
 class WorkerToFork(NamedTuple):
     process: Any  # Made by the parent, so that its name and `parent_process()` are as in torch.
-    close_parents_ends: Callable[[], None]
+    close_parents_ends: Callable[[], object]
     close_workers_ends: Callable[[], None]
 
 
@@ -59,12 +59,13 @@ class ForkHelper:
         self._rows = 0
         self._status: int | None = None
         self.first_workers = self._add_rows(len(workers))
+        self._channel: Any
         self._channel, theirs = connection.Pipe() if resident else (None, None)
         sentinel, self._lifeline = _core.make_pipe()  # Behind `parent_process().is_alive()`.
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                del self._lifeline, self._channel
+                del self._lifeline, self._channel  # Which closes them.
                 for planned in workers:
                     planned.close_parents_ends()
                 _Forker(self._table, sentinel.fileno(), theirs, resident).run(
@@ -218,7 +219,8 @@ class _Forker:
             if woken in ready:
                 os.read(woken, 1 << 12)
                 continue
-            kind, content = self._channel.recv() if ready else ("retire", None)
+            request: Any = self._channel.recv() if ready else ("retire", None)
+            kind, content = request
             if kind == "retire":
                 return
             if kind == "ask":

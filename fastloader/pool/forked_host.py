@@ -80,11 +80,12 @@ class ForkedHost(WatchedHost):
             self._watch = Watch(take_snapshot({}, Scope(1.0)), objects)
             self._may_read_on = bool(inheritance.offsets)
         else:
+            self._ignore_signals(settings.handled_signals() - objects.signals)
             self._watch, self.linger_s = Watch(objects.graph, role.doubt), _LINGER_S
             self._may_read_on = not objects.graph.scope.is_lenient
             self._watch.accept_the_fork()
             self._handlers = {number: signal.getsignal(number) for number in objects.signals}
-            self._ignore_signals(settings.handled_signals())
+            self._ignore_signals(self._handlers)  # Between passes torch has no worker to run them.
         if self._may_read_on:
             self._watch.start(reports=not isinstance(objects, str))
 

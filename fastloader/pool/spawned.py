@@ -50,9 +50,9 @@ class SpawnedPool(ProcessPool):
 
     def _dismiss_if_outdated(self) -> None:
         now = settings.inherited_by_spawn()
-        changed = self._settings and settings.first_difference(self._settings, now)
+        changed = settings.first_difference(self._settings, now)
         edited = (path for path, stamp in self._sources.items() if imports.stamp_of(path) != stamp)
-        if changed := changed or (not self._is_promised and next(edited, None)):
+        if changed := changed or (None if self._is_promised else next(edited, None)):
             self.dismiss(f"{changed} changed")
             self._drop_spares()
             self._doubted_passes = 0
@@ -106,8 +106,8 @@ class SpawnedPool(ProcessPool):
         # A worker whose pass has begun imports everything in the user's own order.
         libraries = list(self._libraries) if crew is self._spares or not self._plan else []
         make_host = partial(SpawnedHost, worker, libraries, doubt, self._is_promised)
-        prepared = self._prepare_worker(crew, worker, make_host)
-        with cpython.withholding_main(prepared.process):
+        prepared: Any = self._prepare_worker(crew, worker, make_host)
+        with cpython.withholding_main(prepared.process.name):
             self._start_process(crew, worker, prepared)
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:

@@ -55,7 +55,7 @@ def likely_libraries() -> list[str]:
     held = [each for members in users for each in list(members.values())]
     names = [origin.members_of(each).get("__name__") for each in held]
     names += [each.__module__ for each in held if type(each) in (type, FunctionType)]
-    return [name for name in names if origin.of_module(name) is not CodeOwner.USER]
+    return [str(name) for name in names if origin.of_module(name) is not CodeOwner.USER]
 
 
 def _what_it_uses(function: Any) -> str | None:

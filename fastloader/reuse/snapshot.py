@@ -308,7 +308,7 @@ class Spot:
         return entry
 
 
-Visitor = Callable[[Spot, Any], None]
+Visitor = Callable[[Spot, Any], object]
 
 
 def pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import Dataset
 
 import fastloader
+from fastloader.compat.first_calls import Listening
 
 StockLoader = torch.utils.data.DataLoader
 LOADERS = (StockLoader, fastloader.DataLoader)
@@ -83,8 +84,14 @@ class Calls(Dataset):
         return self.function(index)
 
 
-def own_pid(index):
+def _pid():
     return os.getpid()
+
+
+def own_pid(index):
+    """Out of the watch's sight, since a worker that asks for its pid is not kept."""
+    with Listening(False):
+        return _pid()
 
 
 def pids_of(loader):

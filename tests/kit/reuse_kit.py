@@ -4,8 +4,15 @@ import contextlib
 
 from loader_kit import Calls, same_as_torch
 
+# The ways in which the second and the third of three epochs begin.
+KEPT, CHANGED, SPARES, UNSEEN = "kept kept", "kept new", "spares spares", "new new"
 
-def three_epochs(make_case, starts, **ours):
+
+def ways_of(loader):
+    return [start.way for start in loader.stats().pass_starts]
+
+
+def three_epochs(make_case, ways, **ours):
     """`make_case()` gives a sample function, and what the parent does before the third epoch."""
 
     def program(make_loader):
@@ -16,25 +23,27 @@ def three_epochs(make_case, starts, **ours):
             return [*epochs, list(loader)]
 
     with same_as_torch(program, **ours) as loader:
-        assert loader.stats().worker_starts == starts, loader.stats().refreshes
-        return " ".join(loader.stats().refreshes)
+        stats = loader.stats()
+        assert ways_of(loader) == ["new", *ways.split()], stats.pass_starts
+        assert stats.worker_starts == 3 - ways.count("kept")
+        return " ".join(stats.refreshes)
 
 
 def nothing():
     return None
 
 
-def changed_in_parent(make, read, change, starts=2):
+def changed_in_parent(make, read, change, ways=CHANGED):
     def case():
         state = make()
         return (lambda index: read(state)), (lambda: (change(state), None)[1])
 
-    return three_epochs(case, starts)
+    return three_epochs(case, ways)
 
 
-def changed_in_worker(make, read, change, starts):
+def changed_in_worker(make, read, change, ways):
     def case():
         state = make()
         return (lambda index: (read(state), change(state))[0]), nothing
 
-    return three_epochs(case, starts)
+    return three_epochs(case, ways)

@@ -3,9 +3,11 @@
 import os
 import random
 
+import hostile
 import pytest
 import scenarios
-from loader_kit import IS_WINDOWS, StockLoader
+from loader_kit import IS_WINDOWS, METHODS, StockLoader
+from reuse_kit import ways_of
 
 import fastloader
 
@@ -64,3 +66,16 @@ def test_same_as_torch_under_the_promise_that_nothing_changes(method, seed):
     loader.close()
     assert played == play(StockLoader)[0]
     assert not loader.stats().refreshes
+
+
+@pytest.mark.parametrize("seed", range((4 if IS_WINDOWS else 60) * ROUNDS))
+def test_a_hostile_program_gives_torchs_batches_errors_and_files(seed, tmp_path):
+    rng = random.Random(seed)
+    program, method = hostile.random_program(rng), rng.choice([METHODS[0], *METHODS])
+    expected, _ = hostile.play(program, StockLoader, method, tmp_path / "torch")
+    played, loader = hostile.play(program, fastloader.DataLoader, method, tmp_path / "ours")
+    loader.close()
+    starts = loader.stats().pass_starts
+    assert played == expected, (program, method, starts)
+    if method == "fork" and program.must_keep_its_workers():
+        assert ways_of(loader) == ["new", "kept", "kept", "kept"], (program, starts)

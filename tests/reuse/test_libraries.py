@@ -12,7 +12,16 @@ import torch
 from loader_kit import describe, seed_all
 from ordinary import Setting, data, text
 from PIL import Image
-from reuse_kit import changed_in_parent, changed_in_worker, nothing, three_epochs
+from reuse_kit import (
+    CHANGED,
+    KEPT,
+    SPARES,
+    UNSEEN,
+    changed_in_parent,
+    changed_in_worker,
+    nothing,
+    three_epochs,
+)
 
 from fastloader.reuse import libraries
 
@@ -21,11 +30,10 @@ pytestmark = pytest.mark.imports()  # Each case asks for its own libraries.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)
-RESTORED, REPLACED = 1, 3  # How often workers start if they make the change themselves.
 OBJECTS, OPTIONS = {}, {}
 
 
-def objects(libraries, in_worker=RESTORED):
+def objects(libraries, in_worker=KEPT):
     """The function gives how to make some state, read it, and change it."""
     return lambda case: OBJECTS.setdefault(case.__name__, (libraries.split(), in_worker, case))
 
@@ -81,7 +89,7 @@ def v2_steps(setting, v2):
     )
 
 
-@objects("torchvision.tv_tensors", REPLACED)
+@objects("torchvision.tv_tensors", SPARES)
 def boxes_in_place(setting, tv_tensors):
     return (
         lambda: tv_tensors.BoundingBoxes([[0, 0, 2, 2]], format="XYXY", canvas_size=(9, 9)),
@@ -165,7 +173,7 @@ def opencv_threads(setting, cv2):
     )
 
 
-@objects("scipy.sparse scipy.ndimage", REPLACED)
+@objects("scipy.sparse scipy.ndimage", SPARES)
 def sparse_matrix(setting, sparse, ndimage):
     return (
         lambda: sparse.csr_matrix(np.eye(4)),
@@ -205,7 +213,7 @@ FRAME_CHANGES = {
 for _name, _change in FRAME_CHANGES.items():
     OBJECTS[f"frame_{_name}"] = (
         ["pandas"],
-        REPLACED,
+        SPARES,
         lambda setting, pd, change=_change: (lambda: frame(pd), read_frame, change),
     )
 
@@ -220,7 +228,7 @@ def frame_attrs(setting, pd):
     return lambda: frame(pd), read_frame, lambda s: s.attrs.update({len(s.attrs): 1})
 
 
-@objects("pandas", REPLACED)
+@objects("pandas", SPARES)
 def series_with_levels(setting, pd):
     return (
         lambda: pd.Series(np.arange(4.0), pd.MultiIndex.from_product([["a", "b"], [1, 2]])),
@@ -304,7 +312,7 @@ def tokenizer_padding_side(setting, transformers):
     )
 
 
-@objects("transformers", REPLACED)
+@objects("transformers", SPARES)
 def tokenizer_new_token(setting, transformers):
     return lambda: text.load_tokenizer(setting), encode, lambda s: s.add_tokens(["new0"])
 
@@ -319,12 +327,12 @@ def tokenizer_truncation(setting, tokenizers, _):
     return *bare_tokenizer(setting, tokenizers), lambda s: s.enable_truncation(3)
 
 
-@objects("tokenizers transformers", REPLACED)
+@objects("tokenizers transformers", SPARES)
 def tokenizer_normalizer(setting, tokenizers, _):
     return *bare_tokenizer(setting, tokenizers), lambda s: setattr(s.normalizer, "lowercase", False)
 
 
-@objects("tokenizers transformers", REPLACED)
+@objects("tokenizers transformers", SPARES)
 def tokenizer_model(setting, tokenizers, _):
     return *bare_tokenizer(setting, tokenizers), lambda s: setattr(s.model, "unk_token", "w5")
 
@@ -353,7 +361,7 @@ def clip_paths(setting, sf):
     )
 
 
-@objects("xarray", REPLACED)
+@objects("xarray", SPARES)
 def xarray_values(setting, xr):
     return (
         lambda: xr.Dataset({"x": ("t", np.arange(4.0))}, {"t": [5, 6, 7, 8]}),
@@ -446,8 +454,8 @@ def test_a_change_in_the_parent_is_seen(name, setting):
 
 @pytest.mark.parametrize("name", OBJECTS)
 def test_a_change_in_a_worker_is_gone(name, setting):
-    names, starts, case = OBJECTS[name]
-    changed_in_worker(*load(setting, names, case), starts)
+    names, ways, case = OBJECTS[name]
+    changed_in_worker(*load(setting, names, case), ways)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -456,24 +464,26 @@ def test_an_option_is_seen(name, setting):
     usual = describe(sample(0))
     with changed():
         assert describe(sample(0)) != usual, "the option must show in a sample"
-    assert "changed" in three_epochs(lambda: (sample, changed), starts=2)
+    assert "changed" in three_epochs(lambda: (sample, changed), CHANGED)
 
 
 def test_opencvs_own_generator_cannot_be_compared():
     cv2 = pytest.importorskip("cv2")
     randu = cv2.randu
     for sample in (lambda i: cv2.randu(np.zeros(2), 0, 1), lambda i: randu(np.zeros(2), 0, 1)):
-        assert "generator inside cv2" in three_epochs(lambda f=sample: (f, nothing), starts=3)
+        assert "generator inside cv2" in three_epochs(lambda f=sample: (f, nothing), UNSEEN)
 
 
 def test_a_compiled_type_with_no_adapter_cannot_be_compared(setting):
     sf = pytest.importorskip("soundfile")
     with sf.SoundFile(data.wav_folder(setting, 24) / "000000.wav") as clip:
-        assert "cannot be seen" in three_epochs(lambda: (lambda i: clip.frames, nothing), starts=3)
+        assert "cannot be seen" in three_epochs(lambda: (lambda i: clip.frames, nothing), UNSEEN)
 
 
-@pytest.mark.parametrize(("held", "starts"), [("environment", 1), ("reader", 2), ("writer", 3)])
-def test_lmdb_is_written_between_epochs(tmp_path, held, starts):
+@pytest.mark.parametrize(
+    ("held", "ways"), [("environment", KEPT), ("reader", CHANGED), ("writer", UNSEEN)]
+)
+def test_lmdb_is_written_between_epochs(tmp_path, held, ways):
     lmdb = pytest.importorskip("lmdb")
     opened = []
 
@@ -498,7 +508,7 @@ def test_lmdb_is_written_between_epochs(tmp_path, held, starts):
 
         return sample, write
 
-    three_epochs(case, starts)
+    three_epochs(case, ways)
 
 
 def test_every_trusted_library_is_tested():

@@ -26,12 +26,21 @@ import reuse_config
 import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch
 from PIL import Image, ImageFile
-from reuse_kit import changed_in_parent, changed_in_worker, nothing, three_epochs
+from reuse_kit import (
+    CHANGED,
+    KEPT,
+    SPARES,
+    UNSEEN,
+    changed_in_parent,
+    changed_in_worker,
+    nothing,
+    three_epochs,
+)
 from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import fastloader
 from fastloader import resources
-from fastloader.pool import forked
+from fastloader.pool import forked_host
 from fastloader.reuse import comparison
 
 LEVEL = 0
@@ -171,7 +180,7 @@ def test_a_change_in_the_parent_is_seen(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*STATE, *BUFFERS])
 def test_a_change_in_a_worker_is_gone(name):
-    changed_in_worker(*{**STATE, **BUFFERS}[name], starts=1 if name in STATE else 3)
+    changed_in_worker(*{**STATE, **BUFFERS}[name], KEPT if name in STATE else SPARES)
 
 
 def test_the_refresh_names_the_attribute():
@@ -244,7 +253,7 @@ def test_what_the_code_names_is_seen(function, change):
             change(patch)
             yield
 
-    three_epochs(lambda: (function, changed), starts=2)
+    three_epochs(lambda: (function, changed), CHANGED)
 
 
 @contextlib.contextmanager
@@ -270,7 +279,7 @@ def test_modes_around_a_later_pass_are_seen(mode):
         product = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
         return product.requires_grad, str(product.dtype), np.geterr()["divide"]
 
-    three_epochs(lambda: (sample, mode), starts=2)
+    three_epochs(lambda: (sample, mode), CHANGED)
 
 
 def count_in_global(index):
@@ -295,7 +304,7 @@ def count_in_environment(index):
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("function", [count_in_global, CountsInClass(), count_in_environment])
 def test_what_a_worker_leaves_in_globals_is_gone(function, method):
-    three_epochs(lambda: (function, nothing), starts=1, multiprocessing_context=method)
+    three_epochs(lambda: (function, nothing), KEPT, multiprocessing_context=method)
 
 
 def take_ticket(index):
@@ -321,7 +330,7 @@ def change_default_dtype(index):
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("function", [take_ticket, leave_a_thread, change_default_dtype])
 def test_workers_that_cannot_be_restored_are_replaced(function, method):
-    three_epochs(lambda: (function, nothing), starts=3, multiprocessing_context=method)
+    three_epochs(lambda: (function, nothing), SPARES, multiprocessing_context=method)
 
 
 @functools.lru_cache
@@ -340,7 +349,7 @@ def test_a_cache_over_a_rewritten_file_is_cleared(tmp_path, method):
         path.write_text("old")
         return functools.partial(sample_cached, path), lambda: (path.write_text("new"), None)[1]
 
-    three_epochs(case, starts=1, multiprocessing_context=method)
+    three_epochs(case, KEPT, multiprocessing_context=method)
 
 
 def test_another_library_cannot_be_compared(tmp_path):
@@ -351,7 +360,7 @@ def test_another_library_cannot_be_compared(tmp_path):
             1
         ]
 
-    assert "linecache" in three_epochs(case, starts=3)
+    assert "linecache" in three_epochs(case, UNSEEN)
 
 
 def first_pixel(path, index):
@@ -369,15 +378,15 @@ def tolerate_truncation(path, index):
 
 
 @pytest.mark.parametrize(
-    ("function", "setting", "starts"),
+    ("function", "setting", "ways"),
     [
-        (first_pixel, None, 1),
-        (tolerate_truncation, None, 1),
-        (first_pixel, (Image, "MAX_IMAGE_PIXELS", 10), 2),
-        (first_pixel, (ImageFile, "LOAD_TRUNCATED_IMAGES", True), 2),
+        (first_pixel, None, KEPT),
+        (tolerate_truncation, None, KEPT),
+        (first_pixel, (Image, "MAX_IMAGE_PIXELS", 10), CHANGED),
+        (first_pixel, (ImageFile, "LOAD_TRUNCATED_IMAGES", True), CHANGED),
     ],
 )
-def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, setting, starts):
+def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, setting, ways):
     path = tmp_path / "cut.png"
     Image.effect_noise((64, 64), 50).save(path)
     path.write_bytes(path.read_bytes()[:2000])
@@ -387,7 +396,7 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
             patch.undo()
             return functools.partial(function, path), lambda: setting and patch.setattr(*setting)
 
-        three_epochs(case, starts=starts)
+        three_epochs(case, ways)
 
 
 @pytest.mark.parametrize(
@@ -400,7 +409,7 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
     ],
 )
 def test_what_cannot_be_compared_says_so(function, reason):
-    assert reason in three_epochs(lambda: (function, nothing), starts=3)
+    assert reason in three_epochs(lambda: (function, nothing), UNSEEN)
 
 
 @pytest.mark.parametrize(
@@ -441,7 +450,7 @@ def test_what_the_users_patch_of_a_librarys_class_names_is_seen(monkeypatch):
         monkeypatch.setitem(globals(), "LEVEL", 0)
         return torch.nn.Identity(), lambda: monkeypatch.setitem(globals(), "LEVEL", 5)
 
-    assert "LEVEL changed" in three_epochs(case, starts=2)
+    assert "LEVEL changed" in three_epochs(case, CHANGED)
 
 
 class Ordinary(Dataset):
@@ -494,7 +503,7 @@ def test_shared_state_keeps_workers(method):
 
         return functools.partial(read_shared, value, tensor), change
 
-    three_epochs(case, starts=1, multiprocessing_context=method)
+    three_epochs(case, KEPT, multiprocessing_context=method)
 
 
 def append_at_exit(path, worker):
@@ -616,7 +625,7 @@ def test_the_lease_ends_with_the_last_batch():
 
 
 def test_idle_forks_exit_and_come_back(monkeypatch):
-    monkeypatch.setattr(forked._ForkedHost, "idle_limit_s", 0.05)
+    monkeypatch.setattr(forked_host.ForkedHost, "idle_limit_s", 0.05)
     with fastloader.DataLoader(Calls(own_pid), num_workers=2) as loader:
         first = pids_of(loader)
         assert eventually(lambda: not any(map(is_running, first)))

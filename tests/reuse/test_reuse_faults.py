@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, run_script
-from reuse_kit import nothing, three_epochs
+from reuse_kit import CHANGED, KEPT, SPARES, UNSEEN, nothing, three_epochs
 
 import fastloader
 from fastloader.reuse import origin, stale_memory
@@ -146,7 +146,7 @@ def test_a_cache_around_a_librarys_function_is_the_users(tmp_path, method):
         np.save(path := tmp_path / "a.npy", [1])
         return functools.partial(sample_loaded, path), lambda: np.save(path, [2])
 
-    three_epochs(case, starts=1, multiprocessing_context=method)
+    three_epochs(case, KEPT, multiprocessing_context=method)
 
 
 def test_a_wrapper_does_not_pass_for_the_seeding_function_that_it_wraps():
@@ -185,7 +185,7 @@ def test_a_class_that_only_a_pickle_names_is_watched(monkeypatch, change):
         SCALES[:] = [1]
         return (lambda index: pickle.loads(stored).value()), lambda: change(monkeypatch)
 
-    assert "Record, which is watched" in three_epochs(case, starts=3)
+    assert "Record, which is watched" in three_epochs(case, UNSEEN)
 
 
 def test_a_class_that_a_later_epoch_is_the_first_to_unpickle_is_current(tmp_path, monkeypatch):
@@ -199,7 +199,7 @@ def test_a_class_that_a_later_epoch_is_the_first_to_unpickle_is_current(tmp_path
 
         return (lambda index: getattr(pickle.loads(path.read_bytes()), "scale", 0)), change
 
-    assert "Record.scale changed" in three_epochs(case, starts=2)
+    assert "Record.scale changed" in three_epochs(case, CHANGED)
 
 
 def count_in_unpickled_class(stored, index):
@@ -210,7 +210,7 @@ def count_in_unpickled_class(stored, index):
 @methods
 def test_what_a_worker_leaves_in_an_unpickled_class_is_gone(method):
     sample = functools.partial(count_in_unpickled_class, pickle.dumps(Record()))
-    three_epochs(lambda: (sample, nothing), starts=2, multiprocessing_context=method)
+    three_epochs(lambda: (sample, nothing), CHANGED, multiprocessing_context=method)
 
 
 MAPS = {
@@ -230,7 +230,7 @@ def test_edits_of_a_mapped_file_last_only_if_the_map_is_shared(tmp_path, name, s
         values = MAPS[name](path, shared)
         return (lambda index: int(values[index : index + 1].__iadd__(1)[0])), nothing
 
-    three_epochs(case, starts=1 if shared else 3)
+    three_epochs(case, KEPT if shared else SPARES)
 
 
 SIGNALLED = """
