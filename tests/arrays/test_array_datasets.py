@@ -52,6 +52,7 @@ def test_every_dtype_collates_as_under_torch(dtype):
     assert_loads_like(ArrayDataset(values), [(row,) for row in values], "native")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lane", "options"),
     [

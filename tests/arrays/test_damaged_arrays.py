@@ -109,6 +109,7 @@ def test_a_file_cut_short_before_or_while_it_is_open(tmp_path, kind):
         fastloader.open(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 @pytest.mark.parametrize("transform", [None, tuple], ids=["plain", "transform"])
 def test_a_file_rewritten_between_epochs_is_read_anew(tmp_path, kind, transform):

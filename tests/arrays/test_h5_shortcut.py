@@ -232,6 +232,7 @@ def rewrite(path, values):
         file["x"][...] = values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Sprites, LazySprites])
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 def test_a_file_that_changes_between_epochs_is_indexed_anew(tmp_path, start_method, kind):
@@ -278,6 +279,7 @@ with h5py.File(sys.argv[1], "w", libver="latest") as file:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])
 def test_a_file_that_a_live_writer_grows(tmp_path, start_method):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

@@ -49,6 +49,7 @@ def check(path, rng, key="x", native=True):
         assert_reads_like(array, file[key][...], rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILTERS)
 def test_chunked_datasets(tmp_path, name):
     for seed in range(25):

@@ -142,6 +142,7 @@ def write_virtual(folder, kind="fixed"):
     return folder / "all.h5"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["unlimited", "numbered"])
 @pytest.mark.posix
 def test_a_virtual_dataset_with_an_unlimited_axis_reads(tmp_path, kind):
@@ -368,6 +369,7 @@ def test_an_own_class_decodes_each_chunk_once_whatever_the_timing(tmp_path, batc
     assert decodes_of_32_chunks_in_a_cache_of_8(tmp_path, batch_size, work_s) == 32
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_batches_as_large_as_the_cache_cost_far_less_than_a_decode_a_sample(tmp_path):
     """Two workers may then be amid more chunks than it holds, so some are decoded again."""

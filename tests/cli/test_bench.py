@@ -78,6 +78,7 @@ def write(name):
             np.save(f"{number}.npy", part)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.h5", "a.npz", "a.zarr", "*.npy", "."])
 def test_files_give_equal_batches_in_the_native_lane(name, capsys):
     write(name)
@@ -100,6 +101,7 @@ def test_records(capsys):
     assert [row["batches"] for row in bench(capsys, "a.array_record")] == ["equal"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "verdict", "count"),
     [

@@ -8,6 +8,7 @@ from fastloader.cli import main
 ARGUMENTS = ["demo", "--samples", "600", "--start-method", "fork"]
 
 
+@pytest.mark.slow
 def test_the_demo_compares_both_loaders(capsys):
     assert main(ARGUMENTS) == 0
     out, progress = capsys.readouterr()

@@ -6,6 +6,7 @@ from fastloader.cli.probes import try_out
 from fastloader.transport import cuda, pinning
 
 
+@pytest.mark.slow
 def test_a_sound_gpu_is_found_to_work(gpu, tmp_path):
     finding = try_out("gpu", tmp_path)
     assert finding.result == "works", finding

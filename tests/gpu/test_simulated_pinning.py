@@ -185,6 +185,7 @@ def test_a_batch_that_outlives_its_loader_stays_pinned_until_its_copy_is_done(gp
     assert (copy == 7).all() and gpu.registered == {}
 
 
+@pytest.mark.slow
 def test_batches_of_changing_size_are_unregistered_as_their_slots_go(gpu):
     growing = Calls(lambda index: (torch.full((int(LARGE * 1.08**index),), index), 0), LENGTH)
     with fastloader.DataLoader(growing, num_workers=2, pin_memory=True) as loader:
@@ -212,6 +213,7 @@ def test_a_capture_survives_next_and_close_on_its_own_thread(gpu):
     assert "a graph is being captured" in loader.stats().pinning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("was_used_by_the_main_thread", [False, True])
 def test_a_capture_survives_a_prefetch_thread(gpu, was_used_by_the_main_thread):
     loader = make_loader(pin_memory=True)
@@ -251,6 +253,7 @@ def test_a_fence_that_fails_frees_no_slot_and_has_the_drivers_words(gpu, monkeyp
     assert gpu.events == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("obstacle", "words"),
     [

@@ -61,6 +61,7 @@ def values(size):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize("size", [5, LARGE])
 @pytest.mark.parametrize("name", list(values(5)))

@@ -27,6 +27,7 @@ def family(index):
     return os.getpid(), os.getppid()
 
 
+@pytest.mark.slow
 def test_the_parent_forks_once_and_nothing_is_left(cpus):
     before = set(psutil.Process().children(recursive=True))
     with fastloader.DataLoader(dataset := Calls(family, 9), None, num_workers=9) as loader:
@@ -45,6 +46,7 @@ def test_a_worker_knows_its_parent_and_number_as_under_torch():
     same_as_torch(lambda make: list(make(Calls(sample, 3), num_workers=3))).close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2, 8])
 def test_a_death_is_reported_with_its_signal(cpus, victim):
     dataset = Calls(lambda index: os.kill(os.getpid(), signal.SIGBUS) if index == victim else 0, 9)

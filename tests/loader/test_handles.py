@@ -117,6 +117,7 @@ def test_a_relative_name_survives_a_change_of_directory(tmp_path, monkeypatch):
         np.testing.assert_array_equal(epoch(loader), DATA)
 
 
+@pytest.mark.slow
 @methods
 @pytest.mark.parametrize("stop_early", [False, True])
 def test_a_file_that_workers_opened_can_be_rewritten_between_passes(tmp_path, method, stop_early):
@@ -129,6 +130,7 @@ def test_a_file_that_workers_opened_can_be_rewritten_between_passes(tmp_path, me
         assert loader.stats().worker_starts == 1, loader.stats().refreshes
 
 
+@pytest.mark.slow
 @methods
 def test_a_held_file_can_be_dropped_rewritten_and_opened_again(tmp_path, method):
     dataset = Holds(h5py.File(write_hdf5(tmp_path / "a.h5")), "group/x")
@@ -156,6 +158,7 @@ def close_the_file(worker):
         dataset.handle.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 @methods
 def test_a_file_that_the_parent_is_writing_is_read_and_left_intact(tmp_path, method, libver):

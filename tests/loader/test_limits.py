@@ -221,12 +221,14 @@ def test_a_packed_list_names_what_it_cannot_hold():
         PackedList([threading.Lock()])
 
 
+@pytest.mark.slow
 def test_a_packed_list_works_under_torchs_loader():
     paths = PackedList(f"{index:0100}" for index in range(20_000))
     options = {"batch_size": 5000, "num_workers": 1, "multiprocessing_context": "forkserver"}
     assert [path for batch in StockLoader(paths, **options) for path in batch] == list(paths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_workers_share_a_packed_list(method):
     paths = PackedList(f"{index:0400}" for index in range(100_000))

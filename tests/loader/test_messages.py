@@ -43,6 +43,7 @@ DEATHS = """
 """
 
 
+@pytest.mark.slow
 def test_a_workers_death_is_worded_as_in_torch(tmp_path):
     lines = run_script(tmp_path, DEATHS).splitlines()
     openings = [line.partition(". ")[0] for line in lines]
@@ -275,6 +276,7 @@ def whole_and_large(stream, info):
     return (torch.full((20_000,), index) for index in range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [whole, whole_and_large])
 @pytest.mark.parametrize(
     "options",

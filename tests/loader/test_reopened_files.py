@@ -34,6 +34,7 @@ def read_on(file, index):
     return type(file).__name__, rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"mode": "rb"}, {"mode": "rb", "buffering": 0}, {"encoding": "latin-1"}]

@@ -55,6 +55,7 @@ def with_strides(batches):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(90))
 def test_random_nests_give_torchs_batches(seed):
     lane = LANES[seed % 6 % 4 % 3]

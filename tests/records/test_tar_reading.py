@@ -133,6 +133,7 @@ def test_an_archive_beside_other_records_is_not_taken_for_a_shard(tmp_path):
     assert everything(RecordDataset(tmp_path)) == [{"x": 1}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])
 @pytest.mark.parametrize("batch_size", [7, 1500])
 def test_batches_are_native_and_as_torch_collates_them(tmp_path, suffix, batch_size):
@@ -180,6 +181,7 @@ def test_a_gzipped_shard_is_one_chunk(tmp_path, mode):
     assert keys != sorted(keys) == [sample["__key__"] for sample in as_webdataset_reads(*paths)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])
 def test_shards_are_read_by_url_in_few_requests(tmp_path, suffix):
     pytest.importorskip("aiohttp")

@@ -40,6 +40,7 @@ def write_sparse_zarr(path):
     zarr.create_array(path, shape=ROWS.shape, dtype="i4", chunks=(16, 40, 50))[:200] = ROWS[:200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["*/x.npy", "**/*.npy"])
 @pytest.mark.parametrize("fault", [{"status": 503}, {"stall": True}, {"status": 403}], ids=str)
 def test_a_folder_that_cannot_be_listed_is_not_left_out(remote, impatient, fault, pattern):
@@ -84,6 +85,7 @@ def test_a_bucket_that_is_gone_is_not_fill_values(s3):
         array[100]
 
 
+@pytest.mark.slow
 def test_a_server_that_asks_to_wait_is_waited_for(remote, impatient):
     write_npy(remote.folder / "a.npy")
     remote.server.behave(status=429, times=2, headers={"Retry-After": 1})

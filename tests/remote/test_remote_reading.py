@@ -55,6 +55,7 @@ def test_arrays_read_as_they_do_locally(remote, kind):
     assert_same(shuffled_epoch(array, num_workers=2), fastloader.open(path, key)[:][ORDER])
 
 
+@pytest.mark.slow
 def test_globs_and_folders_are_listed(remote):
     for number in range(11):
         write_npy(remote.folder / f"{number}.npy", ROWS[number : number + 1])
@@ -126,6 +127,7 @@ def test_worker_processes_read_after_the_parent_has(http, start_method):
     assert_same(array[4], ROWS[4])
 
 
+@pytest.mark.slow
 def test_a_batch_has_its_ranges_in_flight_at_once(remote):
     rows = np.tile(ROWS, (5, 1, 1))
     write_npy(remote.folder / "a.npy", rows)
@@ -136,6 +138,7 @@ def test_a_batch_has_its_ranges_in_flight_at_once(remote):
     assert (log["in_flight"], log["bytes"]) == (32, rows[::40].nbytes)
 
 
+@pytest.mark.slow
 def test_dropped_connections_and_busy_servers_are_retried(remote):
     write_hdf5(remote.folder / "a.h5")
     remote.server.behave(drop=0.15, busy=0.1, latency_s=0.002)
@@ -172,6 +175,7 @@ def test_a_server_that_keeps_failing_is_an_error_that_passes(
     assert_same(array[::64], ROWS[::64])
 
 
+@pytest.mark.slow
 def test_what_is_not_there_is_not_found(remote):
     for opener in (fastloader.open, RecordDataset):
         for name in ("absent.npy", "absent", "*.npy"):

@@ -27,6 +27,7 @@ def disk_use(directory):
     return sum(max(size.st_size, getattr(size, "st_blocks", 0) * 512) for size in sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "process"])
 def test_the_second_epoch_and_the_next_job_download_nothing(remote, tmp_path, mode):
     write_hdf5(remote.folder / "a.h5")

@@ -148,6 +148,7 @@ class Counting(data.Sampler):
         yield from range(self.passes, 12 + self.passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

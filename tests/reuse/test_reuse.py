@@ -163,6 +163,7 @@ BUFFERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*STATE, *BUFFERS])
 def test_a_change_in_the_parent_is_seen(name):
     assert "changed" in changed_in_parent(*{**STATE, **BUFFERS}[name])
@@ -333,6 +334,7 @@ def sample_cached(path, index):
     return read_cached(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_cache_over_a_rewritten_file_is_cleared(tmp_path, method):
     def case():

@@ -44,6 +44,7 @@ def first_numbers(loader):
     return sorted(n for batch in loader for n in batch[0].reshape(len(batch[0]), -1)[:, 0].tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk_rows", [1, 8])
 @pytest.mark.parametrize("name", DATASETS)
 def test_an_epoch_decodes_each_chunk_about_once(tmp_path, name, chunk_rows):

@@ -146,6 +146,7 @@ def regions(start, size_bytes):
             return
 
 
+@pytest.mark.slow
 def test_workers_share_one_cache_which_commits_only_what_it_uses(tmp_path):
     values = np.arange(12_000 * 32, dtype=np.int32).reshape(12_000, 32)
     with h5py.File(tmp_path / "a.h5", "w") as file:

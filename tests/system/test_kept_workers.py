@@ -48,6 +48,7 @@ def changing_size(index):
     return torch.full((9000 + index % 13 * 30_011,), index), str(index) * (index % 3 * 40_000)
 
 
+@pytest.mark.slow
 def test_batches_of_any_size_are_the_users_for_good(loader):
     kept = load(loader, changing_size, 60)
     assert len(load(loader, lambda index: torch.zeros(50_000), 200)) == 200
