@@ -1,5 +1,6 @@
 """Snapshots of names, functions, classes and modules, and what is known of compiled ones."""
 
+import ctypes
 import gc
 import multiprocessing
 import sys
@@ -15,6 +16,7 @@ from fastloader.reuse.names import WHOLE, Namespace
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import BOOKKEEPING, MISSING, Identity, Snapshot, Spot, Weight, pairs
 
+_C_DATA = ctypes.Array.__mro__[-2]
 _LEAVES_TRACE = "tells of the process, or changes it"
 # The code of multiprocessing is not watched.
 _TELL_OF_THE_PROCESS = (multiprocessing.current_process, multiprocessing.parent_process)
@@ -87,7 +89,9 @@ def _add_globals(spot: Spot, read: Callable[[Any], Namespace], namespace: Namesp
 def visit_module(spot: Spot, module: ModuleType) -> None:
     spot.probe(Identity)
     if spot.scope.follows_code:
-        spot.snapshot.held_modules.append(members := origin.members_of(module))
+        members = origin.members_of(module)
+        if origin.of_module(names.title_of(members)) is CodeOwner.TRUSTED:
+            spot.snapshot.held_modules.append(members)  # Any other is followed whole.
         _add_globals(spot, origin.members_of, members)
 
 
@@ -107,8 +111,10 @@ def visit_class(spot: Spot, kind: type) -> None:
     ignored = ignored_in(home) if owner is CodeOwner.TRUSTED else frozenset()
     if not spot.scope.follows_code or not ignored.isdisjoint((WHOLE, title)):
         return
+    if issubclass(kind, _C_DATA) and not hasattr(kind, "_restype_"):
+        return  # Its instances are judged for themselves.
     if not origin.is_written_in_python(kind):
-        return _judge_compiled(spot, home, kind.__name__)
+        return _judge_compiled(spot, home, None)
     # Under the user's promise nothing watches a library, so its state is not ours to rewrite.
     flags = Tape.PARENT_ONLY * (spot.scope.is_lenient and owner is not CodeOwner.USER)
     add = partial(spot.add, Aspect.NAMESPACE, None, _write_class, "attributes", title=title)
@@ -154,13 +160,14 @@ def visit_compiled_function(spot: Spot, function: Any) -> None:
     _judge_compiled(spot, home_of(function), function.__name__)
 
 
-def _judge_compiled(spot: Spot, home: str, name: str) -> None:
+def _judge_compiled(spot: Spot, home: str, name: str | None) -> None:
+    """`name` is a function's. What a class's instances leave behind is looked for directly."""
     library = library_of(home) if origin.of_module(home) is CodeOwner.TRUSTED else None
     if library is None:
         spot.concern(Weight.OPAQUE, f"comes from {home}, whose state cannot be seen")
     elif name in library.hidden_draws.split():
         spot.concern(Weight.OPAQUE, f"uses a generator inside {home}, which cannot be seen")
-    elif library.leaves_trace(name):
+    elif name and library.leaves_trace(name):
         spot.concern(Weight.TRACE, _LEAVES_TRACE)
 
 

@@ -30,8 +30,8 @@ def visit(spot: Spot, generator: Any) -> None:
     if any(generator is reseeded for reseeded in RESEEDED):
         spot.probe(Identity)
         return
-    # A new interpreter might have seeded it from entropy, so its first state is not the right one.
-    is_repeatable = not spot.scope.is_spawned or spot.scope.is_lenient
+    # A library's import is not watched, and in a new interpreter may seed it from entropy.
+    is_repeatable = not spot.scope.is_spawned or spot.snapshot.is_for_user
     spot.probe(_state, _set_state if is_repeatable else None)
     if isinstance(generator, np.random.BitGenerator):
         spot.probe(lambda it: repr(it.seed_seq))  # spawn() counts its children there.

@@ -4,6 +4,7 @@ import builtins
 import dis
 import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, ModuleType
@@ -95,7 +96,7 @@ def mentioned(
     else:
         mentions = _read(code)._replace(passed_on=frozenset())
     ignored = ignored_in(title) | BOOKKEEPING if is_trusted else BOOKKEEPING
-    modules = [] if is_trusted else list(snapshot.held_modules)
+    modules: list[Namespace] = []
 
     def use(space: Namespace, key: str) -> tuple[Namespace, str]:
         if issubclass(type(value := space.get(key)), ModuleType):
@@ -119,6 +120,11 @@ def mentioned(
             yield from (use(sys.modules, each) for each in (name, origin.package_of(name)))
 
     attributes, seen = [key for key in mentions.attributes if key not in ignored], set()
+    for members in () if is_trusted else snapshot.held_modules:
+        left_out = ignored_in(title_of(members))
+        yield from (
+            use(members, key) for key in attributes if key in members and key not in left_out
+        )
     while modules:
         if id(members := modules.pop()) not in seen:
             seen.add(id(members))
@@ -130,6 +136,8 @@ def mentioned(
 
 def _definers(code: CodeType, namespace: Namespace) -> list[str]:
     """The function's own name, or its class's. A pickle or a registry may be all that names it."""
+    if code.co_flags & inspect.CO_NESTED:
+        return []
     if qualified := getattr(code, "co_qualname", None):  # From 3.11 on.
         found = [qualified.partition(".")[0]]
     else:

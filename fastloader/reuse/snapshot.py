@@ -110,6 +110,7 @@ class Snapshot:
         self.names: dict[tuple[int, str], int] = {}  # Entries, by a namespace's id and a key.
         self.held_modules: list[dict[str, Any]] = []  # Any code may get at these, unnamed.
         self.unread: list[Any] = []  # The user's functions whose names are yet to be recorded.
+        self.is_for_user = True  # Whether the user's code named what is being recorded.
         self.data_entries = 0  # Those before this one have nothing to do with code.
         self.updated_files: set[int] = set()  # Descriptors that are open for reading and writing.
         self.has_slow_entries = False

@@ -48,7 +48,7 @@ from fastloader.reuse.snapshot import (
     slots_of,
 )
 
-_VISIT_S = 8e-6
+_VISIT_S, _NAME_S = 8e-6, 3e-6
 
 # They cannot change, or have no state that shows in a sample.
 _CONSTANTS = (
@@ -93,9 +93,12 @@ def walk_on(snapshot: Snapshot) -> None:
     """Record all that the latest entries lead to."""
     _walk_objects(snapshot)
     while snapshot.unread:
-        function = snapshot.unread.pop()
-        for space, key in names.mentioned(function.__code__, function.__globals__, snapshot):
-            code.add_name(snapshot, space, key)
+        # Breadth first, so that if the budget runs out, it does so far from the job's own code.
+        functions, snapshot.unread = snapshot.unread, []
+        for function in functions:
+            for space, key in names.mentioned(function.__code__, function.__globals__, snapshot):
+                if key != names.WHOLE and snapshot.tape.spend(_NAME_S, 0):
+                    code.add_name(snapshot, space, key)
         _walk_objects(snapshot)
     snapshot.scratch.clear()
 

@@ -177,6 +177,7 @@ class Watch:
 
     def _record(self, places: list[tuple[Namespace, str]], is_strict: bool) -> None:
         snapshot = self.snapshot
+        snapshot.is_for_user = is_strict
         entries = [add_name(snapshot, space, key) for space, key in places]
         walk_on(snapshot)
         for entry in () if snapshot.scope.is_lenient else entries:

@@ -239,7 +239,7 @@ def play(program, kind, method, folder):
                 try:
                     log.append([float(value) for value in next(batches)])
                 except KeyError as error:
-                    log.append(str(error).partition("\\n")[0])
+                    log.append(str(error).partition("\n")[0])
             assert next(batches, None) is None
             log.append({path.name: path.read_text() for path in module.FOLDER.iterdir()})
     return log, loader

@@ -296,6 +296,12 @@ class CountsInClass:
         return self.calls
 
 
+def change_default_dtype(index):
+    before = str(torch.get_default_dtype())
+    torch.set_default_dtype(torch.float64)
+    return before
+
+
 def count_in_environment(index):
     os.environ["COUNT"] = os.environ.get("COUNT", "") + "x"
     return os.environ["COUNT"]
@@ -303,7 +309,9 @@ def count_in_environment(index):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-@pytest.mark.parametrize("function", [count_in_global, CountsInClass(), count_in_environment])
+@pytest.mark.parametrize(
+    "function", [count_in_global, CountsInClass(), count_in_environment, change_default_dtype]
+)
 def test_what_a_worker_leaves_in_globals_is_gone(function, method):
     three_epochs(lambda: (function, nothing), KEPT, multiprocessing_context=method)
 
@@ -321,15 +329,12 @@ def linger():
     time.sleep(30)
 
 
-def change_default_dtype(index):
-    before = str(torch.get_default_dtype())
-    torch.set_default_dtype(torch.float64)
-    return before
+def change_error_state(index):
+    return np.seterr(divide="ignore")["divide"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-@pytest.mark.parametrize("function", [take_ticket, leave_a_thread, change_default_dtype])
+@pytest.mark.parametrize("function", [take_ticket, leave_a_thread, change_error_state])
 def test_workers_that_cannot_be_restored_are_replaced(function, method):
     three_epochs(lambda: (function, nothing), SPARES, multiprocessing_context=method)
 
@@ -354,7 +359,7 @@ def test_a_cache_over_a_rewritten_file_is_cleared(tmp_path, method):
     three_epochs(case, KEPT, multiprocessing_context=method)
 
 
-def test_another_library_cannot_be_compared(tmp_path):
+def test_so_is_a_cache_in_a_librarys_globals(tmp_path):
     def case():
         path = tmp_path / "value"
         path.write_text("old")
@@ -362,7 +367,7 @@ def test_another_library_cannot_be_compared(tmp_path):
             1
         ]
 
-    assert "linecache" in three_epochs(case, UNSEEN)
+    three_epochs(case, KEPT)
 
 
 def first_pixel(path, index):
@@ -404,10 +409,10 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda i: globals()["LEVEL"], "globals()"),
+        (lambda i: __import__("reuse_config").scale, "uses __import__"),
         (functools.partial(lambda big, i: big[i], np.zeros(2**29)), "too large"),
-        (lambda i: len(Dataset.__subclasses__()) > 0, "__subclasses__()"),
-        (functools.partial(lambda local, i: i, threading.local()), "cannot be seen"),
+        (lambda i: len(Dataset.__subclasses__()) > 0, "uses __subclasses__"),
+        (functools.partial(lambda items, i: i, iter([1])), "cannot be seen"),
     ],
 )
 def test_what_cannot_be_compared_says_so(function, reason):
@@ -433,14 +438,16 @@ def test_costly_comparisons_that_keep_failing_are_tried_less_often_and_then_agai
     taken, take = [], comparison.take_snapshot
     monkeypatch.setattr(resources, "anonymous_bytes", lambda pid: 0)
     monkeypatch.setattr(
-        comparison, "take_snapshot", lambda *a: (taken.append(a[1].is_lenient), take(*a))[1]
+        comparison,
+        "take_snapshot",
+        lambda *a: (taken.append(bool(a[0]) and not a[1].is_lenient), take(*a))[1],
     )
-    dataset = Calls(lambda index: (get_worker_info().dataset.epoch, os.getpid()), 1)
+    dataset = Calls(lambda index: (get_worker_info().dataset.epoch, own_pid(0)), 1)
     dataset.table = np.zeros(200_000_000, np.uint8)
     with fastloader.DataLoader(dataset, None, num_workers=1) as loader:
         for dataset.epoch in range(10):
             assert next(iter(loader))[0] == dataset.epoch
-        assert taken.count(False) <= 6
+        assert taken.count(True) <= 6
         pids = [next(iter(loader))[1] for _ in range(20)]
         assert pids[-1] == pids[-2]
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from fastloader import _core
-from fastloader.reuse.snapshot import Scope, Uncomparable
+from fastloader.reuse.snapshot import Scope, Spot, Uncomparable
 from fastloader.reuse.walk import take_snapshot
 
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
@@ -144,7 +144,7 @@ def test_objects_that_a_reading_frees_are_not_touched():
             return None, []
 
     parts += [Meddling(), *(collections.deque([[place]]) for place in range(999))]
-    scope = Scope(1.0, follows_classes=False, refuses_libraries=False)
+    scope = Scope(1.0, follows_code=False, is_lenient=True)
     snapshot = take_snapshot({"x": parts}, scope)
     snapshot.release()
     Meddling.is_armed = True
@@ -183,10 +183,12 @@ def test_a_difference_is_named_where_the_two_record_different_things():
     """As when the parent imports a library whose settings the first could only note as absent."""
 
     def absent(spot):
-        spot.probe(lambda _: False, title="the settings")
+        spot.add(_core.Aspect.VALUE, lambda _: False, title="the settings")
 
     def present(spot):
         spot.track(lambda _: ["option", 1], layout="attributes", title="the settings")
 
-    first, second = (take_snapshot({}, SCOPE, more) for more in (absent, present))
+    first, second = take_snapshot({}, SCOPE), take_snapshot({}, SCOPE)
+    absent(Spot(first, 0))
+    present(Spot(second, 0))
     assert second.first_difference(first) == first.first_difference(second) == "the settings"
