@@ -29,7 +29,9 @@ if CAN_FORK := "fork" in multiprocessing.get_all_start_methods():
     # Tests that name no start method hand closures to torch's loader. 3.14 has another default.
     multiprocessing.set_start_method("fork", force=True)
     # Workers from a fork server then start in a moment, and take the same path as spawned ones.
-    multiprocessing.set_forkserver_preload(["torch", "h5py", "fastloader.pool.spawned"])
+    multiprocessing.set_forkserver_preload(
+        ["torch", "h5py", "pytest", "psutil", "fastloader.pool.spawned"]
+    )
 elif "WINEPREFIX" in os.environ:  # With the usual loop, zarr's writing now and then hangs there.
     asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
 

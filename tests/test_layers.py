@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[1]
 
 # A layer may import only from those before it.
 PYTHON_LAYERS = [
-    {"_core", "compat", "generator_states", "indices", "moved_modules"},
+    {"_core"},
+    {"compat", "generator_states", "indices", "moved_modules"},
     {"system"},
     {"pass_hooks", "pass_seed", "reachable", "resources", "wrappers"},
     {"handles", "packed_list", "readers", "stats", "storage", "transport"},
@@ -87,7 +88,10 @@ def test_only_the_platform_files_know_the_system_or_the_compiler():
     in_cpp = re.compile(
         r"_WIN32|_MSC_VER|__linux__|__APPLE__|__builtin_[a-z]|__attribute__|<\w+/?\w*\.h>"
     )
-    allowed = re.compile(r"<(\w+intrin|arm_acle|structmember|b2nd|blosc2|nanobind/\w+|tsl/\w+)\.h>")
+    allowed = re.compile(
+        r"<(\w+intrin|arm_acle|structmember|frameobject|internal/pycore_frame|"
+        r"b2nd|blosc2|nanobind/\w+|tsl/\w+)\.h>"
+    )
     sources = [path for path, layer in cpp_files() if layer != "os"]
     for path in sources:
         assert not in_cpp.search(allowed.sub("", path.read_text())), path

@@ -110,12 +110,12 @@ class ForkedHost(WatchedHost):
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def objection(self, tell: Tell) -> str | None:
+    def objection(self, tell: Tell, has_failed: bool) -> str | None:
         if self._may_read_on and not self._watch.has_sought and (moved := self._inherited.moved()):
             tell(descriptors.ReadOn(moved))
         if self._minds_memory and not self._watch.doubt and self._memory.was_replaced():
             self._watch.give_up(stale_memory.REASON)
-        return super().objection(tell) or self._problem
+        return super().objection(tell, has_failed) or self._problem
 
     def leave(self, close_pass: Callable[[], str | None]) -> str | None:
         for number, handler in self._handlers.items():  # The snapshot has them, if it was paused.

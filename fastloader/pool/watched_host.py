@@ -27,11 +27,13 @@ class WatchedHost(Host):
         if findings := self._watch.take_findings(looks_closely):
             tell(findings)
 
-    def objection(self, tell: Tell) -> str | None:
+    def objection(self, tell: Tell, has_failed: bool) -> str | None:
         # It serves the descriptors of tensors that torch's own reducers sent, which have arrived.
         multiprocessing.resource_sharer.stop()
         self.report(tell)
-        return self._watch.objection()
+        is_promised = self._watch.snapshot.scope.is_lenient
+        failure = "the last pass failed" if has_failed and not is_promised else None
+        return self._watch.objection() or failure
 
     def leave(self, close_pass: Callable[[], str | None]) -> str | None:
         problem = self._watch.undo(close_pass)

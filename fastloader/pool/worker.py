@@ -67,7 +67,7 @@ class Host:
     def report(self, tell: Tell, looks_closely: bool = False) -> None:
         """Tell what has been seen of the pass. A batch must not arrive before that."""
 
-    def objection(self, tell: Tell) -> str | None:
+    def objection(self, tell: Tell, has_failed: bool) -> str | None:
         """Why the worker must exit, with all that the pass has left in it, if so."""
 
     def leave(self, close_pass: Callable[[], str | None]) -> str | None:
@@ -122,7 +122,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             if ended:
                 pace.end()
                 ended.stop()
-                reason = host.objection(tell) or ended.failure or host.leave(ended.close)
+                reason = host.objection(tell, ended.has_failed) or host.leave(ended.close)
             if reason:
                 tell(Exiting(pace.task_cpu_s))
                 host.wind_up(ended.close if ended else int)
@@ -172,7 +172,7 @@ class _WorkerPass:
         self._port = port
         self._worker = worker
         self._host, self._is_thread = host, host.is_thread
-        self.failure: str | None = None
+        self.has_failed = False
         self._users_code = Listening(not host.is_thread)
         self._cleanup = ExitStack()
         self._packer = Packer(port)
@@ -327,7 +327,7 @@ class _WorkerPass:
             self._tell(watch.fingerprints)
 
     def _describe_error(self) -> bytes:
-        self.failure = None if self._is_thread else "the last pass failed"
+        self.has_failed = True
         lane = "thread" if self._is_thread else "process"
         failure = Failure(f"in DataLoader worker {lane} {self._worker}")
         # A class that the consumer cannot look up arrives as its nearest base that it can.

@@ -11,7 +11,7 @@ from typing import Any
 
 from fastloader._core import Aspect, Tape
 from fastloader.reuse import names, origin
-from fastloader.reuse.libraries import TRUSTED, ignored_in, library_of
+from fastloader.reuse.libraries import ignored_in, library_of
 from fastloader.reuse.names import WHOLE, Namespace
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import BOOKKEEPING, MISSING, Identity, Snapshot, Spot, Weight, pairs
@@ -127,7 +127,8 @@ def visit_class(spot: Spot, kind: type) -> None:
     else:
         add(flags=flags)
     if kind.__bases__ != (object,) or type(kind) is not type or owner is CodeOwner.USER:
-        spot.track(lambda it: [type(it), *it.__bases__], title=f"a base of {title}")
+        flags = Tape.TRUSTED * (owner is CodeOwner.TRUSTED)
+        spot.track(lambda it: [type(it), *it.__bases__], title=f"a base of {title}", flags=flags)
 
 
 def _write_function(function: FunctionType, saved: list[Any]) -> None:
@@ -151,9 +152,14 @@ def visit_function(spot: Spot, function: FunctionType) -> None:
         spot.snapshot.unread.append(function)
 
 
+def is_method(function: Any) -> bool:
+    """Of a compiled function. A plain one's `__self__` is its module, or its binder's record."""
+    owner, home = getattr(function, "__self__", None), getattr(function, "__module__", None)
+    return owner is not None and not isinstance(owner, ModuleType) and not isinstance(home, str)
+
+
 def visit_compiled_function(spot: Spot, function: Any) -> None:
-    owner = getattr(function, "__self__", None)
-    if owner is not None and not isinstance(owner, ModuleType):
+    if is_method(function):
         spot.track(lambda it: [it.__name__, it.__self__])
         return
     spot.pin()
@@ -176,9 +182,9 @@ def home_of(function: Any) -> str:
     if isinstance(home := getattr(function, "__module__", None), str):
         return home
     outermost = function.__qualname__.partition(".")[0]
-    for package in ("builtins", *(name for name, known in TRUSTED.items() if known.hidden_draws)):
+    for package in ("builtins", "torch", "numpy", "cv2"):
         root = origin.members_of(sys.modules.get(package))
-        for members in [root, *map(origin.members_of, root.values())]:
+        for members in [root, *map(origin.members_of, list(root.values()))]:
             found = members.get(outermost)
             if found is function or (isinstance(found, type) and "." in function.__qualname__):
                 return package

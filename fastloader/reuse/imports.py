@@ -59,8 +59,7 @@ def likely_libraries() -> list[str]:
 
 
 def _what_it_uses(function: Any) -> str | None:
-    owner = function.__self__
-    is_method = owner is not None and not origin.members_of(owner)
+    owner, is_method = function.__self__, code.is_method(function)
     kind = owner if isinstance(owner, type) else type(owner)
     if is_method:  # Of the class that has it in C, which may be a base of the user's.
         kind = next((it for it in kind.__mro__ if function.__name__ in vars(it)), type)

@@ -25,6 +25,7 @@ class Baseline:
         self._open_numbers = set(system.open_files())
         self._threads = set(threading.enumerate())
         self._exit_hooks = cpython.exit_hook_count()
+        self._is_first_pass = True
         self.settings = settings.inherited_by_fork()
 
     @contextlib.contextmanager
@@ -53,10 +54,11 @@ class Baseline:
     def file_left_open(self) -> str | None:
         """Ask once the objects are put back, since that closes what they had opened."""
         gc.collect()  # Cheap: everything older than the pass is frozen.
-        for number, is_named in system.open_files(self._open_numbers).items():
-            has_event_loop = any(
-                it.name.startswith(_idle_threads()) for it in threading.enumerate()
-            )
-            if is_named or not has_event_loop:
+        left = system.open_files(self._open_numbers)
+        for number, is_named in left.items():
+            # Libraries open their event loops and connections once. More each pass would be a leak.
+            if is_named or not self._is_first_pass:
                 return f"a worker left {system.name_of(number)} open"
+        self._open_numbers |= left.keys()
+        self._is_first_pass = False
         return None

@@ -64,8 +64,8 @@ def _only(harmless: str, **rest: Mapping[str, str]) -> Library:
 _PURE_STANDARD = """
     array ast asyncio binascii bisect blake2 builtins bz2 cmath collections contextvars datetime
     elementtree errno functools hashlib heapq io itertools json lzma marshal math md5 mmap opcode
-    operator pickle pyexpat queue random sha1 sha2 sha256 sha3 sha512 sre stat statistics string
-    struct typing unicodedata uuid warnings weakref zlib zoneinfo zstd
+    operator pickle pyexpat queue random sha1 sha2 sha256 sha3 sha512 sqlite3 sre stat statistics
+    string struct typing unicodedata uuid warnings weakref zlib zoneinfo zstd
 """
 _FILE_CALLS = r"""
     [lf]?stat(vfs|_result)? listdir scandir DirEntry open close p?(read|write)v? lseek fsync access
@@ -120,7 +120,7 @@ STANDARD: dict[str, Library] = {
     "re": Library(ignored={"re": "_cache _cache2"}),
 }
 # Their state cannot be seen from outside.
-_UNKNOWN_STANDARD = frozenset({"ctypes", "sqlite3", "tkinter", "curses", "dbm", "gdbm", "readline"})
+_UNKNOWN_STANDARD = frozenset({"ctypes", "tkinter", "curses", "dbm", "gdbm", "readline"})
 
 TRUSTED: dict[str, Library] = {
     **dict.fromkeys(("albucore", "albumentations", "numcodecs", "pycocotools"), Library()),
@@ -130,7 +130,8 @@ TRUSTED: dict[str, Library] = {
     "typing_extensions": Library(ignored={"typing_extensions": "f_globals"}),
     "torch": Library(
         # Each pass sets the threads anew, and settings.py compares autocast.
-        harmless="set_num_threads set_autocast_(enabled|dtype) _set_(conj|neg|tensor_metadata) set_eval_frame",
+        harmless="set_num_threads set_autocast_(enabled|dtype) "
+        "_set_(conj|neg|tensor_metadata) set_eval_frame",
         settings={"torch._C": _TORCH_SETTINGS},
         ignored={
             "torch.utils.data._utils.worker": "_worker_info",

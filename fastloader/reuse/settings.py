@@ -57,6 +57,8 @@ def of_libraries() -> Settings:
         context = decimal.getcontext()
         limits = context.prec, context.rounding, context.Emin, context.Emax, context.clamp
         found["the decimal context"] = limits, dict(context.traps)
+    if sqlite := sys.modules.get("_sqlite3"):
+        found["SQLite's converters"] = dict(sqlite.adapters), dict(sqlite.converters)
     if h5 := sys.modules.get("h5py.h5"):
         config = h5.get_config()
         found["h5py's configuration"] = config.track_order, config.complex_names, config.bool_names

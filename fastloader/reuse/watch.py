@@ -6,6 +6,7 @@ was recorded before it changed. The parent is told the names, and compares them 
 
 import contextlib
 import dataclasses
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -193,6 +194,8 @@ class Watch:
         if event == "open":
             if "/proc/" in (path := str(arguments[0]))[:8] and not first_calls.is_paused():
                 self.give_up(f"a worker read {path}, which tells of the process")
+        elif event == "sqlite3.connect" and re.search("cache=shared|vfs=memdb", str(arguments[0])):
+            self._cannot_see("a database that connections share in memory cannot be seen")
         elif event == "pickle.find_class" and not first_calls.is_paused():
             with self._recording():
                 place = names.namespace_of(arguments[0]), arguments[1].partition(".")[0]

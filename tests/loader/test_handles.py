@@ -1,6 +1,5 @@
 """Open files in an unchanged dataset, and LazyHandle."""
 
-import os
 import pickle
 import sqlite3
 import threading
@@ -10,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from loader_kit import Calls
+from loader_kit import Calls, own_pid
 from torch.utils.data import Dataset
 
 import fastloader
@@ -193,7 +192,7 @@ class Noting:
     """A handle that records who opened and closed it."""
 
     def __init__(self, log):
-        self.log, self.owner = log, (os.getpid(), threading.get_ident())
+        self.log, self.owner = log, (own_pid(0), threading.get_ident())
         self._note("open")
 
     def close(self):
@@ -212,7 +211,7 @@ def test_each_worker_opens_its_own_lazy_handle_and_closes_it(tmp_path, options):
     handle = LazyHandle(Noting, tmp_path / "log")
     assert not (tmp_path / "log").exists()
     parents = handle.get()
-    dataset = Calls(lambda index: handle.owner == (os.getpid(), threading.get_ident()))
+    dataset = Calls(lambda index: handle.owner == (own_pid(0), threading.get_ident()))
     with fastloader.DataLoader(dataset, num_workers=2, **options) as loader:
         assert epoch(loader).all() and epoch(loader).all()
         assert loader.stats().worker_starts == 1, loader.stats().refreshes

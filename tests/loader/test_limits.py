@@ -13,7 +13,7 @@ import threading
 import psutil
 import pytest
 import torch
-from loader_kit import Calls, StockLoader, eventually, run_script
+from loader_kit import Calls, StockLoader, eventually, own_pid, run_script
 
 import fastloader
 from fastloader import PackedList, resources, system
@@ -141,7 +141,7 @@ def footprint(pids=()):
 
 
 def pid_and_block(index):
-    return os.getpid(), torch.zeros(10_000)
+    return own_pid(index), torch.zeros(10_000)
 
 
 @pytest.mark.slow

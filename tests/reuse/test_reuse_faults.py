@@ -13,125 +13,12 @@ import psutil
 import pytest
 import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, run_script
-from reuse_kit import CHANGED, KEPT, SPARES, UNSEEN, nothing, three_epochs
+from reuse_kit import CHANGED, KEPT, SPARES, nothing, three_epochs
 
 import fastloader
 from fastloader.reuse import origin, stale_memory
 
 methods = pytest.mark.parametrize("method", ["fork", "forkserver"])
-
-EPOCHS_SCRIPT = """
-    import multiprocessing, sys, fastloader
-    sys.path.insert(0, {folder!r})
-    import project
-
-    if __name__ == "__main__":
-        multiprocessing.set_forkserver_preload(["torch", "fastloader.pool.spawned"])
-        options = dict(num_workers={workers}, multiprocessing_context={method!r})
-        with fastloader.DataLoader(project.Samples(), None, **options) as loader:
-            epochs = []
-            for epoch in range(3):
-                with open("value", "w") as file:
-                    file.write(str(epoch))
-                epochs.append(list(loader))
-            print((epochs, loader.stats().worker_starts))
-"""
-
-
-def run_project(tmp_path, source, method="forkserver", workers=2, folder="."):
-    """Returns three epochs of `project.Samples`, before each of which the file `value` changes."""
-    (folder := tmp_path / folder).mkdir(exist_ok=True, parents=True)
-    samples = (
-        "class Samples(Base):\n  __len__ = lambda _: 2\n  __getitem__ = lambda _, i: sample()\n"
-    )
-    (folder / "project.py").write_text(f"Base = object\n{source}\n{samples}")
-    script = EPOCHS_SCRIPT.format(folder=str(folder), workers=workers, method=method)
-    return eval(run_script(tmp_path, script))
-
-
-GENERATORS = """
-import random, numpy as np, torch
-unseeded = [np.random.default_rng(), random.Random(), np.random.RandomState()]
-by_clock = torch.Generator()
-by_clock.seed()
-seeded = [np.random.default_rng(1), random.Random(1), np.random.RandomState(1)]
-def sample():
-    fresh = [each.random() for each in unseeded] + [torch.rand((), generator=by_clock).item()]
-    return fresh, [each.random() for each in seeded]
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("method", "workers", "starts"), [("spawn", 2, 1), ("forkserver", 2, 1), ("forkserver", 1, 2)]
-)
-def test_a_modules_generator_restarts_only_if_it_was_seeded(tmp_path, method, workers, starts):
-    epochs, started = run_project(tmp_path, GENERATORS, method, workers)
-    fresh = [number for epoch in epochs for numbers, _ in epoch for number in numbers]
-    assert len(set(fresh)) == len(fresh) == 24
-    assert len({str([repeated for _, repeated in epoch]) for epoch in epochs}) == 1
-    assert started == starts
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "source",
-    [
-        "import random\nSALT = random.random()\nsample = lambda: SALT",
-        "import numpy as np\nX = np.random.default_rng().random(3)\nsample = lambda: float(X[0])",
-    ],
-)
-def test_a_value_that_each_import_draws_is_drawn_again(tmp_path, source):
-    epochs, _ = run_project(tmp_path, source)
-    assert len({value for epoch in epochs for value in epoch}) == 6
-
-
-CACHED = """
-import functools
-@functools.lru_cache
-def sample():
-    with open("value") as file:
-        return int(file.read())
-"""
-FILLED_WHEN_UNPICKLED = """
-TABLE = {}
-class Base:
-    def __getstate__(self):
-        return "anything"
-    def __setstate__(self, state):
-        with open("value") as file:
-            TABLE.setdefault("value", int(file.read()))
-sample = lambda: TABLE["value"]
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("source", "method", "folder"),
-    [
-        (CACHED, "forkserver", "lib/site-packages"),
-        (CACHED, "fork", "lib/site-packages"),
-        (FILLED_WHEN_UNPICKLED, "forkserver", "."),
-    ],
-    ids=["installed", "installed, fork", "__setstate__"],
-)
-def test_what_a_project_remembers_is_forgotten(tmp_path, source, method, folder):
-    assert run_project(tmp_path, source, method, folder=folder) == ([[0, 0], [1, 1], [2, 2]], 1)
-
-
-@pytest.mark.slow
-def test_a_project_may_have_a_module_with_a_librarys_name(tmp_path):
-    (tmp_path / "datasets.py").write_text(CACHED)
-    source = "import datasets\nsample = lambda: datasets.sample()"
-    assert run_project(tmp_path, source) == ([[0, 0], [1, 1], [2, 2]], 1)
-
-
-@pytest.mark.slow
-def test_what_else_a_module_of_the_users_imports_does_not_matter(tmp_path):
-    (tmp_path / "utils.py").write_text("import sqlite3\nSCALE = 3\ndef read(): return SCALE")
-    source = "import utils\nsample = lambda: utils.read()"
-    assert run_project(tmp_path, source, "fork") == ([[3, 3]] * 3, 1)
-
 
 load = functools.lru_cache(16)(np.load)
 
@@ -185,7 +72,7 @@ def test_a_class_that_only_a_pickle_names_is_watched(monkeypatch, change):
         SCALES[:] = [1]
         return (lambda index: pickle.loads(stored).value()), lambda: change(monkeypatch)
 
-    assert "Record, which is watched" in three_epochs(case, UNSEEN)
+    assert "changed" in three_epochs(case, CHANGED)
 
 
 def test_a_class_that_a_later_epoch_is_the_first_to_unpickle_is_current(tmp_path, monkeypatch):
@@ -199,7 +86,7 @@ def test_a_class_that_a_later_epoch_is_the_first_to_unpickle_is_current(tmp_path
 
         return (lambda index: getattr(pickle.loads(path.read_bytes()), "scale", 0)), change
 
-    assert "Record.scale changed" in three_epochs(case, CHANGED)
+    assert "Record changed" in three_epochs(case, CHANGED)
 
 
 def count_in_unpickled_class(stored, index):
@@ -210,7 +97,7 @@ def count_in_unpickled_class(stored, index):
 @methods
 def test_what_a_worker_leaves_in_an_unpickled_class_is_gone(method):
     sample = functools.partial(count_in_unpickled_class, pickle.dumps(Record()))
-    three_epochs(lambda: (sample, nothing), CHANGED, multiprocessing_context=method)
+    three_epochs(lambda: (sample, nothing), KEPT, multiprocessing_context=method)
 
 
 MAPS = {
@@ -285,9 +172,9 @@ def test_a_dataset_that_sets_a_timer_gets_the_parents_current_handler(tmp_path):
         loader = fastloader.DataLoader(Timed(), None, num_workers=2, multiprocessing_context="fork")
         for epoch in (0, 0, 1):
             print(*loader)
-        print(loader.stats().worker_starts)
+        print(*(start.way for start in loader.stats().pass_starts))
     """
-    assert run_script(tmp_path, source).split() == [*"000011", "2"]
+    assert run_script(tmp_path, source).split() == [*"000011", "new", "spares", "new"]
 
 
 def limits(index):

@@ -14,7 +14,16 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from loader_kit import OWN_CONSOLE, SPAWN, Calls, eventually, is_running, run_script, start_script
+from loader_kit import (
+    OWN_CONSOLE,
+    SPAWN,
+    Calls,
+    eventually,
+    is_running,
+    own_pid,
+    run_script,
+    start_script,
+)
 from torch.utils.data import get_worker_info
 
 import fastloader
@@ -167,7 +176,7 @@ def test_an_open_hdf5_file_travels_by_its_name_and_takes_the_shortcut(loader, tm
 def test_a_worker_that_leaves_a_file_open_is_gone_when_the_pass_ends(loader, tmp_path):
     load(loader, int)
     (path := tmp_path / "left.txt").write_text("x")
-    loader.dataset.function = lambda _: os.open(path, os.O_RDONLY) and os.getpid()
+    loader.dataset.function = lambda _: os.open(path, os.O_RDONLY) and own_pid(0)
     pids = set(loader)
     path.unlink()
     assert eventually(lambda: not any(map(is_running, pids)))
@@ -176,7 +185,7 @@ def test_a_worker_that_leaves_a_file_open_is_gone_when_the_pass_ends(loader, tmp
 
 
 def test_workers_use_is_known(loader):
-    pid = load(loader, lambda _: os.getpid())[0]
+    pid = load(loader, own_pid)[0]
     times = psutil.Process(pid).cpu_times()
     if sys.platform == "linux":  # Wine does not tell of another process.
         assert system.cpu_s(pid) == pytest.approx(times.user + times.system, abs=0.1)
@@ -187,6 +196,7 @@ def test_workers_use_is_known(loader):
 
 ENDS = """
     import ctypes, multiprocessing, os, signal, sys, threading, time, fastloader
+    from fastloader.compat.first_calls import Listening
 
     def press_ctrl_c():
         if sys.platform == "win32":
@@ -207,7 +217,11 @@ ENDS = """
                 is_windows = sys.platform == "win32"
                 sleep = ctypes.PyDLL("kernel32").Sleep if is_windows else ctypes.PyDLL(None).sleep
                 sleep(600_000)
-            return os.getpid()
+            with Listening(False):  # A worker that is seen to ask is not kept.
+                return pid()
+
+    def pid():
+        return os.getpid()
 
     if __name__ == "__main__":
         if sys.platform == "win32":
