@@ -6,6 +6,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 _DEEPEST = 200
+_IMPORT_HOOKS = ("importlib", "fastloader.reuse", "fastloader.compat.first_calls")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -22,9 +23,10 @@ def callers(limit: int) -> Iterator[tuple[str, FrameType]]:
         frame, limit = frame.f_back, limit - 1
 
 
-def running_code() -> list[tuple[CodeType, dict[str, Any]]]:
-    """The code and globals of each caller, nearest first."""
-    return [(frame.f_code, frame.f_globals) for _, frame in callers(_DEEPEST)]
+def importing_code(limit: int) -> list[tuple[CodeType, dict[str, Any]]]:
+    """In an import hook: the code and globals of the one who imports, and of its callers."""
+    found = [frame for module, frame in callers(_DEEPEST) if not module.startswith(_IMPORT_HOOKS)]
+    return [(frame.f_code, frame.f_globals) for frame in found[:limit]]
 
 
 def place_of(frame: FrameType) -> tuple[str, str]:

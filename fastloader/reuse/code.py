@@ -33,12 +33,13 @@ def add_name(snapshot: Snapshot, namespace: Namespace, key: str) -> int:
         # Of a module, only the members in use are recorded, unless it is used as a value.
         is_followed = key != bare or not issubclass(type(namespace.get(key)), ModuleType)
         is_import = namespace is sys.modules
+        is_trusted = not is_import and origin.of_module(title) is CodeOwner.TRUSTED
         entry = spot.add(
             Aspect.NAME,
             (namespace, bare),
             partial(_write_name, namespace, bare),
             title=f"the module {bare}" if is_import else f"{title}.{bare}",
-            flags=Tape.PARENT_ONLY * is_import,
+            flags=Tape.PARENT_ONLY * is_import | Tape.TRUSTED * is_trusted,
             followed=None if is_followed else (),
         )
     snapshot.names[id(namespace), key] = entry
@@ -66,12 +67,12 @@ def _put_back(
 
 
 def _is_patch(member: object) -> bool:
-    """Whether a member of a known library's class or module is a function of somebody else's."""
+    """Whether a member of a library's class or module is a function of the user's."""
     member = member.__func__ if type(member) in (staticmethod, classmethod) else member  # type: ignore[attr-defined]
     return (
         type(member) is FunctionType
         and names.is_a_modules(member.__globals__)
-        and origin.of_module(origin.module_of_function(member)) is not CodeOwner.TRUSTED
+        and origin.of_module(origin.module_of_function(member)) is CodeOwner.USER
     )
 
 
@@ -81,8 +82,9 @@ def _add_globals(spot: Spot, read: Callable[[Any], Namespace], namespace: Namesp
         _put_back(members, saved, members.__setitem__, members.pop)
 
     title = names.title_of(namespace)
-    is_trusted = origin.of_module(title) is CodeOwner.TRUSTED
-    followed = [*filter(_is_patch, list(namespace.values()))] if is_trusted else None
+    # Following all of a library's module would lead to everything that is imported.
+    is_librarys = origin.of_module(title) is not CodeOwner.USER and names.is_a_modules(namespace)
+    followed = [*filter(_is_patch, list(namespace.values()))] if is_librarys else None
     return spot.add(Aspect.NAMESPACE, read, write, "attributes", title=title, followed=followed)
 
 
@@ -90,8 +92,8 @@ def visit_module(spot: Spot, module: ModuleType) -> None:
     spot.probe(Identity)
     if spot.scope.follows_code:
         members = origin.members_of(module)
-        if origin.of_module(names.title_of(members)) is CodeOwner.TRUSTED:
-            spot.snapshot.held_modules.append(members)  # Any other is followed whole.
+        if origin.of_module(names.title_of(members)) is not CodeOwner.USER:
+            spot.snapshot.held_modules.append(members)  # One of the user's is followed whole.
         _add_globals(spot, origin.members_of, members)
 
 

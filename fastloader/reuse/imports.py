@@ -36,7 +36,7 @@ _FILE_CALLS = frozenset(
 _CHANCE_CALLS = frozenset({"urandom", "getrandom", "now", "utcnow", "today", "initial_seed"})
 # What these set lasts, as it would in a new worker. Exit hooks and threads are counted apart.
 _LASTING = ("sys", "signal", "resource", "gc", "thread", "faulthandler", "atexit", "locale", "imp")
-_MACHINERY = ("importlib", "runpy", "pkgutil", "fastloader", "gettext")
+_MACHINERY = ("importlib", "runpy", "pkgutil", "fastloader", "gettext", "linecache", "tokenize")
 
 
 def stamp_of(path: str) -> Stamp:
@@ -67,7 +67,7 @@ def _what_it_uses(function: Any) -> str | None:
     library, package = library_of(home), origin.package_of(home).removeprefix("_")
     if library is None or origin.of_module(home) is not CodeOwner.TRUSTED:
         return f"called into {home}"
-    if name in _FILE_CALLS or (package == "nt" and name.startswith("_path_is")):
+    if (name in _FILE_CALLS and not is_method) or (package == "nt" and name.startswith("_path_is")):
         return _FILES
     is_draw = name in library.hidden_draws.split() or (package, name) == ("torch", "seed")
     if package == "time" or name in _CHANCE_CALLS or is_draw:
@@ -85,7 +85,8 @@ class UsersImports:
         self._trusts_files, self._give_up = trusts_files, give_up
         self._importing: list[str | None] = []  # None for a library, which is not watched.
         self._unseeded = list(RESEEDED)
-        self._marks: tuple[int, list[bytes]] | None = None
+        self._states_before: list[bytes] | None = None  # None while nothing is watched.
+        self._reads = 0
         self._calls_left = _MOST_CALLS
         sys.addaudithook(self._hear)
 
@@ -122,7 +123,8 @@ class UsersImports:
 
     def _hear(self, event: str, arguments: Any) -> None:
         """The module's own code starts here. Finding and reading it does not count."""
-        if event == "exec" and self._importing and self._importing[-1] and not self._marks:
+        is_waiting = self._importing and self._importing[-1] and self._states_before is None
+        if event == "exec" and is_waiting:
             path = getattr(arguments[0], "co_filename", "")
             self.sources[path] = stamp_of(path)
             self._resume()
@@ -132,20 +134,25 @@ class UsersImports:
 
     def _resume(self) -> None:
         if self._calls_left > 0:
-            states = self._states()
-            self._marks = system.read_count(), states
+            self._states_before = self._states()
+            self._count_reads(is_excused=True)
             sys.setprofile(self._on_call)
 
     def _suspend(self) -> bool:
-        marks, self._marks = self._marks, None
-        if marks is None:
+        states, self._states_before = self._states_before, None
+        if states is None:
             return False
         sys.setprofile(None)
-        if system.read_count() > marks[0] + system.READS_PER_COUNT:  # Also those made in C.
-            self._note(_FILES)
-        if self._states() != marks[1]:
+        self._count_reads(is_excused=False)
+        if self._states() != states:
             self._note(_CHANCE)
         return True
+
+    def _count_reads(self, is_excused: bool) -> None:
+        """The system's count also has those that libraries make in C."""
+        before, self._reads = self._reads, system.read_count()
+        if self._reads > before + system.READS_PER_COUNT and not is_excused:
+            self._note(_FILES)
 
     def _seed(self, seeder: Callable[..., Any], generator: Any, *args: Any, **named: Any) -> Any:
         if was_running := self._suspend():
@@ -167,6 +174,8 @@ class UsersImports:
                 self._note(
                     None if use == _FILES and "resolve" in frames.names_above(frame) else use
                 )
+        elif frames.place_of(frame) == ("linecache", "updatecache"):  # For a traceback's lines.
+            self._count_reads(is_excused=event != "call")
         elif event == "call" and frames.place_of(frame) == ("random", "seed"):
             self._note(_CHANCE if frames.argument_of(frame, "a") is None else None)
         self._calls_left -= event == "call"

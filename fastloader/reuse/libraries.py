@@ -64,8 +64,8 @@ def _only(harmless: str, **rest: Mapping[str, str]) -> Library:
 _PURE_STANDARD = """
     array ast asyncio binascii bisect blake2 builtins bz2 cmath collections contextvars datetime
     elementtree errno functools hashlib heapq io itertools json lzma marshal math md5 mmap opcode
-    operator pickle pyexpat queue random sha1 sha2 sha256 sha3 sha512 sqlite3 sre stat statistics
-    string struct typing unicodedata uuid warnings weakref zlib zoneinfo zstd
+    operator pickle pyexpat queue random select sha1 sha2 sha256 sha3 sha512 sqlite3 sre ssl stat
+    statistics string struct typing unicodedata uuid warnings weakref zlib zoneinfo zstd
 """
 _FILE_CALLS = r"""
     [lf]?stat(vfs|_result)? listdir scandir DirEntry open close p?(read|write)v? lseek fsync access
@@ -100,9 +100,9 @@ STANDARD: dict[str, Library] = {
     "codecs": Library(traces="(un)?register", ignored={"encodings": "_cache"}),
     "csv": Library(settings={"_csv": "field_size_limit=field_size_limit"}),
     "decimal": Library(),
-    "gc": _only("collect isenabled get_referents is_tracked"),
+    "gc": _only("collect isenabled enable disable get_referents is_tracked"),
     "locale": _only("getencoding localeconv nl_langinfo strcoll strxfrm Error"),
-    "socket": _only("gethostname", settings={"_socket": "setdefaulttimeout"}),
+    "socket": Library(settings={"_socket": "setdefaulttimeout"}),
     "sys": _only(
         "exc_info exception exit intern audit is_finalizing get.* _getframe.*",
         settings={"sys": "setrecursionlimit set_int_max_str_digits"},
@@ -133,6 +133,7 @@ TRUSTED: dict[str, Library] = {
         harmless="set_num_threads set_autocast_(enabled|dtype) "
         "_set_(conj|neg|tensor_metadata) set_eval_frame",
         settings={"torch._C": _TORCH_SETTINGS},
+        adapters=_constants("OperatorBase OpOverloadPacket"),
         ignored={
             "torch.utils.data._utils.worker": "_worker_info",
             "torch.multiprocessing.reductions": "*",
@@ -148,7 +149,8 @@ TRUSTED: dict[str, Library] = {
         harmless="setIdentity setRNGSeed",  # Only a hidden draw could show the seed.
         hidden_draws="randu randn randShuffle kmeans grabCut theRNG",
         settings={
-            "cv2": "setNumThreads setUseOptimized=useOptimized",
+            "cv2": "setNumThreads setUseOptimized=useOptimized "
+            "setUseExactNumpyDtypes=useExactNumpyDtypes",
             "cv2.ipp": "setUseIPP=useIPP",
         },
     ),

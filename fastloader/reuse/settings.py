@@ -1,5 +1,6 @@
 """Process-wide settings that a new worker takes from its parent."""
 
+import gc
 import locale
 import logging
 import os
@@ -57,6 +58,8 @@ def of_libraries() -> Settings:
         context = decimal.getcontext()
         limits = context.prec, context.rounding, context.Emin, context.Emax, context.clamp
         found["the decimal context"] = limits, dict(context.traps)
+    if csv := sys.modules.get("_csv"):
+        found["the dialects of CSV"] = [*map(csv.get_dialect, csv.list_dialects())]
     if sqlite := sys.modules.get("_sqlite3"):
         found["SQLite's converters"] = dict(sqlite.adapters), dict(sqlite.converters)
     if h5 := sys.modules.get("h5py.h5"):
@@ -87,6 +90,7 @@ def inherited_by_fork() -> Settings:
         "torch's float32 precision": torch_internals.float32_precisions(),
         "the flushing of denormal numbers": sys.float_info.min / 2 == 0,
         "NumPy's error state": (np.geterr(), np.geterrcall(), np.getbufsize()),
+        "the collector": gc.isenabled(),
         "the locale": locale.setlocale(locale.LC_ALL),
         "the time zone": (time.tzname, time.timezone),
         "the logging set-up": (

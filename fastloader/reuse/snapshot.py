@@ -144,11 +144,11 @@ class Snapshot:
     def reach(self, entry: int, is_strict: bool = True) -> None:
         """Note the concerns that the entry leads to. Known libraries' own uses are not strict."""
         reached = [(node, strict, strict) for node, strict in self.tape.reach(entry, is_strict)]
-        if not is_strict and self.tape.aspect_of(entry) is Aspect.NAME:
-            # A library's tables list all kinds of functions, so only one that it names counts.
+        if self.tape.aspect_of(entry) is Aspect.NAME:
+            # A known library's tables list all kinds of things, so only one that is named counts.
             (named,) = self.tape.items(entry, False)
             if type(named) is list and named and named[0] in self.concerns:
-                reached.append((named[0], False, True))
+                reached.append((named[0], is_strict, True))
         for node, counts_opaque, counts_trace in reached:
             weight, predicate = self.concerns.get(node, (Weight.UNSEEN, TOO_LARGE))
             counts = {Weight.OPAQUE: counts_opaque, Weight.TRACE: counts_trace}.get(weight, True)

@@ -60,7 +60,7 @@ _CONSTANTS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(NotImplemented), type(...)),
     *(type(vars(namedtuple("Pair", "first"))["first"]), type(os.environ), random.SystemRandom),
-    types.CodeType,
+    *(types.CodeType, threading.Thread),  # No thread lives on in a fork.
 )
 # Their instances live in shared memory.
 _SHARED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize")
@@ -196,6 +196,8 @@ def _treatment_by_base(kind: type, is_trusted: bool) -> _Treatment:
             adapter = library.adapters.get(base.__name__)
             if adapter and _belongs_to(base, package):
                 return _CONSTANT if adapter is adapters.visit_constant else _Treatment(adapter)
+    if issubclass(kind, BaseException):  # As libraries keep for an import that failed.
+        return _Treatment(_parts("args"), is_instance=True)
     if is_trusted and issubclass(kind, np.random.BitGenerator):
         return _Treatment(generators.visit)
     base = next(
@@ -312,6 +314,7 @@ _BASES: dict[type, _Treatment] = {
     np.ndarray: _Treatment(buffers.visit_array),
     torch.Tensor: _Treatment(buffers.visit_tensor),
     property: _Treatment(_parts("fget", "fset", "fdel")),
+    **dict.fromkeys((staticmethod, classmethod), _Treatment(_parts("__func__"))),
     functools.partial: _Treatment(_parts("func", "args", "keywords")),
     **dict.fromkeys(generators.TYPES, _Treatment(generators.visit)),
     **{base: _scalar(base) for base in (int, float, str, bytes)},
@@ -326,7 +329,7 @@ _EXACT: dict[type, _Treatment] = {
         for base in (
             *(dict, defaultdict, OrderedDict, list, tuple, set, frozenset, deque, bytearray),
             *(array.array, np.ndarray, property, weakref.ref, threading.local),
-            *generators.TYPES,
+            *(staticmethod, classmethod, *generators.TYPES),
         )
     },
     **dict.fromkeys(
@@ -339,8 +342,6 @@ _EXACT: dict[type, _Treatment] = {
     mmap.mmap: _Treatment(buffers.visit_mmap),
     torch.Size: _BASES[tuple],
     slice: _Treatment(_parts("start", "stop", "step")),
-    staticmethod: _Treatment(_parts("__func__")),
-    classmethod: _Treatment(_parts("__func__")),
     contextvars.ContextVar: _Treatment(lambda spot, _: spot.track(lambda it: [it.get(MISSING)])),
     itertools.count: _scalar(itertools.count),
     types.MappingProxyType: _Treatment(lambda spot, _: spot.track(gc.get_referents)),

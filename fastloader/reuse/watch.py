@@ -31,6 +31,7 @@ Name = tuple[str, str]  # The title of a namespace, and a key.
 
 _BUDGET_S = 0.5  # For one comparison of what the functions name. A spare costs more than that.
 _LOCK_WAIT_S = 2.0
+_NEAR_FRAMES = 3  # The one that imports, and those for which a lazy module does.
 _NOT_WATCHED = "a debugger or compiler hides what runs, which therefore cannot be seen"
 _SEEKS = frozenset({"seek", "lseek"})
 # In a new interpreter these give other numbers.
@@ -125,8 +126,7 @@ class Watch:
 
     def _on_first_call(self, code: CodeType, namespace: Namespace) -> None:
         title = names.title_of(namespace)
-        owner = origin.of_module(title)
-        if owner is CodeOwner.TRUSTED and WHOLE in ignored_in(title):
+        if _is_ignored(title):
             return
         self.has_sought |= not _SEEKS.isdisjoint(code.co_names)
         key = hash((code.co_filename, code.co_firstlineno, code.co_names))
@@ -136,16 +136,18 @@ class Watch:
             if unseen := names.reflection(code, namespace):
                 self._cannot_see(unseen)
             if self.snapshot.scope.is_spawned:
-                self._doubt_the_interpreter(code, title, owner)
-            if owner is not CodeOwner.TRUSTED and names.is_a_modules(namespace):
+                self._doubt_the_interpreter(code, title)
+            if origin.of_module(title) is not CodeOwner.TRUSTED and names.is_a_modules(namespace):
                 self._others_functions.append((code, namespace))
             self._meet(code, namespace)
             self._findings.functions.append(key)
 
-    def _doubt_the_interpreter(self, code: CodeType, title: str, owner: CodeOwner) -> None:
+    def _doubt_the_interpreter(self, code: CodeType, title: str) -> None:
         if origin.package_of(title) in self._unwatched_packages:
             self.give_up(f"a worker ran {title}, whose import was not watched")
-        elif owner is CodeOwner.USER and (salted := _SALTED & names.globals_of(code)):
+        elif origin.of_module(title) is CodeOwner.USER and (
+            salted := _SALTED & names.globals_of(code)
+        ):
             self.give_up(
                 f"{title}.{code.co_name} calls {min(salted)}(), which tells of the process"
             )
@@ -276,11 +278,7 @@ class Watch:
         finally:
             self._thread.is_importing = False
         self.libraries.append(name)
-        running = [
-            (code, namespace)
-            for code, namespace in frames.running_code()
-            if WHOLE not in ignored_in(names.title_of(namespace))
-        ]
+        running = frames.importing_code(_NEAR_FRAMES)
         if owner is CodeOwner.LIBRARY and not _is_asked_for_by_a_known_library(running):
             self._unwatched_packages.update(
                 package
@@ -291,8 +289,9 @@ class Watch:
                 self.give_up(f"a worker imported {name}")
         if self._is_on and not self.users_imports and not getattr(self._thread, "is_busy", False):
             with self._recording():  # They can now get at more than when they were first met.
-                for code, namespace in [*running[:_NEAR_FRAMES], *self._others_functions]:
-                    self._meet(code, namespace)
+                for code, namespace in [*running, *self._others_functions]:
+                    if not _is_ignored(names.title_of(namespace)):
+                        self._meet(code, namespace)
         return module
 
     # The verdict
@@ -333,7 +332,8 @@ class Watch:
         return next((f"a worker changed {self.snapshot.entry_label(at)}" for at in changes), None)
 
 
-_NEAR_FRAMES = 3  # The one that imports, and those for which a lazy module does.
+def _is_ignored(title: str) -> bool:
+    return WHOLE in ignored_in(title) and origin.of_module(title) is CodeOwner.TRUSTED
 
 
 def _is_asked_for_by_a_known_library(running: list[tuple[CodeType, Namespace]]) -> bool:

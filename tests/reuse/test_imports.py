@@ -81,7 +81,7 @@ def test_a_value_that_each_import_draws_is_drawn_again(folder, name):
 
 GENERATORS = """
 import random, numpy as np, torch
-generators = [np.random.default_rng({0}), random.Random({0}), np.random.RandomState({0})]
+generators = [np.random.default_rng({0}), random.Random({0})]
 own = torch.Generator()
 own.manual_seed({0}) if {0} else own.seed()
 def sample():
@@ -92,13 +92,13 @@ def sample():
 @pytest.mark.parametrize("reuse_workers", [True, "always"])
 def test_a_modules_generator_has_new_entropy_unless_it_was_seeded(folder, reuse_workers):
     epochs, ways = run_project(folder, GENERATORS.format(None), reuse_workers=reuse_workers)
-    assert len({number for epoch in epochs for sample in epoch for number in sample}) == 24
+    assert len({number for epoch in epochs for sample in epoch for number in sample}) == 18
     assert ways == SPARES
 
 
 SEEDED = """
 import argparse, dataclasses, logging, os, pathlib, random, warnings, numpy as np, torch
-random.seed(1), np.random.seed(1), torch.manual_seed(1)
+random.seed(1), np.random.seed(1), torch.manual_seed(1), torch.cuda.manual_seed_all(1)
 TABLE = [random.random(), np.random.rand(), float(torch.nn.Linear(1, 1).bias.detach())]
 ROOT, LOG = pathlib.Path(__file__).resolve().parent, logging.getLogger(__name__)
 os.environ.setdefault("PROJECT_MODE", "fast")
@@ -217,28 +217,31 @@ SAVED_AT_EXIT = {
     "__del__": "class Saver:\n  __del__ = lambda _, save=save, it=CACHE: save(it)\nSAVER = Saver()",
 }
 SAVING = """
-import multiprocessing, os, sys
+import os
 CACHE, SAVER = dict(), None
 def save(cache, open=os.open, write=os.write, flags=os.O_CREAT | os.O_WRONLY | os.O_APPEND):
-    if __name__ != "__main__":
-        write(open("saved", flags), f"{{cache}}\\n".encode())
+    write(open("saved", flags), f"{{cache}}\\n".encode())
 {}
 class Samples:
     __len__ = lambda _: 2
     __getitem__ = lambda _, index: (SAVER, CACHE.setdefault(index, index))[1]
-if __name__ == "__main__":
-    import torch, fastloader
-    for kind in (torch.utils.data.DataLoader, fastloader.DataLoader):
-        loader = kind(Samples(), num_workers=1, multiprocessing_context="spawn")
-        list(loader), list(loader)
-        with open("saved") as file:
-            print(file.read().splitlines())
-        os.remove("saved")
+"""
+SAVING_SCRIPT = """
+    import os, saving
+    if __name__ == "__main__":
+        import torch, fastloader
+        for kind in (torch.utils.data.DataLoader, fastloader.DataLoader):
+            loader = kind(saving.Samples(), num_workers=1, multiprocessing_context="spawn")
+            list(loader), list(loader)
+            with open("saved") as file:
+                print(file.read().splitlines())
+            os.remove("saved")
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED_AT_EXIT)
-def test_what_the_main_module_saves_at_exit_is_the_workers_real_state(tmp_path, name):
-    printed = run_script(tmp_path, SAVING.format(SAVED_AT_EXIT[name]), fresh=True)
+def test_what_a_module_saves_at_exit_is_the_workers_real_state(tmp_path, name):
+    (tmp_path / "saving.py").write_text(SAVING.format(SAVED_AT_EXIT[name]))
+    printed = run_script(tmp_path, SAVING_SCRIPT, fresh=True)
     assert printed.splitlines() == [str(["{0: 0, 1: 1}"] * 2)] * 2

@@ -4,14 +4,17 @@ import contextlib
 import importlib
 import os
 import pickle
-import sys
+import re
+import zipfile
 
 import numpy as np
 import pytest
 import torch
-from loader_kit import describe, seed_all
+from loader_kit import Calls, StockLoader, describe, same_as_torch, seed_all
 from ordinary import Setting, data, text
 from PIL import Image
+from real_datasets import DATASETS
+from requirements import require
 from reuse_kit import (
     CHANGED,
     KEPT,
@@ -21,9 +24,11 @@ from reuse_kit import (
     changed_in_worker,
     nothing,
     three_epochs,
+    ways_of,
 )
 
-from fastloader.reuse import libraries
+import fastloader
+from fastloader.reuse import libraries, settings
 
 pytestmark = pytest.mark.imports()  # Each case asks for its own libraries.
 
@@ -337,7 +342,7 @@ def tokenizer_model(setting, tokenizers, _):
     return *bare_tokenizer(setting, tokenizers), lambda s: setattr(s.model, "unk_token", "w5")
 
 
-@objects("webdataset")
+@objects("webdataset", SPARES)  # Its shuffle names the pid.
 def shard_pipeline(setting, wds):
     shards = data.tar_shards(setting, 32)
     return (
@@ -404,6 +409,23 @@ def dask_chunk_size(setting, da):
     return lambda i: da.zeros(9999).npartitions, lambda: config.set({"array.chunk-size": "1KiB"})
 
 
+@objects("tqdm")
+def progress_bar(setting, tqdm):
+    return lambda: [1], lambda s: sum(tqdm.tqdm(s, disable=True)), lambda s: s.append(1)
+
+
+@option("numpy")
+def numpy_printing(setting, np):
+    return lambda i: str(np.array([1 / 3])), lambda: np.printoptions(precision=2)
+
+
+@option("torch")
+def torch_backend_flag(setting, torch):
+    return lambda i: torch.backends.cudnn.benchmark, lambda: assigned(
+        torch.backends.cudnn, "benchmark", True
+    )
+
+
 @objects("toolz")
 def curried(setting, toolz):
     return (
@@ -449,7 +471,8 @@ def test_a_change_in_the_parent_is_seen(name, setting):
         return describe(read(state))
 
     assert read_twice(change) != read_twice(id), "the change must show in a sample"
-    assert "changed" in changed_in_parent(make, read, change)
+    ways = "spares new" if "webdataset" in names else CHANGED
+    assert "changed" in changed_in_parent(make, read, change, ways)
 
 
 @pytest.mark.parametrize("name", OBJECTS)
@@ -464,7 +487,9 @@ def test_an_option_is_seen(name, setting):
     usual = describe(sample(0))
     with changed():
         assert describe(sample(0)) != usual, "the option must show in a sample"
-    assert "changed" in three_epochs(lambda: (sample, changed), CHANGED)
+    # A fork changes fsspec's classes, so the first comparison with the fork helper finds a change.
+    ways = "new new" if name == "fsspec_config" else CHANGED
+    assert "changed" in three_epochs(lambda: (sample, changed), ways)
 
 
 def test_opencvs_own_generator_cannot_be_compared():
@@ -511,11 +536,171 @@ def test_lmdb_is_written_between_epochs(tmp_path, held, ways):
     three_epochs(case, ways)
 
 
+def test_a_listing_that_fsspec_remembers_is_forgotten(tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+
+    def case():
+        def write(count):
+            with zipfile.ZipFile(tmp_path / "shards.zip", "w") as archive:
+                for number in range(count):
+                    archive.writestr(f"{number}.tar", "")
+
+        write(1)
+        return lambda i: len(Bucket(str(tmp_path / "shards.zip")).ls("")), lambda: write(2)
+
+    class Bucket(fsspec.AbstractFileSystem):
+        """Like a cloud's, it is made once for each address, and remembers its listings."""
+
+        def ls(self, path):
+            if path not in self.dircache:
+                with zipfile.ZipFile(self.storage_args[0]) as archive:
+                    self.dircache[path] = archive.namelist()
+            return self.dircache[path]
+
+    three_epochs(case, SPARES)
+
+
+LEVEL = 1
+
+
+def test_a_global_that_only_a_query_names_is_seen(monkeypatch):
+    table = pytest.importorskip("pandas").DataFrame({"x": range(9)})
+
+    def case():
+        monkeypatch.undo()
+        return lambda i: len(table.query("x <= @LEVEL")), lambda: monkeypatch.setitem(
+            globals(), "LEVEL", 5
+        )
+
+    assert "f_globals" in three_epochs(case, UNSEEN)
+
+
+def test_a_global_that_only_an_accessor_names_is_seen(monkeypatch):
+    xr = pytest.importorskip("xarray")
+
+    @xr.register_dataarray_accessor("levelled")
+    class Levelled:
+        def __init__(self, array):
+            self.value = LEVEL
+
+    def case():
+        monkeypatch.undo()
+        return lambda i: xr.DataArray(0).levelled.value, lambda: monkeypatch.setitem(
+            globals(), "LEVEL", 5
+        )
+
+    assert "LEVEL changed" in three_epochs(case, CHANGED)
+
+
+@pytest.mark.parametrize("lane", ["native", "process"])
+@pytest.mark.parametrize("is_torchvisions", [False, True])
+def test_a_replaced_pil_loader_is_seen(setting, monkeypatch, lane, is_torchvisions):
+    torchvision = pytest.importorskip("torchvision")
+    steps = torchvision.transforms
+    recipe = steps.Compose([steps.Resize((8, 8)), steps.ToTensor()])
+
+    def program(make_loader):
+        monkeypatch.undo()
+        dataset = torchvision.datasets.ImageFolder(data.image_folder(setting, 24), recipe)
+        loader = make_loader(dataset, 8, num_workers=2)
+        epochs = [list(loader), list(loader)]
+        assert make_loader is StockLoader or loader.stats().lane == lane
+        red = Image.new("RGB", (9, 9), "red")
+        if is_torchvisions:  # It gives a tensor, which ToTensor refuses.
+            monkeypatch.setattr(
+                torchvision.datasets.folder, "pil_loader", torchvision.io.read_image
+            )
+            with pytest.raises(TypeError, match="pic should be"):
+                list(loader)
+        monkeypatch.setattr(torchvision.datasets.folder, "pil_loader", lambda path: red)
+        return [*epochs, list(loader)]
+
+    same_as_torch(program, worker_mode="auto" if lane == "native" else lane).close()
+
+
+NUMBA = """
+import numba, numpy as np
+seed, draw = numba.njit(lambda: np.random.seed(1)), numba.njit(lambda: np.random.rand())
+seed()
+def sample(index): return draw()
+"""
+
+
+def test_numbas_generator_starts_over_under_spawn(tmp_path, monkeypatch):
+    pytest.importorskip("numba")
+    (tmp_path / "jitted.py").write_text(NUMBA)
+    monkeypatch.syspath_prepend(tmp_path)
+    dataset = Calls(importlib.import_module("jitted").sample, 2)
+    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    with fastloader.DataLoader(dataset, None, **options) as loader:
+        assert list(loader) == list(loader) and ways_of(loader) == ["new", "spares"]
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_no_pass_after_the_second_forks_on_the_training_thread(name, tmp_path):
+    names, make = DATASETS[name]
+    require(*names)
+
+    def program(make_loader):
+        (folder := tmp_path / make_loader.__name__).mkdir()
+        dataset, options = make(folder)
+        loader = make_loader(dataset, 2, shuffle=True, num_workers=2, **options)
+        return [[*map(tensors_in, loader)] for _ in range(4)]
+
+    with same_as_torch(program) as loader:
+        assert "new" not in ways_of(loader)[2:], loader.stats().pass_starts
+
+
+def tensors_in(batch):
+    """Without the notes that MONAI and PyG keep beside them, which name files and objects."""
+    if isinstance(batch, torch.Tensor):
+        return batch.as_subclass(torch.Tensor)
+    parts = dict(batch.items()).values() if hasattr(batch, "items") else batch
+    return [tensors_in(part) for part in parts if not isinstance(part, str)]
+
+
+# Setters that need no row: what they set cannot show in a batch, or is compared in another way.
+NO_ROW = {
+    "torch._C": r"""
+        .*(cu(da|dnn|blas)|miopen|rocm|xla|ipu|gpu|blas_pref|linalg_pref|sm_carve|mobile|sdp_use).*
+        .*(worker|trac(e|ing)|warn_|error_msg|throw_on|thread_name|format_with|graph_exec_group).*
+        .*(dispatch|dtensor|lift|metaclass|metadata|cached_tensors|grad_layout|capture|skip_next).*
+        _register_.* _set_(conj|neg|default_tensor_type|fp32_precision_setter)
+        set_(autocast_.*|flush_denormal|num_threads|num_interop_threads)
+    """,
+    "numpy._core._multiarray_umath": ".*(hugepage|mem_policy|typeDict|datetimeparse_function)",
+    "PIL._imaging": "set_(alignment|block_size|blocks_max|use_block_allocator)",
+    "cv2": "_?register.* set(Identity|Mouse|Trackbar|Window|RNGSeed).*",
+    "pyarrow.lib": "enable_signal_.* register_extension_type set_(memory_pool|timezone_db_path)",
+    **dict.fromkeys(("h5py.h5", "tokenizers.tokenizers"), ""),
+    "lmdb": "enable_drop_gil",
+    "pandas._libs.lib": "set_module",
+    "_csv": "register_dialect",
+    **dict.fromkeys(("pycocotools._mask", "numcodecs.zstd", "_pickle", "_json"), ""),
+}
+
+
+@pytest.mark.parametrize("module_name", NO_ROW)
+def test_each_setter_that_a_library_has_in_c_has_a_row(module_name):
+    module, library = pytest.importorskip(module_name), libraries.library_of(module_name)
+    rows = {setter for _, setter, _ in library.accessors()}
+    setters = {name for name in dir(module) if libraries.SETTER.fullmatch(name)} - rows
+    excused = re.compile("|".join(NO_ROW[module_name].split())).fullmatch
+    assert sorted(name for name in setters if not excused(name)) == []
+
+
+def test_each_row_has_a_getter_that_works():
+    for name, library in libraries.TRUSTED.items():
+        for module, _, getter in library.accessors() if pytest.importorskip(name) else ():
+            assert f"{module}.{getter}()" in settings.of_libraries()
+
+
 def test_every_trusted_library_is_tested():
     tested = {
         name.partition(".")[0]
         for case in (*OBJECTS.values(), *OPTIONS.values())
         for name in case[0]
     }
+    tested |= {name for names, _ in DATASETS.values() for name in names} & set(libraries.TRUSTED)
     tested |= {"lmdb", "torch", "numpy", "h5py", "PIL", "fastloader", "typing_extensions"}
-    assert set(libraries.TRUSTED) - sys.stdlib_module_names - {"thread"} == tested
+    assert set(libraries.TRUSTED) == tested

@@ -29,7 +29,11 @@ def base_of(dataset: Any) -> Any:
 def loads_with_pillow(dataset: Any) -> bool:
     loader = getattr(dataset, "loader", None)
     is_default = loader is folder.default_loader and torchvision.get_image_backend() == "PIL"
-    is_stock = not patched_method(folder, "default_loader", "pil_loader")
+    # Another of torchvision's own functions may have been put in the place of either.
+    names = "default_loader", "pil_loader"
+    is_stock = not patched_method(folder, *names) and all(
+        getattr(folder, name).__code__.co_name == name for name in names
+    )
     return (is_default or loader is folder.pil_loader) and is_stock
 
 
