@@ -1,5 +1,6 @@
 """The datasets of the loader's own benchmarks. Spawned workers import this, so it stays light."""
 
+import os
 import time
 
 import h5py
@@ -82,3 +83,8 @@ class Costly:
         if self.latency_s:
             time.sleep(self.latency_s)
         return index + sum(step & 1 for step in range(self.loops))
+
+
+def seed_by_pid(worker):
+    """No worker that runs this can be kept."""
+    np.random.seed(os.getpid())

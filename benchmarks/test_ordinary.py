@@ -55,8 +55,7 @@ def setting_of(contender, watcher, size, workers):
 
 def note_workers(clock, loader):
     if hasattr(loader, "stats"):
-        stats = loader.stats()
-        clock.note("kept" if stats.worker_starts == 1 else "; ".join(stats.refreshes))
+        clock.note(", ".join(sorted({start.way for start in loader.stats().pass_starts[1:]})))
 
 
 class FirstBatches(Watcher):

@@ -124,7 +124,9 @@ _UNKNOWN_STANDARD = frozenset({"ctypes", "tkinter", "curses", "dbm", "gdbm", "re
 
 TRUSTED: dict[str, Library] = {
     **dict.fromkeys(("albucore", "albumentations", "numcodecs", "pycocotools"), Library()),
-    **dict.fromkeys(("scipy", "soundfile", "timm", "toolz", "torchaudio"), Library()),
+    **dict.fromkeys(
+        ("cloudpickle", "scipy", "soundfile", "timm", "toolz", "torchaudio"), Library()
+    ),
     **dict.fromkeys(("torchvision", "transformers", "webdataset", "xarray"), Library()),
     "fastloader": Library(ignored={"fastloader": "*"}),
     "typing_extensions": Library(ignored={"typing_extensions": "f_globals"}),
@@ -181,7 +183,13 @@ TRUSTED: dict[str, Library] = {
         }
     ),
     "zarr": Library(threads="zarr_ asyncio_", ignored={"zarr.core.sync": "*"}),
-    "dask": Library(threads="dask.", ignored={"dask.threaded": "default_pool pools main_thread"}),
+    "dask": Library(
+        threads="dask.",
+        ignored={
+            "dask.threaded": "default_pool pools main_thread",
+            "dask._task_spec": "_anom_count",
+        },
+    ),
 }
 
 
