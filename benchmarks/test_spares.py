@@ -21,10 +21,8 @@ from test_ordinary import (  # noqa: F401 - two are fixtures
 
 import fastloader
 
-PHOTOGRAPHS, ARROW = (
-    "A class over a DataFrame of paths",
-    "Hugging Face Arrow dataset, padding collator",
-)
+PHOTOGRAPHS = "A class over a DataFrame of paths"
+ARROW = "Hugging Face Arrow dataset, padding collator"
 EPOCH_S = 10
 
 

@@ -26,10 +26,17 @@ bool tell(PyObject* code, PyObject* globals) {
 
 #if PY_VERSION_HEX < 0x030C0000
 
+[[maybe_unused]] constexpr int kDeepestCall = 1000;
 Py_ssize_t mark_index = -1;
 
 // The mark is the address of the globals, since one code object may be run with several.
 PyObject* evaluate(PyThreadState* thread, InterpreterFrame* frame, int is_throwing) {
+#if PY_VERSION_HEX >= 0x030B0000
+  // Only under a hook does each call take C stack, which a deep recursion would overflow.
+  if (thread->recursion_limit - thread->recursion_remaining > kDeepestCall) {
+    _PyInterpreterState_SetEvalFrameFunc(thread->interp, _PyEval_EvalFrameDefault);
+  }
+#endif
   auto* code = reinterpret_cast<PyObject*>(frame->f_code);
   void* mark = nullptr;
   _PyCode_GetExtra(code, mark_index, &mark);

@@ -39,6 +39,10 @@ def names_above(frame: FrameType) -> list[str]:
     return [each.f_code.co_name for each in (frame, frame.f_back) if each]
 
 
+def code_of(frame: FrameType) -> CodeType:
+    return frame.f_code
+
+
 def argument_of(frame: FrameType, name: str) -> Any:
     return frame.f_locals.get(name)
 

@@ -64,6 +64,7 @@ class Pool(ABC):
         self.inbox: list[_core.Message] = []
         self.size = 0  # Workers 0 to size - 1 exist.
         self.closed = False
+        self.was_interrupted = False  # While beginning a pass, so that it may be in any state.
         self.guess: Opening | None = None
         self.pass_start = PassStart("new", FIRST_USE)  # How the latest pass came by its workers.
         self.has_unused_workers = False
@@ -157,7 +158,11 @@ class Pool(ABC):
                 return True
             self.end()
             self.prepare_next_pass()
-        self.begin(job, opening.plan, opening.plan.num_workers)
+        try:
+            self.begin(job, opening.plan, opening.plan.num_workers)
+        except KeyboardInterrupt:
+            self.was_interrupted = True
+            raise
         for task in opening.tasks:
             self.send(*task)
         return False

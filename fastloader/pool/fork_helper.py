@@ -58,7 +58,7 @@ class ForkHelper:
         self._table = memoryview(mmap.mmap(-1, 16 * _MOST_WORKERS)).cast("q")
         self._rows = 0
         self._status: int | None = None
-        self.first_workers = self._add_rows(len(workers))
+        self._add_rows(len(workers))
         self._channel: Any
         self._channel, theirs = connection.Pipe() if resident else (None, None)
         sentinel, self._lifeline = _core.make_pipe()  # Behind `parent_process().is_alive()`.
@@ -74,10 +74,13 @@ class ForkHelper:
             finally:
                 os._exit(_FAILED)
 
-    def _add_rows(self, count: int) -> list["ForkedWorker"]:
+    def _add_rows(self, count: int) -> range:
         places, self._rows = range(self._rows, self._rows + count), self._rows + count
         for place in places:
             self._table[2 * place + 1] = _RUNNING
+        return places
+
+    def workers(self, places: range) -> list["ForkedWorker"]:
         return [ForkedWorker(self, self._table[2 * place : 2 * place + 2]) for place in places]
 
     def can_fork(self, count: int) -> bool:
@@ -90,9 +93,9 @@ class ForkHelper:
             with passing.collecting(numbers := list[int]()):
                 pickles.append((bytes(reduction.ForkingPickler.dumps(process)), len(numbers)))
             handles += numbers
-        first, workers = self._rows, self._add_rows(len(processes))
-        self._send(("fork", (first, pickles)), handles)
-        return workers
+        places = self._add_rows(len(processes))
+        self._send(("fork", (places[0], pickles)), handles)
+        return self.workers(places)
 
     def ask(self, question: Any) -> Any:
         """The resident's answer, or None if there is none to be had."""

@@ -231,7 +231,7 @@ class ForkedPool(ProcessPool):
             helper.retire()
             self._drop_spares()
             if helper.is_done():  # Otherwise it is reaped with its last worker.
-                reap([Child(helper.first_workers[0])], 0, lambda: None)
+                reap([Child(helper.workers(range(1))[0])], 0, lambda: None)
 
     def _stop_workers(self, wait_s: float) -> None:
         if self.closed:
@@ -276,7 +276,7 @@ class ForkedPool(ProcessPool):
             ]
             with system.starting_worker(signal.valid_signals()):
                 helper = ForkHelper(planned, inheritance if stays else None)
-                self._enrol(crew, numbers, workers, helper.first_workers)
+                self._enrol(crew, numbers, workers, helper.workers(range(len(numbers))))
                 self._helper = helper if stays else self._helper
                 self._unborn, self.size = {*self._unborn, *numbers}, size
 

@@ -108,7 +108,7 @@ class PoolKeeper:
             then: Called if workers are kept, and no other pool is waiting for the next pass.
         """
         # The collector runs our finalizer before the __del__ of an iterator in the same garbage.
-        if not (reusable and self._finalizer.alive):
+        if not (reusable and self._finalizer.alive) or pool.was_interrupted:
             self._to_keep.discard(pool)
         try:
             if pool in self._to_keep:
@@ -116,8 +116,13 @@ class PoolKeeper:
                 if pool.size and not pool.closed and not any(p.guess for p in self._idle):
                     then(pool)
                 pool.prepare_next_pass()
-            elif pool.sees_a_copy:  # So that its workers have time for their exit hooks.
+            elif (
+                pool.sees_a_copy and not pool.was_interrupted
+            ):  # So that its workers have time for their exit hooks.
                 pool.end(is_last=True)
+        except BaseException:  # Ctrl-C may have left it between one set of workers and the next.
+            self._to_keep.discard(pool)
+            raise
         finally:
             self._put_away(pool)
 

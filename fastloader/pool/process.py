@@ -146,8 +146,11 @@ class ProcessPool(Pool):
             self._spares = crew = Crew(self._new_dispatcher(), {})
             try:
                 self._start_spares(crew, self._wanted, None if is_watched else self._start_reason)
-            except OSError:  # The next pass starts its own, and raises what stands in the way.
+            except BaseException as error:
                 self._drop_spares()
+                # The next pass starts its own workers, and raises what stands in their way.
+                if not isinstance(error, OSError):
+                    raise
 
     def _drop_spares(self) -> None:
         spares, self._spares = self._spares, None
@@ -162,7 +165,7 @@ class ProcessPool(Pool):
         self._doubted_passes += 1
         self._ready_spares(self._doubted_passes)
         spares, self._spares = self._spares, None
-        if spares and spares.workers:
+        if spares and len(spares.workers) == self._wanted:
             self._take_on(spares)
             self.pass_start, self.has_unused_workers = PassStart("spares", self._start_reason), True
 

@@ -43,6 +43,7 @@ def _place_of(name: Name) -> tuple[names.Namespace, str]:
 
 def _snapshot_names(wanted: Iterable[Name]) -> Snapshot:
     snapshot = take_snapshot({}, _NAMED)
+    snapshot.is_for_user = False
     for name in wanted:
         add_name(snapshot, *_place_of(name))
     walk_on(snapshot)

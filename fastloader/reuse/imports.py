@@ -5,13 +5,15 @@ no file, clock or entropy. A profile function sees the compiled calls that they 
 """
 
 import contextlib
+import dis
+import functools
 import os
 import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -75,6 +77,31 @@ def _what_it_uses(function: Any) -> str | None:
     is_standard = origin.package_of(home) in sys.stdlib_module_names
     tells = is_standard and not is_method and package not in _LASTING and library.leaves_trace(name)
     return _CHANCE if tells else None
+
+
+def _what_it_names(frame: Any) -> str | None:
+    """A profile function hears of no call that is made to Cython, to a class, or from C."""
+    module, function = frames.place_of(frame)
+    if (module, function) == ("random", "seed"):
+        return _CHANCE if frames.argument_of(frame, "a") is None else None
+    if origin.of_module(module) is CodeOwner.USER:
+        return _use_named_by(frames.code_of(frame))
+    return _FILES if module.startswith("pyarrow") else None
+
+
+@functools.cache
+def _use_named_by(body: CodeType) -> str | None:
+    for instruction in dis.get_instructions(body):
+        operation, name = instruction.opname, instruction.argval
+        if operation == "LOAD_CONST" and name == "__main__":  # What follows is not for workers.
+            break
+        if operation in ("LOAD_ATTR", "LOAD_METHOD") and name in ("stat", "listdir"):
+            return _FILES
+        if operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and name in ("now", "today"):
+            return _CHANCE
+        if operation in ("LOAD_ATTR", "LOAD_METHOD") and name in ("time", "time_ns", "utcnow"):
+            return _CHANCE
+    return None
 
 
 class UsersImports:
@@ -176,8 +203,8 @@ class UsersImports:
                 )
         elif frames.place_of(frame) == ("linecache", "updatecache"):  # For a traceback's lines.
             self._count_reads(is_excused=event != "call")
-        elif event == "call" and frames.place_of(frame) == ("random", "seed"):
-            self._note(_CHANCE if frames.argument_of(frame, "a") is None else None)
+        elif event == "call":
+            self._note(_what_it_names(frame))
         self._calls_left -= event == "call"
         if self._calls_left <= 0:
             self._note("did too much to watch")

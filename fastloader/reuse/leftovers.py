@@ -8,14 +8,23 @@ from collections.abc import Iterator
 
 from fastloader import system
 from fastloader.compat import cpython
-from fastloader.reuse import settings
+from fastloader.reuse import origin, settings
 from fastloader.reuse.libraries import TRUSTED
+from fastloader.reuse.origin import CodeOwner
 
 
 def _idle_threads() -> tuple[str, ...]:
     """How the names begin of those that known libraries keep, which may outlast a pass."""
     imported = [library for package, library in TRUSTED.items() if package in sys.modules]
     return tuple(prefix for library in imported for prefix in library.threads.split())
+
+
+def new_finalizer() -> str | None:
+    """Putting objects back drops those that a pass made. torch's forked worker never does."""
+    for kind in {*map(type, gc.get_objects())}:  # Everything older than the pass is frozen.
+        if hasattr(kind, "__del__") and origin.of_class(kind) is not CodeOwner.TRUSTED:
+            return f"a worker holds a {kind.__qualname__}, which has a __del__"
+    return None
 
 
 class Baseline:
@@ -32,14 +41,16 @@ class Baseline:
     def accepting(self) -> Iterator[None]:
         """For a library's import, whose threads, hooks and files a new worker would have too."""
         numbers, threads = system.open_files(self._open_numbers), threading.enumerate()
-        exit_hooks = cpython.exit_hook_count()
+        exit_hooks, before = cpython.exit_hook_count(), settings.of_libraries()
         try:
             yield
         finally:
             self._open_numbers |= system.open_files(self._open_numbers).keys() - numbers
             self._threads |= set(threading.enumerate()).difference(threads)
             self._exit_hooks += cpython.exit_hook_count() - exit_hooks
-            self.settings = settings.of_libraries() | self.settings
+            for name, value in settings.of_libraries().items():
+                if before.get(name) == self.settings.get(name):
+                    self.settings[name] = value
 
     def work_at_exit(self) -> str | None:
         """What would still happen if the worker exited now, as torch's does."""

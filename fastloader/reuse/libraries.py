@@ -63,9 +63,9 @@ def _only(harmless: str, **rest: Mapping[str, str]) -> Library:
 # Every other compiled function of the standard library counts as leaving a trace.
 _PURE_STANDARD = """
     array ast asyncio binascii bisect blake2 builtins bz2 cmath collections contextvars datetime
-    elementtree errno functools hashlib heapq io itertools json lzma marshal math md5 mmap opcode
-    operator pickle pyexpat queue random select sha1 sha2 sha256 sha3 sha512 sqlite3 sre ssl stat
-    statistics string struct typing unicodedata uuid warnings weakref zlib zoneinfo zstd
+    elementtree errno functools grp hashlib heapq io itertools json lzma marshal math md5 mmap
+    opcode operator pickle pwd pyexpat queue random select sha1 sha2 sha256 sha3 sha512 sqlite3 sre
+    ssl stat statistics string struct typing unicodedata uuid warnings zlib zoneinfo zstd
 """
 _FILE_CALLS = r"""
     [lf]?stat(vfs|_result)? listdir scandir DirEntry open close p?(read|write)v? lseek fsync access
@@ -101,7 +101,7 @@ STANDARD: dict[str, Library] = {
     "csv": Library(settings={"_csv": "field_size_limit=field_size_limit"}),
     "decimal": Library(),
     "gc": _only("collect isenabled enable disable get_referents is_tracked"),
-    "locale": _only("getencoding localeconv nl_langinfo strcoll strxfrm Error"),
+    "locale": _only("setlocale getencoding localeconv nl_langinfo strcoll strxfrm Error"),
     "socket": Library(settings={"_socket": "setdefaulttimeout"}),
     "sys": _only(
         "exc_info exception exit intern audit is_finalizing get.* _getframe.*",
@@ -117,6 +117,7 @@ STANDARD: dict[str, Library] = {
     },
     "asyncio": Library(ignored={"asyncio": "*"}),
     "logging": Library(ignored={"logging": "getpid current_process _startTime"}),
+    "weakref": Library(ignored={"weakref": "finalize"}),  # Its exit hook is counted.
     "re": Library(ignored={"re": "_cache _cache2"}),
 }
 # Their state cannot be seen from outside.

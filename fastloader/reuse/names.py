@@ -38,8 +38,10 @@ def _read(code: CodeType) -> _Mentions:
     """In its own body, and in the functions nested in it."""
     global_names: dict[str, None] = {}
     attributes = dict.fromkeys(code.co_names)
-    imports, passed_on = [], set()
-    level, loaded = 0, None
+    imports: list[tuple[str, int]] = []
+    passed_on: set[str] = set()
+    level, loaded, imported = 0, None, None
+    aliases: dict[str, str] = {}  # The variables that imports bind.
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
         if operation == "EXTENDED_ARG":
@@ -47,6 +49,14 @@ def _read(code: CodeType) -> _Mentions:
         if loaded and (operation not in _ATTRIBUTE_USES or argument in ("__dict__", "__setattr__")):
             passed_on.add(loaded)
         loaded = argument if operation in ("LOAD_ATTR", "LOAD_METHOD") else None
+        variables = argument if type(argument) is tuple else (argument,)  # Newer versions fuse two.
+        if imported and operation.startswith("STORE_"):
+            aliases[variables[0]] = imported
+            passed_on |= set() if operation.startswith("STORE_FAST") else {imported}
+        if "LOAD_FAST" in operation:
+            passed_on |= {aliases[it] for it in variables[:-1] if it in aliases}
+            loaded = aliases.get(variables[-1])
+        imported = origin.package_of(argument) if operation.startswith("IMPORT_") else None
         if operation.endswith(("_GLOBAL", "_GLOBALS")) or operation == "LOAD_NAME":
             if argument.isidentifier():  # pytest's rewritten asserts add names that no user wrote.
                 global_names[loaded := argument] = None
@@ -55,7 +65,9 @@ def _read(code: CodeType) -> _Mentions:
         elif operation in ("LOAD_CONST", "LOAD_SMALL_INT") and type(argument) is int:
             level = argument
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
+        if type(constant) is str and constant.isidentifier():  # It may be meant for getattr.
+            attributes[constant] = None
+        elif isinstance(constant, CodeType):
             inner = _read(constant)
             global_names.update(dict.fromkeys(inner.globals))
             attributes.update(dict.fromkeys(inner.attributes))
@@ -94,7 +106,7 @@ def mentioned(
         present = [key for key in code.co_names if key in namespace or key in _BUILTINS]
         mentions = _Mentions(tuple(present), code.co_names)
     else:
-        mentions = _read(code)._replace(passed_on=frozenset())
+        mentions = _read(code)._replace(attributes=code.co_names, passed_on=frozenset())
     ignored = ignored_in(title) | BOOKKEEPING if is_trusted else BOOKKEEPING
     modules: list[Namespace] = []
 
@@ -151,7 +163,7 @@ def reflection(code: CodeType, namespace: Namespace) -> str | None:
     title = title_of(namespace)
     means = set() if origin.package_of(title) in sys.stdlib_module_names else {"f_globals"}
     if origin.of_module(title) is CodeOwner.USER:
-        means |= {"__import__", "__subclasses__", "get_objects", "get_referrers"}
+        means |= {"__import__", "__globals__", "__subclasses__", "get_objects", "get_referrers"}
         means |= {"modules"} if "sys" in code.co_names else set()
     for name in means.intersection(code.co_names) - ignored_in(title):
         return f"{title}.{code.co_name} uses {name}, so what it reads cannot be seen"

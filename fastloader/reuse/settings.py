@@ -16,6 +16,7 @@ import torch
 from fastloader import system
 from fastloader.compat import cpython, torch_internals
 from fastloader.reuse.libraries import STANDARD, TRUSTED
+from fastloader.transport.pack import registered_reducers
 
 Settings = dict[str, Any]
 
@@ -46,8 +47,11 @@ def _signal_actions() -> list[Any]:
 
 
 def of_libraries() -> Settings:
-    """The state in C that has a row in libraries.py, as far as it is imported."""
-    found = {}
+    """What only compiled code reads, as far as it is imported. libraries.py has most rows."""
+    found: Settings = {
+        "the filters of warnings": list(warnings.filters),
+        "the ways to pickle": registered_reducers(),
+    }
     for name, (module, _, getter) in _ACCESSORS.items():
         if read := getattr(sys.modules.get(module), getter, None):
             try:
@@ -97,7 +101,6 @@ def inherited_by_fork() -> Settings:
             (logging.root.level, logging.root.manager.disable),
             [*map(id, logging.root.handlers)],
         ),
-        "the warnings that are errors": [rule for rule in warnings.filters if rule[0] == "error"],
         **of_libraries(),
     }
 

@@ -20,7 +20,7 @@ MISSING = object()
 BOOKKEEPING = frozenset(
     {
         *("__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__"),
-        *("__annotations__", "__annotations_cache__", "__slotnames__", "_abc_impl", "__doc__"),
+        *("__annotations__", "__annotations_cache__", "__slotnames__", "_abc_impl"),
         *("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"),
         *("__dict__", "__weakref__", "__type_params__"),
         *("__annotate__", "__annotate_func__", "__conditional_annotations__"),
@@ -183,6 +183,12 @@ class Snapshot:
         if entry in self.about and renewed < len(self.tape):
             self.about[renewed] = self.about[entry]
 
+    def holders(self, entry: int) -> Iterator[object]:
+        """The entry's object, the one that holds that, and so on."""
+        while node := self.tape.node_of(entry):
+            yield self.tape.at(node)
+            entry, _ = self.tape.source(node)
+
     def object_of(self, entry: int) -> Any:
         return self.tape.at(self.tape.node_of(entry))
 
@@ -337,6 +343,11 @@ def _write_slots(instance: Any, saved: list[Any]) -> None:
             slot.__delete__(instance)
 
 
+def _write_set(members: Any, saved: list[Any]) -> None:
+    if set.issuperset(members, saved):  # Nothing can take back where `pop` has got to.
+        refill(set, set.update)(members, saved)
+
+
 def _write_cell(cell: Any, saved: list[Any]) -> None:
     cell.cell_contents = saved[0]
     if saved[0] is MISSING:
@@ -347,6 +358,6 @@ _NATIVE_WRITES: dict[Aspect, Write] = {
     Aspect.CELL: _write_cell,
     Aspect.INSTANCE: _write_slots,
     Aspect.LIST: refill(list, list.extend),
-    Aspect.SET: refill(set, set.update),
+    Aspect.SET: _write_set,
     Aspect.DICT: refill(dict, lambda mapping, saved: dict.update(mapping, pairs(saved))),
 }

@@ -55,7 +55,7 @@ _CONSTANTS = (
     *(np.bool_, np.number, np.character, np.datetime64, np.timedelta64, np.dtype, range, complex),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone, decimal.Decimal),
-    *(type(threading.Lock()), type(threading.RLock()), re.Pattern, struct.Struct, np.ufunc),
+    *(type(threading.RLock()), re.Pattern, struct.Struct, np.ufunc),
     *(operator.itemgetter, operator.attrgetter, types.GenericAlias, types.UnionType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(NotImplemented), type(...)),
@@ -65,6 +65,15 @@ _CONSTANTS = (
 # Their instances live in shared memory.
 _SHARED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize")
 _STATEFUL = (io.IOBase, np.random.Generator, *generators.TYPES)
+_LOGGING_PARTS: tuple[str, ...] = (
+    "level",
+    "disabled",
+    "propagate",
+    "parent",
+    "filters",
+    "handlers",
+)
+_LOGGING_PARTS += ("formatter", "buffer")
 _CODE = (type, types.ModuleType, types.FunctionType)
 
 
@@ -176,8 +185,8 @@ def _choose_treatment(kind: type) -> _Treatment:
         return _CONSTANT
     if origin.module_of(kind) in _SHARED_MODULES or origin.module_of(kind).startswith("ctypes"):
         return _Treatment(_visit_shared)
-    if issubclass(kind, logging.Logger):
-        return _Treatment(_visit_logger)
+    if issubclass(kind, logging.Logger | logging.Handler):
+        return _Treatment(_visit_logging)
     if hdf5.is_handle_type(kind) or kind is NpzFile:
         return _Treatment(files.visit_handle)
     if hasattr(kind, "_reuse_state"):
@@ -224,8 +233,15 @@ def _visit_shared(spot: Spot, node: Any) -> None:
         _visit_opaque(spot, node)
 
 
-def _visit_logger(spot: Spot, _: logging.Logger) -> None:
-    spot.probe(lambda it: (it.name, it.level, it.disabled, [*map(id, it.handlers)]))
+def _visit_lock(spot: Spot, _: object) -> None:
+    if spot.snapshot.is_for_user:  # A known library gives its own back.
+        spot.probe(lambda it: it.locked())
+
+
+def _visit_logging(spot: Spot, _: object) -> None:
+    """Of a logger or a handler, without its cache, its lock and the insides of its stream."""
+    spot.probe(lambda it: id(vars(it).get("stream")))
+    spot.track(lambda it: [*map(vars(it).get, _LOGGING_PARTS)], flags=Tape.TRUSTED)
 
 
 def _is_standard_stream(node: object) -> bool:
@@ -343,6 +359,7 @@ _EXACT: dict[type, _Treatment] = {
     torch.Size: _BASES[tuple],
     slice: _Treatment(_parts("start", "stop", "step")),
     contextvars.ContextVar: _Treatment(lambda spot, _: spot.track(lambda it: [it.get(MISSING)])),
+    type(threading.Lock()): _Treatment(_visit_lock),
     itertools.count: _scalar(itertools.count),
     types.MappingProxyType: _Treatment(lambda spot, _: spot.track(gc.get_referents)),
     types.MethodType: _Treatment(_parts("__func__", "__self__")),

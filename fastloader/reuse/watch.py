@@ -15,12 +15,12 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from fastloader import _core
-from fastloader._core import Tape
+from fastloader._core import Aspect, Tape
 from fastloader.compat import first_calls, frames
 from fastloader.reuse import names, origin, settings
 from fastloader.reuse.code import add_name
 from fastloader.reuse.imports import UsersImports
-from fastloader.reuse.leftovers import Baseline
+from fastloader.reuse.leftovers import Baseline, new_finalizer
 from fastloader.reuse.libraries import ignored_in
 from fastloader.reuse.names import WHOLE, Namespace
 from fastloader.reuse.origin import CodeOwner
@@ -32,10 +32,11 @@ Name = tuple[str, str]  # The title of a namespace, and a key.
 _BUDGET_S = 0.5  # For one comparison of what the functions name. A spare costs more than that.
 _LOCK_WAIT_S = 2.0
 _NEAR_FRAMES = 3  # The one that imports, and those for which a lazy module does.
-_NOT_WATCHED = "a debugger or compiler hides what runs, which therefore cannot be seen"
+_NOT_WATCHED = "under a debugger, a compiler or a deep recursion, what runs cannot be seen"
 _SEEKS = frozenset({"seek", "lseek"})
 # In a new interpreter these give other numbers.
 _SALTED = frozenset({"hash", "id"})
+_THREADS_OWN = frozenset({"current_thread", "main_thread"})
 
 
 class Findings(NamedTuple):
@@ -135,22 +136,21 @@ class Watch:
         with self._recording():
             if unseen := names.reflection(code, namespace):
                 self._cannot_see(unseen)
-            if self.snapshot.scope.is_spawned:
-                self._doubt_the_interpreter(code, title)
+            self._doubt_the_process(code, title)
             if origin.of_module(title) is not CodeOwner.TRUSTED and names.is_a_modules(namespace):
                 self._others_functions.append((code, namespace))
             self._meet(code, namespace)
             self._findings.functions.append(key)
 
-    def _doubt_the_interpreter(self, code: CodeType, title: str) -> None:
-        if origin.package_of(title) in self._unwatched_packages:
-            self.give_up(f"a worker ran {title}, whose import was not watched")
-        elif origin.of_module(title) is CodeOwner.USER and (
-            salted := _SALTED & names.globals_of(code)
+    def _doubt_the_process(self, code: CodeType, title: str) -> None:
+        if origin.of_module(title) is CodeOwner.USER:
+            salted = _SALTED & names.globals_of(code) if self.snapshot.scope.is_spawned else set()
+            for name in salted | _THREADS_OWN.intersection(code.co_names):
+                self.give_up(f"{title}.{code.co_name} calls {name}(), which tells of the process")
+        elif (
+            self.snapshot.scope.is_spawned and origin.package_of(title) in self._unwatched_packages
         ):
-            self.give_up(
-                f"{title}.{code.co_name} calls {min(salted)}(), which tells of the process"
-            )
+            self.give_up(f"a worker ran {title}, whose import was not watched")
 
     def _meet(self, code: CodeType, namespace: Namespace) -> None:
         is_strict = origin.of_module(names.title_of(namespace)) is not CodeOwner.TRUSTED
@@ -230,10 +230,13 @@ class Watch:
         walk_on(snapshot)
 
     def accept_the_fork(self) -> None:
-        """Libraries' handlers of a fork have changed what the parent recorded."""
-        if not self.doubt:
-            with self._recording():
-                self._accept(0, {})
+        """Handlers of a fork may have changed what was recorded. The user's must run anew."""
+        with self._recording():
+            for entry in () if self.doubt else list(self.snapshot.changes()):
+                if not _is_a_librarys(self.snapshot, entry):
+                    self.give_up(f"a handler of forks changes {self.snapshot.entry_label(entry)}")
+                self.snapshot.renew(entry)
+            walk_on(self.snapshot)
 
     def _import(self, load: Callable[[], Any], name: str) -> Any:
         if getattr(self._thread, "is_importing", False):
@@ -312,7 +315,8 @@ class Watch:
 
     def objection(self) -> str | None:
         """Why the worker must exit, with all that the pass has left in it."""
-        return self.doubt or self.baseline.work_at_exit()
+        is_forked = not self.snapshot.scope.is_spawned
+        return self.doubt or self.baseline.work_at_exit() or (is_forked and new_finalizer()) or None
 
     def undo(self, close_pass: Callable[[], str | None]) -> str | None:
         """Make the worker as new, now that nothing runs at its exit. Returns why that failed."""
@@ -330,6 +334,15 @@ class Watch:
         """The slow rest of `undo`, which compares large buffers."""
         changes = self.snapshot.changes(0, Tape.SLOW) if self.snapshot.has_slow_entries else ()
         return next((f"a worker changed {self.snapshot.entry_label(at)}" for at in changes), None)
+
+
+def _is_a_librarys(snapshot: Snapshot, entry: int) -> bool:
+    """Whether the entry is a part of a library's object or class, and not a generator's state."""
+    for holder in () if snapshot.tape.aspect_of(entry) is Aspect.VALUE else snapshot.holders(entry):
+        kind = holder if isinstance(holder, type) else type(holder)
+        if kind.__module__ != "builtins":
+            return origin.of_class(kind) is not CodeOwner.USER
+    return False
 
 
 def _is_ignored(title: str) -> bool:

@@ -52,6 +52,17 @@ PLACES = {
         "pickle.loads(p@).n",
         "type(pickle.loads(p@)).n += 1",
     ),
+    "a module as a value": Place(
+        "def m@():\n import hostile_program as module\n return module\nn@ = 0",
+        "getattr(m@(), 'n' + '@')",
+        "setattr(m@(), 'n' + '@', getattr(m@(), 'n' + '@') + 1)",
+    ),
+    "a logger's parent": Place(
+        "log@ = logging.getLogger('hostile@.inner'); logging.getLogger('hostile@').setLevel(1)",
+        "log@.getEffectiveLevel()",
+        "logging.getLogger('hostile@').setLevel(log@.getEffectiveLevel() + 1)",
+    ),
+    "a lock": Place("l@ = threading.Lock()", "l@.locked()", "l@.acquire(blocking=False)"),
     "a library's global": Place("", "library.read('@')", "library.change('@')"),
     "a library's function": Place(
         "real@ = np.fix",
@@ -113,7 +124,7 @@ ENDINGS = {
 
 MODULE = """
 import contextvars, csv, functools, itertools, multiprocessing.util, os, pathlib, pickle, sqlite3
-import threading, time
+import logging, threading, time
 import numpy as np, torch
 import {name}_library as library
 

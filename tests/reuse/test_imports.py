@@ -65,6 +65,7 @@ DRAWN = {
     "torch's seed": "import torch\nSALT = torch.Generator().seed()",
     "the clock": "import time\nSALT = time.time_ns()",
     "the date": "import datetime\nSALT = str(datetime.datetime.now())",
+    "the clock, from C": "import time\nSALT = next(iter(time.time_ns, None))",
     "the pid": "import os\nSALT = os.getpid()",
     "a uuid": "import uuid\nSALT = uuid.uuid4().hex",
 }

@@ -130,6 +130,92 @@ def test_a_seed_from_the_process_is_new_in_each_epoch(method, init):
         assert "tells of the process" in loader.stats().pass_starts[-1].why
 
 
+def test_so_is_one_that_a_handler_of_forks_draws():
+    dataset = Calls(lambda index: get_worker_info().dataset.generator.random(), 2)
+    dataset.generator = random.Random(0)
+    multiprocessing.util.register_after_fork(dataset, lambda it: it.generator.seed())
+    with fastloader.DataLoader(dataset, None, num_workers=2) as loader:
+        assert len({number for _ in range(3) for number in loader}) == 6
+        assert ways_of(loader) == ["new", "spares", "spares"]
+
+
+class Scratch:
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def __del__(self):
+        self.path.unlink()
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_what_a_forked_worker_holds_is_never_dropped(tmp_path, kind):
+    held = []
+    dataset = Calls(lambda index: held.append(Scratch(tmp_path / str(index))) or index, 4)
+    list(kind(dataset, num_workers=2))
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def descend(depth):
+    return depth and 1 + descend(depth - 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="there each call takes C stack anyway")
+def test_a_deep_recursion_does_not_overflow_the_stack():
+    def sample(index):
+        sys.setrecursionlimit(200_000)
+        return descend(100_000)
+
+    with fastloader.DataLoader(Calls(sample, 1), None, num_workers=1) as loader:
+        assert list(loader) == list(loader) == [100_000]
+
+
+def test_a_pass_is_redone_if_late_code_would_act_on_old_state():
+    def program(make_loader):
+        order, dataset = [0, 0, 0, 0], Calls(lambda i: (random.random(), i and str(np.ones(1) / 3)))
+        loader = make_loader(dataset, None, sampler=order, num_workers=2)
+        epochs = [list(loader), list(loader)]
+        order += [0] * 8 + [1, 0, 1]
+        with np.printoptions(precision=2):
+            return [*epochs, list(loader)]
+
+    with same_as_torch(program) as loader:
+        assert ways_of(loader) == ["new", "kept", "new"]
+
+
+def test_a_stream_that_cannot_be_redone_says_so(tmp_path):
+    class Late(IterableDataset):
+        def __iter__(self):
+            yield from range(9)
+            yield (tmp_path / "late").exists() and str(np.ones(1) / 3)
+
+    with fastloader.DataLoader(Late(), None, num_workers=1) as loader:
+        list(loader)
+        (tmp_path / "late").touch()
+        with np.printoptions(precision=2):
+            with pytest.warns(UserWarning, match="workers first ran code"):
+                list(loader)
+            assert list(loader)[-1] == "[0.33]"
+
+
+@methods
+@pytest.mark.parametrize("function", ["see_out", "_start_over", "_prepare_worker", "_take_on"])
+def test_ctrl_c_between_two_sets_of_workers_does_not_harm_the_next_pass(method, function):
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == function:
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    options = {"num_workers": 2, "multiprocessing_context": method}
+    with fastloader.DataLoader(Calls(real_pid, 2), **options) as loader:
+        batches = iter(loader)
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            list(batches)
+        del batches
+        assert len(pids_of(loader) | pids_of(loader)) == 4
+
+
 def set_interop_threads(worker):
     torch.set_num_interop_threads(1)
 
