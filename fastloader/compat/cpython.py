@@ -11,6 +11,7 @@ import multiprocessing.context
 import multiprocessing.spawn
 import os
 import signal
+import sys
 import threading
 import traceback
 import weakref
@@ -154,6 +155,17 @@ def names_of(thread: threading.Thread) -> list[str]:
     first = next(iter(getattr(thread, "_args", ())), None)
     makers = getattr(thread, "_target", None), isinstance(first, weakref.ref) and first()
     return [thread.name, *(str(getattr(maker, "__module__", "")) for maker in makers)]
+
+
+@contextlib.contextmanager
+def without_tracebacks() -> Iterator[None]:
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
 
 
 def stack_of(thread: threading.Thread) -> str:

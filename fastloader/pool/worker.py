@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from fastloader import _core, pass_hooks, pass_seed
 from fastloader._core import Kind
-from fastloader.compat import torch_internals
+from fastloader.compat import cpython, torch_internals
 from fastloader.compat.first_calls import Listening
 from fastloader.compat.frames import with_roomy_stack
 from fastloader.handles import lazy
@@ -152,7 +152,8 @@ def _receive(port: _core.Port, host: Host, is_idle: bool) -> _core.Message | Non
 
 def _seed_worker(base_seed: int, worker: int) -> None:
     random.seed(base_seed + worker)
-    torch.manual_seed(base_seed + worker)
+    with cpython.without_tracebacks():  # torch formats one for each device, in a millisecond.
+        torch.manual_seed(base_seed + worker)
     entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 

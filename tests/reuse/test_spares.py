@@ -183,7 +183,7 @@ def test_a_pass_is_redone_if_late_code_would_act_on_old_state():
         assert ways_of(loader) == ["new", "kept", "new"]
 
 
-def test_a_stream_that_cannot_be_redone_says_so(tmp_path):
+def test_a_stream_that_cannot_be_redone_says_so(tmp_path, recwarn):
     class Late(IterableDataset):
         def __iter__(self):
             yield from range(9)
@@ -193,8 +193,8 @@ def test_a_stream_that_cannot_be_redone_says_so(tmp_path):
         list(loader)
         (tmp_path / "late").touch()
         with np.printoptions(precision=2):
-            with pytest.warns(UserWarning, match="workers first ran code"):
-                list(loader)
+            list(loader)
+            assert any("workers first ran code" in str(each.message) for each in recwarn)
             assert list(loader)[-1] == "[0.33]"
 
 
