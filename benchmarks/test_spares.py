@@ -76,4 +76,4 @@ def test_the_cost_of_watching(compare, name):
         run_program(name, setting, clock)
 
     unwatched = "limit: fastloader, persistent workers, which nothing watches or compares"
-    compare(f"{name}, watched: whole epochs", (run, ["fastloader", unwatched]), rounds=15)
+    compare(f"{name}, watched: whole epochs", (run, ["fastloader", unwatched]), rounds=9)

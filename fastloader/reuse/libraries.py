@@ -128,7 +128,11 @@ TRUSTED: dict[str, Library] = {
     **dict.fromkeys(
         ("cloudpickle", "scipy", "soundfile", "timm", "toolz", "torchaudio"), Library()
     ),
-    **dict.fromkeys(("torchvision", "transformers", "webdataset", "xarray"), Library()),
+    **dict.fromkeys(("torchvision", "transformers", "xarray"), Library()),
+    # It only mixes the pid into seeds that also have the clock.
+    "webdataset": Library(
+        ignored={"webdataset.filters": "getpid", "webdataset.shardlists": "getpid"}
+    ),
     "fastloader": Library(ignored={"fastloader": "*"}),
     "typing_extensions": Library(ignored={"typing_extensions": "f_globals"}),
     "torch": Library(

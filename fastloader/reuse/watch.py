@@ -66,6 +66,7 @@ class Watch:
         self._told: dict[Name, bool] = {}
         self._findings = Findings({}, [], None, False, False)
         self._others_functions: list[tuple[CodeType, Namespace]] = []
+        self._unpickled: set[tuple[str, str]] = set()
         self._held: set[int] = set()
         self._failed_imports: set[str] = set()
         self._unwatched_packages: set[str] = set()
@@ -198,7 +199,10 @@ class Watch:
                 self.give_up(f"a worker read {path}, which tells of the process")
         elif event == "sqlite3.connect" and re.search("cache=shared|vfs=memdb", str(arguments[0])):
             self._cannot_see("a database that connections share in memory cannot be seen")
-        elif event == "pickle.find_class" and not first_calls.is_paused():
+        elif event == "pickle.find_class" and arguments not in self._unpickled:
+            if first_calls.is_paused():
+                return
+            self._unpickled.add(arguments)
             with self._recording():
                 place = names.namespace_of(arguments[0]), arguments[1].partition(".")[0]
                 self._name([place if place[0] else (sys.modules, arguments[0])], is_strict=True)

@@ -11,6 +11,8 @@ from reuse_kit import KEPT, SPARES, ways_of
 
 import fastloader
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = "class Samples(Base):\n  __len__ = lambda _: 2\n  __getitem__ = lambda _, i: sample()\n"
 
 
@@ -240,7 +242,6 @@ SAVING_SCRIPT = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED_AT_EXIT)
 def test_what_a_module_saves_at_exit_is_the_workers_real_state(tmp_path, name):
     (tmp_path / "saving.py").write_text(SAVING.format(SAVED_AT_EXIT[name]))

@@ -342,7 +342,7 @@ def tokenizer_model(setting, tokenizers, _):
     return *bare_tokenizer(setting, tokenizers), lambda s: setattr(s.model, "unk_token", "w5")
 
 
-@objects("webdataset", SPARES)  # Its shuffle names the pid.
+@objects("webdataset")
 def shard_pipeline(setting, wds):
     shards = data.tar_shards(setting, 32)
     return (
@@ -476,8 +476,7 @@ def test_a_change_in_the_parent_is_seen(name, setting):
         return describe(read(state))
 
     assert read_twice(change) != read_twice(id), "the change must show in a sample"
-    ways = "spares new" if "webdataset" in names else CHANGED
-    assert "changed" in changed_in_parent(make, read, change, ways)
+    assert "changed" in changed_in_parent(make, read, change)
 
 
 @pytest.mark.parametrize("name", OBJECTS)

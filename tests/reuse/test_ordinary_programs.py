@@ -57,9 +57,8 @@ def test_with_default_arguments(name, folder, recwarn):
     repeats = [each for each in recwarn if "Each worker of this DataLoader" in str(each.message)]
     assert len(repeats) == ("albumentations" in name)  # The next test shows that it is true.
     lane = "native" if name == "ImageFolder, v1 transforms" else "process"
-    way = "spares" if name == "WebDataset shards" else "kept"  # Its shuffle names the pid.
     ways = {start.way for start in stats.pass_starts[1:]}
-    assert (stats.lane, ways) == (lane, {way}), stats.refreshes
+    assert (stats.lane, ways) == (lane, {"kept"}), stats.refreshes
 
 
 def test_albumentations_repeats_its_augmentations_in_torchs_forked_workers():

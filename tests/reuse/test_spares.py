@@ -24,7 +24,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 import fastloader
 from fastloader.pool import base, fork_helper
 
-methods = pytest.mark.parametrize("method", ["fork", "forkserver"])
+methods = pytest.mark.parametrize(
+    "method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)]
+)
 
 
 def write_slowly(path, wait_s=0.05):
