@@ -111,7 +111,10 @@ def visit_class(spot: Spot, kind: type) -> None:
     owner, title, home = origin.of_class(kind), kind.__qualname__, origin.module_of(kind)
     spot.probe(Identity) if owner is CodeOwner.USER else spot.pin()
     ignored = ignored_in(home) if owner is CodeOwner.TRUSTED else frozenset()
-    if not spot.scope.follows_code or not ignored.isdisjoint((WHOLE, title)):
+    # The code of an ignored base keeps its state on the subclass, as tqdm's does.
+    bases = kind.__mro__ if owner is CodeOwner.TRUSTED else ()
+    is_ignored = title in ignored or any(WHOLE in ignored_in(origin.module_of(it)) for it in bases)
+    if is_ignored or not spot.scope.follows_code:
         return
     if issubclass(kind, _C_DATA) and not hasattr(kind, "_restype_"):
         return  # Its instances are judged for themselves.

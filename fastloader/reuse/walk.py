@@ -73,7 +73,7 @@ _LOGGING_PARTS: tuple[str, ...] = (
     "filters",
     "handlers",
 )
-_LOGGING_PARTS += ("formatter", "buffer")
+_LOGGING_PARTS += ("formatter", "buffer", "_fmt", "datefmt")
 _CODE = (type, types.ModuleType, types.FunctionType)
 
 
@@ -185,7 +185,7 @@ def _choose_treatment(kind: type) -> _Treatment:
         return _CONSTANT
     if origin.module_of(kind) in _SHARED_MODULES or origin.module_of(kind).startswith("ctypes"):
         return _Treatment(_visit_shared)
-    if issubclass(kind, logging.Logger | logging.Handler):
+    if issubclass(kind, logging.Logger | logging.Handler | logging.Formatter):
         return _Treatment(_visit_logging)
     if hdf5.is_handle_type(kind) or kind is NpzFile:
         return _Treatment(files.visit_handle)
@@ -239,7 +239,7 @@ def _visit_lock(spot: Spot, _: object) -> None:
 
 
 def _visit_logging(spot: Spot, _: object) -> None:
-    """Of a logger or a handler, without its cache, its lock and the insides of its stream."""
+    """Of a logger, a handler or a formatter, without caches, locks and the insides of streams."""
     spot.probe(lambda it: id(vars(it).get("stream")))
     spot.track(lambda it: [*map(vars(it).get, _LOGGING_PARTS)], flags=Tape.TRUSTED)
 

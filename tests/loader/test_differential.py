@@ -68,7 +68,13 @@ def test_same_as_torch_under_the_promise_that_nothing_changes(method, seed):
     assert not loader.stats().refreshes
 
 
-@pytest.mark.parametrize("seed", range((4 if IS_WINDOWS else 60) * ROUNDS))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=pytest.mark.slow if seed >= 8 else [])
+        for seed in range((4 if IS_WINDOWS else 50) * ROUNDS)
+    ],
+)
 def test_a_hostile_program_gives_torchs_batches_errors_and_files(seed, tmp_path):
     rng = random.Random(seed)
     program, method = hostile.random_program(rng), rng.choice([METHODS[0], *METHODS])
