@@ -41,8 +41,9 @@ PyObject* evaluate(PyThreadState* thread, InterpreterFrame* frame, int is_throwi
   void* mark = nullptr;
   _PyCode_GetExtra(code, mark_index, &mark);
   if (mark != frame->f_globals && !is_throwing && !is_paused()) {
-    if (_PyCode_SetExtra(code, mark_index, frame->f_globals) < 0) return nullptr;
+    // The mark comes last, or another thread could run the code while the listener is still at it.
     if (!tell(code, frame->f_globals)) return nullptr;
+    if (_PyCode_SetExtra(code, mark_index, frame->f_globals) < 0) return nullptr;
   }
   return _PyEval_EvalFrameDefault(thread, frame, is_throwing);
 }

@@ -72,8 +72,10 @@ class SpawnedHost(WatchedHost):
 
     def enter(self, extras: Extras, tell: Tell) -> tuple[Job, Sequence[Any]]:
         numbers, watch = list(self._link.receive(extras.descriptor_count)), self._watch
+        if self._named is None or any(name[0] not in sys.modules for name in extras.named):
+            with watch.accepting(0):
+                self._import_users_modules(extras)
         if self._named is None:
-            self._import_users_modules(extras)
             if not (watch.doubt or self._is_promised):
                 watch.start(reports=False)
             watch.hold(torch_internals.collate_registry, "default_collate_fn_map")
@@ -111,7 +113,7 @@ class SpawnedHost(WatchedHost):
             watch.users_imports = None
         for number, handler in ours.items():
             signal.signal(number, handler)
-        self._sources = users.sources
+        self._sources |= users.sources
         watch.baseline.settings = settings.inherited_by_fork()
 
     def report(self, tell: Tell, looks_closely: bool = False) -> None:

@@ -21,6 +21,7 @@ from fastloader.transport.pack import registered_reducers
 Settings = dict[str, Any]
 
 _INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - system.WORKERS_OWN_SIGNALS))
+_PICKLING = "the ways to pickle"
 _ACCESSORS = {
     f"{module}.{getter}()": (module, setter, getter)
     for library in (*STANDARD.values(), *TRUSTED.values())
@@ -50,7 +51,7 @@ def of_libraries() -> Settings:
     """What only compiled code reads, as far as it is imported. libraries.py has most rows."""
     found: Settings = {
         "the filters of warnings": list(warnings.filters),
-        "the ways to pickle": registered_reducers(),
+        _PICKLING: registered_reducers(),
     }
     for name, (module, _, getter) in _ACCESSORS.items():
         if read := getattr(sys.modules.get(module), getter, None):
@@ -112,6 +113,7 @@ def first_difference(before: Settings, after: Settings) -> str | None:
 def restore(saved: Settings) -> str | None:
     """In a worker: put back what `worker_init_fn`s commonly set. Returns what else has changed."""
     now = inherited_by_fork()
+    saved[_PICKLING] = now[_PICKLING]  # Unpickling a shared value adds its type.
     if not first_difference(saved, now):
         return None
     for name, (module, setter, _) in _ACCESSORS.items():
