@@ -15,13 +15,13 @@ import torch
 
 from fastloader import system
 from fastloader.compat import cpython, torch_internals
+from fastloader.reuse import origin
 from fastloader.reuse.libraries import STANDARD, TRUSTED
 from fastloader.transport.pack import registered_reducers
 
 Settings = dict[str, Any]
 
 _INHERITED_SIGNALS = sorted(map(int, signal.valid_signals() - system.WORKERS_OWN_SIGNALS))
-_PICKLING = "the ways to pickle"
 _ACCESSORS = {
     f"{module}.{getter}()": (module, setter, getter)
     for library in (*STANDARD.values(), *TRUSTED.values())
@@ -47,12 +47,18 @@ def _signal_actions() -> list[Any]:
     return [getattr(action, "__code__", callable(action) or action) for action in actions]
 
 
+def _is_the_users(function: object) -> bool:
+    module_name = getattr(function, "__module__", None)
+    return isinstance(module_name, str) and origin.of_module(module_name) is origin.CodeOwner.USER
+
+
 def of_libraries() -> Settings:
     """What only compiled code reads, as far as it is imported. libraries.py has most rows."""
-    found: Settings = {
-        "the filters of warnings": list(warnings.filters),
-        _PICKLING: registered_reducers(),
-    }
+    # Libraries add filters and reducers of their own whenever the parent imports one.
+    raises = any(action == "error" for action, *_ in warnings.filters)
+    filters = [it for it in warnings.filters if raises or it[1:] == (None, Warning, None, 0)]
+    reducers = [it for it in registered_reducers().values() if _is_the_users(it)]
+    found: Settings = {"the filters of warnings": filters, "the ways to pickle": reducers}
     for name, (module, _, getter) in _ACCESSORS.items():
         if read := getattr(sys.modules.get(module), getter, None):
             try:
@@ -113,7 +119,6 @@ def first_difference(before: Settings, after: Settings) -> str | None:
 def restore(saved: Settings) -> str | None:
     """In a worker: put back what `worker_init_fn`s commonly set. Returns what else has changed."""
     now = inherited_by_fork()
-    saved[_PICKLING] = now[_PICKLING]  # Unpickling a shared value adds its type.
     if not first_difference(saved, now):
         return None
     for name, (module, setter, _) in _ACCESSORS.items():

@@ -1,10 +1,9 @@
 """A tiny Lightning model that remembers what it was given."""
 
-import os
-
 import lightning.pytorch as pl
 import numpy as np
 import torch
+from loader_kit import own_pid
 from torch.utils.data import Dataset
 
 
@@ -18,7 +17,7 @@ class Noisy(Dataset):
         return self.length
 
     def __getitem__(self, index):
-        return torch.randn(3) + np.random.rand() + index / 10, index, os.getpid()
+        return torch.randn(3) + np.random.rand() + index / 10, index, own_pid(0)
 
 
 class Model(pl.LightningModule):

@@ -16,7 +16,7 @@ class Numbers:
         return 24
 
     def __getitem__(self, index):
-        return index, os.getpid()
+        return index, own_pid(index)
 
 
 def epochs(loader, set_epoch):
