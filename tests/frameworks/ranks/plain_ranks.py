@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch.distributed
+from loader_kit import own_pid
 from torch.utils.data import DataLoader, DistributedSampler
 
 
