@@ -428,7 +428,7 @@ def torch_backend_flag(setting, torch):
 
 @objects("cloudpickle")
 def pickled_closure(setting, cloudpickle):
-    return lambda: [1], lambda s: pickle.loads(cloudpickle.dumps(s)), lambda s: s.append(1)
+    return lambda: [1], lambda s: len(pickle.loads(cloudpickle.dumps(s))), lambda s: s.append(1)
 
 
 @objects("toolz")
