@@ -39,6 +39,9 @@ class SpawnedPool(ProcessPool):
         self._launch_up_to(size)  # They import torch while the job is being pickled.
         super().begin(job, plan, size)
 
+    def has_begun(self, worker: int) -> bool:
+        return worker not in self._starting and super().has_begun(worker)
+
     def _hear(self, note: Any) -> None:
         if isinstance(note, Imported):
             self._libraries |= dict.fromkeys(note.libraries)

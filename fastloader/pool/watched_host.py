@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from fastloader import system
 from fastloader.compat import cpython
+from fastloader.compat.first_calls import Listening
 from fastloader.pool.worker import Host, Tell
 from fastloader.reuse.watch import Watch
 
@@ -41,7 +42,9 @@ class WatchedHost(Host):
         return problem
 
     def wind_up(self, close_pass: Callable[[], object]) -> None:
-        cpython.end_process(self._runs_exit_hooks)
+        self._watch.give_up("the worker is exiting")
+        with Listening(True):  # The parent must also compare what the exit hooks name.
+            cpython.end_process(self._runs_exit_hooks)
         close_pass()
         self._finalize()
         flush_streams()

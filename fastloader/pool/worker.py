@@ -126,6 +126,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             if reason:
                 tell(Exiting(pace.task_cpu_s))
                 host.wind_up(ended.close if ended else int)
+                host.report(tell)
             port.send(
                 Kind.DONE, position, (reason or "").encode(errors="replace"), [], _core.Timing()
             )

@@ -305,7 +305,6 @@ class Watch:
 
     def forget(self) -> None:
         """Let go of every object, in a worker that exits."""
-        self.give_up("the worker is exiting")
         self.snapshot = take_snapshot({}, self.snapshot.scope)
         self._others_functions.clear()
 

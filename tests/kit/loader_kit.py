@@ -84,14 +84,18 @@ class Calls(Dataset):
         return self.function(index)
 
 
+def unwatched(function):
+    """Call it out of the watch's sight. A worker that is seen to ask about itself is not kept."""
+    with Listening(False):
+        return function()
+
+
 def _pid():
     return os.getpid()
 
 
 def own_pid(index):
-    """Out of the watch's sight, since a worker that asks for its pid is not kept."""
-    with Listening(False):
-        return _pid()
+    return unwatched(_pid)
 
 
 def pids_of(loader):

@@ -231,7 +231,8 @@ if __name__ == "__main__":
 def test_spawn_takes_lambdas_and_classes_that_workers_cannot_import(tmp_path, has_file, mode):
     # What a worker can import it does, as under torch, so there it sees the imported global.
     source = NOTEBOOK if has_file else f"del __file__\nexec({NOTEBOOK!r})"
-    expected = [f"True [10, 11] {mode}", "raised", f"True [20, 22] {mode}", "raised", "1 True"]
+    # The second pass gets spares, since the first has failed.
+    expected = [f"True [10, 11] {mode}", "raised", f"True [20, 22] {mode}", "raised", "2 True"]
     assert run_script(tmp_path, source).splitlines() == expected
 
 

@@ -47,7 +47,9 @@ def test_same_as_torch(method, seed):
     if options["num_workers"] and "open" not in script:
         persistent = options["persistent_workers"]
         starts = scenarios.expected_starts(script, method == "fork", persistent)
-        assert stats.worker_starts == starts, stats.refreshes
+        assert ways_of(loader).count("new") == starts, stats.refreshes
+        spares = {start.why for start in stats.pass_starts if start.way == "spares"}
+        assert spares <= ({"the last pass failed"} if dataset.bad_index else set())
 
 
 @pytest.mark.parametrize(("method", "seed"), some_slow(CASES[::2]))

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch
+from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch, unwatched
 
 import fastloader
 from fastloader import resources
@@ -123,9 +123,13 @@ def test_more_workers_than_cpus_take_turns_only_if_they_compute(
     assert (starts[3] > min(ends[0], starts[0] + 0.15)) == takes_turns
 
 
+def cpu_time():
+    return time.thread_time()
+
+
 def spin_once_then_nap(index):
     started = time.monotonic()
-    while time.thread_time() < 0.4:
+    while unwatched(cpu_time) < 0.4:
         pass
     time.sleep(0.3)
     return started

@@ -234,8 +234,8 @@ def test_workers_share_a_packed_list(method):
     paths = PackedList(f"{index:0400}" for index in range(100_000))
 
     def read_all(index):
-        before = system.private_bytes(os.getpid())
-        return sum(map(len, paths)), system.private_bytes(os.getpid()) - before
+        before = system.private_bytes(own_pid(0))
+        return sum(map(len, paths)), system.private_bytes(own_pid(0)) - before
 
     assert len(list(paths)) == 100_000  # Pages that only one process has touched count as its own.
     with fastloader.DataLoader(
