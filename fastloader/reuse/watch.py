@@ -33,6 +33,7 @@ _BUDGET_S = 0.5  # For one comparison of what the functions name. A spare costs 
 _LOCK_WAIT_S = 2.0
 _NEAR_FRAMES = 3  # The one that imports, and those for which a lazy module does.
 _NOT_WATCHED = "under a debugger, a compiler or a deep recursion, what runs cannot be seen"
+_OWN_FILES = re.compile(r"(b')?/proc/(self|thread-self|\d)")
 _SEEKS = frozenset({"seek", "lseek"})
 # In a new interpreter these give other numbers.
 _SALTED = frozenset({"hash", "id"})
@@ -195,8 +196,10 @@ class Watch:
 
     def _hear(self, event: str, arguments: Any) -> None:
         if event == "open":
-            if "/proc/" in (path := str(arguments[0]))[:8] and not first_calls.is_paused():
-                self.give_up(f"a worker read {path}, which tells of the process")
+            if _OWN_FILES.match(path := str(arguments[0])) and not first_calls.is_paused():
+                ((opener, _),) = frames.callers(1)
+                if not _is_ignored(opener):
+                    self.give_up(f"a worker read {path}, which tells of the process")
         elif event == "sqlite3.connect" and re.search("cache=shared|vfs=memdb", str(arguments[0])):
             self._cannot_see("a database that connections share in memory cannot be seen")
         elif event == "pickle.find_class" and arguments not in self._unpickled:
