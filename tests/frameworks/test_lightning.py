@@ -53,8 +53,18 @@ def test_spawned_workers_start_once():
     assert are_gone(model)
 
 
+def fork_helpers_have_forked():
+    own = psutil.Process()
+    try:
+        forks = [child for child in own.children() if is_running(child.pid)]
+        return all(fork.children() for fork in forks if fork.cmdline() == own.cmdline())
+    except psutil.Error:  # One of an earlier test has just gone.
+        return False
+
+
 class NoteChildren(pl.Callback):
     def on_fit_start(self, trainer, model):
+        assert eventually(fork_helpers_have_forked)
         self.pids = {child.pid for child in psutil.Process().children(recursive=True)}
 
     def on_test_start(self, trainer, model):
