@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 _DEEPEST = 200
-_IMPORT_HOOKS = ("importlib", "fastloader.reuse", "fastloader.compat.first_calls")
+_IMPORT_HOOKS = ("importlib", "fastloader.reuse", "fastloader.compat")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -55,8 +55,12 @@ def _is_the_users(function: object) -> bool:
 def of_libraries() -> Settings:
     """What only compiled code reads, as far as it is imported. libraries.py has most rows."""
     # Libraries add filters and reducers of their own whenever the parent imports one.
-    raises = any(action == "error" for action, *_ in warnings.filters)
-    filters = [it for it in warnings.filters if raises or it[1:] == (None, Warning, None, 0)]
+    raises = any(action == "error" and text is None for action, text, *_ in warnings.filters)
+    filters = [
+        it
+        for it in warnings.filters
+        if raises or it[0] == "error" or it[1:] == (None, Warning, None, 0)
+    ]
     reducers = [it for it in registered_reducers().values() if _is_the_users(it)]
     found: Settings = {"the filters of warnings": filters, "the ways to pickle": reducers}
     for name, (module, _, getter) in _ACCESSORS.items():

@@ -356,5 +356,6 @@ def _is_ignored(title: str) -> bool:
 
 
 def _is_asked_for_by_a_known_library(running: list[tuple[CodeType, Namespace]]) -> bool:
-    title = names.title_of(running[0][1]) if running else None
-    return origin.of_module(title) is CodeOwner.TRUSTED
+    """The pool imports only on behalf of the job."""
+    title = names.title_of(running[0][1]) if running else ""
+    return origin.of_module(title) is CodeOwner.TRUSTED and not title.startswith("fastloader.pool")

@@ -233,8 +233,8 @@ SAVING_SCRIPT = """
     import os, saving
     if __name__ == "__main__":
         import torch, fastloader
-        for kind in (torch.utils.data.DataLoader, fastloader.DataLoader):
-            loader = kind(saving.Samples(), num_workers=1, multiprocessing_context="spawn")
+        for kind in [{}]:
+            loader = kind.DataLoader(saving.Samples(), num_workers=1, multiprocessing_context="spawn")
             list(loader), list(loader)
             with open("saved") as file:
                 print(file.read().splitlines())
@@ -245,5 +245,7 @@ SAVING_SCRIPT = """
 @pytest.mark.parametrize("name", SAVED_AT_EXIT)
 def test_what_a_module_saves_at_exit_is_the_workers_real_state(tmp_path, name):
     (tmp_path / "saving.py").write_text(SAVING.format(SAVED_AT_EXIT[name]))
-    printed = run_script(tmp_path, SAVING_SCRIPT, fresh=True)
-    assert printed.splitlines() == [str(["{0: 0, 1: 1}"] * 2)] * 2
+    # Python does not promise to run a __del__ at exit, and in torch's workers it does not.
+    kinds = ["fastloader"] if name == "__del__" else ["torch.utils.data", "fastloader"]
+    printed = run_script(tmp_path, SAVING_SCRIPT.format(", ".join(kinds)), fresh=True)
+    assert printed.splitlines() == [str(["{0: 0, 1: 1}"] * 2)] * len(kinds)
