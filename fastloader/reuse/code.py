@@ -9,6 +9,8 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from fastloader._core import Aspect, Tape
 from fastloader.reuse import names, origin
 from fastloader.reuse.libraries import ignored_in, library_of
@@ -127,7 +129,8 @@ def visit_class(spot: Spot, kind: type) -> None:
         members = dict(vars(kind))
         data = [it for name, it in members.items() if name not in ignored and _is_data(it)]
         add(flags=flags | Tape.TRUSTED, followed=data)
-        if patches := [*filter(_is_patch, members.values())]:
+        # Tools that wrap a tensor's methods hold much state. What those name counts if they run.
+        if kind is not torch.Tensor and (patches := [*filter(_is_patch, members.values())]):
             add(flags=flags, followed=patches)
     else:
         add(flags=flags)

@@ -234,7 +234,8 @@ SAVING_SCRIPT = """
     if __name__ == "__main__":
         import torch, fastloader
         for kind in [{}]:
-            loader = kind.DataLoader(saving.Samples(), num_workers=1, multiprocessing_context="spawn")
+            options = dict(num_workers=1, multiprocessing_context="spawn")
+            loader = kind.DataLoader(saving.Samples(), **options)
             list(loader), list(loader)
             with open("saved") as file:
                 print(file.read().splitlines())
