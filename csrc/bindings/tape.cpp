@@ -213,6 +213,10 @@ void Tape::read(const Entry& entry, Items& into) const {
             return 0;
           },
           &into.gathered);
+      // Where `pop` has got to decides which member it gives next.
+      if (const Py_ssize_t finger = reinterpret_cast<PySetObject*>(object)->finger) {
+        gather((into.result = nb::int_(finger)).ptr());
+      }
       break;
     case Aspect::kSelf:
     case Aspect::kValue:

@@ -191,6 +191,17 @@ def environment() -> dict[Any, Any]:
     return dict(getattr(os.environ, "_data", os.environ))
 
 
+def virtual_subclasses() -> Iterator[tuple[type, type | None]]:
+    """Each abstract class with each class that was registered with it, where that can be told."""
+    dump, unvisited, seen = find("_abc", "_get_dump"), list[type]([object]), set()
+    while dump and unvisited:
+        if id(kind := unvisited.pop()) not in seen:
+            seen.add(id(kind))
+            unvisited += type.__subclasses__(kind)
+            if "_abc_impl" in vars(kind):
+                yield from ((kind, member()) for member in dump(kind)[0])
+
+
 def is_shared_value(value: object) -> bool:
     """Whether multiprocessing's RawValue or RawArray made this ctypes object."""
     return hasattr(value, "_wrapper")

@@ -162,9 +162,10 @@ def reflection(code: CodeType, namespace: Namespace) -> str | None:
     """How the code can get at what it does not name, if it can."""
     title = title_of(namespace)
     means = set() if origin.package_of(title) in sys.stdlib_module_names else {"f_globals"}
-    if origin.of_module(title) is CodeOwner.USER:
+    # pydoc.locate is how configuration files name classes.
+    if origin.of_module(title) is CodeOwner.USER or title == "pydoc":
         means |= {"__import__", "__globals__", "__subclasses__", "get_objects", "get_referrers"}
         means |= {"modules"} if "sys" in code.co_names else set()
-    for name in means.intersection(code.co_names) - ignored_in(title):
+    for name in sorted(means.intersection(code.co_names) - ignored_in(title)):
         return f"{title}.{code.co_name} uses {name}, so what it reads cannot be seen"
     return None

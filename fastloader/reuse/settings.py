@@ -1,5 +1,7 @@
 """Process-wide settings that a new worker takes from its parent."""
 
+import abc
+import functools
 import gc
 import locale
 import logging
@@ -47,9 +49,24 @@ def _signal_actions() -> list[Any]:
     return [getattr(action, "__code__", callable(action) or action) for action in actions]
 
 
-def _is_the_users(function: object) -> bool:
-    module_name = getattr(function, "__module__", None)
+def _is_the_users(definition: object) -> bool:
+    module_name = getattr(definition, "__module__", None)
     return isinstance(module_name, str) and origin.of_module(module_name) is origin.CodeOwner.USER
+
+
+@functools.lru_cache(1)
+def _has_user_registered(token: object) -> bool:
+    return any(any(map(_is_the_users, pair)) for pair in cpython.virtual_subclasses())
+
+
+class _Registrations:
+    """Imports register classes all the time, so a change counts only if one is the user's."""
+
+    def __init__(self) -> None:
+        self.token = abc.get_cache_token()
+
+    def __eq__(self, other: Any) -> bool:
+        return self.token == other.token or not _has_user_registered(abc.get_cache_token())
 
 
 def of_libraries() -> Settings:
@@ -63,6 +80,7 @@ def of_libraries() -> Settings:
     ]
     reducers = [it for it in registered_reducers().values() if _is_the_users(it)]
     found: Settings = {"the filters of warnings": filters, "the ways to pickle": reducers}
+    found["what is registered with an abstract class"] = _Registrations()
     for name, (module, _, getter) in _ACCESSORS.items():
         if read := getattr(sys.modules.get(module), getter, None):
             try:

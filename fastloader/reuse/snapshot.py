@@ -343,11 +343,6 @@ def _write_slots(instance: Any, saved: list[Any]) -> None:
             slot.__delete__(instance)
 
 
-def _write_set(members: Any, saved: list[Any]) -> None:
-    if set.issuperset(members, saved):  # Nothing can take back where `pop` has got to.
-        refill(set, set.update)(members, saved)
-
-
 def _write_cell(cell: Any, saved: list[Any]) -> None:
     cell.cell_contents = saved[0]
     if saved[0] is MISSING:
@@ -358,6 +353,6 @@ _NATIVE_WRITES: dict[Aspect, Write] = {
     Aspect.CELL: _write_cell,
     Aspect.INSTANCE: _write_slots,
     Aspect.LIST: refill(list, list.extend),
-    Aspect.SET: _write_set,
+    Aspect.SET: refill(set, set.update),
     Aspect.DICT: refill(dict, lambda mapping, saved: dict.update(mapping, pairs(saved))),
 }

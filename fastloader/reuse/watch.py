@@ -149,6 +149,9 @@ class Watch:
             salted = _SALTED & names.globals_of(code) if self.snapshot.scope.is_spawned else set()
             for name in salted | _THREADS_OWN.intersection(code.co_names):
                 self.give_up(f"{title}.{code.co_name} calls {name}(), which tells of the process")
+            for path in code.co_consts:  # No audit event tells of `readlink` or `stat`.
+                if type(path) is str and _OWN_FILES.match(path):
+                    self.give_up(f"{title}.{code.co_name} names {path}, which tells of the process")
         elif (
             self.snapshot.scope.is_spawned and origin.package_of(title) in self._unwatched_packages
         ):

@@ -1,5 +1,6 @@
 """Ways in which kept workers could differ from fresh ones that no attribute of a dataset shows."""
 
+import abc
 import functools
 import os
 import pickle
@@ -7,13 +8,22 @@ import resource
 import sys
 import time
 import zipfile
+from collections.abc import Sequence
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, run_script
-from reuse_kit import CHANGED, KEPT, SPARES, nothing, three_epochs
+from reuse_kit import (
+    CHANGED,
+    KEPT,
+    SPARES,
+    changed_in_parent,
+    changed_in_worker,
+    nothing,
+    three_epochs,
+)
 
 import fastloader
 from fastloader.reuse import origin, stale_memory
@@ -298,3 +308,19 @@ def test_a_zarr_zip_store_that_is_open_for_appending(tmp_path):
         dataset = Calls(zarr.open_array(store).__getitem__, 32)
         with fastloader.DataLoader(dataset, 4, num_workers=2) as loader:
             np.testing.assert_array_equal(torch.cat(list(loader)), values)
+
+
+def test_a_set_gives_its_members_in_the_same_order_again():
+    def rotate(members):
+        members.add(member := members.pop())
+        return member
+
+    changed_in_worker(lambda: set(range(7)), rotate, len, SPARES)
+    changed_in_parent(lambda: set(range(7)), lambda it: [*it][:1], rotate)
+
+
+@pytest.mark.parametrize("base", [Sequence, abc.ABCMeta("Base", (), {})])
+def test_a_class_that_the_parent_registers_with_an_abstract_one(base):
+    changed_in_parent(
+        lambda: type("Late", (), {}), lambda kind: issubclass(kind, base), base.register
+    )

@@ -116,14 +116,18 @@ def seed_by_proc(worker):
         np.random.seed(int(file.read().split()[0]))
 
 
+def seed_by_link(worker):
+    np.random.seed(int(os.readlink("/proc/self")))
+
+
 def draw(index):
     return np.random.rand()
 
 
 @methods
-@pytest.mark.parametrize("init", [seed_by_pid, seed_by_name, seed_by_proc])
+@pytest.mark.parametrize("init", [seed_by_pid, seed_by_name, seed_by_proc, seed_by_link])
 def test_a_seed_from_the_process_is_new_in_each_epoch(method, init):
-    if init is seed_by_proc and sys.platform != "linux":
+    if init in (seed_by_proc, seed_by_link) and sys.platform != "linux":
         pytest.skip("needs /proc")
     options = {"worker_init_fn": init, "multiprocessing_context": method}
     with fastloader.DataLoader(Calls(draw, 2), None, num_workers=2, **options) as loader:
