@@ -277,3 +277,18 @@ def test_a_worker_that_is_still_starting_is_not_taken_for_stuck(tmp_path, monkey
     with fastloader.DataLoader(dataset, num_workers=2, multiprocessing_context=SPAWN) as loader:
         iter(loader)
         assert len(list(loader)) == 8 and not loader.stats().refreshes
+
+
+def note_exit(folder, worker):
+    multiprocessing.util.Finalize(None, (folder / str(os.getpid())).touch, exitpriority=1)
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_be_kept_end_in_full_and_spares_follow(tmp_path):
+    options = {"worker_init_fn": partial(note_exit, tmp_path), "multiprocessing_context": SPAWN}
+    with fastloader.DataLoader(Calls(own_pid, 2), None, num_workers=2, **options) as loader:
+        pids = set()
+        for epoch in (1, 2, 3):
+            pids.update(map(str, loader))
+            assert len(pids) == 2 * epoch and pids == set(os.listdir(tmp_path))
+        assert [start.way for start in loader.stats().pass_starts] == ["new", "spares", "spares"]
