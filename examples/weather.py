@@ -73,7 +73,7 @@ def unchanged(source):
 
 
 def declared(source, cache=None):
-    variables = [fastloader.open(source, name, decode=True, cache=cache) for name in VARIABLES]
+    variables = [fastloader.open(source, name, cache=cache) for name in VARIABLES]
     channels = fastloader.stack(
         [a.view[:, level, REGION["lat"], REGION["lon"]] for a in variables for level in LEVELS],
         axis=1,

@@ -4,6 +4,7 @@
 
 #include "bindings/read.h"
 #include "storage/slow_storage.h"
+#include "storage/versions.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -103,7 +104,14 @@ void bind_storage(nb::module_& module) {
            })
       .def_prop_ro("is_slow", &Storage::is_slow);
   module.def("local_storage", local_storage);
-  module.def("version_of_descriptor", [](int number) { return version_of(os::status_of(number)); });
+  module.def(
+      "version_of_descriptor",
+      [](int number, const nb::bytes& path) {
+        return version_of(to_string(path), os::status_of(number), /*may_wait=*/false);
+      },
+      "descriptor"_a, "path"_a);
+  module.def("is_settled", is_settled, "version"_a);
+  module.def("have_same_stamps", have_same_stamps, "one"_a, "other"_a);
   module.def("versions", &versions, "storage"_a, "names"_a);
   nb::class_<Staging>(module, "Staging")
       .def(

@@ -205,8 +205,13 @@ Converter::Converter(Element input, Conversion conversion, std::vector<std::int6
       (input_.swap_bytes && input_.size_bytes % input_.swap_bytes)) {
     throw std::invalid_argument("wrong element size");
   }
-  if (conversion_.works_in_float32 || output.scalar == Scalar::kFloat32 ||
-      (output.scalar == Scalar::kFloat16 && scales)) {
+  const auto are_single = [](const std::vector<double>& factors) {
+    return std::all_of(factors.begin(), factors.end(),
+                       [](double factor) { return static_cast<float>(factor) == factor; });
+  };
+  if (conversion_.works_in_float32
+          ? are_single(conversion_.scale) && are_single(conversion_.offset)
+          : output.scalar == Scalar::kFloat32 || (output.scalar == Scalar::kFloat16 && scales)) {
     work_ = Scalar::kFloat32;
     single_ = {repeated<float>(conversion_.scale, channels_),
                repeated<float>(conversion_.offset, channels_),
@@ -293,8 +298,8 @@ void Converter::copy(const BoxCopy& box) const {
 
 void Converter::copy_run(const Run& run) const {
   if (computes_) {
-    if (conversion_.output.scalar == Scalar::kFloat32 && !input_.swap_bytes &&
-        single_.missing.empty() &&
+    if (conversion_.output.scalar == Scalar::kFloat32 && work_ == Scalar::kFloat32 &&
+        !input_.swap_bytes && single_.missing.empty() &&
         run.from_stride == static_cast<std::int64_t>(input_.size_bytes) &&
         run.to_stride == sizeof(float)) {
       const auto first = [&](const std::vector<float>& factors) {
@@ -349,6 +354,10 @@ void Converter::compute_run(const Run& run, const Factors<Work>& factors) const 
       } else {
         const Work same = *factor;
         for (std::int64_t i = 0; i < count; ++i) values[i] = operation(values[i], same);
+      }
+      if constexpr (std::is_same_v<Work, double>) {
+        if (!conversion_.works_in_float32) return;
+        for (std::int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(values[i]);
       }
     };
     for (const Work missing : factors.missing) {

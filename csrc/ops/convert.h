@@ -46,7 +46,8 @@ struct Conversion {
   std::optional<double> fill_nan;
   bool channels_first = false;
   std::vector<double> missing = {};
-  bool works_in_float32 = false;  // Even if the output is wider.
+  // Each step's result is a float32, even if the output is wider or a factor is more precise.
+  bool works_in_float32 = false;
 };
 
 // Strides are in bytes. Nothing need be aligned.

@@ -48,9 +48,14 @@ void close_descriptor(int number);
 
 struct FileStatus {
   std::uint64_t size_bytes;
-  // Device, inode, and the times of the last write and the last change.
-  std::uint64_t identity[4];
+  std::uint64_t device, inode;
+  std::uint64_t written_ns, changed_ns;  // The last write, and the last change of any kind.
 };
+
+// No write from now on gets an earlier stamp than this.
+std::uint64_t file_clock_ns();
+// Whether a write after status_of() is sure to get a new stamp, even within one tick of that clock.
+bool stamps_every_write(const std::string& path);
 
 // Whether the path starts from the working directory.
 bool is_relative(const std::string& path);
@@ -58,6 +63,8 @@ bool is_relative(const std::string& path);
 // Empty if there is no such file.
 std::optional<FileStatus> status_of(const std::string& path);
 FileStatus status_of(int descriptor);
+// Of a path that has no status: whether it, or a folder of it, is a link that leads nowhere.
+bool is_behind_broken_link(std::string path);
 
 // An empty descriptor if there is no such file.
 Descriptor open_to_read(const std::string& path);

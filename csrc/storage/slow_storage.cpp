@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "storage/read_batch.h"
+#include "storage/versions.h"
 
 namespace fastloader::read {
 namespace {
@@ -28,7 +29,8 @@ class DriveBackend : public Backend {
       // In this order, a change between the two calls shows as a stale version.
       const Version version = drive_->version(*name);
       const auto status = os::status_of(*name);
-      all.push_back(status ? FileFacts{version, status->size_bytes} : FileFacts{});
+      all.push_back(status ? FileFacts{version, status->size_bytes, is_settled(version)}
+                           : FileFacts{});
     }
     return all;
   }
@@ -41,7 +43,7 @@ class DriveBackend : public Backend {
     reads.flush();
     // Bytes of a file that was rewritten meanwhile must not be staged under its old version.
     for (const Range& range : ranges) {
-      if (drive_->version(*range.name) != range.version) return range.name;
+      if (!have_same_stamps(drive_->version(*range.name), range.version)) return range.name;
     }
     return nullptr;
   }
@@ -126,7 +128,7 @@ FileFacts SlowStorage::facts(const std::string& name) {
 
 std::uint64_t SlowStorage::file_bytes(const std::string& name, Version version) {
   const FileFacts file = facts(name);
-  if (file.version != version) throw_changed(name);
+  if (!have_same_stamps(file.version, version)) throw_changed(name);
   return file.size_bytes;
 }
 
@@ -154,7 +156,7 @@ void SlowStorage::prove_absent(const std::string& name, const std::string& witne
     const double asked_at_s = os::monotonic_s();
     memory().remember(witness, backend_->describe({&witness}).at(0), generation_, asked_at_s);
   }
-  if (facts(witness).version != known) throw_changed(witness);
+  if (!have_same_stamps(facts(witness).version, known)) throw_changed(witness);
 }
 
 void SlowStorage::throw_changed(const std::string& name) {
@@ -179,7 +181,8 @@ void SlowStorage::read(Read* reads, std::size_t count) {
     const std::string& name = *wanted.name;
     if (i == 0 || wanted.name != reads[i - 1].name) file = facts(name);
     const bool is_any = wanted.version == kAnyVersion;
-    if (file.version == kAbsent || !(is_any || file.version == wanted.version)) throw_changed(name);
+    if (file.version == kAbsent || !(is_any || have_same_stamps(file.version, wanted.version)))
+      throw_changed(name);
     const Read plain = naming_file(name, [&] { return wanted.resolved(file.size_bytes); });
     const Range range{&name, file.version, static_cast<std::uint64_t>(plain.offset),
                       plain.size_bytes, plain.into};

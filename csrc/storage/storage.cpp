@@ -5,6 +5,8 @@
 #include <tuple>
 #include <vector>
 
+#include "storage/versions.h"
+
 namespace fastloader::read {
 namespace {
 
@@ -113,7 +115,7 @@ void read_ranges(int descriptor, std::uint64_t file_bytes, const Read* reads, st
 
 Version version_at(const std::string& path) {
   const auto status = os::status_of(path);
-  return status ? version_of(*status) : kAbsent;
+  return status ? version_of(path, *status, /*may_wait=*/true) : kAbsent;
 }
 
 // On Windows it takes opening a file to ask, which costs more than reading a small sample. So
@@ -128,7 +130,8 @@ Version recent_version_at(const std::string& path, std::uint64_t era) {
   };
   auto& last = FASTLOADER_PER_THREAD(Answer);
   const double start_s = os::monotonic_s();
-  if (last.era != era || start_s >= last.until_s || last.path != path) {
+  if (last.era != era || start_s >= last.until_s || last.path != path ||
+      !is_settled(last.version)) {
     const Version version = version_at(path);
     last = {path, era, version, start_s + std::min(20 * (os::monotonic_s() - start_s), 0.01)};
   }
@@ -142,6 +145,13 @@ class LocalStorage final : public Storage {
   Version version(const std::string& name) override {
     const std::uint64_t era = os::kOpenFilesStay ? OpenFiles::instance().era() : 0;
     return era ? recent_version_at(name, era) : version_at(name);
+  }
+
+  void prove_absent(const std::string& name, const std::string& witness, Version known) override {
+    if (!have_same_stamps(version(witness), known)) {
+      throw file_changed("the store changed while it was read");
+    }
+    if (os::is_behind_broken_link(name)) throw ReadError("it is a link that leads nowhere");
   }
 
   void read(Read* reads, std::size_t count) override {
@@ -174,7 +184,7 @@ class LocalStorage final : public Storage {
     }
     if (!descriptor) throw file_changed("the file was removed");
     const auto status = os::status_of(descriptor.number());
-    if (is_versioned && version_of(status) != read.version) {
+    if (is_versioned && !have_same_stamps(version_of(*read.name, status, false), read.version)) {
       throw file_changed("the file changed while it was read");
     }
     auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status.size_bytes});
@@ -208,12 +218,6 @@ PassOverFiles::PassOverFiles() {
 
 PassOverFiles::~PassOverFiles() {
   if (os::kOpenFilesStay) OpenFiles::instance().count_pass(-1);
-}
-
-Version version_of(const os::FileStatus& status) {
-  Version version = status.size_bytes;
-  for (const auto part : status.identity) version = mix(version, part);
-  return version | 1;  // Never kAbsent or kAnyVersion.
 }
 
 std::shared_ptr<Storage> local_storage() { return std::make_shared<LocalStorage>(); }

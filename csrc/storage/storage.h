@@ -11,6 +11,7 @@
 namespace fastloader::read {
 
 // Stands for the contents of one file: it differs between files, and after a change to one.
+// Compare two looks at a file with have_same_stamps(), in versions.h.
 using Version = std::uint64_t;
 constexpr Version kAbsent = 0;
 // For a file that is read once and in one go, whatever it holds by then.
@@ -63,8 +64,6 @@ class Storage {
   // Whether a request costs far more than its bytes. Readers then ask for more at a time.
   virtual bool is_slow() const { return false; }
 };
-
-Version version_of(const os::FileStatus& status);
 
 // Where an open file cannot be replaced, files stay open between reads only while one of these
 // lives. The end of any closes them all.

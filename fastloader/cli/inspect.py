@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from fastloader.cli import inventory, loading_code
 from fastloader.cli.inventory import Entry, Loading, Shuffle
 from fastloader.cli.output import Progress, print_json, table
+from fastloader.datasets.agreement import Disagreement
 from fastloader.datasets.file_dataset import FileDataset
 from fastloader.datasets.records import RecordDataset
 from fastloader.formats import detect, key_globs
 from fastloader.formats.raw import RawLayout
-from fastloader.storage.names import expand
+from fastloader.storage.names import expand_by_glob
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
 
 _OPENINGS_A_STEP = 100
@@ -86,7 +87,8 @@ def _raw(args: argparse.Namespace, loading: Loading) -> _Findings:
 
 
 def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
-    files, writer = expand(args.file), loading_code.Writer(args.file, args.batch_size)
+    by_glob, writer = [*expand_by_glob(args.file)], loading_code.Writer(args.file, args.batch_size)
+    files = [file for some in by_glob for file in some]
     try:
         keys = [args.key] if args.key is not None else detect.list_keys(*files[0])
     except OSError as not_arrays:
@@ -104,12 +106,12 @@ def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
                 progress.step(f"reading the metadata of {name}")
             opened += 1
 
-        arrays = inventory.Inventory(files, loading, on_opening)
+        arrays = inventory.Inventory(by_glob, loading, on_opening)
         describe = arrays.describe if len(keys) == 1 else arrays.describe_or_blame
         try:
             folded = [*map(describe, keys if args.key else arrays.folded(keys))]
         except ValueError as unjoinable:
-            if keys != [None] or len(files) == 1:
+            if keys != [None] or len(files) == 1 or isinstance(unjoinable, Disagreement):
                 raise
             return _Findings.of(_samples(args.file, loading, writer, unjoinable))
         each = [*map(describe, keys)] if args.json else []

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastloader.cli import folding
+from fastloader.datasets.agreement import check_agreement, members_of
 from fastloader.datasets.array import check_joinable
-from fastloader.formats import detect, key_globs, sparse
+from fastloader.formats import converted, detect, key_globs, sparse
 from fastloader.formats.part import Part, Shape, native_order
 from fastloader.readers import plan_native
 from fastloader.sampling.chunking import chunk_row_bytes, need_in_order
@@ -66,10 +67,13 @@ class Described(NamedTuple):
 
 
 class Inventory:
-    """The arrays of some files that are to be joined."""
+    """The arrays of some files that are to be joined. Each inner list has one glob's matches."""
 
     def __init__(
-        self, files: list[tuple[Store, str]], loading: Loading, on_opening: Callable[[str], None]
+        self,
+        files: list[list[tuple[Store, str]]],
+        loading: Loading,
+        on_opening: Callable[[str], None],
     ) -> None:
         self._files, self._loading, self._on_opening = files, loading, on_opening
         self._opened: dict[tuple[str, str | None], Part] = {}
@@ -77,14 +81,17 @@ class Inventory:
 
     def describe(self, key: str | None) -> Described:
         if key not in self._described:
-            keys = [detect.keys_in_file(*file, key) for file in self._files]
-            parts = [
-                self._open(*file, each)
-                for file, matches in zip(self._files, keys, strict=True)
-                for each in matches
+            keys = {file: detect.keys_in_file(*file, key) for some in self._files for file in some}
+            by_glob = [
+                [self._open(*file, each) for file in some for each in keys[file]]
+                for some in self._files
             ]
-            self._described[key] = describe_parts(key, parts, keys[0], self._loading)
-            self._described[key].entry.files = len(self._files)
+            parts = converted.promoted([part for some in by_glob for part in some])
+            described = describe_parts(key, parts, keys[self._files[0][0]], self._loading)
+            if len(parts) > 1 and described.entry.least_shape is None:
+                check_agreement(member for some in by_glob for member in members_of(some))
+            described.entry.files = sum(map(len, self._files))
+            self._described[key] = described
         return self._described[key]
 
     def describe_or_blame(self, key: str | None) -> Described:
@@ -105,7 +112,8 @@ class Inventory:
     def _open(self, store: Store, name: str, key: str | None) -> Part:
         if (name, key) not in self._opened:
             self._on_opening(key or name)
-            self._opened[name, key] = detect.open_array_or_matrix(store, name, key)
+            part = detect.open_array_or_matrix(store, name, key)
+            self._opened[name, key] = converted.unpacked(part)
         return self._opened[name, key]
 
 

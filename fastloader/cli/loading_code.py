@@ -182,7 +182,6 @@ class Writer:
     def _opening(self, array: Described, key: str, shuffle: Shuffle | None) -> str:
         arguments = [repr(self._file), *[key] * (key != "None")]
         arguments += [self._options] * bool(self._options)
-        arguments += ["decode=True"] * any(part.is_packed for part in array.parts)
         arguments += ["cache=cache"] * bool(_cache_size(shuffle))
         return f"fastloader.open({', '.join(arguments)})"
 

@@ -16,6 +16,8 @@ from fastloader.compat.frames import users_stack_level
 from fastloader.datasets.indexing import Selection, select
 from fastloader.datasets.reopening import reopening_on_change
 from fastloader.datasets.tiling import Tiling
+from fastloader.formats.converted import reopened
+from fastloader.formats.meaning import Meaning
 from fastloader.formats.part import Part, Shape, native_order
 from fastloader.indices import in_range
 from fastloader.readers import Reader
@@ -80,7 +82,9 @@ class Array(Reader):
         self._is_direct = any(part.is_direct for part in filled)
         # The engine checks the others itself, at each read.
         self._unwatched = [
-            p for p in filled if p.obstacle or p.format == "memory" or self._is_direct
+            part
+            for part in filled
+            if part.obstacle or part.format == "memory" or self._is_direct or not part.is_settled
         ]
         if not self._has_own_cache and any(part.format != "memory" for part in filled):
             self._cache = default_cache(self, need_in_order(self._parts))
@@ -285,6 +289,10 @@ class Array(Reader):
         """Those that have the files. Views and stacks have none of their own."""
         return (self,)
 
+    def _meaning(self) -> Meaning:
+        """Of its first file. The others were compared with that when they were joined."""
+        return self._parts[0].meaning()
+
     def _tiling(self) -> Tiling:
         return Tiling.of(self)
 
@@ -322,7 +330,7 @@ class Array(Reader):
         return result
 
     def _reopen_changed(self) -> None:
-        parts = [part if part.is_current() else part.reopen() for part in self._all_parts]
+        parts = [part if part.is_current() else reopened(part) for part in self._all_parts]
         if any(new is not old for new, old in zip(parts, self._all_parts, strict=True)):
             self._adopt(parts)
 

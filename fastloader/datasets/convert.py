@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,9 +10,8 @@ import numpy as np
 import torch
 
 from fastloader import _core
-from fastloader.compat.frames import users_stack_level
 from fastloader.datasets.operations import Operation, make_chain
-from fastloader.formats.part import Shape, element_of, native_order
+from fastloader.formats.part import Shape, element_of, native_order, numpy_dtype
 from fastloader.readers import Form
 
 _FACTORS = ("scale", "offset")
@@ -26,9 +24,7 @@ def _is_real(dtype: np.dtype) -> bool:
 
 def _to_dtype(dtype: Any) -> np.dtype:
     try:
-        if isinstance(dtype, torch.dtype):
-            dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-        converted = native_order(np.dtype(dtype))
+        converted = native_order(numpy_dtype(dtype))
         if _is_real(converted):
             return converted
     except TypeError:
@@ -171,15 +167,17 @@ class Convert(Operation):
 
     def _check_fields(self, forms: Mapping[Any, Form]) -> None:
         chosen = {key: forms[key] for key in self._fields({k: f.shape for k, f in forms.items()})}
-        if not chosen or (self.scale is None and self.offset is None):
+        scales = self.scale is not None or self.offset is not None
+        if len(chosen) < 2 or not (scales or self.channels_first):
             return
-        largest = max(chosen.values(), key=lambda form: (len(form.shape), math.prod(form.shape)))
-        for key, (dtype, shape) in chosen.items():
-            if dtype.kind in "biu" and (len(shape), dtype) != (len(largest.shape), largest.dtype):
-                return warnings.warn(
-                    f"{self!r} also scales the field {key!r}, {dtype} {shape}, as it does each "
-                    "that has an axis. For labels, pass a tuple or dict with None for them.",
-                    stacklevel=users_stack_level(),
+        main = max(chosen.values(), key=lambda form: (len(form.shape), math.prod(form.shape)))
+        for key, form in chosen.items():
+            is_mask = form.dtype.kind in "biu" and 1 < len(form.shape) < len(main.shape)
+            if _looks_like_labels(form, main) if scales else is_mask:
+                raise ValueError(
+                    f"{self!r} would also {'scale' if scales else 'transpose'} the field {key!r}, "
+                    f"{form.dtype} {form.shape}, which looks like labels beside {main.dtype} "
+                    f"{main.shape}. Pass a tuple or dict with a Convert or None for each field."
                 )
 
     def _fields(self, shapes: Mapping[Any, Shape | None]) -> set[Hashable]:
@@ -196,6 +194,13 @@ class Convert(Operation):
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         return Convert.__repr__(self), list(getattr(self, "__dict__", {}).values())
+
+
+def _looks_like_labels(form: Form, main: Form) -> bool:
+    if form.dtype.kind in "biu":
+        return (len(form.shape), form.dtype) != (len(main.shape), main.dtype)
+    # Floats beside pixels, or a window of single numbers beside one of images.
+    return main.dtype.kind in "biu" or (len(form.shape) == 1 and len(main.shape) > 2)
 
 
 def _field_shape(value: Any) -> Shape | None:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from fastloader.compat.frames import users_stack_level
 from fastloader.datasets import views
+from fastloader.datasets.agreement import Member, check_agreement, members_of
 from fastloader.datasets.array import Array
 from fastloader.formats import converted
-from fastloader.formats.detect import open_parts, open_raw_parts
+from fastloader.formats.detect import open_parts, open_raw_parts, sources_in
 from fastloader.formats.part import Part
 from fastloader.formats.raw import RawLayout
 from fastloader.storage.cache import Cache, check_cache
-from fastloader.storage.names import is_location
+from fastloader.storage.names import in_order, is_location
+from fastloader.storage.stores import LocalStore
 
 
 def open(
@@ -25,6 +23,7 @@ def open(
     *,
     cache: Cache | None = None,
     decode: bool | None = None,
+    check_join: bool = True,
     dtype: Any = None,
     shape: int | Sequence[int] | None = None,
     offset: int = 0,
@@ -38,7 +37,9 @@ def open(
             glob, such as "data/demo_*/actions", are joined too. A CSR group opens as dense.
         cache: Where decoded chunks are kept. By default, a modest one that the process shares.
         decode: True applies each file's scale_factor, add_offset and missing values, as xarray
-            does. False gives the stored numbers. So does None, with a warning if they are packed.
+            does. False gives the stored numbers. The default is True, but an Array or an xarray
+            variable stays as it was opened.
+        check_join: False joins arrays even if their files differ in units, axes or labels.
         dtype, shape, offset: For a file of bare numbers. One extent may be -1, and by default
             there is one axis. The offset is in bytes.
 
@@ -58,49 +59,55 @@ def open(
         return Array(open_raw_parts(source, RawLayout.of(dtype, shape, offset), cache), cache)
     if shape is not None or offset:
         raise ValueError("shape= and offset= are for raw files, so pass dtype= too.")
-    if isinstance(source, Array) and key is None and cache is None and not decode:
+    if isinstance(source, Array) and key is None and cache is None and decode is None:
         return source
+    if isinstance(source, Array) and key is not None:
+        raise KeyError(f"This Array is itself an array, so it has no key {key!r}.")
 
-    items = source if isinstance(source, list | tuple) else [source]
-    arrays = [item for item in items if isinstance(item, Array)]
-    if not arrays or (arrays[0] is source and key is not None):
-        return Array(_decoded(open_parts(source, key, cache), decode), cache)
-    if any(isinstance(array, views.Derived) for array in arrays):
-        if decode:
-            raise ValueError("Pass decode=True where the files are opened, before view or stack.")
-        members = [
-            item._with_parts(_as_it_is, cache)
-            if isinstance(item, Array) and cache is not None
-            else open(item, None if isinstance(item, Array) else key, cache=cache, decode=decode)
-            for item in items
-        ]
-        return members[0] if len(members) == 1 else views.join(members)
-    cache = cache or next((array._cache for array in arrays if array._has_own_cache), None)
-    parts: list[Part] = []
-    for item in items:
-        parts += item._all_parts if isinstance(item, Array) else open_parts(item, key, cache)
-    # An Array had its warning when it was opened.
-    return Array(_decoded(parts, bool(decode) if len(arrays) == len(items) else decode), cache)
-
-
-def _as_it_is(part: Part) -> Part:
-    return part
+    local = LocalStore()
+    opened = [
+        item if isinstance(item, Array) else open_parts(item, key, cache, local)
+        for item in sources_in(source)
+    ]
+    if any(isinstance(item, views.Derived) for item in opened):
+        if decode is not None:
+            raise ValueError("Pass decode= where the files are opened, before view or stack.")
+        members = [_member(item, cache) for item in opened]
+        joined = members[0] if len(members) == 1 else views.join(members)
+    else:
+        owned = (item._cache for item in opened if isinstance(item, Array) and item._has_own_cache)
+        parts = [part for item in opened for part in _parts_of(item, decode)]
+        joined = Array(converted.promoted(parts), cache or next(owned, None))
+    if check_join and sum(1 if isinstance(it, Array) else sum(map(len, it)) for it in opened) > 1:
+        check_agreement(_described(opened))
+    return joined
 
 
-def _decoded(parts: list[Part], decode: bool | None) -> list[Part]:
-    if decode:
-        parts = [*map(converted.unpacked, parts)]
-        dtypes = {part.dtype for part in parts if 0 not in part.shape}
-        if len(dtypes) > 1 and all(dtype.kind in "iuf" for dtype in dtypes):
-            return [converted.cast(part, np.result_type(*dtypes)) for part in parts]
-    elif decode is None and (packed := next((p for p in parts if p.is_packed), None)):
-        warnings.warn(
-            f"{packed.label} is packed: it has a scale_factor or add_offset, which may differ "
-            "between files, and these are the stored numbers. For the values that xarray gives, "
-            "pass decode=True to fastloader.open. decode=False keeps these, without a warning.",
-            stacklevel=users_stack_level(),
-        )
-    return parts
+Opened = Array | list[list[Part]]  # As `open_parts` gives them.
+
+
+def _parts_of(item: Opened, decode: bool | None) -> list[Part]:
+    parts = item._all_parts if isinstance(item, Array) else [p for some in item for p in some]
+    if decode is not None:
+        return [*map(converted.unpacked if decode else converted.as_stored, parts)]
+    if isinstance(item, Array):
+        return parts
+    return [converted.unpacked(part) if part.is_stored_form else part for part in parts]
+
+
+def _member(item: Opened, cache: Cache | None) -> Array:
+    if not isinstance(item, Array):
+        return Array(converted.promoted(_parts_of(item, None)), cache)
+    return item if cache is None else item._with_parts(lambda part: part, cache)
+
+
+def _described(opened: list[Opened]) -> Iterator[Member]:
+    for item in opened:
+        if isinstance(item, Array):
+            yield Member(item._label, item._meaning(), None)
+            continue
+        for parts in item:
+            yield from members_of(parts)
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> Array:
@@ -112,4 +119,4 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Array:
     """
     if is_location(arrays) or hasattr(arrays, "shape"):
         raise TypeError(f"stack takes a list of arrays, but got one {type(arrays).__name__}.")
-    return views.stacked(map(open, arrays), axis)
+    return views.stacked(map(open, in_order(arrays)), axis)

@@ -26,7 +26,7 @@ class Operation:
         raise NotImplementedError
 
     def _check_fields(self, forms: Mapping[Any, Form]) -> None:
-        """May warn, given the numeric fields of the whole sample that it was passed for."""
+        """May refuse, given the numeric fields of the whole sample that it was passed for."""
 
 
 def is_operation(transform: Any) -> bool:

@@ -14,8 +14,10 @@ from fastloader.datasets.array import Array
 from fastloader.datasets.indexing import view_key
 from fastloader.datasets.tiling import Tiling
 from fastloader.formats import converted
+from fastloader.formats.meaning import Axis, Meaning
 from fastloader.formats.part import MAX_AXES, Part, Shape
 from fastloader.indices import in_range
+from fastloader.sampling.tracks import expanded
 from fastloader.storage.cache import Cache
 from fastloader.storage.counters import SharedCounters
 
@@ -59,6 +61,18 @@ class Derived(Array):
 
     def _stored_arrays(self) -> Sequence[Array]:
         return self._arrays
+
+    def _meaning(self) -> Meaning:
+        if not (tiles := self._tiling().tiles):
+            return Meaning()
+        tile = tiles[0]
+        whole, axes = tile.array._meaning(), dict[int, Axis]()
+        for number, (stored, runs) in enumerate(zip(tile.axes, tile.runs, strict=True)):
+            if (axis := whole.axes.get(stored)) is not None:
+                values = axis.values if number and stored else None
+                fits = values is not None and len(values) == tile.array.shape[stored]
+                axes[number] = axis._replace(values=values[expanded(runs)[1]] if fits else None)  # type: ignore[index]
+        return Meaning(whole.facts, axes)
 
     def _with_parts(self, change: Callable[[Part], Part], cache: Cache | None = None) -> Array:
         return type(self)([m._with_parts(change, cache) for m in self._members], self._how)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.formats import packing
+from fastloader.formats.meaning import Meaning
 from fastloader.formats.part import Box, Part, Slabs, cut, element_of, is_number, native_order
+from fastloader.formats.zarr import ZarrPart
 
 
 class _Reading(NamedTuple):
@@ -17,6 +20,11 @@ class _Reading(NamedTuple):
     fields: tuple[str, ...] = ()  # Each inside the one before.
     unpacks: bool = False
     cast: np.dtype | None = None
+    # As in the pickles of earlier releases: also that of a Zarr array which is not xarray's.
+    masks_any_fill: bool = True
+
+
+_UNPACKING = _Reading(unpacks=True, masks_any_fill=False)
 
 
 def field_of(part: Part, name: str) -> Part:
@@ -25,8 +33,38 @@ def field_of(part: Part, name: str) -> Part:
 
 
 def unpacked(part: Part) -> Part:
+    """One with nothing to unpack is not wrapped, so that it is read as quickly as ever."""
     whole, reading = _taken_apart(part)
-    return ConvertedPart(whole, reading._replace(unpacks=True))
+    if reading.unpacks or reading.fields:
+        return part
+    reading = _UNPACKING._replace(cast=reading.cast)
+    if reading.cast is not None or _packing_of(whole, reading):
+        return ConvertedPart(whole, reading)
+    return _awaiting_packing(whole, True)
+
+
+def as_stored(part: Part) -> Part:
+    whole, reading = _taken_apart(part)
+    return _awaiting_packing(whole, False) if reading.unpacks and not reading.fields else part
+
+
+def reopened(part: Part) -> Part:
+    return unpacked(part.reopen()) if part.awaits_packing else part.reopen()
+
+
+def _awaiting_packing(part: Part, awaits: bool) -> Part:
+    other = copy.copy(part)  # Another array may have it too.
+    other.awaits_packing = awaits
+    return other
+
+
+def _packing_of(whole: Part, reading: _Reading) -> packing.Packing | None:
+    if not reading.unpacks or reading.fields or whole.dtype.kind not in "iuf":
+        return None
+    attributes = whole.cf_attributes()
+    if reading.masks_any_fill and isinstance(whole, ZarrPart):
+        attributes = whole.cf_attributes(masks_any_fill=True)
+    return packing.packing_of(whole.dtype, attributes, whole.label)
 
 
 def cast(part: Part, dtype: np.dtype) -> Part:
@@ -36,8 +74,22 @@ def cast(part: Part, dtype: np.dtype) -> Part:
     return ConvertedPart(whole, reading._replace(cast=dtype))
 
 
+def promoted(parts: list[Part]) -> list[Part]:
+    """For joining. Where files follow CF, their dtypes depend on how each was packed."""
+    dtypes = {native_order(part.dtype) for part in parts if 0 not in part.shape}
+    if len(dtypes) < 2 or any(dtype.kind not in "iuf" for dtype in dtypes):
+        return parts
+    readings = map(_taken_apart, parts)
+    stated = (whole.cf_attributes() for whole, reading in readings if reading.unpacks)
+    if not any(name in attributes for attributes in stated for name in packing.ATTRIBUTES):
+        return parts
+    return [cast(part, np.result_type(*dtypes)) for part in parts]
+
+
 def _taken_apart(part: Part) -> tuple[Part, _Reading]:
-    return (part.whole, part.reading) if isinstance(part, ConvertedPart) else (part, _Reading())
+    if isinstance(part, ConvertedPart):
+        return part.whole, part.reading
+    return part, _UNPACKING if part.awaits_packing else _Reading()
 
 
 class ConvertedPart(Part):
@@ -56,18 +108,16 @@ class ConvertedPart(Part):
             self.label, self._offset = f"the field {name!r} of {self.label}", self._offset + offset
         self.shape = whole.shape + self._field.shape
         self.chunks = whole.chunks and whole.chunks + self._field.shape
-        self._packing = None
-        if reading.unpacks and not reading.fields:
-            self._packing = packing.packing_of(whole.dtype, whole.cf_attributes(), self.label)
+        self._packing = _packing_of(whole, reading)
         own = self._packing.unpacked if self._packing else self._field.base
         self.dtype = own if reading.cast is None else np.result_type(own, reading.cast)
-        self._is_odd = bool(self._packing and not self._packing.has_one_precision)
+        self._is_odd = bool(self._packing and not self._packing.is_native)
         self.is_direct = whole.is_direct or self._is_odd or not (whole.shape and own.itemsize)
 
     @property
     def obstacle(self) -> str | None:  # type: ignore[override]
         if self._is_odd:
-            return "it is unpacked in two precisions, which is left to NumPy"
+            return f"unpacking to {self.dtype} is left to NumPy"
         if not is_number(self.dtype):
             return f"its elements ({self.dtype}) are not numbers"
         return self.whole.obstacle
@@ -85,10 +135,6 @@ class ConvertedPart(Part):
         return self.whole.is_indexed
 
     @property
-    def is_packed(self) -> bool:  # type: ignore[override]
-        return not self.reading.unpacks and self.whole.is_packed
-
-    @property
     def chunk_bytes(self) -> int:
         return self.whole.chunk_bytes
 
@@ -99,11 +145,13 @@ class ConvertedPart(Part):
         spent = packing.ATTRIBUTES if self._packing else ()
         return {name: value for name, value in self.whole.attributes().items() if name not in spent}
 
+    def meaning(self, of_group: bool = False) -> Meaning:
+        return self.whole.meaning(of_group)
+
     def chunk_map(self) -> _core.ChunkMap:
         stored, conversion, output = self._field.base, None, element_of(native_order(self.dtype))
         if self._packing:
-            stored, work, missing, *factors = self._packing
-            scale, offset = ([] if factor is None else [float(factor)] for factor in factors)
+            (stored, work, missing, *_), (scale, offset) = self._packing, self._packing.factors()
             is_single = work.kind == "f" and work.itemsize <= 4
             conversion = _core.Conversion(output, scale, offset, None, False, missing, is_single)
         elif self.dtype != stored:

@@ -14,10 +14,10 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from fastloader.compat.frames import users_stack_level
-from fastloader.formats import foreign, key_globs, npy, sparse, zarr
+from fastloader.formats import foreign, key_globs, meaning, npy, sparse, zarr
 from fastloader.formats.part import MemoryPart, Part
 from fastloader.formats.raw import RawLayout, RawPart
-from fastloader.storage.names import expand, is_location, resolve
+from fastloader.storage.names import expand, expand_by_glob, in_order, is_location, resolve
 from fastloader.storage.stores import LocalStore, Store
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def _is_from(source: object, library: str) -> bool:
     return any(base.__module__.partition(".")[0] == library for base in type(source).__mro__)
 
 
-def _in_memory(values: np.ndarray) -> Part:
+def _in_memory(values: np.ndarray) -> MemoryPart:
     if values.ndim == 1 and len(values) and values.dtype.kind in "OSUT":
         ends = values[0], values[-1]
         if all(is_location(name) and os.path.exists(name) for name in ends):
@@ -163,7 +163,9 @@ def _open_object(
     if isinstance(source, np.ndarray):
         return [_in_memory(source)]
     if _is_from(source, "pandas"):
-        return [_in_memory(source.to_numpy())]
+        part = _in_memory(source.to_numpy())
+        part.given_meaning = meaning.of_pandas(source)
+        return [part]
     if all(hasattr(source, name) for name in ("shape", "dtype", "__getitem__")):
         return foreign.from_sliceable(source)
     raise TypeError(
@@ -207,32 +209,33 @@ def _keys_in_object(source: Any, key: str | None) -> Sequence[str | None]:
     return key_globs.matching_keys(key, key_globs.children_in_group(source), repr(source))
 
 
-def open_parts(source: Any, key: str | None, cache: Cache | None) -> list[Part]:
-    local = LocalStore()
+def sources_in(source: Any) -> list[Any]:
+    """What is to be joined, in its order."""
     is_single = is_location(source) or hasattr(source, "shape") or hasattr(source, "keys")
-    is_single = is_single or not hasattr(source, "__iter__")
-    sources = [source] if is_single else list(source)
-    if not sources:
+    if is_single or not hasattr(source, "__iter__"):
+        return [source]
+    if not (sources := in_order(source)):
         raise ValueError("The list of files to open is empty. Did a glob match nothing?")
-    if not is_single and all(
-        isinstance(item, int | float | np.number | np.bool_) for item in sources
-    ):
-        return [MemoryPart(np.array(sources), "a list of numbers")]
-    parts: list[Part] = []
-    for item in sources:
-        if is_location(item):
-            for store, name in expand(item, cache, local):
-                keys = keys_in_file(store, name, key)
-                parts += [open_array_or_matrix(store, name, each) for each in keys]
-        else:
-            opener = functools.partial(_open_object, item, cache=cache, local=local)
-            for each in _keys_in_object(item, key):
-                parts += _array_or_matrix(opener, each)
-    return parts
+    are_numbers = all(isinstance(item, int | float | np.number | np.bool_) for item in sources)
+    return [np.array(sources)] if are_numbers else sources
+
+
+def open_parts(
+    source: Any, key: str | None, cache: Cache | None, local: LocalStore
+) -> list[list[Part]]:
+    """Of one source. Each inner list has one part, or those whose order came from one glob."""
+    if not is_location(source):
+        opener = functools.partial(_open_object, source, cache=cache, local=local)
+        keys = _keys_in_object(source, key)
+        return [[part for each in keys for part in _array_or_matrix(opener, each)]]
+    return [
+        [open_array_or_matrix(*file, each) for file in files for each in keys_in_file(*file, key)]
+        for files in expand_by_glob(source, cache, local)
+    ]
 
 
 def open_raw_parts(source: Any, layout: RawLayout, cache: Cache | None) -> list[Part]:
-    sources = source if isinstance(source, list | tuple) else [source]
-    if not sources or not all(map(is_location, sources)):
+    sources = sources_in(source)
+    if not all(map(is_location, sources)):
         raise TypeError(f"dtype= is for the paths or URLs of raw files, but got {source!r:.80}.")
     return [RawPart(store, name, layout) for store, name in expand(sources, cache)]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats import packing
+from fastloader.formats import meaning
 from fastloader.formats.part import (
     MAX_CHUNK_BYTES,
     Box,
@@ -21,6 +21,7 @@ from fastloader.formats.part import (
     native_order,
 )
 from fastloader.storage.counters import SharedCounters
+from fastloader.storage.secrets import masked
 
 
 def _values(array: Any, box: Box, label: str) -> np.ndarray:
@@ -57,6 +58,8 @@ class ForeignPart(Part):
 
     Nothing tells when its source changes, so its cached chunks last for one pass of a loader.
     """
+
+    given_meaning: meaning.Meaning | None = None
 
     def __init__(
         self,
@@ -112,13 +115,12 @@ class ForeignPart(Part):
             )
         return cast
 
-    @property
-    def is_packed(self) -> bool:  # type: ignore[override]
-        return packing.is_packed(self.attributes())
-
     def attributes(self) -> dict[str, Any]:
         found = getattr(self.array, "attrs", None)
         return dict(found) if isinstance(found, Mapping) else {}
+
+    def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        return self.given_meaning or meaning.Meaning(meaning.facts_in(self.attributes()))
 
     def begin_pass(self) -> None:
         self._generation.core.next_generation()
@@ -134,11 +136,11 @@ class ForeignPart(Part):
 
 def _parts_by_blocks(
     array: Any, blocks: tuple[Shape, ...], label: str, obstacle: str
-) -> list[Part]:
+) -> list[ForeignPart]:
     """A part for each run of equal blocks on axis 0, so that our chunks are dask's."""
     inner = tuple(max(lengths) for lengths in blocks[1:])
     runs = [(length, len(list(run))) for length, run in itertools.groupby(blocks[0]) if length]
-    parts: list[Part] = []
+    parts: list[ForeignPart] = []
     start = 0
     for length, count in runs or [(1, 0)]:
         rows = range(start, start + length * count)
@@ -153,14 +155,23 @@ def from_xarray(source: Any, key: str | None) -> list[Part]:
         if key is None or key.strip("/") not in source.variables:
             key = choose_key(list(map(str, source.data_vars)), key, "the xarray Dataset")
         source = source[key.strip("/")]
-    variable = getattr(source, "variable", source)
     label = f"the xarray variable {getattr(source, 'name', None)!r}"
+    if isinstance(file := source.encoding.get("source"), str):
+        label += f" of {masked(file)!r}"
+    parts = _parts_of_variable(getattr(source, "variable", source), label)
+    said = meaning.of_xarray(source)
+    for part in parts:
+        part.is_stored_form, part.given_meaning = False, said
+    return [*parts]
+
+
+def _parts_of_variable(variable: Any, label: str) -> Sequence[MemoryPart | ForeignPart]:
     obstacle = "xarray decodes and selects its values"
     if variable.chunks:
         return _parts_by_blocks(variable, variable.chunks, label, obstacle)
     if getattr(variable, "_in_memory", False):
         part = MemoryPart(np.asarray(variable.values), label)
-        part.given_attributes, part.is_packed = variable.attrs, packing.is_packed(variable.attrs)
+        part.given_attributes = variable.attrs
         return [part]
     stored = variable.encoding.get("preferred_chunks")
     chunks = None
@@ -174,6 +185,6 @@ def from_sliceable(source: Any) -> list[Part]:
     obstacle = f"it is read by {type(source).__module__.partition('.')[0]}"
     blocks = getattr(source, "chunks", None)
     if blocks and all(isinstance(lengths, tuple) for lengths in blocks):
-        return _parts_by_blocks(source, blocks, label, obstacle)
+        return [*_parts_by_blocks(source, blocks, label, obstacle)]
     dtype = _delivered_dtype(source, label)
     return [ForeignPart(source, label=label, chunks=None, obstacle=obstacle, dtype=dtype)]

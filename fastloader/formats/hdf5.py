@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
+import posixpath
 import weakref
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -14,19 +14,20 @@ import h5py
 import numpy as np
 
 from fastloader import _core
-from fastloader.compat.frames import users_stack_level
-from fastloader.formats import codecs, netcdf, packing
+from fastloader.formats import codecs, meaning, netcdf, packing
 from fastloader.formats.hdf5_file import (
     LIBRARY_ERRORS,
     check_locking_of_sources,
+    check_sources,
     descriptor_of,
     explained,
     find_dataset,
     keys_in,
     may_lead_outside,
-    missing_sources,
     opened_file,
+    path_of,
     uses_other_files,
+    version_at_path,
 )
 from fastloader.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.formats.hdf5_layout import storage_of
@@ -62,8 +63,25 @@ def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
     return np.array(values, dataset.dtype)
 
 
+def _meaning_of(dataset: Any, of_group: bool) -> meaning.Meaning:
+    path, found = dataset.name or "", meaning.Meaning()
+    if not of_group:
+        facts = meaning.facts_in(dataset.attrs)
+        if categories := h5py.check_enum_dtype(dataset.dtype):
+            facts["categories"] = categories
+        elif isinstance(older := dataset.attrs.get("categories"), h5py.Reference):  # AnnData 0.7.
+            facts["categories"] = meaning.plain(dataset.file[older][...])
+        found = meaning.Meaning(facts, netcdf.axes_of(dataset))
+    return meaning.with_labels(
+        found, posixpath.dirname(path) if of_group else path, dataset.file.get
+    )
+
+
 class _Described(Part):
     format = "HDF5"
+    # What opening has seen, which spares most datasets a second look. Old pickles lack them.
+    _has_attributes = True
+    _cf_attributes: dict[str, Any] | None = None
 
     def _describe(self, dataset: Any) -> None:
         if dataset.shape is None:
@@ -73,8 +91,14 @@ class _Described(Part):
         self.storage = storage_of(dataset)
         self.codecs = tuple(self.storage.filter_names)
         self.obstacle = self.storage.obstacle
-        scaling = (name for name in packing.SCALING if h5py.h5a.exists(dataset.id, name.encode()))
-        self.is_packed = packing.is_packed({name: dataset.attrs[name] for name in scaling})
+        self._has_attributes = h5py.h5a.get_num_attrs(dataset.id) > 0
+        names = (*packing.ATTRIBUTES, "dtype") if self._has_attributes else ()
+        self._cf_attributes = netcdf.values_of(
+            dataset, [name for name in names if h5py.h5a.exists(dataset.id, name.encode())]
+        )
+
+    def cf_attributes(self) -> dict[str, Any]:
+        return self.attributes() if self._cf_attributes is None else self._cf_attributes
 
     def _load_plugins(self) -> None:
         for number, name in zip(self.storage.filter_ids, self.codecs, strict=True):
@@ -145,6 +169,16 @@ class Hdf5Part(_Described):
     def group_attributes(self) -> dict[str, Any]:
         return self._attributes_of(self.key.rpartition("/")[0] or "/")
 
+    def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        says_more = self._has_attributes or self.dtype.metadata or meaning.may_have_labels(self.key)
+        if not (says_more or of_group):
+            return meaning.Meaning()
+        with (
+            explained(self.label),
+            opened_file(self.store, self.file, self._by_path) as (opened, _),
+        ):
+            return _meaning_of(opened[self.key], of_group)
+
     def build_index(self, dataset: Any, file: IO[bytes]) -> None:
         if self.chunks and not self.obstacle:
             self.index = chunk_index(dataset, file, self.version, math.prod(self.grid))
@@ -156,7 +190,8 @@ class Hdf5Part(_Described):
             self._load_plugins()
         elif self.chunks and (self.index is None or self.index.is_abandoned):
             with explained(self.label), opened_file(self.store, self.file, False) as (opened, file):
-                if file is not None and self.is_current():
+                now = self.store.version(self.file)
+                if file is not None and _core.have_same_stamps(now, self.version):
                     self.build_index(opened[self.key], file)
 
     @property
@@ -208,6 +243,7 @@ class Hdf5Part(_Described):
                 opening = opened_file(self.store, self.file, self._by_path, avoids_lock)
                 opened, _ = stack.enter_context(opening)
                 dataset = opened[self.key]
+                check_sources(dataset, self.label, looks_inside=False)
                 weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
             handle = self._handle = (os.getpid(), dataset)
             _note_handle(self)
@@ -289,13 +325,7 @@ def open_part(
             )
         with explained(repr(name)):
             part = Hdf5Part(dataset, store, name, version, file is None, is_variable)
-            missing = missing_sources(dataset)
-        if missing:
-            warnings.warn(
-                f"The virtual dataset {part.label} reads as its fill value where these sources are "
-                f"missing: {missing!r:.300}.",
-                stacklevel=users_stack_level(),
-            )
+            check_sources(dataset, part.label, looks_inside=True)
         return part
 
 
@@ -319,6 +349,9 @@ class OpenDatasetPart(_Described):
 
     def group_attributes(self) -> dict[str, Any]:
         return netcdf.attributes_of(self.dataset.parent)
+
+    def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        return _meaning_of(self.dataset, of_group)
 
     def is_current(self) -> bool:
         dataset = self.dataset
@@ -347,10 +380,7 @@ def from_object(source: Any, key: str | None, locate: Locate) -> Part:
     if descriptor is None:
         why = "is open for writing" if file.mode != "r" else f"uses the {file.driver} driver"
         return OpenDatasetPart(dataset, f"its file {why}")
-    try:
-        is_there = os.path.samestat(os.stat(file.filename), os.fstat(descriptor))
-    except OSError:
-        is_there = False
-    if not is_there or dataset.name is None:
+    path = path_of(descriptor, file.filename)
+    if version_at_path(descriptor, path) is None or dataset.name is None:
         return OpenDatasetPart(dataset, "its file is no longer at its path")
-    return open_part(*locate(file.filename), dataset.name, is_variable=False)
+    return open_part(*locate(path), dataset.name, is_variable=False)

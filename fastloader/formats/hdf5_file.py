@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import h5py
 
+from fastloader import _core, system
 from fastloader.formats import netcdf
 from fastloader.formats.part import choose_key
-from fastloader.storage.stores import Store
+from fastloader.storage.stores import LocalStore, Store
 
 MAX_LISTED_KEYS = 100_000
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -129,21 +131,47 @@ def _places_of_sources(dataset: Any) -> dict[str, list[str]]:
     properties, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
     names = {properties.get_virtual_filename(i) for i in range(properties.get_virtual_count())}
 
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder or ".")
+    bases = dict.fromkeys([*filter(None, prefixes.split(os.pathsep)), folder, ""])
+
     def places(name: str) -> list[str]:
         tails = name, os.path.basename(name) if os.path.isabs(name) else name
-        return [os.path.join(base, tail) for base in (folder, "") for tail in tails]
+        return [os.path.join(base, tail) for base in bases for tail in tails]
 
     return {name: places(name) for name in names}
 
 
-def missing_sources(dataset: Any) -> list[str]:
-    """Of a virtual dataset. HDF5 gives the fill value for them, in silence."""
-    if not dataset.is_virtual or os.environ.get("HDF5_VDS_PREFIX"):
+def check_sources(dataset: Any, label: str, looks_inside: bool) -> None:
+    """Of a virtual dataset. HDF5 gives the fill value for those that are missing, in silence."""
+    if not dataset.is_virtual:
+        return
+    properties, keys = dataset.id.get_create_plist(), defaultdict(set)
+    for number in range(properties.get_virtual_count() if looks_inside else 0):
+        keys[properties.get_virtual_filename(number)].add(properties.get_virtual_dsetname(number))
+    missing = []
+    for name, places in _places_of_sources(dataset).items():
+        if "%" in name:  # A pattern, which stands for as many files as there are.
+            continue
+        place = dataset.file.filename if name == "." else next(filter(os.path.isfile, places), None)
+        if place is None:
+            missing.append(name)
+        elif keys[name]:
+            missing += [f"{key} in {name}" for key in _keys_not_in(place, keys[name])]
+    if missing:
+        raise FileNotFoundError(
+            f"Cannot read the virtual dataset {label}: HDF5 would give its fill value in the "
+            f"place of these missing sources: {sorted(missing)!r:.300}. Put them back, or name "
+            "their folder in HDF5_VDS_PREFIX."
+        )
+
+
+def _keys_not_in(path: str, keys: set[str]) -> list[str]:
+    try:
+        with open(path, "rb") as file, h5py.File(file, "r") as opened:
+            absent = (key for key in keys if "%" not in key and key not in opened)
+            return [key for key in absent if not may_lead_outside(opened, key)]
+    except LIBRARY_ERRORS:  # A writer may have it open. HDF5 has the last word at the first read.
         return []
-    sources = _places_of_sources(dataset).items()
-    return sorted(
-        n for n, places in sources if "%" not in n and not any(map(os.path.exists, places))
-    )
 
 
 def _is_open_without_lock(path: str) -> bool:
@@ -198,3 +226,22 @@ def descriptor_of(member: Any) -> int | None:
     if is_writable or file.get_access_plist().get_driver() != h5py.h5fd.SEC2:
         return None
     return int(file.get_vfd_handle())
+
+
+def path_of(descriptor: int, name: str) -> str:
+    """Of an open file. Its name may be relative to a directory that the process has left."""
+    return system.whole_path(name if os.path.isabs(name) else system.path_of(descriptor) or name)
+
+
+def version_of(descriptor: int, path: str) -> int:
+    return _core.version_of_descriptor(system.handle_of(descriptor), os.fsencode(path))
+
+
+def version_at_path(descriptor: int, path: str) -> int | None:
+    """None unless the file at the path is the one that is open."""
+    try:
+        version_of(descriptor, path)  # A drive whose inode numbers vary shows at the second look.
+        found = LocalStore().version(path)
+    except OSError:
+        return None
+    return found if _core.have_same_stamps(found, version_of(descriptor, path)) else None

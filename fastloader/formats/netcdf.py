@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.formats import meaning
 from fastloader.formats.part import Shape
 
 # Of a variable that has the name of a dimension, and is not its coordinate.
@@ -29,7 +30,12 @@ def attributes_of(member: Any) -> dict[str, Any]:
     if "_NCProperties" not in member.file.attrs and not _OWN_ATTRIBUTES & {*names}:
         return {name: member.attrs[name] for name in names}
     hidden = _OWN_ATTRIBUTES | ({"CLASS", "NAME"} if "CLASS" in names else set())
-    return {name: _plain(member.attrs[name]) for name in names if name not in hidden}
+    return values_of(member, [name for name in names if name not in hidden])
+
+
+def values_of(member: Any, names: list[str]) -> dict[str, Any]:
+    """These attributes, as NetCDF's library gives them."""
+    return {name: _plain(member.attrs[name]) for name in names}
 
 
 def _plain(value: Any) -> Any:
@@ -38,6 +44,23 @@ def _plain(value: Any) -> Any:
     elif type(value).__name__ == "Empty":
         return "" if value.dtype.kind == "S" else np.array([], value.dtype)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def axes_of(dataset: Any) -> dict[int, meaning.Axis]:
+    """By its dimension scales and their labels, which plain HDF5 files may have too."""
+    axes = {}
+    for number, dimension in enumerate(dataset.dims):
+        scale = dimension[0] if len(dimension) else None
+        name = dimension.label or None
+        if scale is not None and name is None:
+            is_netcdf = "_Netcdf4Dimid" in scale.attrs or "_NCProperties" in scale.file.attrs
+            given = None if is_netcdf else meaning.plain(scale.attrs.get("NAME"))
+            name = given or scale.name.rpartition("/")[2]
+        elif dataset.is_scale and dataset.ndim == 1:
+            scale = dataset
+        is_empty = scale is None or is_bare_dimension(scale)
+        axes[number] = meaning.axis_of(number, name, None if is_empty else scale)
+    return axes
 
 
 def is_bare_dimension(dataset: Any) -> bool:

@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-SCALING = ("scale_factor", "add_offset")
+from fastloader.formats.meaning import plain
+
+_SCALING = ("scale_factor", "add_offset")
 _MISSING = ("missing_value", "_FillValue")
-ATTRIBUTES = (*SCALING, *_MISSING, "_Unsigned")
-
-
-def is_packed(attributes: Mapping[str, Any]) -> bool:
-    """Whether the stored numbers are not the values."""
-    return any(
-        name in attributes and np.ravel(attributes[name]).tolist() != [neutral]
-        for name, neutral in zip(SCALING, (1, 0), strict=True)
-    )
+ATTRIBUTES = (*_SCALING, *_MISSING, "_Unsigned")
 
 
 class Packing(NamedTuple):
@@ -28,13 +22,14 @@ class Packing(NamedTuple):
     offset: Any
 
     @property
-    def has_one_precision(self) -> bool:
-        """Whether all its arithmetic is that of the unpacked type, as the extension's is."""
-        factors = [factor for factor in (self.scale, self.offset) if factor is not None]
+    def is_native(self) -> bool:
+        """The extension scales only to float32 and float64."""
+        return self.unpacked.char in "fd" or (self.scale is None and self.offset is None)
+
+    def factors(self) -> list[list[float]]:
+        """The scale and the offset, if any, each in the precision in which NumPy would use it."""
         one = np.ones(1, self.unpacked)
-        return not factors or (
-            self.unpacked.char in "fd" and all((one * f).dtype == one.dtype for f in factors)
-        )
+        return [[] if f is None else (one * f).tolist() for f in (self.scale, self.offset)]
 
     def unpack(self, stored: np.ndarray) -> np.ndarray:
         values = stored.view(self.stored).astype(self.unpacked)
@@ -52,7 +47,10 @@ def _factor(attributes: Mapping[str, Any], name: str, label: str) -> Any:
     if value is None:
         return None
     if np.size(value) != 1 or np.asarray(value).dtype.kind not in "iuf":
-        raise ValueError(f"Cannot decode {label}: its {name} is {value!r:.80}, not one number.")
+        raise ValueError(
+            f"Cannot decode {label}: its {name} is {value!r:.80}, not one number. For the stored "
+            "numbers, pass decode=False."
+        )
     return np.ravel(value)[0] if np.ndim(value) else value
 
 
@@ -68,26 +66,27 @@ def packing_of(dtype: np.dtype, attributes: Mapping[str, Any], label: str) -> Pa
     """None if decoding leaves the values as they are."""
     if dtype.kind not in "iuf":
         return None
-    scale, offset = (_factor(attributes, name, label) for name in SCALING)
+    scale, offset = (_factor(attributes, name, label) for name in _SCALING)
     kind = {("i", "true"): "u", ("u", "false"): "i"}.get(
-        (dtype.kind, str(attributes.get("_Unsigned"))), dtype.kind
+        (dtype.kind, str(plain(attributes.get("_Unsigned")))), dtype.kind
     )
     stored = np.dtype(f"{dtype.str[0]}{kind}{dtype.itemsize}")
     given = {n: np.ravel(attributes[n]) for n in _MISSING if attributes.get(n) is not None}
-    for name, values in given.items():
-        if values.dtype.kind not in "iuf":
-            raise ValueError(f"Cannot decode {label}: its {name} is {values!r:.80}, not a number.")
+    # Text marks no number as missing, but xarray makes room for NaN all the same.
+    has_text = any(values.dtype.kind in "OSUT" for values in given.values())
+    given = {name: values for name, values in given.items() if values.dtype.kind in "biuf"}
     if kind != dtype.kind and "_FillValue" in given:
         given["_FillValue"] = given["_FillValue"].astype(dtype).view(stored)
     missing = [value for values in given.values() for value in values if value == value]
+    is_masked = bool(missing) or has_text
 
     is_scaled = scale is not None or offset is not None
     unpacked = np.dtype(stored.str[1:])
-    if is_scaled and (missing or not given or kind != "f"):
+    if is_scaled and (is_masked or not given or kind != "f"):
         unpacked = _float_for(stored, scale, offset)
-    elif missing and kind != "f":
+    elif is_masked and kind != "f":
         unpacked = np.dtype("f4" if stored.itemsize <= 2 else "f8")
-    elif str(attributes.get("dtype")) == "bool":  # As xarray stores them in NetCDF.
+    elif str(plain(attributes.get("dtype"))) == "bool":  # As xarray stores them in NetCDF.
         unpacked = np.dtype(bool)
     elif not (is_scaled or missing or kind != dtype.kind):
         return None

@@ -12,9 +12,11 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from fastloader import _core
 from fastloader.formats.codecs import Stage
+from fastloader.formats.meaning import Meaning
 from fastloader.storage.cache import Cache
 from fastloader.storage.stores import Store
 
@@ -32,6 +34,16 @@ def native_order(dtype: np.dtype) -> np.dtype:
     if dtype.kind in "OVST":
         return dtype
     return np.dtype(dtype.newbyteorder("=").str)
+
+
+def numpy_dtype(dtype: Any) -> np.dtype:
+    """Takes torch's too."""
+    if not isinstance(dtype, torch.dtype):
+        return np.dtype(dtype)
+    try:
+        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        raise TypeError(f"dtype must be one that NumPy has too, but is {dtype}.") from None
 
 
 def cut(values: np.ndarray, box: Box) -> np.ndarray:
@@ -101,7 +113,9 @@ class Part:
     is_direct = False
     # Whether reading a part of a chunk costs the whole of it.
     is_decoded = False
-    is_packed = False  # Whether its attributes say that the stored numbers are not the values.
+    is_stored_form = True  # False if its library has already applied what its attributes say.
+    # Whether it is to be unpacked, should its file come to ask for that. See converted.unpacked.
+    awaits_packing = False
     continues_last = False  # Whether it and the part before it are one array to the user.
 
     store: Store | None = None
@@ -137,6 +151,10 @@ class Part:
         """Of the group that it is in."""
         return {}
 
+    def meaning(self, of_group: bool = False) -> Meaning:
+        """It may read coordinates. With `of_group`, of the matrix that it is a member of."""
+        return Meaning()
+
     def for_field(self, name: str) -> Part:
         """The same records, for a reader that takes only this field of them."""
         return self
@@ -171,6 +189,11 @@ class Part:
 
     def is_current(self) -> bool:
         return self.store is None or self.store.version(self.file) == self.version
+
+    @property
+    def is_settled(self) -> bool:
+        """False if its file was so new when it was opened that a rewrite may not have shown."""
+        return self.store is None or not self.store.is_local or _core.is_settled(self.version)
 
     @property
     def is_indexed(self) -> bool:
@@ -283,6 +306,7 @@ class MemoryPart(Part):
 
     format = "memory"
     given_attributes: Mapping[str, Any] = {}
+    given_meaning = Meaning()
 
     def __init__(self, values: np.ndarray, label: str = "an array in memory") -> None:
         self.values = values
@@ -301,6 +325,9 @@ class MemoryPart(Part):
 
     def attributes(self) -> dict[str, Any]:
         return dict(self.given_attributes)
+
+    def meaning(self, of_group: bool = False) -> Meaning:
+        return self.given_meaning
 
     def for_field(self, name: str) -> Part:
         return without_obstacle(self) if not self.is_direct else self

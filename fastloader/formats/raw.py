@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastloader.formats import npy
-from fastloader.formats.part import Part, Shape
+from fastloader.formats.part import Part, Shape, numpy_dtype
 from fastloader.storage.stores import Store
 
 _WITH_HEADERS = {
@@ -27,7 +27,7 @@ class RawLayout(NamedTuple):
 
     @classmethod
     def of(cls, dtype: Any, shape: Any, offset: Any) -> RawLayout:
-        element = np.dtype(dtype)
+        element = numpy_dtype(dtype)
         if element.hasobject or not element.itemsize:
             raise TypeError(f"dtype must have a fixed size, but is {element}.")
         try:

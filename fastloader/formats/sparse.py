@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
+from fastloader.formats.meaning import Meaning
 from fastloader.formats.part import Box, Part, Slabs, native_order
 
 MEMBERS = ("data", "indices", "indptr")
@@ -108,6 +109,12 @@ class SparsePart(Part):
 
     def attributes(self) -> dict[str, Any]:
         return self.values.group_attributes()
+
+    def cf_attributes(self) -> dict[str, Any]:
+        return {}
+
+    def meaning(self, of_group: bool = False) -> Meaning:
+        return self.values.meaning(of_group=True)
 
     def chunk_map(self) -> _core.ChunkMap:
         maps = self.values.chunk_map(), self.columns.chunk_map()

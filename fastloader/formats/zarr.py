@@ -6,6 +6,7 @@ import base64
 import json
 import math
 import os
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats import codecs, packing, zarr_metadata
+from fastloader.formats import codecs, meaning, zarr_metadata
 from fastloader.formats.foreign import ForeignPart
 from fastloader.formats.part import Box, Part, choose_key, import_extra
 from fastloader.storage.names import is_litter, natural_key
@@ -161,9 +162,57 @@ def native_metadata(node: Node) -> zarr_metadata.Metadata | str:
         return codecs.first_missing(codec for codec, _ in metadata.stages) or metadata
 
 
+def _with_fill(
+    attributes: Document, dtype: np.dtype, is_v2: bool, fill: Any, is_xarrays: bool = False
+) -> Document:
+    """Gives `_FillValue` as xarray reads it. In other arrays, a fill value is a number like any."""
+    if is_v2:
+        is_xarrays |= bool({"_array_dimensions", "_nczarr_array"} & {*map(str.lower, attributes)})
+        if is_xarrays and fill is not None and dtype.kind in "iuf":
+            return {**attributes, "_FillValue": dtype.type(fill)}
+    elif dtype.kind == "f" and isinstance(text := attributes.get("_FillValue"), str):
+        # xarray writes the bytes of a double, as JSON has no NaN. Others spell that out.
+        is_word = text in ("NaN", "Infinity", "-Infinity")
+        number = float(text) if is_word else np.frombuffer(base64.b64decode(text), "<f8").item()
+        return {**attributes, "_FillValue": number}
+    return attributes
+
+
+def _meaning_of(
+    path: str, attributes: Document, names: Any, find: meaning.Find, of_group: bool
+) -> meaning.Meaning:
+    folder = posixpath.dirname(path)
+    if of_group:
+        return meaning.with_labels(meaning.Meaning(), folder, find)
+    axes = {}
+    for number, name in enumerate(names or attributes.get("_ARRAY_DIMENSIONS") or ()):
+        if isinstance(name, str):
+            found = find(posixpath.join(folder, name))
+            axes[number] = meaning.axis_of(number, name, found if hasattr(found, "dtype") else None)
+    return meaning.with_labels(meaning.Meaning(meaning.facts_in(attributes), axes), path, find)
+
+
+class _Group:
+    def __init__(self, node: Node) -> None:
+        self.attrs = _attributes(node)
+
+
+class _Line(_Group):
+    """As much of zarr's own array as it takes to read a coordinate."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._part = ZarrPart(node)
+        self.shape, self.dtype = self._part.shape, self._part.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self._part.read_any_box((slice(*rows.indices(self.shape[0])[:2]),))
+
+
 class ZarrPart(Part):
     format = "Zarr"
     store: Store
+    _zattrs_version: int | None = None  # Once its attributes have decided how it is read.
 
     def __init__(self, node: Node) -> None:
         self.store, self.file, self.version = node.store, node.file, node.version
@@ -196,29 +245,35 @@ class ZarrPart(Part):
         if math.prod(self.metadata.chunks_per_shard) > MAX_CHUNKS_PER_SHARD:
             raise OSError(f"Cannot read {self.label}: a shard has over 2**24 chunks, the limit.")
 
-    @property
-    def is_packed(self) -> bool:  # type: ignore[override]
-        try:
-            return packing.is_packed(self.attributes())
-        except OSError:  # It is asked only for a warning, and reading needs no attributes.
-            return False
-
     def attributes(self) -> dict[str, Any]:
         return _attributes(find_node(self.store, self.folder))
 
     def group_attributes(self) -> dict[str, Any]:
         return _attributes(find_node(self.store, self.folder.rpartition("/")[0]))
 
-    def cf_attributes(self) -> dict[str, Any]:
+    def cf_attributes(self, masks_any_fill: bool = False) -> dict[str, Any]:
+        is_v2 = self.format == "Zarr v2"
+        if is_v2 and self.store.is_local and self._zattrs_version is None:
+            self._zattrs_version = self.store.version(f"{self.folder}/.zattrs")
         node = find_node(self.store, self.folder)
-        found = _attributes(node)
-        if node and self.format == "Zarr v2":
-            if (fill := node.document.get("fill_value")) is not None and self.dtype.kind in "iuf":
-                found["_FillValue"] = self.dtype.type(fill)
-        elif self.dtype.kind == "f" and isinstance(fill := found.get("_FillValue"), str):
-            with _parsing(self.file):  # xarray writes the bytes of a double, as JSON has no NaN.
-                found["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8").item()
-        return found
+        found, document = _attributes(node), node.document if node else {}
+        with _parsing(self.file):
+            is_xarrays = masks_any_fill or "_nczarr_array" in map(str.lower, document)
+            return _with_fill(found, self.dtype, is_v2, document.get("fill_value"), is_xarrays)
+
+    def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        def find(path: str) -> _Group | None:
+            try:
+                node = find_node(self.store, path)
+            except PermissionError:  # S3 says this of a missing key, if it may not list.
+                if self.store.is_local:
+                    raise
+                return None
+            return None if node is None else (_Line if node.is_array else _Group)(node)
+
+        node = find_node(self.store, self.folder)
+        names = node.document.get("dimension_names") if node else None
+        return _meaning_of(self.folder, _attributes(node), names, find, of_group)
 
     def _library_array(self) -> Any:
         opened = self._array
@@ -263,6 +318,11 @@ class ZarrPart(Part):
                 f"Cannot read chunk {first} of {self.label}: {masked(repr(error))}"
             ) from None
 
+    def is_current(self) -> bool:
+        known = self._zattrs_version
+        has_attributes = known is None or known == self.store.version(f"{self.folder}/.zattrs")
+        return has_attributes and super().is_current()
+
     def reopen(self) -> Part:
         return open_part(self.store, self.folder, None)
 
@@ -285,6 +345,30 @@ def folder_of(member: Any) -> str | None:
     return os.path.join(store.path, member.path) if is_in_zarr_2 else None
 
 
+class ZarrObjectPart(ForeignPart):
+    """An open array in a store that is no folder, such as a zip file."""
+
+    def _find(self, path: str) -> Any:
+        zarr, array = import_extra("zarr", f"Reading {self.label}"), self.array
+        try:
+            return zarr.open(store=array.store, path=path, mode="r")
+        except (FileNotFoundError, KeyError, ValueError):  # By its version.
+            return None
+
+    def group_attributes(self) -> dict[str, Any]:
+        group = self._find(posixpath.dirname(self.array.path))
+        return {} if group is None else dict(group.attrs)
+
+    def cf_attributes(self) -> dict[str, Any]:
+        is_v2 = getattr(getattr(self.array, "metadata", None), "zarr_format", 2) == 2
+        with _parsing(self.label):
+            return _with_fill(self.attributes(), self.dtype, is_v2, self.array.fill_value)
+
+    def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        names = getattr(getattr(self.array, "metadata", None), "dimension_names", None)
+        return _meaning_of(self.array.path, self.attributes(), names, self._find, of_group)
+
+
 def from_object(source: Any, key: str | None, locate: Locate) -> Part:
     """An open zarr Array or Group. `locate(path)` gives the path's store and name."""
     if not hasattr(source, "dtype"):
@@ -295,7 +379,7 @@ def from_object(source: Any, key: str | None, locate: Locate) -> Part:
         return open_part(*locate(folder), None)
     kind, is_view = type(source.store).__name__, getattr(source, "is_view", False)
     is_in_memory = kind in ("MemoryStore", "KVStore")
-    return ForeignPart(
+    return ZarrObjectPart(
         source,
         label=f"the zarr array {source.path!r} of a {kind}",
         chunks=source.chunks,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,13 +11,18 @@ import h5py
 
 from fastloader import _core, system
 from fastloader.formats.hdf5 import Hdf5Part
-from fastloader.formats.hdf5_file import descriptor_of, uses_other_files
+from fastloader.formats.hdf5_file import (
+    descriptor_of,
+    path_of,
+    uses_other_files,
+    version_at_path,
+    version_of,
+)
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.shortcuts.array_reads import ERRORS
 from fastloader.storage.stores import LocalStore
 
 LISTED_MEMBERS = 32  # Of a group that the dataset holds. Workers find any others themselves.
-_LONGEST_TICK_S = 0.02
 
 
 class Key(NamedTuple):
@@ -30,8 +34,13 @@ class Key(NamedTuple):
 
 def file_version(member: Any) -> int | None:
     """Of the file that is open, if that is plain and read-only."""
-    descriptor = descriptor_of(member)
-    return None if descriptor is None else _core.version_of_descriptor(system.handle_of(descriptor))
+    if (descriptor := descriptor_of(member)) is None:
+        return None
+    return version_of(descriptor, _path_of(member, descriptor))
+
+
+def _path_of(member: Any, descriptor: int) -> str:
+    return path_of(descriptor, os.fsdecode(h5py.h5f.get_name(member.id)))
 
 
 def key_of(dataset: Any) -> Key | None:
@@ -56,14 +65,6 @@ def _with_whole_records(part: Hdf5Part) -> Hdf5Part:
     return part.for_field(names[0]) if is_full and part.storage.native_fields == {*names} else part
 
 
-def _outwait_the_clock(descriptor: int) -> None:
-    """A write within the same tick as the last could leave the version as it is."""
-    status = os.fstat(descriptor)
-    age_s = time.time() - max(status.st_ctime, status.st_mtime)  # Windows has no time of change.
-    if abs(age_s) < _LONGEST_TICK_S:
-        time.sleep(_LONGEST_TICK_S - age_s)
-
-
 def describe(dataset: Any, key: Key, may_change: bool = True) -> Hdf5Part | str:
     """From the file as it is now: the user's handle may have cached metadata of an older one.
 
@@ -75,19 +76,20 @@ def describe(dataset: Any, key: Key, may_change: bool = True) -> Hdf5Part | str:
             return "its values are in other files"
         if descriptor is None or dataset.name is None or not dataset.shape or not dataset.size:
             return "it is a scalar, is empty, or has no name"
-        if may_change:
-            _outwait_the_clock(descriptor)
         # By its path, as the descriptor may be closed after each sample.
-        path = system.whole_path(dataset.file.filename)
-        if store.version(path) != key.version:
+        path = _path_of(dataset, descriptor)
+        version = version_at_path(descriptor, path)
+        if version is None or not _core.have_same_stamps(version, key.version):
             return "its file has changed, or is no longer at its path"
+        if may_change and not _core.is_settled(version):
+            return "its file is so new that its time stamps would not show a rewrite"
         with system.read_apart(descriptor) as file, h5py.File(file, "r") as opened:
             fresh = opened[dataset.name]
             if not _is_unchanged(dataset, fresh, opened):
                 return "its file has changed since it was opened"
             if fresh.dtype.metadata:
                 return "its elements are not plain numbers"
-            part = Hdf5Part(fresh, store, path, key.version, by_path=False, is_variable=False)
+            part = Hdf5Part(fresh, store, path, version, by_path=False, is_variable=False)
             part = _with_whole_records(part)
             if part.values is not None:
                 return "it is stored in its header"

@@ -8,15 +8,14 @@ import itertools
 import math
 import os
 import re
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, KeysView, Set
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from fastloader import system
-from fastloader.compat.frames import users_stack_level
 from fastloader.storage.cache import Cache
+from fastloader.storage.secrets import masked
 from fastloader.storage.stores import Kind, LocalStore, Store, each
 
 MAX_NAMES_IN_BRACES = 1 << 24
@@ -63,21 +62,47 @@ def resolve(
     return local or LocalStore(), name
 
 
+def in_order(sources: Iterable[Any]) -> list[Any]:
+    """A set of names is sorted. An iterator of them is refused unless it is in natural order.
+
+    It may be a folder's listing, whose order is chance. Sorting it would be no safer, since the
+    program may have listed the folder again for the labels.
+    """
+    given = list(sources)
+    is_set = isinstance(sources, Set) and not isinstance(sources, KeysView)
+    if not (is_set or isinstance(sources, Iterator)) or not all(map(is_location, given)):
+        return given
+    if is_set:
+        return sorted(given, key=lambda location: natural_key(os.fsdecode(location)))
+    for before, after in itertools.pairwise(map(os.fsdecode, given)):
+        if natural_key(before) > natural_key(after):
+            raise ValueError(
+                f"This {type(sources).__name__} gives {masked(before)!r} before {masked(after)!r}. "
+                "Path.glob and its like list files in no fixed order, so sort them: pass "
+                "sorted(...), or the pattern itself. If this order is meant, pass list(...)."
+            )
+    return given
+
+
 def expand(
     source: Any, cache: Cache | None = None, local: LocalStore | None = None
 ) -> list[tuple[Store, str]]:
     """The files of a path, a glob or a list of them. A list keeps its order, and so do braces."""
+    return [file for files in expand_by_glob(source, cache, local) for file in files]
+
+
+def expand_by_glob(
+    source: Any, cache: Cache | None = None, local: LocalStore | None = None
+) -> Iterator[list[tuple[Store, str]]]:
+    """Each list has a file that was named, or the matches of one glob."""
     local = local or LocalStore()
-    locations: Iterable[Any] = [source] if is_location(source) else source
-    found: list[tuple[Store, str]] = []
-    for location in locations:
+    for location in [source] if is_location(source) else in_order(source):
         store, written = resolve(location, cache, local)
         for name in _without_braces(store, written):
             matches = _matches(store, name) if _is_pattern(store, name) else [name]
             if not matches:
                 raise FileNotFoundError(f"No file matches {name!r}.")
-            found += [(store, match) for match in matches]
-    return found
+            yield [(store, match) for match in matches]
 
 
 def _without_braces(store: Store, name: str) -> list[str]:
@@ -172,11 +197,13 @@ def _matching(
         elif not names and store.is_local and (kind := store.kind(f"{folder}/{step}")):
             names, kinds = [step], {step: kind}  # Such as "..", or a name in another case.
         for name in names:
-            if wants_folders and kinds[name] is None:
-                text = f"{f'{folder}/{name}'!r} is left out: it is a link that leads nowhere."
-                warnings.warn(text, stacklevel=users_stack_level())
-            elif step == "**" and store.is_local and _leads_back(folder, name):
+            if kinds[name] is None:
+                raise FileNotFoundError(
+                    f"{f'{folder}/{name}'!r} is a link that leads nowhere, so a part of the data "
+                    "may be missing. Mend it, remove it, or use a pattern that leaves it out."
+                )
+            if step == "**" and store.is_local and _leads_back(folder, name):
                 continue
-            elif not wants_folders or kinds[name] == "folder":
+            if not wants_folders or kinds[name] == "folder":
                 found.append(f"{folder}/{name}")
     return found

@@ -1,7 +1,6 @@
-"""`decode=True` and attributes against xarray, and Zarr's filters against zarr."""
+"""Decoding and attributes against xarray, and Zarr's filters against zarr."""
 
 import os
-import warnings
 
 import h5py
 import numpy as np
@@ -58,9 +57,9 @@ def test_netcdf_values_and_types_are_xarrays(tmp_path, seed):
     values, attributes = random_variable(rng)
     options = pick(rng, [{}, {"chunks": random_chunks(rng, values.shape), "compression": "gzip"}])
     path = write_netcdf(tmp_path / "a.nc", values, attributes, **options)
-    array = fastloader.open(path, "v", decode=True)
+    array = fastloader.open(path, "v")
     assert_reads_like(array, by_xarray(path), rng, selections=3)
-    assert array.native or values.dtype == "f4"  # With a double's scale and a fill of NaN.
+    assert array.native
     assert_same(fastloader.open(path, "v", decode=False)[...], values)
 
 
@@ -81,7 +80,7 @@ def test_zarr_values_and_types_are_xarrays(tmp_path, zarr_format, encoding):
     data = xr.Dataset({"v": (("t", "y", "x"), values, {"units": "K"})})
     versions = {"zarr_format": zarr_format} if len(FORMATS) > 1 else {}
     data.to_zarr(tmp_path / "a", encoding={"v": {"chunks": (2, 4, 5), **encoding}}, **versions)
-    array = fastloader.open(tmp_path / "a", "v", decode=True)
+    array = fastloader.open(tmp_path / "a", "v")
     assert_same(array[...], by_xarray(tmp_path / "a"))
     assert array.native and array.attrs["units"] == "K" and "scale_factor" not in array.attrs
 
@@ -99,7 +98,7 @@ def write_months(folder):
 def test_each_file_has_its_own_packing(tmp_path, pattern):
     write_months(tmp_path)
     expected = np.concatenate([by_xarray(path) for path in sorted(tmp_path.glob(pattern))])
-    array = fastloader.open(tmp_path / pattern, "v", decode=True)
+    array = fastloader.open(tmp_path / pattern, "v")
     assert np.allclose(expected, 288) and array.attrs == {"units": "K"}
     dataset = fastloader.ArrayDataset(array, window=3, transform=fastloader.Convert(offset=-288))
     windows = [(expected[t : t + 3] - 288,) for t in range(len(expected) - 2)]
@@ -110,26 +109,83 @@ def test_each_file_has_its_own_packing(tmp_path, pattern):
 
 def test_a_rewritten_file_is_unpacked_by_its_new_attributes(tmp_path):
     write_months(tmp_path)
-    array = fastloader.open(tmp_path / "0.nc", "v", decode=True)
+    array = fastloader.open(tmp_path / "0.nc", "v")
     before = array[0]
     os.replace(tmp_path / "1.nc", tmp_path / "0.nc")
     assert np.allclose([before, array[0]], 288)
 
 
-def test_packed_data_gets_one_warning_by_default(tmp_path):
+def test_an_array_stays_as_it_was_opened(tmp_path):
     write_months(tmp_path)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for pattern, decode in (("[01].nc", True), ("[01].nc", False), ("2.nc", None)):
-            fastloader.ArrayDataset(fastloader.open(tmp_path / pattern, "v", decode=decode))
-        assert not caught
-        array = fastloader.open(tmp_path / "[01].nc", "v")
-        fastloader.ArrayDataset(fastloader.open([array, array]).view[1:])
-    assert len(caught) == 1 and "decode=True" in str(caught[0].message)
-    assert "0.nc" in str(caught[0].message) and caught[0].filename == __file__
-    assert array[[0, 4], 0, 0].tolist() == [8000, -3500]
-    assert array.attrs == {"units": "K", "scale_factor": np.float32(0.001), "add_offset": 280}
-    assert np.allclose(fastloader.open(array, decode=True)[...], 288)
+    stored = fastloader.open(tmp_path / "[01].nc", "v", decode=False)
+    for array in (fastloader.open([stored]), fastloader.ArrayDataset(stored).arrays[0]):
+        assert array[[0, 4], 0, 0].tolist() == [8000, -3500]
+    assert stored.attrs == {"units": "K", "scale_factor": np.float32(0.001), "add_offset": 280}
+    decoded = fastloader.open(stored, decode=True)
+    assert np.allclose(fastloader.open(decoded, decode=True)[...], 288)
+    assert_same(fastloader.open(decoded, decode=False)[...], stored[...])
+    for is_scaled, value in ((True, 288), (False, 8000)):
+        with xr.open_dataset(
+            tmp_path / "0.nc", engine="h5netcdf", mask_and_scale=is_scaled
+        ) as data:
+            assert np.allclose(fastloader.open(data["v"])[...], value)
+
+
+def test_all_that_opens_files_decodes_them(tmp_path):
+    values = np.float32([[[1, 1e20]]])
+    path = write_netcdf(tmp_path / "a.nc", values, {"_FillValue": np.float32(1e20)})
+    with h5py.File(path) as file:
+        arrays = [fastloader.open(file["v"]), fastloader.ArrayDataset(path).arrays[0]]
+    for array in (*arrays, fastloader.stack([path]).view[0]):
+        assert_same(array[...], np.float32([[[1, np.nan]]]))
+        assert array.native
+
+
+def test_a_file_that_becomes_packed_is_unpacked(tmp_path):
+    write_months(tmp_path)
+    array = fastloader.open(tmp_path / "2.nc", "v")
+    os.replace(tmp_path / "1.nc", tmp_path / "2.nc")
+    assert np.allclose(array[...], 288)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes"),
+    [
+        ("i1", {"_Unsigned": np.bytes_("true"), "add_offset": [-128.0]}),
+        ("i1", {"_Unsigned": np.array(["true"], "S")}),
+        ("i2", {"missing_value": "-100"}),
+        (
+            "i2",
+            {"missing_value": np.bytes_("none"), "_FillValue": np.int16(5), "scale_factor": 2.0},
+        ),
+        ("f4", {"missing_value": "none", "scale_factor": 0.1}),
+        ("f4", {"_FillValue": np.float32("nan"), "scale_factor": 0.1, "add_offset": 0.7}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*multiple fill values")
+def test_attributes_that_other_writers_leave(tmp_path, dtype, attributes):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["v"] = np.arange(-100, 100).astype(dtype)
+        file["v"].attrs.update(attributes)
+    array = fastloader.open(tmp_path / "a.h5")
+    with xr.open_dataset(tmp_path / "a.h5", engine="h5netcdf", phony_dims="sort") as data:
+        assert_same(array[...], data["v"].values)
+    assert array.native
+
+
+def test_new_attributes_of_a_zarr_array_show_in_the_next_pass(tmp_path):
+    form = {"zarr_format": 2} if len(FORMATS) > 1 else {}
+    written = zarr.open_array(tmp_path, mode="w", shape=(1,), dtype="f4", fill_value=3, **form)
+    with fastloader.DataLoader(fastloader.ArrayDataset(tmp_path)) as loader:
+        for scale in (2, 4):
+            written.attrs["scale_factor"] = float(scale)
+            assert [batch.item() for (batch,) in loader] == [3 * scale]
+
+
+def test_the_fill_value_of_a_plain_zarr_array_is_a_number(tmp_path):
+    form = {"zarr_format": 2} if len(FORMATS) > 1 else {}
+    zarr.open_array(tmp_path, mode="w", shape=(3,), dtype="u1", fill_value=0, **form)[1] = 9
+    assert_same(fastloader.open(tmp_path)[...], np.uint8([0, 9, 0]))
 
 
 def test_attributes_of_plain_files_and_a_scale_that_is_no_number(tmp_path):
@@ -139,8 +195,8 @@ def test_attributes_of_plain_files_and_a_scale_that_is_no_number(tmp_path):
     array = fastloader.open(tmp_path / "a.h5", decode=False)
     assert array.view[1:].attrs["names"].tolist() == [1, 2]
     assert fastloader.open(np.ones(2)).attrs == {}
-    with pytest.raises(ValueError, match=r"a\.h5'.*scale_factor is 'ten'"):
-        fastloader.open(tmp_path / "a.h5", decode=True)
+    with pytest.raises(ValueError, match=r"a\.h5'.*scale_factor is 'ten'.*decode=False"):
+        fastloader.open(tmp_path / "a.h5")
 
 
 FILTERS = [

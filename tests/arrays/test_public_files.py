@@ -30,7 +30,7 @@ def test_reads_as_its_library_does(row):
     if "szip" in row["path"] and not h5py.h5z.filter_avail(h5py.h5z.FILTER_SZIP):
         pytest.skip("this h5py was built without szip")
     try:
-        array = fastloader.open(FOLDER / row["path"], row["key"] or None)
+        array = fastloader.open(FOLDER / row["path"], row["key"] or None, decode=False)
     except ImportError as error:
         pytest.skip(f"{MISSING} a library: {error}")
     assert "x".join(map(str, array.shape)) == row["shape"]

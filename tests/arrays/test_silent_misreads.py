@@ -108,7 +108,7 @@ def test_variables_on_an_unlimited_dimension_stay_in_step(tmp_path, netcdf, dtyp
             for name, parts in wanted.items():
                 parts.append(np.stack([file[name][row] for row in range(3)]))
     for name, parts in wanted.items():
-        array = fastloader.open(tmp_path / "*.nc", name)
+        array = fastloader.open(tmp_path / "*.nc", name, decode=False)
         assert_same(array[:], np.concatenate(parts))
         assert array.native == (name == "long")
     with h5py.File(tmp_path / "0.nc") as file:
@@ -186,7 +186,7 @@ def test_a_virtual_dataset_is_read_beside_the_users_own_handles(tmp_path, name):
 def test_a_virtual_dataset_names_its_missing_sources(tmp_path):
     path = write_virtual(tmp_path)
     (tmp_path / "part1.h5").unlink()
-    with pytest.warns(UserWarning, match=r"all\.h5.*fill value.*part1\.h5"):
+    with pytest.raises(FileNotFoundError, match=r"all\.h5.*fill value.*part1\.h5"):
         fastloader.open(path)
 
 
@@ -258,15 +258,23 @@ def test_factors_for_channels_that_will_be_first_still_apply():
     )
 
 
-def test_scaling_what_may_be_labels_warns():
-    images, labels, scale = numbered(6, 4, 4, dtype="u1"), numbered(6), Convert(scale=1 / 255)
-    with pytest.warns(UserWarning, match=r"also scales the field 1, int32 \(2,\)"):
-        dataset = ArrayDataset(images, labels, window=2, transform=scale)
-    assert dataset[2][1].tolist() == pytest.approx([2 / 255, 3 / 255])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ArrayDataset(images, images, labels, transform=scale)
-        ArrayDataset(images, labels, window=2, transform=(scale, None))
+@pytest.mark.parametrize(
+    ("images", "labels", "options"),
+    [
+        ("u1", numbered(6), {"scale": 1 / 255}),
+        ("u1", numbered(6, 4, 4, dtype="u1"), {"offset": -1}),
+        ("u1", numbered(6, 4, dtype="f4"), {"scale": 1 / 255}),
+        ("f4", numbered(6, dtype="f4"), {"scale": 2}),
+        ("f4", numbered(6, 4, 4), {"channels_first": True}),
+    ],
+)
+def test_converting_what_may_be_labels_is_refused(images, labels, options):
+    images, convert = numbered(6, 4, 4, 3, dtype=images), Convert(**options)
+    with pytest.raises(ValueError, match=rf"would also \w+ the field 'y', {labels.dtype} \(2,"):
+        ArrayDataset({"x": images, "y": labels}, window=2, transform=convert)
+    chosen = ArrayDataset(images, labels, window=2, transform=(convert, None))
+    assert_same(chosen[2][1], labels[2:4])
+    assert ArrayDataset(images, images, numbered(6), transform=convert)[2][2] == 2
 
 
 def write_zarr(path, values, **options):
@@ -407,10 +415,8 @@ def test_a_local_folder_that_cannot_be_listed_is_not_left_out(tmp_path):
         (tmp_path / year).mkdir()
         np.save(tmp_path / year / "x.npy", numbered(2))
     os.symlink(tmp_path, tmp_path / "2020" / "back")
-    os.symlink(tmp_path / "unmounted", tmp_path / "2022")
     for pattern in ("*/x.npy", "**/x.npy"):
-        with pytest.warns(UserWarning, match="2022' is left out"):
-            assert len(fastloader.open(tmp_path / pattern)) == 4
+        assert len(fastloader.open(tmp_path / pattern)) == 4
     source = f"""
         import os, pytest, fastloader.formats.detect
         open_array = fastloader.open

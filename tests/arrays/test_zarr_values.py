@@ -176,7 +176,7 @@ def packed(request, tmp_path):
 
 
 @pytest.mark.parametrize("chunks", [None, {}], ids=["lazy", "dask"])
-def test_an_xarray_object_gives_xarrays_values_and_a_path_the_raw_ones(packed, chunks):
+def test_an_xarray_object_and_its_path_give_xarrays_values(packed, chunks):
     import xarray
 
     if chunks is not None:
@@ -188,8 +188,9 @@ def test_an_xarray_object_gives_xarrays_values_and_a_path_the_raw_ones(packed, c
         for view in (whole, whole[3:37, 1], whole.transpose("x", "time", "y"), whole[::-3] * 2):
             assert_reads_like(fastloader.open(view), view.copy().values, rng, selections=4)
         assert_same(fastloader.open(dataset)[...], whole.values)
+        assert_same(fastloader.open(path, "t")[...], whole.values)
     with xarray.open_dataset(path, engine=engine, mask_and_scale=False) as raw:
-        assert_reads_like(fastloader.open(path, "t"), raw["t"].values, rng)
+        assert_reads_like(fastloader.open(path, "t", decode=False), raw["t"].values, rng)
 
 
 def test_workers_decode_each_dask_block_once(packed):

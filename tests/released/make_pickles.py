@@ -1,16 +1,18 @@
-"""Wrote `files/` and `pickles-81ac4f8.json`. Run it with a release on the path for another."""
+"""Wrote `files/` and the `pickles-*.json`, each with its release on the path."""
 
 import base64
+import io
 import json
 import pickle
 import sys
+import tarfile
 from pathlib import Path
 
 import h5py
 import numpy as np
 import zarr
 from record_writers import write_array_record, write_mds
-from released_cases import FILES, ROWS, cases, versions
+from released_cases import FILES, ROWS, cases, later_cases, versions
 
 
 def write_files():
@@ -24,11 +26,35 @@ def write_files():
     write_array_record(FILES / "a.array_record", ROWS, "group_size:3")
 
 
+def write_later_files():
+    with h5py.File(FILES / "cf.h5", "w") as file:
+        file["packed"], file["doubled"] = ROWS, 2 * ROWS
+        file["packed"].attrs.update(scale_factor=10.0, _FillValue=3)
+        file["doubled"].attrs.update(scale_factor=0.5)
+        for number, units in enumerate(("K", "degC")):
+            file[f"half_{number}"] = ROWS[3 * number :][:3]
+            file[f"half_{number}"].attrs["units"] = units
+        matrix = file.create_group("matrix")
+        matrix.attrs.update({"encoding-type": "csr_matrix", "shape": ROWS.shape})
+        matrix.update(data=ROWS.ravel(), indices=[0, 1] * 6, indptr=range(0, 13, 2))
+    with_fill = np.where(ROWS, ROWS, -1)
+    zarr.create_array(FILES / "v2.zarr", data=with_fill, fill_value=-1, zarr_format=2)
+    with tarfile.open(FILES / "a.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number, row in enumerate(ROWS):
+            np.save(data := io.BytesIO(), row)
+            member = tarfile.TarInfo(f"{number}.npy")
+            member.size = data.tell()
+            archive.addfile(member, io.BytesIO(data.getvalue()))
+
+
 if __name__ == "__main__":
     if not any(FILES.iterdir()):
         write_files()
+    if not (FILES / "cf.h5").exists():
+        write_later_files()
     url, staging, output = sys.argv[1:]  # Where `files/` is served, a folder, and the result.
-    made = {name: pickle.dumps(case, 3) for name, case in cases(url, staging).items()}
+    every = cases(url, staging) | later_cases()
+    made = {name: pickle.dumps(case, 3) for name, case in every.items()}
     document = {
         "places": [str(FILES), url, Path(staging).name],  # A Path pickles as its parts.
         "versions": versions(),

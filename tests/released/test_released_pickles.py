@@ -5,10 +5,12 @@ import itertools
 import json
 import pickle
 import pickletools
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from loopback_server import Server
@@ -16,8 +18,16 @@ from released_cases import FILES, ROWS, cases, versions
 
 import fastloader
 
-SAVED = json.loads(Path(__file__).with_name("pickles-81ac4f8.json").read_text())
-NATIVE = {"hdf5", "npy", "npz", "zarr", "memory", "url", "mds", "array_record"}
+RELEASES = {
+    release: json.loads(Path(__file__).with_name(f"pickles-{release}.json").read_text())
+    for release in ("81ac4f8", "77ba8b3")
+}
+DATASETS = [
+    (release, name)
+    for release, saved in RELEASES.items()
+    for name in sorted(saved["pickles"].keys() - {"sampler", "loader"})
+]
+NOT_NATIVE = {"through h5py", "foreign", "files", "tar"}
 
 
 @pytest.fixture(scope="module")
@@ -27,17 +37,18 @@ def places(tmp_path_factory):
     server.close()
 
 
-def as_if_made_here(name, places):
-    """With this checkout's paths and versions of the files, so that nothing is opened anew."""
-    data, now = base64.b64decode(SAVED["pickles"][name]), versions()
+def as_if_made_here(release, name, places, has_versions=True):
+    """With this checkout's paths, and its versions of the files so that nothing is opened anew."""
+    saved = RELEASES[release]
+    data, now = base64.b64decode(saved["pickles"][name]), versions()
     if np.__version__ == "1.26.0" and b"numpy._core" in data:
         pytest.skip("NumPy loads the pickles of NumPy 2 from 1.26.1 on")
-    numbers = {old: now[file] for file, old in SAVED["versions"].items()}
+    numbers = {old: now[file] for file, old in saved["versions"].items() if has_versions}
     operations = list(pickletools.genops(data))
     pieces = []
     for (opcode, value, start), (*_, end) in itertools.pairwise(operations):
         if opcode.name == "BINUNICODE":
-            for old, new in zip(SAVED["places"], places, strict=True):
+            for old, new in zip(saved["places"], places, strict=True):
                 value = value.replace(old, new)
             pieces.append(b"X" + len(value.encode()).to_bytes(4, "little") + value.encode())
         elif opcode.name == "LONG1" and value in numbers:
@@ -47,25 +58,41 @@ def as_if_made_here(name, places):
     return b"".join(pieces) + b"."
 
 
-@pytest.mark.parametrize("name", sorted(SAVED["pickles"].keys() - {"sampler"}))
-def test_a_dataset_gives_its_samples(name, places):
-    dataset = pickle.loads(as_if_made_here(name, places))
-    for copy in (dataset, pickle.loads(pickle.dumps(dataset))):
+@pytest.mark.parametrize(("release", "name"), DATASETS)
+def test_a_dataset_gives_its_samples(release, name, places):
+    dataset = pickle.loads(as_if_made_here(release, name, places))
+    reopening = pickle.loads(as_if_made_here(release, name, places, has_versions=False))
+    for copy in (dataset, pickle.loads(pickle.dumps(reopening))):
         with fastloader.DataLoader(copy, len(ROWS), num_workers=1) as loader:
             (batch,) = loader
-            assert (loader.stats().lane == "native") == (name in NATIVE)
+            assert (loader.stats().lane == "native") == (name not in NOT_NATIVE)
         batch = batch["x"] if type(batch) is dict else batch[0] if type(batch) is list else batch
         np.testing.assert_array_equal(batch, ROWS)
 
 
-def test_a_sampler_keeps_its_order(places):
-    sampler = pickle.loads(as_if_made_here("sampler", places))
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_dataset_that_gave_stored_numbers_is_not_decoded(release, places, tmp_path):
+    shutil.copy(FILES / "a.h5", tmp_path)
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        file["x"].attrs.update(scale_factor=10.0, _FillValue=3)
+    dataset = pickle.loads(as_if_made_here(release, "hdf5", [str(tmp_path), *places[1:]]))
+    np.testing.assert_array_equal(dataset[:][0], ROWS)
+
+
+def test_a_loader_gives_its_batches(places):
+    with pickle.loads(as_if_made_here("77ba8b3", "loader", places)) as loader:
+        assert [batch.tolist() for (batch,) in loader] == [ROWS.tolist()]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_sampler_keeps_its_order(release, places):
+    sampler = pickle.loads(as_if_made_here(release, "sampler", places))
     assert list(sampler) == list(cases(*places[1:])["sampler"])
 
 
 @pytest.mark.slow
 def test_a_pickle_may_be_the_first_to_import_fastloader(places):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[5].tolist())"
-    data, folder = as_if_made_here("files", places), Path(__file__).parent
+    data, folder = as_if_made_here("81ac4f8", "files", places), Path(__file__).parent
     output = subprocess.check_output([sys.executable, "-c", program], input=data, cwd=folder)
     assert output == b"[10, 11]\n"

@@ -8,9 +8,17 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
+#include <ctime>
 
 #include "os/os.h"
 #include "os/posix/errors.h"
+
+#ifdef __linux__
+#include <linux/magic.h>
+#include <sys/utsname.h>
+#include <sys/vfs.h>
+#endif
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -26,9 +34,9 @@ std::uint64_t nanoseconds(const timespec& time) {
 }
 
 FileStatus to_status(const struct stat& status) {
-  return {static_cast<std::uint64_t>(status.st_size),
-          {static_cast<std::uint64_t>(status.st_dev), static_cast<std::uint64_t>(status.st_ino),
-           nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)}};
+  return {static_cast<std::uint64_t>(status.st_size), static_cast<std::uint64_t>(status.st_dev),
+          static_cast<std::uint64_t>(status.st_ino), nanoseconds(status.st_mtim),
+          nanoseconds(status.st_ctim)};
 }
 
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
@@ -51,6 +59,50 @@ FileStatus status_of(int descriptor) {
   if (::fstat(descriptor, &status) != 0) throw_errno("cannot examine the file");
   return to_status(status);
 }
+
+bool is_behind_broken_link(std::string path) {
+  struct stat status;
+  while (::lstat(path.c_str(), &status) != 0) {
+    const auto slash = path.rfind('/');
+    if (slash == std::string::npos) return false;
+    path.resize(slash);
+  }
+  return S_ISLNK(status.st_mode) && !status_of(path);
+}
+
+std::uint64_t file_clock_ns() {
+  timespec now;
+#ifdef __linux__
+  ::clock_gettime(CLOCK_REALTIME_COARSE, &now);
+#else
+  ::clock_gettime(CLOCK_REALTIME, &now);
+#endif
+  return nanoseconds(now);
+}
+
+#ifdef __linux__
+
+// These file systems have had "multigrain" stamps since Linux 6.13.
+bool stamps_every_write(const std::string& path) {
+  constexpr std::uint32_t kXfs = 0x58465342;
+  utsname system;
+  std::pair release{0, 0};
+  struct statfs drive;
+  if (::uname(&system) != 0 ||
+      std::sscanf(system.release, "%d.%d", &release.first, &release.second) != 2 ||
+      release < std::pair{6, 13} || ::statfs(path.c_str(), &drive) != 0) {
+    return false;
+  }
+  const auto type = static_cast<std::uint32_t>(drive.f_type);
+  return type == EXT4_SUPER_MAGIC || type == kXfs || type == BTRFS_SUPER_MAGIC ||
+         type == TMPFS_MAGIC;
+}
+
+#else
+
+bool stamps_every_write(const std::string&) { return false; }
+
+#endif
 
 Descriptor open_to_read(const std::string& path) {
   for (;;) {

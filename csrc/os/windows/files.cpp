@@ -6,6 +6,7 @@ namespace fastloader::os {
 namespace {
 
 constexpr std::size_t kLargestCall = 16 << 20;  // Network drives refuse much larger ones.
+constexpr std::uint64_t kTimeUnitNs = 100;
 
 // Not ERROR_BAD_NETPATH or ERROR_NOT_READY: a drive that is out of reach proves nothing.
 bool means_absent(DWORD error) {
@@ -81,11 +82,29 @@ FileStatus status_of(int descriptor) {
       !::GetFileInformationByHandleEx(handle_of(descriptor), FileBasicInfo, &times, sizeof times)) {
     throw_last_error("cannot examine the file");
   }
-  return {joined(file.nFileSizeHigh, file.nFileSizeLow),
-          {file.dwVolumeSerialNumber, joined(file.nFileIndexHigh, file.nFileIndexLow),
-           static_cast<std::uint64_t>(times.LastWriteTime.QuadPart),
-           static_cast<std::uint64_t>(times.ChangeTime.QuadPart)}};
+  return {joined(file.nFileSizeHigh, file.nFileSizeLow), file.dwVolumeSerialNumber,
+          joined(file.nFileIndexHigh, file.nFileIndexLow),
+          kTimeUnitNs * static_cast<std::uint64_t>(times.LastWriteTime.QuadPart),
+          kTimeUnitNs * static_cast<std::uint64_t>(times.ChangeTime.QuadPart)};
 }
+
+bool is_behind_broken_link(std::string path) {
+  DWORD attributes;  // Of a link itself, and not of its target.
+  while ((attributes = ::GetFileAttributesW(widen(path).c_str())) == INVALID_FILE_ATTRIBUTES) {
+    const auto slash = path.rfind('/');
+    if (slash == std::string::npos) return false;
+    path.resize(slash);
+  }
+  return (attributes & FILE_ATTRIBUTE_REPARSE_POINT) && !status_of(path);
+}
+
+std::uint64_t file_clock_ns() {
+  FILETIME now;
+  ::GetSystemTimeAsFileTime(&now);
+  return kTimeUnitNs * joined(now.dwHighDateTime, now.dwLowDateTime);
+}
+
+bool stamps_every_write(const std::string&) { return false; }
 
 Descriptor open_to_read(const std::string& path) {
   return open_if_there(path, GENERIC_READ, "cannot open the file");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "os/compiler.h"
+#include "storage/versions.h"
 
 namespace fastloader::read {
 namespace {
@@ -239,7 +240,7 @@ void ChunkMap::coordinates(std::uint64_t chunk, std::int64_t* into) const {
 Lookup ChunkMap::expect_version(const std::string& name, Version version) const {
   const Version found = storage_->version(name);
   if (found == kAbsent) throw file_changed("the file was removed after it was opened");
-  if (found != version) throw file_changed("the file changed after it was opened");
+  if (!have_same_stamps(found, version)) throw file_changed("the file changed after it was opened");
   return {version, {}, kAbsent};
 }
 

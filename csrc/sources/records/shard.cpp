@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "storage/versions.h"
+
 namespace fastloader::read {
 
 std::vector<OpenFile> open_all(const std::vector<const Shard*>& shards) {
@@ -21,7 +23,7 @@ std::vector<OpenFile> open_all(const std::vector<const Shard*>& shards) {
     Version version = file.index_version;
     if (file.name != file.index_name) version = file.storage->version(file.name);
     if (!checked_index || *checked_index != file.index_name) {
-      if (file.storage->version(file.index_name) != file.index_version)
+      if (!have_same_stamps(file.storage->version(file.index_name), file.index_version))
         naming_file(file.index_name,
                     [] { throw file_changed("it changed while it was being read"); });
       checked_index = &file.index_name;

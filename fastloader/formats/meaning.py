@@ -1,0 +1,115 @@
+"""What a file says of an array besides its numbers: its axes, units, categories and labels."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Gives the array or group at a path of the same file, as h5py would, or None.
+Find = Callable[[str], Any]
+
+_OF_VALUES = ("units", "calendar", "flag_values", "flag_masks", "flag_meanings")
+
+
+class Axis(NamedTuple):
+    name: str | None = None
+    attributes: Mapping[str, Any] = {}  # Of its coordinate.
+    # Its coordinates or labels. Of axis 0, which is joined, at most the first and the last.
+    values: np.ndarray | None = None
+
+
+class Meaning(NamedTuple):
+    facts: Mapping[str, Any] = {}  # Such as its units, by their names in messages.
+    axes: Mapping[int, Axis] = {}
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and text, which are equal whichever library has read them."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return plain(value[0]) if len(value) == 1 else [*map(plain, value)]
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value.strip() if isinstance(value, str) else value
+
+
+def facts_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(attributes[name]) for name in _OF_VALUES if name in attributes}
+
+
+def axis_of(number: int, name: str | None, coordinate: Any) -> Axis:
+    """`coordinate` has `attrs`, `shape` and slicing, or is None."""
+    if coordinate is None or len(coordinate.shape) != 1 or not coordinate.shape[0]:
+        return Axis(name)
+    length = coordinate.shape[0]
+    pieces = [slice(0, length)] if number else [slice(0, 1), slice(length - 1, length)]
+    values = np.concatenate([np.asarray(coordinate[piece]) for piece in pieces])
+    wanted = [key for key in ("units", "calendar", "axis") if key in coordinate.attrs]
+    attributes = {key: plain(coordinate.attrs[key]) for key in wanted}
+    if values.dtype.kind in "iuf":
+        values = values * plain(coordinate.attrs.get("scale_factor", 1.0))
+        values = values + plain(coordinate.attrs.get("add_offset", 0.0))
+    return Axis(name, attributes, values)
+
+
+def may_have_labels(path: str) -> bool:
+    """Whether `with_labels` could find any for the array at this path."""
+    folder, name = posixpath.split(path)
+    is_layer = posixpath.basename(folder) == "layers"
+    return is_layer or name in ("X", "codes") or name.endswith("_values")
+
+
+def with_labels(meaning: Meaning, path: str, find: Find) -> Meaning:
+    """Adds the column labels or categories that AnnData and pandas keep beside the array."""
+    if not may_have_labels(path):
+        return meaning
+    folder, name = posixpath.split(path)
+    if posixpath.basename(folder) == "layers":
+        labels = _variable_names(posixpath.dirname(folder), find)
+    elif name == "X":
+        labels = _variable_names(folder, find)
+    elif name == "codes":
+        categories = _values_at(posixpath.join(folder, "categories"), find)
+        found = {} if categories is None else {"categories": plain(categories)}
+        return meaning._replace(facts={**meaning.facts, **found})
+    else:
+        labels = _values_at(f"{path.removesuffix('_values')}_items", find)
+    if labels is None:
+        return meaning
+    return meaning._replace(axes={**meaning.axes, 1: Axis(values=labels.astype(object))})
+
+
+def _variable_names(owner: str, find: Find) -> np.ndarray | None:
+    path = posixpath.join(owner, "var")
+    if (table := find(path)) is None:
+        return None
+    if hasattr(table, "dtype"):  # Records, before AnnData 0.7.
+        return table[:]["index"] if "index" in (table.dtype.names or ()) else None
+    return _values_at(f"{path}/{plain(table.attrs.get('_index', '_index'))}", find)
+
+
+def _values_at(path: str, find: Find) -> np.ndarray | None:
+    found = find(path)
+    if found is not None and not hasattr(found, "dtype"):  # With a mask beside its values.
+        found = find(f"{path}/values")
+    is_line = found is not None and len(getattr(found, "shape", None) or ()) == 1
+    return np.asarray(found[0 : found.shape[0]]) if is_line else None
+
+
+def of_xarray(source: Any) -> Meaning:
+    """Of a DataArray or a Variable."""
+    coordinates = dict(getattr(source, "coords", {}))  # Its own `get` makes up missing ones.
+    axes = {
+        number: axis_of(number, str(name), coordinates.get(name))
+        for number, name in enumerate(source.dims)
+    }
+    return Meaning(facts_in(source.attrs), axes)
+
+
+def of_pandas(source: Any) -> Meaning:
+    if not hasattr(source, "columns"):
+        return Meaning()
+    return Meaning(axes={1: Axis(values=source.columns.to_numpy(object))})
