@@ -53,6 +53,10 @@ def _delivered_dtype(source: Any, label: str) -> np.dtype:
     return np.dtype(source.dtype) if is_text else corner.dtype
 
 
+def _is_netcdf4(source: Any) -> bool:
+    return type(source).__module__.startswith("netCDF4") and type(source).__name__ == "Variable"
+
+
 class ForeignPart(Part):
     """Rows of an object with `shape`, `dtype` and slicing.
 
@@ -120,6 +124,8 @@ class ForeignPart(Part):
         return dict(found) if isinstance(found, Mapping) else {}
 
     def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        if _is_netcdf4(self.array):
+            return meaning.of_netcdf4(self.array)
         return self.given_meaning or meaning.Meaning(meaning.facts_in(self.attributes()))
 
     def begin_pass(self) -> None:
@@ -182,6 +188,8 @@ def _parts_of_variable(variable: Any, label: str) -> Sequence[MemoryPart | Forei
 
 def from_sliceable(source: Any) -> list[Part]:
     label = f"the {type(source).__name__} object"
+    if _is_netcdf4(source):
+        label = f"{source.name!r} in {masked(source.group().filepath())!r}"
     obstacle = f"it is read by {type(source).__module__.partition('.')[0]}"
     blocks = getattr(source, "chunks", None)
     if blocks and all(isinstance(lengths, tuple) for lengths in blocks):

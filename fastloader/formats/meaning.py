@@ -109,6 +109,18 @@ def of_xarray(source: Any) -> Meaning:
     return Meaning(facts_in(source.attrs), axes)
 
 
+def of_netcdf4(variable: Any) -> Meaning:
+    """Its library keeps attributes in `vars`, and scales what it reads."""
+    axes = {}
+    for number, dimension in enumerate(variable.get_dims()):
+        axes[number] = Axis(dimension.name)
+        found = dimension.group().variables.get(dimension.name)
+        if number and found is not None and found.ndim == 1:
+            units = {name: plain(value) for name, value in vars(found).items() if name == "units"}
+            axes[number] = Axis(dimension.name, units, np.asarray(found[:]))
+    return Meaning(facts_in(vars(variable)), axes)
+
+
 def of_pandas(source: Any) -> Meaning:
     if not hasattr(source, "columns"):
         return Meaning()

@@ -379,9 +379,11 @@ def from_object(source: Any, key: str | None, locate: Locate) -> Part:
         return open_part(*locate(folder), None)
     kind, is_view = type(source.store).__name__, getattr(source, "is_view", False)
     is_in_memory = kind in ("MemoryStore", "KVStore")
+    place = getattr(source.store, "path", None)
     return ZarrObjectPart(
         source,
-        label=f"the zarr array {source.path!r} of a {kind}",
+        label=f"the zarr array {source.path!r} of "
+        + (masked(repr(str(place))) if place else f"a {kind}"),
         chunks=source.chunks,
         obstacle="it is a view" if is_view else f"it is in a {kind}, not a folder",
         is_cached=not is_in_memory,

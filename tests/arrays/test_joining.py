@@ -167,7 +167,7 @@ def test_a_csr_matrix_in_a_zipped_store(tmp_path):
     group = zipped(tmp_path / "a.zarr")
     assert_same(fastloader.open(group, "X")[...], dense)
     assert_same(fastloader.open(group["X"])[...], dense)
-    with pytest.raises(ValueError, match="labels of axis 1"):
+    with pytest.raises(ValueError, match=r"a\.zarr\.zip.*b\.zarr\.zip.*labels of axis 1"):
         fastloader.open([group, zipped(tmp_path / "b.zarr")], "X")
     with pytest.raises(OSError, match="zipped Zarr store"):
         fastloader.open(tmp_path / "a.zarr.zip", "X")

@@ -183,6 +183,17 @@ def test_a_virtual_dataset_is_read_beside_the_users_own_handles(tmp_path, name):
             assert_same(fastloader.open(tmp_path / "all.h5")[:], numbered(6, 2))
 
 
+def test_variables_of_netcdf4_must_agree_to_be_joined(tmp_path, netcdf):
+    with netcdf(tmp_path / "a.nc", "w") as a, netcdf(tmp_path / "b.nc", "w") as b:
+        for file, latitudes in ((a, [1, 2]), (b, [2, 1])):
+            file.createDimension("t", 1), file.createDimension("lat", 2)
+            file.createVariable("lat", "f4", "lat")[:] = latitudes
+            file.createVariable("v", "f4", ("t", "lat"))[:] = 0
+        assert len(fastloader.open([a["v"], a["v"]])) == 2
+        with pytest.raises(ValueError, match=r"a\.nc.*b\.nc.*order of 'lat'"):
+            fastloader.open([a["v"], b["v"]])
+
+
 def test_a_virtual_dataset_names_its_missing_sources(tmp_path):
     path = write_virtual(tmp_path)
     (tmp_path / "part1.h5").unlink()
