@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, overload
 
 import numpy
 from numpy.typing import NDArray
@@ -214,12 +214,24 @@ def stack(samples: object, target: object, exchange_api: object) -> bool:
     torch.stack into a dense target, if that is no more than a copy. Returns whether.
     """
 
-def scatter(
-    source: bytes, start: int, extents: Sequence[tuple[int, int]], targets: Sequence[int]
-) -> None:
-    """
-    Copies each (offset, size) after `start` to an address that the caller vouches for.
-    """
+class LeafMemory:
+    @overload
+    def __init__(self, size_bytes: int) -> None: ...
+    @overload
+    def __init__(self, buffer: object, offset: int, size_bytes: int) -> None: ...
+    @staticmethod
+    def at(address: int, size_bytes: int) -> LeafMemory | None: ...
+    @property
+    def has_own_pages(self) -> bool: ...
+    @property
+    def twin(self) -> object: ...
+    def share(self, twin: object, file: int, file_data: int) -> None:
+        """
+        Maps the file of `twin`, a shared storage of the same size, here. If it can.
+        """
+
+def scatter(source: bytes, start: int, extents: Sequence[tuple[int, int]]) -> list:
+    """Copies each (offset, size) after `start` into a LeafMemory of its own."""
 
 class Aspect(enum.Enum):
     INSTANCE = 0

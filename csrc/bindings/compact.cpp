@@ -1,13 +1,10 @@
-// The two inner loops of transport/compact.py.
+// The inner loop of transport/compact.py.
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstring>
-#include <stdexcept>
 
 #include "bindings/bindings.h"
+#include "bindings/leaf_memory.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -69,27 +66,13 @@ bool stack(nb::handle samples, nb::handle target, nb::capsule exchange_api) {
   return true;
 }
 
-void scatter(const nb::bytes& source, std::size_t start,
-             const std::vector<std::pair<std::size_t, std::size_t>>& extents,
-             const std::vector<std::uintptr_t>& targets) {
-  for (std::size_t i = 0; i < extents.size(); ++i) {
-    const auto [offset, size_bytes] = extents[i];
-    if (start + offset + size_bytes > source.size()) {
-      throw std::runtime_error("a worker's message is damaged: it is cut short");
-    }
-    std::memcpy(reinterpret_cast<void*>(targets.at(i)), source.c_str() + start + offset,
-                size_bytes);
-  }
-}
-
 }  // namespace
 
 void bind_compact(nb::module_& module) {
   module.def("stack", &stack, "samples"_a, "target"_a, "exchange_api"_a,
              nb::sig("def stack(samples: object, target: object, exchange_api: object) -> bool"),
              "torch.stack into a dense target, if that is no more than a copy. Returns whether.");
-  module.def("scatter", &scatter, "source"_a, "start"_a, "extents"_a, "targets"_a,
-             "Copies each (offset, size) after `start` to an address that the caller vouches for.");
+  bind_leaf_memory(module);
 }
 
 }  // namespace fastloader::bindings

@@ -20,6 +20,7 @@ import torch
 
 from fastloader import _core
 from fastloader.compat import torch_internals
+from fastloader.transport.sharing import tensor_of
 from fastloader.transport.stacking import (
     MAX_SLOTS,
     TORCH_DTYPES,
@@ -156,16 +157,16 @@ def _scratch_for(description: bytes) -> tuple[bytes, bytearray, list[torch.Tenso
 
 class _Plan(NamedTuple):
     description: Any
-    models: list[torch.Tensor]  # Of the small leaves,
+    dtypes: list[torch.dtype]  # Of the small leaves,
+    shapes: list[Any]
     extents: list[tuple[int, int]]  # with the offset and size of each.
     large: list[tuple[int, torch.dtype, Any]]  # Each one's place among all leaves comes first.
 
 
 def expand(body: bytes, buffer_of_slot: Callable[[int], Any]) -> Any:
     start = 5 + int.from_bytes(body[1:5], "little")
-    description, models, extents, large = _plan_for(body[5:start])
-    tensors = list(map(torch.empty_like, models))
-    _core.scatter(body, start, extents, list(map(torch.Tensor.data_ptr, tensors)))
+    description, dtypes, shapes, extents, large = _plan_for(body[5:start])
+    tensors = list(map(tensor_of, _core.scatter(body, start, extents), dtypes, shapes))
     for slot, (place, dtype, shape) in enumerate(large):
         tensors.insert(place, tensor_on(buffer_of_slot(slot), 0, dtype, shape))
     return _build(description, iter(tensors))
@@ -173,13 +174,14 @@ def expand(body: bytes, buffer_of_slot: Callable[[int], Any]) -> Any:
 
 @functools.lru_cache(_REMEMBERED)
 def _plan_for(packed: bytes) -> _Plan:
-    plan = _Plan(marshal.loads(packed), [], [], [])
+    plan = _Plan(marshal.loads(packed), [], [], [], [])
     for place, (dtype, shape, offset) in enumerate(_layout(plan.description)[0]):
         if offset is None:
             plan.large.append((place, dtype, shape))
         else:
-            plan.models.append(torch.empty(shape, dtype=dtype, device="cpu"))
-            plan.extents.append((offset, plan.models[-1].nbytes))
+            plan.dtypes.append(dtype)
+            plan.shapes.append(shape)
+            plan.extents.append((offset, math.prod(shape) * dtype.itemsize))
     return plan
 
 

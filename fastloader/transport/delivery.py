@@ -11,7 +11,7 @@ import torch
 
 from fastloader import _core
 from fastloader.compat import torch_internals
-from fastloader.transport import cuda, pinning
+from fastloader.transport import cuda, pinning, sharing
 from fastloader.transport.device import Mover
 from fastloader.transport.structure import map_leaves, parts_of
 from fastloader.transport.unpack import Slots
@@ -33,6 +33,7 @@ class Outlet:
     """A ring as the consumer sees it. It lasts as long as the pool."""
 
     def __init__(self) -> None:
+        sharing.guard_leaves()
         self.ring = _core.Ring.create()
         self.pinned: pinning.PinnedRing | None = None
 

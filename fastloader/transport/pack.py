@@ -2,7 +2,8 @@
 
 The body is the pickle of `(blocks, leaves, structure)`:
 
-- a block is `bytes` if small, otherwise `(slot, offset, size_bytes)`;
+- a block is `bytes` if small, `Shared` if it is memory that the dataset shares, and otherwise
+  `(slot, offset, size_bytes)`;
 - a leaf is `(block, dtype, shape, view)`. For a tensor, dtype is torch's name for it, and view is
   None when the tensor is the whole block in order, otherwise `(offset, strides)`. For an array,
   dtype is NumPy's and view is its order, "C" or "F";
@@ -12,7 +13,9 @@ The body is the pickle of `(blocks, leaves, structure)`:
 import contextlib
 import io
 import itertools
+import mmap
 import pickle
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
@@ -22,10 +25,11 @@ import numpy as np
 import torch
 
 from fastloader import _core
+from fastloader.compat import storage_internals
 from fastloader.transport import blame, unpack
 from fastloader.transport.stacking import Stacker, is_plain
 
-_ALIGNMENT = 64
+_ALIGNMENT = mmap.PAGESIZE  # A leaf can be shared in place only if no other is on its pages.
 # As in torch. From 5 on, an array keeps a foreign byte order, and stays read-only if it was.
 _PROTOCOL = pickle.DEFAULT_PROTOCOL
 # A kept leaf holds its whole slot. So large leaves share one only in a batch with more than this.
@@ -81,6 +85,8 @@ class Packer:
         self._slots: list[_core.Lease] = []
         self._stacked: dict[int, int] = {}  # The block of each stacker's slot that the batch uses.
         self._to_copy: list[_Block] = []
+        # Storages in shared memory, with the offset and strides of each leaf on them.
+        self._shared: list[tuple[weakref.ref[Any], dict[int, Any]]] = []
         self._structure = b""
 
     def take(self, batch: Any) -> None:
@@ -110,6 +116,8 @@ class Packer:
         return blame.name_of(pickler.latest, {"batch": batch})
 
     def finish(self) -> tuple[bytes, list[_core.Lease]]:
+        for storage, views in self._shared:
+            self._share_if_kept(storage(), views)
         for address, block in self._stacked.items():
             lease, buffer = self.stacker.slots[address]
             if buffer() is not None:
@@ -121,6 +129,14 @@ class Packer:
         message = pickle.dumps((self._blocks, self._leaves, self._structure), 5), self._slots
         self.discard()
         return message
+
+    def _share_if_kept(self, storage: Any, views: dict[int, Any]) -> None:
+        """Writes must reach one that outlives its batch. Any other is quicker as a copy."""
+        if storage is None:
+            return
+        self._blocks.append(unpack.Shared(bytes(ForkingPickler.dumps(storage))))
+        for number, view in views.items():
+            self._leaves[number] = (len(self._blocks) - 1, *self._leaves[number][1:3], view)
 
     def discard(self) -> None:
         self.stacker.slots.clear()
@@ -160,8 +176,11 @@ class Packer:
         """Send a storage whole, or only the parts in use where those are few."""
         size_bytes = used_bytes = 0
         for tensor in tensors.values():
-            size_bytes = max(size_bytes, tensor.untyped_storage().nbytes())
+            size_bytes = max(size_bytes, (storage := tensor.untyped_storage()).nbytes())
             used_bytes += tensor.nbytes
+        if storage.nbytes() == size_bytes and storage_internals.is_sendable(storage):
+            views = {number: (it.storage_offset(), it.stride()) for number, it in tensors.items()}
+            self._shared.append((weakref.ref(storage), views))
         if size_bytes <= 2 * used_bytes or address in self.stacker.slots:
             self._place_tensors(tensors, address, size_bytes)
             return

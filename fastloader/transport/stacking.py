@@ -10,6 +10,7 @@ import torch
 
 from fastloader import _core
 from fastloader.compat import torch_internals
+from fastloader.transport.sharing import guard_leaves, new_tensor, tensor_of
 
 # A batch with more large leaves than this has the rest stacked elsewhere, and copied in.
 MAX_SLOTS = 32
@@ -59,14 +60,15 @@ def copy_rows(samples: Sequence[Any], target: torch.Tensor) -> bool:
 
 
 def tensor_on(buffer: Any, offset: int, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    flat = torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=offset)
-    return flat.resize_(shape)  # Not view(): autograd forbids some in-place calls on views.
+    memory = _core.LeafMemory(buffer, offset, math.prod(shape) * dtype.itemsize)
+    return tensor_of(memory, dtype, shape)
 
 
 class Stacker:
     """Allocates one worker's stacked tensors, and remembers which of them are slots."""
 
     def __init__(self, port: _core.Port) -> None:
+        guard_leaves()
         self._port = port
         # By address: the slot, and the buffer that lives as long as any tensor on it.
         self.slots: dict[int, tuple[_core.Lease, weakref.ref[memoryview]]] = {}
@@ -130,8 +132,8 @@ class Stacker:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
         if size_bytes < _core.SMALL_LEAF_BYTES or len(self.slots) >= MAX_SLOTS:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return new_tensor(dtype, shape)
         lease = self._port.acquire(size_bytes)
         buffer = memoryview(lease)  # type: ignore[arg-type]
         self.slots[lease.address] = lease, weakref.ref(buffer)
-        return torch.frombuffer(buffer, dtype=dtype).resize_(shape)
+        return tensor_on(buffer, 0, dtype, shape)

@@ -5,19 +5,26 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from fastloader import _core
 from fastloader.transport import compact
+from fastloader.transport.sharing import new_tensor
 from fastloader.transport.stacking import tensor_on
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _unpacking = threading.local()
 
 View = Callable[[_core.Lease], Any]
+
+
+class Shared(NamedTuple):
+    """A block that stays where it is, in shared memory that the worker goes on holding."""
+
+    storage: bytes  # Pickled as for a queue.
 
 
 def leaf(number: int) -> Any:
@@ -102,7 +109,9 @@ def unpack(body: bytes, slots: Slots, known_definitions: Sequence[Any]) -> Any:
         elif view is None:
             built.append(_whole(block, slots, _DTYPES[dtype], shape))
         else:
-            if number not in storages:
+            if number not in storages and type(block) is Shared:
+                storages[number] = pickle.loads(block.storage)
+            elif number not in storages:
                 size_bytes = len(block) if type(block) is bytes else block[2]
                 storages[number] = _whole(block, slots, torch.uint8, [size_bytes]).untyped_storage()
             empty = torch.empty(0, dtype=_DTYPES[dtype], device="cpu")
@@ -121,6 +130,6 @@ def _whole(block: Any, slots: Slots, dtype: torch.dtype, shape: Any) -> torch.Te
 
 
 def copied_tensor(data: bytes | memoryview, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = new_tensor(dtype, shape)
     _core.view_at(tensor.data_ptr(), tensor.nbytes)[:] = data
     return tensor

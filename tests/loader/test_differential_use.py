@@ -3,15 +3,28 @@ no more memory held and no more calls to the user's objects."""
 
 import collections
 import contextlib
+import copy
 import functools
+import io
 import multiprocessing
 import os
+import pickle
 import random
+import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
-from loader_kit import StockLoader, describe, in_a_fork, ring_bytes_mapped, seed_all
+from loader_kit import (
+    Calls,
+    StockLoader,
+    describe,
+    in_a_fork,
+    ring_bytes_mapped,
+    same_as_torch,
+    seed_all,
+)
 from torch.utils.data import IterableDataset, Sampler, default_collate, get_worker_info
 
 import fastloader
@@ -159,3 +172,184 @@ def test_same_results_with_no_more_memory_or_calls(seed):
     assert describe(kept) == describe(expected)
     assert calls - torchs_calls == {} and calls["sample"] == 3 * LENGTH
     assert ring_bytes_mapped() - before <= 2.25 * sum(map(bytes_behind, expected))
+
+
+# What follows sends batches to other processes, and looks at them through views.
+
+lanes = pytest.mark.parametrize("lane", ["process", "thread", "native"])
+in_place = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch moves the tensor")
+
+
+def rows_loader(kind, lane, width, length=8):
+    """Batch i is a large or small tensor that is all i, and a label."""
+    rows, labels = np.arange(length, dtype="f4").repeat(width).reshape(-1, width), np.arange(length)
+    if kind is not StockLoader and lane == "native":
+        return kind(fastloader.ArrayDataset(rows, labels), num_workers=1)
+    options = {} if kind is StockLoader else {"worker_mode": lane}
+    return kind(Calls(lambda i: (rows[i], labels[i]), length), num_workers=1, **options)
+
+
+def total(tensor):
+    return tensor.numpy().sum().item()
+
+
+def add_one(tensor):
+    tensor.numpy()[...] += 1
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with multiprocessing.Pool(1) as pool:
+        yield pool
+
+
+@contextlib.contextmanager
+def sharing_by(strategy):
+    before = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy(strategy)
+    try:
+        yield
+    finally:
+        torch.multiprocessing.set_sharing_strategy(before)
+
+
+def through_a_file(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def grown(tensor):
+    try:
+        tensor.untyped_storage().resize_(1 << 20)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+
+
+def shared_with_a_fork(tensor):
+    in_a_fork(functools.partial(add_one, tensor.share_memory_()))
+    return tensor.is_shared()
+
+
+VIEWS = (
+    torch.Tensor.numpy,
+    torch.from_dlpack,
+    lambda tensor: np.asarray(memoryview(tensor.numpy())),
+    lambda tensor: tensor[0],
+    lambda tensor: torch.empty(0, dtype=tensor.dtype).set_(tensor),
+)
+USES = (
+    copy.deepcopy,
+    through_a_file,
+    lambda tensor: pickle.loads(pickle.dumps(tensor)),
+    lambda tensor: pickle.loads(ForkingPickler.dumps(tensor[0])).add_(1),
+    lambda tensor: tensor.mul_(2).clone(),
+    lambda tensor: tensor.detach().resize_(1).clone(),
+    lambda tensor: tensor.detach().set_(),
+    torch.Tensor.share_memory_,
+    grown,
+)
+
+
+def ours_and_torchs(program, lane, width):
+    expected = describe(program(rows_loader(StockLoader, lane, width)))
+    with rows_loader(fastloader.DataLoader, lane, width) as loader:
+        got = describe(program(loader))
+        assert loader.stats().lane == lane and not loader.stats().copied_batches
+    return got, expected
+
+
+@in_place
+@lanes
+@pytest.mark.parametrize("width", [4_000, 20_000])
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_views_and_other_processes_see_one_batch(pool, lane, width, seed):
+    def program(loader):
+        rng, seen = random.Random(f"{seed} {lane} {width}"), []
+        sends = [functools.partial(pool.apply, function) for function in (total, add_one)]
+        uses = [*USES, shared_with_a_fork, *(lambda it, send=send: send((it,)) for send in sends)]
+        for batch in loader:
+            for tensor in batch:
+                views = [view(tensor) for view in rng.sample(VIEWS, 2)]
+                results = [use(tensor) for use in rng.sample(uses, 4)]
+                seen += [describe([tensor, views, results]), *views[: rng.randrange(2)]]
+        return seen
+
+    got, expected = ours_and_torchs(program, lane, width)
+    assert got == expected
+
+
+@lanes
+@pytest.mark.parametrize("width", [4_000, 20_000])
+@pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
+def test_a_view_outlives_the_sending_of_its_batch(lane, width, strategy):
+    kept = []
+    with rows_loader(fastloader.DataLoader, lane, width) as loader, sharing_by(strategy):
+        for batch in loader:
+            kept.append([view(tensor) for view in VIEWS[:2] for tensor in batch])
+            pickle.loads(ForkingPickler.dumps(batch))
+            kept[-1] += [torch.full_like(tensor, len(kept) - 1) for tensor in batch]
+    assert all((view == index).all() for index, views in enumerate(kept) for view in views)
+
+
+@in_place
+@pytest.mark.parametrize("width", [4_000, 30_000])
+def test_a_batch_is_used_and_edited_while_a_queue_sends_it(width):
+    queue, weights = multiprocessing.Queue(), torch.ones(width)
+    with rows_loader(fastloader.DataLoader, "native", width, 60) as loader:
+        for index, (x, _) in enumerate(loader):
+            queue.put(x)
+            for step in range(20):
+                assert x @ weights == (index + step) * width
+                x += 1
+            assert (queue.get(timeout=20) == index + 20).all()
+    queue.close(), queue.join_thread()
+
+
+@in_place
+def test_a_batch_that_was_sent_stays_the_receivers_when_its_memory_is_used_again():
+    parent, child = multiprocessing.Pipe()
+    with rows_loader(fastloader.DataLoader, "process", 20_000, 24) as loader:
+        for batch in loader:
+            parent.send(batch)
+        assert loader.stats().ring_bytes < 8 * 80_000
+    assert all((x == y).all() and y == i for i in range(24) for x, y in [child.recv()])
+
+
+@pytest.mark.parametrize("mode", ["process", "thread"])
+@pytest.mark.parametrize("width", [3, 20_000])
+@pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
+def test_writes_reach_a_tensor_that_the_dataset_shares(mode, width, strategy):
+    def program(make):
+        table = torch.zeros(6, width).share_memory_()
+
+        def rows(indices):
+            return table[indices[0] : indices[-1] + 1], table[indices[0], ::2], table[indices]
+
+        for both, first, copied in make(range(6), 2, num_workers=1, collate_fn=rows):
+            both += 1
+            first += 2
+            copied += 4
+        return table
+
+    with sharing_by(strategy):
+        same_as_torch(program, worker_mode=mode).close()
+
+
+def test_shared_memory_that_is_made_for_one_batch_costs_no_descriptor():
+    def collate(indices):
+        return torch.tensor(indices).share_memory_()
+
+    with fastloader.DataLoader(range(4), 2, num_workers=1, collate_fn=collate) as loader:
+        assert [batch.is_shared() for batch in loader] == [False, False]
+
+
+@pytest.mark.parametrize("width", [500, 20_000])
+def test_a_workers_own_view_outlives_the_sharing_of_what_it_stacked(width):
+    def collate(samples):
+        stacked = default_collate(samples)
+        view = stacked.numpy()
+        stacked.share_memory_()
+        return view, torch.full_like(stacked, -1), default_collate([-it for it in samples])
+
+    dataset = Calls(lambda index: torch.full((width,), index), 4)
+    same_as_torch(lambda make: list(make(dataset, 2, num_workers=1, collate_fn=collate))).close()

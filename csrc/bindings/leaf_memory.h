@@ -1,0 +1,9 @@
+#pragma once
+
+#include "bindings/bindings.h"
+
+namespace fastloader::bindings {
+
+void bind_leaf_memory(nb::module_& module);
+
+}  // namespace fastloader::bindings

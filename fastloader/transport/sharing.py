@@ -1,0 +1,52 @@
+"""Lets a batch be sent to another process while the program goes on using it.
+
+A batch from torch's workers is already in torch's shared memory. Ours is not, so a queue, a pool or
+`share_memory_()` would have torch copy it there and free the old bytes: under a NumPy or DLPack
+view, or under an operation on another thread.
+
+So each tensor of a batch lies on a `LeafMemory`. When torch is about to move one, a shared file is
+mapped at the same address instead. Where that cannot be done torch moves it, and the old bytes
+last as long as the storage does.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from fastloader import _core
+from fastloader.compat import storage_internals
+
+
+def tensor_of(memory: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    flat = torch.frombuffer(memory, dtype=dtype)
+    # Not view(): autograd forbids some in-place calls on views.
+    return flat if len(shape) == 1 else flat.resize_(shape)
+
+
+def new_tensor(dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    if size_bytes := math.prod(shape) * dtype.itemsize:
+        return tensor_of(_core.LeafMemory(size_bytes), dtype, shape)
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+@functools.cache
+def guard_leaves() -> None:
+    """Call before a process makes its first batch. No other storage is affected."""
+    storage_internals.intercept_sharing(_storage_to_share)
+
+
+def _storage_to_share(storage: torch.UntypedStorage, by_descriptor: bool) -> Any:
+    is_on_host = storage.device.type == "cpu"
+    memory = _core.LeafMemory.at(storage.data_ptr(), storage.nbytes()) if is_on_host else None
+    if memory is None:
+        return storage
+    vars(storage)["_fastloader_memory"] = memory  # torch keeps a storage's attributes with it.
+    if by_descriptor and memory.has_own_pages and memory.twin is None:
+        twin, descriptor = storage_internals.new_shared(storage.nbytes())
+        memory.share(twin, descriptor, twin.data_ptr())
+    if not by_descriptor or memory.twin is None:
+        return storage
+    vars(storage)["is_shared"] = lambda: True
+    return memory.twin
