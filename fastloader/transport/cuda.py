@@ -7,7 +7,7 @@ behind for the user's next one.
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from fastloader import system
 from fastloader.compat import torch_internals
 
-_NOT_READY = 600
+_NOT_READY, _ALREADY_REGISTERED, _NOT_REGISTERED = 600, 712, 713
 _REGISTER_PORTABLE = 1
 _EVENT_DISABLE_TIMING = 2
 
@@ -68,7 +68,9 @@ class Driver:
         self._contexts: dict[int, ctypes.c_void_p] = {}
 
     def call(self, name: str, *arguments: Any, allow: int = 0) -> int:
-        status: int = getattr(self._library, name)(*arguments)
+        return self._checked(name, getattr(self._library, name)(*arguments), allow)
+
+    def _checked(self, name: str, status: int, allow: int = 0) -> int:
         if status not in (0, allow):
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(status, ctypes.byref(text))
@@ -76,28 +78,32 @@ class Driver:
             raise CudaError(f"{name} failed with CUDA error {status}: {words}")
         return status
 
-    def register(self, address: int, size_bytes: int) -> None:
-        with self._in_any_context():
-            start, size = ctypes.c_void_p(address), ctypes.c_size_t(size_bytes)
-            self.call("cuMemHostRegister_v2", start, size, _REGISTER_PORTABLE)
+    def register(self, address: int, size_bytes: int, was_interrupted: bool) -> None:
+        allow = _ALREADY_REGISTERED if was_interrupted else 0
+        arguments = ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), _REGISTER_PORTABLE
+        call = partial(self.call, "cuMemHostRegister_v2", *arguments, allow=allow)
+        self._in_context(self._first_context(), call)
 
     def unregister(self, address: int) -> None:
-        with self._in_any_context():
-            self.call("cuMemHostUnregister", ctypes.c_void_p(address))
+        """The range need not be registered, since Ctrl-C may have left that in doubt."""
+        start = ctypes.c_void_p(address)
+        call = partial(self.call, "cuMemHostUnregister", start, allow=_NOT_REGISTERED)
+        self._in_context(self._first_context(), call)
 
     def fence(self) -> Fence:
         fence = Fence(self)
         try:
             for context in self._active_contexts():
-                event = ctypes.c_void_p()
-                with self._in_context(context):
-                    self.call("cuEventCreate", ctypes.byref(event), _EVENT_DISABLE_TIMING)
-                    fence.events.append(event)
-                    self.call("cuCtxRecordEvent", context, event)
+                self._in_context(context, partial(self._record, context, fence))
         except CudaError:
             fence.discard()
             raise
         return fence
+
+    def _record(self, context: ctypes.c_void_p, fence: Fence) -> None:
+        self.call("cuEventCreate", ctypes.byref(event := ctypes.c_void_p()), _EVENT_DISABLE_TIMING)
+        fence.events.append(event)
+        self.call("cuCtxRecordEvent", context, event)
 
     def _active_contexts(self) -> list[ctypes.c_void_p]:
         """The primary contexts that torch has made. Retaining another would create it."""
@@ -113,20 +119,25 @@ class Driver:
                 self._contexts[ordinal] = context
         return list(self._contexts.values())
 
-    def _in_any_context(self) -> AbstractContextManager[None]:
-        # Always the first one retained: a range is unregistered where it was registered.
+    def _first_context(self) -> ctypes.c_void_p:
+        """A range is unregistered where it was registered."""
         contexts = list(self._contexts.values()) or self._active_contexts()
         if not contexts:
             raise CudaError("no CUDA context is active")
-        return self._in_context(contexts[0])
+        return contexts[0]
 
-    @contextmanager
-    def _in_context(self, context: ctypes.c_void_p) -> Iterator[None]:
-        self.call("cuCtxPushCurrent_v2", context)
+    def _in_context(self, context: ctypes.c_void_p, action: Callable[[], object]) -> None:
+        # A context that stayed pushed would change the program's current device. Python looks for
+        # Ctrl-C on entering a function, so none of ours stands before the push or the pop.
+        push, pop = self._library.cuCtxPushCurrent_v2, self._library.cuCtxPopCurrent_v2
+        popped, status = ctypes.byref(ctypes.c_void_p()), 0
         try:
-            yield
+            status = push(context)
+            self._checked("cuCtxPushCurrent_v2", status)
+            action()
         finally:
-            self.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+            if status == 0:
+                self._checked("cuCtxPopCurrent_v2", pop(popped))
 
 
 def load_driver() -> Driver:

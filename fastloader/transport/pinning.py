@@ -6,10 +6,12 @@ while a `non_blocking` copy from it is still queued. A slot therefore goes throu
     leased -> retired (its last tensor died) -> fenced (at a later next()) -> free (fence passed)
 
 Nothing here waits for the GPU without a limit: it may be waiting for this very thread.
+
+Ctrl-C may come between any two steps. So a range is recorded before it is registered and forgotten
+after it is unregistered, and a lease is held from before its tensor exists until its fence passes.
 """
 
 import os
-import threading
 import time
 import weakref
 from collections import deque
@@ -37,6 +39,13 @@ def _comes_true(condition: Callable[[], bool], wait_s: float) -> bool:
     return True
 
 
+class _Claim(weakref.ref[memoryview]):
+    """Holds a slot's lease, and refers to the buffer that lives as long as a tensor on it."""
+
+    __slots__ = ("lease",)
+    lease: _core.Lease
+
+
 class PinnedRing:
     """The consumer's side of one ring whose slots are registered with CUDA."""
 
@@ -45,15 +54,16 @@ class PinnedRing:
         self._ring = ring
         self._driver = driver
         self._pid = os.getpid()
-        self._recycling = threading.Lock()  # The collector may close a loader in the middle of it.
+        self._is_recycling = False  # The collector may close a loader in the middle of it.
         # Holding a segment keeps it mapped, which it must be until it is unregistered.
         self._registered: dict[int, _core.Segment] = {}
-        self._held: set[int] = set()  # The addresses of slots that are leased, retired or fenced.
+        self._unsure: set[int] = set()  # Those whose registration was interrupted.
+        self._held: dict[int, _Claim] = {}  # By address: slots that are leased, retired or fenced.
         self._stale: list[_core.Segment] = []  # Registered, and never to be used again.
         self._seen_evictions = 0
         self._probe_due_at = 0.0
-        self._retired: deque[_core.Lease] = deque()
-        self._fenced: deque[tuple[cuda.Fence, list[_core.Lease]]] = deque()
+        self._retired: deque[_Claim] = deque()
+        self._fenced: deque[tuple[cuda.Fence, list[_Claim]]] = deque()
         self._closed = False
         self.failure = ""
 
@@ -68,35 +78,44 @@ class PinnedRing:
 
     def register(self, leases: list[_core.Lease]) -> None:
         """A failure is for good, and shows in `obstacle`."""
-        try:
-            for lease in leases:
-                if lease.address not in self._registered:
-                    segment = lease.segment
-                    self._driver.register(segment.address, segment.size_bytes)
-                    self._registered[segment.address] = segment
-        except cuda.CudaError as error:
-            self.failure = str(error)
+        for lease in leases:
+            was_interrupted = (address := lease.address) in self._unsure
+            if address in self._registered and not was_interrupted:
+                continue
+            _drained_later.add(self)
+            self._unsure.add(address)
+            self._registered[address] = segment = lease.segment
+            try:
+                self._driver.register(address, segment.size_bytes, was_interrupted)
+            except cuda.CudaError as error:  # The call itself may have succeeded.
+                self.failure = str(error)
+                return
+            self._unsure.remove(address)
 
     def is_registered(self, lease: _core.Lease) -> bool:
         return lease.address in self._registered
 
     def fenced_buffer(self, lease: _core.Lease) -> memoryview:
         """For `torch.frombuffer` alone, which keeps this very object. NumPy would not."""
-        self._held.add(lease.address)
         buffer = memoryview(lease)  # type: ignore[arg-type]
-        weakref.finalize(buffer, self._retire, lease).atexit = False
+        claim = _Claim(buffer, self._retired.append)  # No signal interrupts a callback in C.
+        claim.lease = lease
+        self._held[lease.address] = claim
+        weakref.finalize(buffer, _retire, lease, self._pid).atexit = False
         return buffer
 
     def recycle(self, wait_s: float = 0.0) -> bool:
         """Free the slots that the GPU is done with. Returns whether that is all that retired."""
-        if cuda.why_off_limits() or not self._recycling.acquire(blocking=False):
+        if cuda.why_off_limits() or self._is_recycling:
             return False
         try:
+            self._is_recycling = True  # Only the main thread gets here.
             self._free_passed()
             was_caught_up = not self._fenced
-            if count := len(self._retired):  # First: one that retires later may have a later copy.
-                fence = self._driver.fence()
-                self._fenced.append((fence, [self._retired.popleft() for _ in range(count)]))
+            if retired := list(self._retired):  # First: one that retires later has a later copy.
+                self._fenced.append((self._driver.fence(), retired))
+                for _ in retired:
+                    self._retired.popleft()
             is_caught_up = _comes_true(self._free_passed, wait_s)
             self._find_stale()
             if self._stale and (was_caught_up or is_caught_up):
@@ -106,36 +125,36 @@ class PinnedRing:
             self.failure = str(error)
             return False
         finally:
-            self._recycling.release()
+            self._is_recycling = False
 
     def close(self, wait_s: float = _CLOSE_WAIT_S) -> None:
         """Call after closing the ring. Batches that are still held stay pinned until dropped."""
         self._closed = True
-        if not self.recycle(wait_s) or self._stale:
-            _drained_later.add(self)
+        self.recycle(wait_s)
+        if not self._registered:
+            _drained_later.discard(self)
 
-    def _retire(self, lease: _core.Lease) -> None:
-        # May run on any thread, and inside recycle() if the collector does.
-        if os.getpid() == self._pid:
-            lease.retire()
-            self._retired.append(lease)
-            if self._closed:
-                _drained_later.add(self)
+    def drain(self) -> None:
+        is_all_leased = 0 < len(self._held) == len(self._registered)
+        if self._closed and (self._retired or self._fenced or not is_all_leased):
+            self.close(wait_s=0)
 
     def _free_passed(self) -> bool:
         while self._fenced and self._fenced[0][0].has_passed():
-            self._held -= {lease.address for lease in self._fenced.popleft()[1]}
+            for claim in self._fenced[0][1]:
+                self._held.pop(claim.lease.address, None)  # After Ctrl-C it may be fenced twice.
+            self._fenced.popleft()
         return not self._fenced
 
     def _find_stale(self) -> None:
-        evictions, seen = self._ring.evictions, self._seen_evictions
-        self._seen_evictions = evictions
+        evictions = self._ring.evictions
         if self._closed:
             # A closed ring may be unmapped with slots that it never evicted. If one stayed
             # registered, the GPU would read its old pages for whatever is mapped there next.
             self._stale = [it for it in self._registered.values() if it.address not in self._held]
-        elif evictions != seen:
+        elif evictions != self._seen_evictions:
             self._stale = [it for it in self._registered.values() if not self._ring.holds(it)]
+        self._seen_evictions = evictions
 
     def _unregister_if_idle(self, wait_s: float) -> None:
         """The driver may wait for the GPU in that call, so it is made only if the GPU is done."""
@@ -146,19 +165,25 @@ class PinnedRing:
             self._probe_due_at = time.monotonic() + _PROBE_EVERY_S
             return fence.discard()
         while self._stale:
-            self._driver.unregister(self._stale[-1].address)
-            del self._registered[self._stale.pop().address]
+            self._driver.unregister(address := self._stale[-1].address)
+            self._registered.pop(address, None)
+            self._unsure.discard(address)
+            self._stale.pop()
 
 
-# Closed rings with slots that are still registered. Any pinning loader's next step drains them.
+def _retire(lease: _core.Lease, pid: int) -> None:
+    if os.getpid() == pid:
+        lease.retire()
+
+
+# Rings with registered ranges, which must stay mapped. Any pinning loader drains the closed ones.
 _drained_later: set[PinnedRing] = set()
 system.after_fork(_drained_later.clear)
 
 
 def drain_closed_rings() -> None:
     for ring in list(_drained_later):
-        _drained_later.discard(ring)
-        ring.close(wait_s=0)
+        ring.drain()
 
 
 class _Busy(Exception):
