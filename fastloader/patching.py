@@ -15,7 +15,9 @@ from typing import Any
 from torch.utils.data import DataLoader as StockLoader
 
 from fastloader.compat import accelerate_internals, constructor
+from fastloader.epoch.lookahead import Lookahead
 from fastloader.epoch.order_state import sampler_chain
+from fastloader.epoch.session import Session
 from fastloader.loader import DataLoader
 
 _OWN_ARGUMENTS = ("reuse_workers", "worker_mode", "device", "max_restarts", "shortcuts")
@@ -109,5 +111,14 @@ def _take_over_idle_workers(loader: DataLoader[Any]) -> None:
     if (earlier := _prepared.get(key)) is not None:
         before, session = earlier._session, loader._session
         if before.recorder.totals.batches and not before.keeper.is_in_use():
-            session.take_over(before)
+            _hand_over(before, session)
     _prepared[key] = loader
+
+
+def _hand_over(giver: Session, taker: Session) -> None:
+    """The workers go with the recorder that hears them, but each loader keeps its own figures."""
+    taker.take_over(giver)
+    giver.take_over(Session())
+    taker.recorder.move_figures_to(giver.recorder)
+    for session in (giver, taker):
+        session.lookahead = Lookahead(session.recorder)

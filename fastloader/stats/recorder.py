@@ -1,6 +1,7 @@
 """Running totals. This is on the path of every batch, so it only adds."""
 
 from collections import Counter, deque
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -23,6 +24,37 @@ class PassStart(NamedTuple):
     why: str
 
 
+class _Since(NamedTuple):
+    """A shortcut's SharedCounters, between two moments."""
+
+    counters: Any
+    start: dict[str, int]
+    end: dict[str, int] | None = None
+
+    def totals(self) -> dict[str, int]:
+        now = self.end or self.counters.totals()
+        return {name: count - self.start.get(name, 0) for name, count in now.items()}
+
+
+class ShortcutReads:
+    """What the shortcuts have read for one loader. They may have served another before it."""
+
+    def __init__(self) -> None:
+        self._spans: dict[Any, _Since] = {}
+
+    def add(self, counters: Any) -> None:
+        self._spans.setdefault(counters, _Since(counters, {}))
+
+    def __iter__(self) -> Iterator[_Since]:
+        return iter(self._spans.values())
+
+    def take_over(self, other: "ShortcutReads") -> None:
+        for counters, span in other._spans.items():
+            if span.end is None:
+                self._spans[counters] = _Since(counters, now := counters.totals())
+                other._spans[counters] = span._replace(end=now)
+
+
 def _count(counts: Counter[str], reason: str) -> None:
     counts[reason if reason in counts or len(counts) < _REASONS_KEPT else "other reasons"] += 1
 
@@ -39,7 +71,7 @@ class Recorder:
         self.starts: Counter[str] = Counter()
         self.pass_starts: deque[PassStart] = deque(maxlen=_PASSES_KEPT)
         self.shortcuts: dict[str, str] = {}
-        self.shortcut_reads: set[Any] = set()  # The SharedCounters of its shortcuts.
+        self.shortcut_reads = ShortcutReads()
         self.costly_reads: Any = None  # What a worker last said of a cache that is too small.
         self.may_warn_of_shuffle: bool | None = None  # None until a true shuffle has begun.
         self.passes_loaded_ahead = self.wrong_guesses = 0
@@ -49,6 +81,12 @@ class Recorder:
         self.copied: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
         self.repetition: Any = None  # What judges the workers' fingerprints.
+
+    def move_figures_to(self, blank: "Recorder") -> None:
+        """Start anew, for another loader that has the same workers and shortcuts."""
+        self.__dict__, blank.__dict__ = vars(blank), vars(self)
+        self.shortcuts = dict(blank.shortcuts)
+        self.shortcut_reads.take_over(blank.shortcut_reads)
 
     def clock(self) -> float:
         """It stands still while the collector runs, and during calls to the GPU."""

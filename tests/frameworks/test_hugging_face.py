@@ -76,6 +76,16 @@ def test_prepared_workers_are_kept():
     assert pids_of(prepared) == pids_of(prepared) == pids_of(skip_first_batches(prepared, 1))
 
 
+def test_loaders_of_one_type_have_their_own_stats():
+    accelerator, loaders = Accelerator(), []
+    for length in (8, 3, 5):
+        made = fastloader.DataLoader(Calls(noisy, length), num_workers=1)
+        loaders.append(accelerator.prepare(made))
+        assert len(list(loaders[-1])) == length
+    assert len(list(loaders[0])) == 8
+    assert [each.stats().batches for each in loaders] == [16, 3, 5]
+
+
 @pytest.mark.parametrize("patches", [False, True])
 def test_our_arguments_survive_prepare(patches):
     if patches:
@@ -141,7 +151,8 @@ def test_the_trainer_reaches_the_same_weights(resumes, tmp_path):
     assert weights == expected
     loaders = [prepared.base_dataloader for prepared in trainer.accelerator._dataloaders]
     assert {type(loader) for loader in loaders} == {fastloader.DataLoader}
-    assert loaders[-1].stats().batches >= 2 * 3  # One evaluation took over from the other.
+    last = loaders[-1].stats()  # One evaluation took over the workers of the other.
+    assert (last.batches, last.worker_starts) == (3, 0)
     # Two pools, each of two workers and the process that forked them.
     pools = 2 + (resumes and accelerate.__version__.startswith("1.3."))  # That has one more.
     assert len(set(psutil.Process().children(recursive=True)) - before) <= 3 * pools
