@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from fastloader.advice.diagnosis import diagnose
 from fastloader.advice.evidence import Evidence
 from fastloader.compat import accelerate_internals, constructor, torch_internals
 from fastloader.compat.lightning_internals import calling_fit
-from fastloader.epoch import checkpoint, lightning_fit, resume
+from fastloader.epoch import checkpoint, lightning_fit, rehearsal, resume
 from fastloader.epoch.autotune import AutoWorkers
 from fastloader.epoch.inline import InlineIterator
 from fastloader.epoch.lanes import WORKER_MODES, left_to_torch
@@ -129,7 +130,8 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         session = self._session
         lightning_fit.before_iter(session, lambda loader: isinstance(loader, DataLoader))
         make, session.first_pass = session.first_pass, None
-        return make(super().__iter__) if make else super().__iter__()
+        start = partial(rehearsal.start_pass, self, session, super().__iter__)
+        return make(start) if make else start()
 
     def _get_iterator(self) -> Any:
         session = self._session

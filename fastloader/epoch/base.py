@@ -7,9 +7,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from fastloader.compat import torch_internals
-from fastloader.epoch import lightning_fit, shuffle
+from fastloader.epoch import lightning_fit, marks, shuffle
 from fastloader.epoch.order_state import sparing_generators
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Resume
@@ -33,6 +34,8 @@ class Iterator(torch_internals.IteratorBase):
         self._recorder = session.recorder
         time_the_collector()
         self._delivery = Delivery(self.wants_pinning, loader.device, session.recorder)
+        self._has_marks = isinstance(loader.dataset, IterableDataset)
+        self._delivery.summarise = marks.digests_of if self._has_marks else None
         self._progress = Progress()
         self._returned_at: float | None = None
         self._yielded = 0
@@ -50,6 +53,13 @@ class Iterator(torch_internals.IteratorBase):
 
     def _next_batch(self) -> Any:
         raise NotImplementedError
+
+    def _mark(self, batch: Any, progress: Progress) -> None:
+        worker, number = progress.latest_of_stream()
+        if marks.is_marked(number):
+            digests = self._delivery.summary or marks.digests_of(batch)
+            latest = marks.with_mark(progress.marks.get(worker, ()), number, digests)
+            progress.marks = {**progress.marks, worker: latest}
 
     def _add_cpu(self) -> None:
         if self._cpu_due_at != math.inf:
@@ -77,6 +87,8 @@ class Iterator(torch_internals.IteratorBase):
             totals.wait_s += recorder.since(entered)
             self._add_cpu()
             raise
+        if self._has_marks:
+            self._mark(batch, progress)
         if self._yielded:
             totals.wait_s += recorder.since(entered)
         else:

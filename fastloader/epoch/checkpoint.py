@@ -142,7 +142,7 @@ def _in_pass(loader: DataLoader, progress: Progress, shape: State) -> State:
             has_run_out = backlog.is_complete
     if (sampler := order_state.self_resuming_sampler(loader)) is not None:
         samples = (progress.received - progress.origin) * (loader.batch_size or 1)
-        at["sampler"] = sampler._resume_state(samples)
+        at["sampler"] = sampler._state_in(progress.running, samples)
         at["batching"] = [loader.batch_size, rank_and_world(loader)[1]]
     elif at["sampler"] is not None:
         if has_run_out or reached in (progress.drawn, shape["number of batches"]):
@@ -164,6 +164,7 @@ def _streams(progress: Progress) -> State:
     at: State = {"workers": progress.workers, "next_worker": progress.next_worker, "streams": []}
     for worker, stream in sorted(progress.streams.items()):
         pickled, batches = stream.saved or (None, stream.batches)
+        since = batches if stream.saved else 0  # From where a resumed pass would read again.
         if batches == stream.batches:
             state = pickled and plain(pickle.loads(pickled))
         else:
@@ -172,5 +173,7 @@ def _streams(progress: Progress) -> State:
             if pickled and progress.converted.get(worker, [None])[0] is not pickled:
                 progress.converted[worker] = pickled, plain(pickle.loads(pickled))
             state = pickled and progress.converted[worker][1]
+        if marks := [list(it) for it in progress.marks.get(worker, ()) if it[0] > since]:
+            at.setdefault("marks", []).append([worker, marks])
         at["streams"].append([worker, stream.batches, stream.ended, state])
     return at

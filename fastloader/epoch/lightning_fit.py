@@ -90,7 +90,7 @@ def load(fit: Fit, loader: DataLoader, session: "Session", state: State) -> None
         warn_of_inexact_resume(
             "before 2.5 it repeats a step or a validation, unless an epoch had ended"
         )
-    session.resume = resume.load(loader, state, sets_globals=True, ends_pass=ends_pass)
+    session.resume = resume.load(loader, state, by_framework=True, ends_pass=ends_pass)
     if len(fit.loaders) == 1:  # Several must draw in the order of their iter() calls.
         _arrange_first_pass(fit, session, state, begins_epoch=ends_pass == "now")
     samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]

@@ -26,7 +26,7 @@ OrderState = dict[str, Any]
 SAMPLER_STATE = "sampler"
 
 _WRAPPED = ("batch_sampler", "sampler", WRAPPED_SAMPLER)
-_COUNTERS = ("epoch", "_epoch")
+_COUNTERS = ("epoch", "_epoch", "_unsteered_passes")
 _MAX_DEPTH = 8
 _NOTHING = object()
 
@@ -53,6 +53,11 @@ def self_resuming_sampler(loader: DataLoader) -> Any:
     """A sampler that turns a count of samples into its own position, like ChunkShuffleSampler."""
     is_direct = loader.batch_size is not None or loader.batch_sampler is None
     return loader.sampler if is_direct and hasattr(loader.sampler, "_resume_state") else None
+
+
+def pass_counting_sampler(loader: DataLoader) -> Any:
+    """A sampler that moves on by itself with each pass, like ChunkShuffleSampler."""
+    return next((s for s in sampler_chain(loader) if hasattr(type(s), "_count_pass")), None)
 
 
 def _stateful_sampler(chain: list[Any]) -> Any:
@@ -180,6 +185,11 @@ class OrderSources:
             for name, generator in {**self._own, **GLOBAL_GENERATORS}.items()
             if name in order_state and not _is_seeded_alike(generator, order_state[name])
         }
+
+    def reseeded(self, order_state: OrderState) -> set[str]:
+        """Those of the loader's own generators that are known to have another seed now."""
+        own = {name for name, each in self._own.items() if isinstance(each, torch.Generator)}
+        return self.seeded_otherwise(order_state) & own
 
     def restore(self, order_state: OrderState, was_cut_short: bool = False) -> None:
         def load() -> None:

@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader
 
 from fastloader import system
 from fastloader.compat import torch_internals
+from fastloader.epoch.marks import Marks
 from fastloader.epoch.order_state import (
     OrderSources,
     OrderState,
     in_step_sampler,
     is_only_counts,
+    pass_counting_sampler,
     state_of,
 )
 from fastloader.epoch.shuffle import iterate_indices
@@ -63,16 +65,20 @@ class Progress:
     received: int = 0  # Tasks 0 to received - 1,
     also_received: set[int] = field(default_factory=set)  # and these, when order is free.
     drawn: int | None = None  # How many tasks the pass has, once the sampler has run out.
-    origin: int = 0  # The task from which a sampler that resumed itself is counting.
+    origin: int = 0  # The task from which a sampler that resumed itself is counting,
+    running: Any = None  # and its own record of this pass, which another pass may have replaced.
 
     # To draw the same order again: the generators before iter(sampler) and before its first index.
     before_iter: OrderState = field(default_factory=dict)
     before_first: OrderState | None = None
+    # The loader's generators as the program has seeded them, while a saved pass is finished.
+    set_aside: OrderState = field(default_factory=dict)
     last_indices: Any = None  # Those of task received - 1, to check that order against.
     sampler_state: Any = None  # A stateful sampler's, after that task.
     backlog: Backlog | None = None  # In its place, if that is too costly to take each time.
 
     streams: dict[int, StreamPosition] = field(default_factory=dict)
+    marks: dict[int, Marks] = field(default_factory=dict)  # By worker. It is replaced, not edited.
     next_worker: int = 0
     # Without workers nothing reads ahead, so the stream is asked only when a state is wanted.
     live_stream: StreamFetcher | None = None
@@ -81,6 +87,12 @@ class Progress:
 
     # Copies from before each of the latest batches, for a framework that holds some unused.
     trail: "deque[Progress] | None" = None
+
+    def latest_of_stream(self) -> tuple[int, int]:
+        """Whose stream the latest batch came from, and how many that has now given."""
+        if self.live_stream or not self.streams:
+            return 0, self.received
+        return self.next_worker - 1, self.streams[self.next_worker - 1].batches
 
     def copy(self, exact: bool) -> "Progress":
         """Unless `exact`, a stream's costly state may be an earlier one, from which to replay."""
@@ -105,6 +117,8 @@ class Order:
         self._waiting: deque[tuple[int, Any]] = deque()
         self._unconfirmed: dict[int, tuple[Any, Any]] = {}
         self._was_slow = False
+        self._counting = pass_counting_sampler(loader)
+        self._is_counted = True
 
     def __del__(self) -> None:
         if (backlog := self.progress.backlog) and not backlog.is_complete:
@@ -133,12 +147,16 @@ class Order:
             progress.before_first = before = self._sources.capture()
             drawn = self._draw()
             progress.before_first = self._sources.in_play(before)
+            if self._counting is not None:
+                progress.running = self._counting._running
+                self._count_pass(False)
             return drawn
         while True:
             try:
                 indices = next(self._iterator)
             except StopIteration:
                 progress.drawn = self._position
+                self._count_pass(self._is_counted or progress.received == progress.drawn)
                 if progress.backlog:
                     progress.backlog.is_complete = True
                 return None
@@ -168,6 +186,15 @@ class Order:
         """The user has received this task's batch, or its exception."""
         self.progress.also_received.add(position)
         self._catch_up()
+        if not self._is_counted:
+            progress = self.progress
+            received = progress.received + len(progress.also_received)
+            self._count_pass(received > 1 or received == progress.drawn)
+
+    def _count_pass(self, counts: bool) -> None:
+        if counts != self._is_counted:
+            self._is_counted = counts
+            self._counting._count_pass(counts)
 
     def _catch_up(self) -> None:
         progress = self.progress

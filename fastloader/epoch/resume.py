@@ -1,6 +1,8 @@
 """From a `state_dict` back to a pass: whether it fits, and the rest of the order."""
 
 import contextlib
+import copy
+import dataclasses
 import itertools
 import pickle
 import warnings
@@ -43,13 +45,15 @@ def load(
     loader: DataLoader,
     state: State,
     *,
-    sets_globals: bool = False,
+    by_framework: bool = False,
     ends_pass: str | None = None,
 ) -> "Resume | None":
     """Apply what need not wait for `iter()`, and return what must, if anything.
 
     Args:
-        sets_globals: Put back for good the global generators that the sampler draws from.
+        by_framework: The program did not ask for this load, and every rank gets this state. If
+            the program has seeded a generator otherwise since, that stands. If not, the global
+            ones that the sampler draws from are put back for good.
         ends_pass: Drop the rest of the saved pass, "now" or after an "empty" pass in its place.
     """
     if not isinstance(state, dict):
@@ -69,7 +73,8 @@ def load(
                 resume = _RestOfPass(loader, state)
             else:
                 resume = _NextPass(loader, state, is_empty=ends_pass == "empty")
-            if sets_globals:
+            if by_framework:
+                resume.defer_to_program(loader)
                 restore_globals(resume.saved_globals)
             return resume if resume.apply_now(loader) else None
     except Misfit as misfit:
@@ -99,6 +104,19 @@ class Resume:
         if not self._is_own_rank:
             unlike = OrderSources(loader).seeded_otherwise(self.saved_globals)
             self.saved_globals = without(self.saved_globals, unlike)
+
+    def defer_to_program(self, loader: DataLoader) -> None:
+        """Another seed asks for another run, which is what torch's loader would give."""
+        if self._is_reseeded:
+            self.saved_globals = {}
+
+    @property
+    def _is_reseeded(self) -> bool:
+        return bool(self._saved["seed"] != torch.initial_seed())
+
+    def rehearsal(self, loader: DataLoader) -> "tuple[Resume, Progress, Progress] | None":
+        """A pass that reads what this one would skip, with its progress and the saved one."""
+        return None
 
     def apply_now(self, loader: DataLoader) -> bool:
         """Returns whether anything is left for `iter()`."""
@@ -156,6 +174,12 @@ class _NextPass(Resume):
         self._last_seed = None if (seed := self._next["last_seed"]) is None else int(seed)
         self._is_empty = is_empty
 
+    def defer_to_program(self, loader: DataLoader) -> None:
+        super().defer_to_program(loader)
+        self._sources = without(self._sources, OrderSources(loader).reseeded(self._sources))
+        if self._is_reseeded:
+            self._last_seed = None
+
     def apply_now(self, loader: DataLoader) -> bool:
         # Now, so that a set_epoch() or manual_seed() between here and iter() has the last word.
         OrderSources(loader).restore(self._sources, was_cut_short="in_pass" in self._saved)
@@ -194,7 +218,7 @@ class _RestOfPass(Resume):
         if type(at["received"]) is not int or at["received"] < 0:
             raise Misfit(f"it is damaged (its position is {at['received']!r})")
         self._now = self._for_this_rank(loader, at["now"])
-        self._progress = progress = Progress(
+        self._progress = Progress(
             base_seed=int(at["base_seed"]),
             pass_seed=int(at["pass_seed"]),
             is_resumed=True,
@@ -205,13 +229,53 @@ class _RestOfPass(Resume):
             sampler_state=at["sampler"],
             next_worker=at.get("next_worker", at["received"]),
             streams=dict(_stream_positions(at)),
+            marks={
+                worker: tuple((int(number), int(one), int(other)) for number, one, other in marks)
+                for worker, marks in at.get("marks", ())
+            },
         )
         if not self._is_own_rank:
             if "batching" not in at:
                 self._for_this_rank(loader, {SAMPLER_STATE: at["sampler"]})
-            if self._saved["seed"] != torch.initial_seed():  # The ranks' augmentations differed.
-                progress.base_seed = derive_seed(progress.base_seed, torch.initial_seed())
-                progress.pass_seed = derive_seed(progress.pass_seed, torch.initial_seed())
+            if self._is_reseeded:  # The ranks' augmentations differed.
+                self._reseed_workers()
+
+    def _reseed_workers(self) -> None:
+        progress = self._progress
+        progress.base_seed = derive_seed(int(self._at["base_seed"]), torch.initial_seed())
+        progress.pass_seed = derive_seed(int(self._at["pass_seed"]), torch.initial_seed())
+
+    def defer_to_program(self, loader: DataLoader) -> None:
+        super().defer_to_program(loader)
+        if "streams" in self._at and checkpoint.rank_and_world(loader)[1] > 1:
+            # If this rank alone went on, it would run out first and the others would wait for it.
+            raise Misfit("it is the position of one rank in a stream, and there are several")
+        if self._is_reseeded and "streams" not in self._at:  # Those seeds decide a stream's order.
+            self._reseed_workers()
+        sources = OrderSources(loader)
+        now = sources.capture(with_global=False)
+        reseeded = sources.reseeded(self._saved.get("next_pass", {}).get("dice", {}))
+        self._progress.set_aside = {name: now[name] for name in reseeded}
+
+    def rehearsal(self, loader: DataLoader) -> "tuple[Resume, Progress, Progress] | None":
+        # Without workers, it would move the very dataset that a new epoch would then need.
+        if not self._progress.marks or checkpoint.inline_stream(loader) is not None:
+            return None
+        anchors = {
+            worker: dataclasses.replace(at, batches=at.saved.batches, ended=False)
+            for worker, at in self._progress.streams.items()
+            if at.saved
+        }
+        twin = copy.copy(self)
+        twin._progress = dataclasses.replace(
+            self._progress,
+            received=0,
+            also_received=set(),
+            streams=anchors,
+            next_worker=0,
+            marks={},
+        )
+        return twin, twin._progress, self._progress
 
     def _check(self, loader: DataLoader) -> None:
         super()._check(loader)
@@ -255,7 +319,9 @@ class _RestOfPass(Resume):
         if (sampler := order_state.self_resuming_sampler(loader)) is not None:
             sources.restore(self._now or progress.before_first or {})
             self._hand_position_to(sampler, loader)
-            return _with_first_drawn(shuffle.iterate(source))
+            rest = _with_first_drawn(shuffle.iterate(source))
+            progress.running = sampler._running
+            return rest
         if progress.before_first is None:  # Nothing had been drawn from the sampler.
             sources.restore(progress.before_iter)
             iterator = shuffle.iterate(source)

@@ -16,12 +16,13 @@ from fastloader.compat.frames import users_stack_level
 from fastloader.sampling.blocks import BlockMix
 from fastloader.sampling.held_arrays import chunkings_of, chunkings_of_version_1
 from fastloader.sampling.layout import ChunkGroups, group_by_chunk
-from fastloader.sampling.order import Mix, Pieces, derive_key, offsets_in_chunks
+from fastloader.sampling.order import Mix, Pieces, Stirring, derive_key, offsets_in_chunks
 from fastloader.sampling.read_ahead import read_ahead
 
-# Raise this with any change to the order: a checkpoint is only a position in it.
-_STATE_VERSION = 1
-_CHUNK_ORDER, _SAMPLE_ORDER, _MIXING = range(3)
+# Add one with any change to the order: a checkpoint is only a position in it.
+# A state is of version 2 only if it has a turn, which a reader of 1 would pass over.
+_STATE_VERSIONS = (1, 2)
+_CHUNK_ORDER, _SAMPLE_ORDER, _MIXING, _STIRRING = range(4)
 
 
 class _Leg(NamedTuple):
@@ -40,13 +41,15 @@ class _Leg(NamedTuple):
 class _Position:
     epoch: int
     legs: tuple[_Leg, ...]  # The last one is under way.
+    turn: int = 0  # Changes the order within each rank's share, and not the shares.
 
 
 class ChunkShuffleSampler(DistributedSampler[int]):
     """Shuffles the chunks, and mixes the samples of a few of them at a time.
 
-    Each sample comes once an epoch and each chunk is decoded once. The order depends only on the
-    arguments and the epoch, so call `set_epoch` before each, as with any `DistributedSampler`.
+    Each sample comes once an epoch and each chunk is decoded once. After `set_epoch` the order
+    depends only on the arguments and the epoch. Until then each pass has a new order, and each
+    rank keeps its share of the samples.
 
     Args:
         dataset: One of fastloader's datasets, also inside `Subset` or `ConcatDataset`, or your own
@@ -58,6 +61,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         num_replicas, rank: By default those of `torch.distributed` when the pass begins, or a
             single rank. Each rank gets `ceil(len(dataset) / num_replicas)` samples.
     """
+
+    # Here, since a sampler that an earlier release pickled has neither.
+    _is_steered = False  # Somebody calls set_epoch.
+    _unsteered_passes = 0
 
     def __init__(
         self,
@@ -76,7 +83,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             )
         self.dataset = dataset
         self.seed = _integer("seed", seed)
-        self.epoch = 0
+        self.epoch = self._unsteered_passes = 0
         self.shuffle = True
         self.drop_last = False
         self._num_replicas = _optional("num_replicas", num_replicas, minimum=1)
@@ -128,17 +135,31 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._check_accelerate()
         position = self._running = self._next_position()
         self._resumed = None
+        self._unsteered_passes += not self._is_steered
         yield from read_ahead(self.dataset, self._blocks(position))
 
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._is_steered, self._unsteered_passes = epoch, True, 0
+
+    def _count_pass(self, counts: bool) -> None:
+        """The loader takes a pass back until it is more than a look at one batch. One rank may
+        take such a look alone, and its checkpoint must still serve the others."""
+        if not self._is_steered and self.num_replicas > 1:
+            self._unsteered_passes += 1 if counts else -1
+
     def _resume_state(self, consumed: int) -> dict[str, Any]:
-        """The position after `consumed` samples of the current pass. Equal on all ranks."""
-        running = self._running
-        if running is None or (consumed == 0 and (self._resumed or running.epoch != self.epoch)):
+        """The position after `consumed` samples of the latest pass. Equal on all ranks."""
+        return self._state_in(self._running, consumed)
+
+    def _state_in(self, running: _Position | None, consumed: int) -> dict[str, Any]:
+        """`running` is what `_running` was in the pass, or None if it has drawn nothing."""
+        has_moved = running and self._is_steered and running.epoch != self.epoch
+        if running is None or (consumed == 0 and (self._resumed or has_moved)):
             running = self._next_position()
         *earlier, last = running.legs
         legs = [*earlier, last._replace(consumed=last.consumed + consumed)]
         return {
-            "version": _STATE_VERSION,
+            **({"version": 2, "turn": running.turn} if running.turn else {"version": 1}),
             **self._identity(self._groups),
             "epoch": running.epoch,
             "buffer_chunks": last.buffer_chunks,
@@ -148,10 +169,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
 
     def _resume_from(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`, unless `set_epoch` first moves to another."""
-        if not isinstance(state, dict) or state.get("version") != _STATE_VERSION:
+        if not isinstance(state, dict) or state.get("version") not in _STATE_VERSIONS:
             raise ValueError(
-                f"Cannot resume: the state is not one of ChunkShuffleSampler's version "
-                f"{_STATE_VERSION}."
+                f"Cannot resume: the state is not one of ChunkShuffleSampler's versions "
+                f"{_STATE_VERSIONS}."
             )
         groups = self._groups_of(state)
         for name, value in self._identity(groups).items():
@@ -162,14 +183,14 @@ class ChunkShuffleSampler(DistributedSampler[int]):
                     "the chunks of its dataset, must stay the same."
                 )
         try:
-            epoch = operator.index(state["epoch"])
+            epoch, turn = operator.index(state["epoch"]), operator.index(state.get("turn", 0))
             legs = tuple(_Leg(*map(operator.index, leg)) for leg in state["legs"])
         except (KeyError, TypeError) as error:
             raise ValueError(f"Cannot resume: the sampler's state is damaged ({error}).") from None
         if not legs or any(min(ranks, width) < 1 or done < 0 for ranks, width, done, _ in legs):
             raise ValueError(f"Cannot resume: the sampler's state is damaged (legs={legs}).")
-        self.epoch, self._groups = epoch, groups
-        self._resumed, self._running = _Position(epoch, legs), None
+        self.epoch, self._unsteered_passes, self._groups = epoch, turn, groups
+        self._resumed, self._running = _Position(epoch, legs, turn), None
 
     def _groups_of(self, state: dict[str, Any]) -> ChunkGroups:
         """Those that it was made with, which another cache or the first release chose otherwise."""
@@ -211,11 +232,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
 
     def _check_accelerate(self) -> None:
         if self.num_replicas > 1 and accelerate_internals.shards_around_caller() > 1:
-            warnings.warn(
-                "accelerate is sharding this ChunkShuffleSampler a second time, so most samples "
-                "are left out. Import accelerate before the sampler is made, and prepare its "
-                "loader with Accelerator.prepare.",
-                stacklevel=3,
+            raise RuntimeError(
+                "accelerate is sharding this ChunkShuffleSampler a second time, which would leave "
+                "most samples out. Import accelerate before the sampler is made and prepare its "
+                "loader with Accelerator.prepare, or pass num_replicas=1, rank=0."
             )
 
     def _next_position(self) -> _Position:
@@ -224,31 +244,39 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         is_tight = self._given_buffer is None and self._groups.chunks_in_budget == 2
         fresh = _Leg(self.num_replicas, self.buffer_chunks, 0, int(is_tight))
         if self._resumed is None or self._resumed.epoch != self.epoch:
-            return _Position(self.epoch, (fresh,))
+            passes = 0 if self._is_steered else self._unsteered_passes
+            # Ranks may count differently, so the count must not decide who gets which samples.
+            turn = passes if fresh.ranks > 1 else 0
+            return _Position(self.epoch + passes - turn, (fresh,), turn)
         if self._resumed.legs[-1].ranks == fresh.ranks:
             return self._resumed
-        return _Position(self.epoch, (*self._resumed.legs, fresh))
+        return _Position(self.epoch, (*self._resumed.legs, fresh), self._resumed.turn)
+
+    def _first_line(self, position: _Position) -> Pieces:
+        key = derive_key(self.seed, position.epoch, _CHUNK_ORDER)
+        return Pieces.shuffled(np.diff(self._groups.edges), key)
 
     def _line(self, position: _Position) -> Pieces:
         """What the last leg divides among its ranks."""
-        key = derive_key(self.seed, position.epoch, _CHUNK_ORDER)
-        line = Pieces.shuffled(np.diff(self._groups.edges), key)
+        line = self._first_line(position)
         for number, leg in enumerate(position.legs[:-1]):
             mixes = (
-                leg.mix(share, self._mixing_key(position, number, rank))
+                self._mix_of(position, number, rank, share)
                 for rank, share in enumerate(line.shares(leg.ranks, range(leg.ranks)))
             )
             line = Pieces.joined([mix.left_after(leg.consumed) for mix in mixes])
         return line
 
-    def _mixing_key(self, position: _Position, leg_number: int, rank: int) -> int:
-        return derive_key(self.seed, position.epoch, _MIXING, leg_number, rank)
+    def _mix_of(self, position: _Position, leg_number: int, rank: int, share: Pieces) -> Mix:
+        key = derive_key(self.seed, position.epoch, _MIXING, leg_number, rank)
+        if position.turn:
+            key = derive_key(key, position.turn)
+            share = share.reordered(derive_key(key, _CHUNK_ORDER))
+        return position.legs[leg_number].mix(share, key)
 
     def _mix(self, position: _Position, line: Pieces) -> Mix:
-        leg, rank = position.legs[-1], self.rank
-        (share,) = line.shares(leg.ranks, range(rank, rank + 1))
-        key = self._mixing_key(position, len(position.legs) - 1, rank)
-        return leg.mix(share, key)
+        (share,) = line.shares(position.legs[-1].ranks, range(self.rank, self.rank + 1))
+        return self._mix_of(position, len(position.legs) - 1, self.rank, share)
 
     def _blocks(self, position: _Position) -> Iterator[np.ndarray]:
         groups, leg, line = self._groups, position.legs[-1], self._line(position)
@@ -259,6 +287,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             # The padding repeats a sample of the last chunk, which is still in the cache.
             last = mix.pieces if mix.size else line
             blocks = itertools.chain(blocks, [(last.chunk[-1:], last.first[-1:])])
+        if position.turn:
+            key = derive_key(self.seed, position.epoch, _STIRRING, position.turn)
+            stir = Stirring(self._first_line(position), position.legs[0].ranks, key)
+            blocks = ((chunks, stir(chunks, positions)) for chunks, positions in blocks)
         sizes = np.diff(groups.edges)
         key = derive_key(self.seed, position.epoch, _SAMPLE_ORDER)
         for chunks, positions in blocks:

@@ -91,6 +91,10 @@ class Pieces:
             count = np.minimum(ends[part], end) - starts - skipped
             yield Pieces(self.chunk[part], self.first[part] + skipped, count)
 
+    def reordered(self, key: int) -> "Pieces":
+        order = np.argsort(_draw(key, self.chunk), kind="stable")
+        return Pieces(self.chunk[order], self.first[order], self.count[order])
+
     def without(self, taken: np.ndarray) -> "Pieces":
         left = taken < self.count
         return Pieces(self.chunk[left], (self.first + taken)[left], (self.count - taken)[left])
@@ -190,3 +194,21 @@ def offsets_in_chunks(
     chunks: np.ndarray, positions: np.ndarray, chunk_sizes: np.ndarray, key: int
 ) -> np.ndarray:
     return permute(positions, chunk_sizes[chunks], _draw(key, chunks))
+
+
+class Stirring:
+    """Permutes the positions within each piece of a line, as that is divided among `ranks`."""
+
+    def __init__(self, line: Pieces, ranks: int, key: int) -> None:
+        ends = np.cumsum(line.count)
+        self._starts = np.empty_like(ends)  # Of each chunk, in the line.
+        self._starts[line.chunk] = ends - line.count
+        sizes = [share.count.sum() for share in line.shares(ranks, range(ranks))]
+        self._cuts = np.unique(np.concatenate([[0], ends, np.cumsum(sizes)]))
+        self._key = key
+
+    def __call__(self, chunks: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        places = self._starts[chunks] + positions
+        piece = np.searchsorted(self._cuts, places, side="right") - 1
+        within, sizes = places - self._cuts[piece], self._cuts[piece + 1] - self._cuts[piece]
+        return positions - within + permute(within, sizes, _draw(self._key, piece))

@@ -50,13 +50,14 @@ class Outlet:
 class PendingBatch:
     """A batch on its way to the user, or the exception that they get in its place."""
 
-    __slots__ = ("batch", "error", "moving", "pinning")
+    __slots__ = ("batch", "error", "moving", "pinning", "summary")
 
     def __init__(self, batch: Any = None, error: BaseException | None = None) -> None:
         self.batch = batch
         self.error = error
         self.pinning: concurrent.futures.Future[Any] | None = None
         self.moving: Any = None
+        self.summary: Any = None
 
     def is_pinned_within(self, timeout_s: float | None) -> bool:
         return not self.pinning or bool(concurrent.futures.wait([self.pinning], timeout_s).done)
@@ -75,6 +76,10 @@ class Delivery:
         self._pin = torch_internals.pin if pin else _pin_host_tensors if self._side_stream else None
         self.is_plain = not (self._pin or self._mover)
         self._tally = tally
+        # Reading a batch back from a device would wait for it. So this is shown each batch before
+        # it leaves the host, and `summary` is its result for the one that was opened last.
+        self.summarise: Callable[[Any], Any] | None = None
+        self.summary: Any = None
         self._outlet: Outlet | None = None
         self._device_index = 0
         self._copier: concurrent.futures.ThreadPoolExecutor | None = None
@@ -127,7 +132,7 @@ class Delivery:
         if pending.is_pinned_within(0):
             try:
                 with _outside_inference_mode(), self._calling_gpu():
-                    pending.moving = self._mover.start(pending.pinned_batch())
+                    pending.moving = self._mover.start(self._leaving_host(pending))
                 pending.batch = pending.pinning = None
             except Exception as error:
                 pending.error = error
@@ -135,7 +140,8 @@ class Delivery:
     def open(self, pending: PendingBatch) -> Any:
         if self._mover is None:
             return pending.pinned_batch()
-        batch = None if pending.moving else pending.pinned_batch()
+        batch = None if pending.moving else self._leaving_host(pending)
+        self.summary = pending.summary
         with _NO_CONTEXT if self._mover.stays_on_host else self._calling_gpu():
             return self._mover.finish(pending.moving or self._mover.start(batch))
 
@@ -146,6 +152,12 @@ class Delivery:
             with self._on_target_device():
                 batch = self._pin(batch)
         return self.open(PendingBatch(batch))
+
+    def _leaving_host(self, pending: PendingBatch) -> Any:
+        batch = pending.pinned_batch()
+        if self.summarise:
+            pending.summary = self.summarise(batch)
+        return batch
 
     def _why_ring_is_full(self, outlet: Outlet) -> str:
         if _core.held_leases() > _MAX_HELD_SLOTS:

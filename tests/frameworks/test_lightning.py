@@ -232,7 +232,7 @@ def test_every_checkpoint_continues_the_run(name, workers, options, tmp_path):
             warnings.filterwarnings("error", "The DataLoader's saved position")
             warnings.filterwarnings("ignore" if IS_OLD else "error", "You're resuming")
             warnings.filterwarnings("always", "This version of Lightning")
-            resumed = run(workers[1], seed=9, ckpt_path=path)
+            resumed = run(workers[1], ckpt_path=path)
         warns = sum("This version of Lightning" in str(each.message) for each in caught)
         assert warns == (IS_OLD and ("max_steps" in options or "epoch" not in path[-10:])), path
         if not warns and (resumed.seen, resumed.weights()) != (whole.seen[steps:], whole.weights()):
@@ -258,8 +258,35 @@ def test_a_checkpoint_just_before_validation_continues_the_run(
         )
 
     whole = run(callbacks=[saving()])
-    resumed = run(callbacks=[saving()], ckpt_path=tmp_path / f"step={every}.ckpt", seed=9)
+    resumed = run(callbacks=[saving()], ckpt_path=tmp_path / f"step={every}.ckpt")
     assert (resumed.seen, resumed.weights()) == (whole.seen[every:], whole.weights())
+
+
+@pytest.mark.skipif(IS_OLD, reason="it repeats the step")
+@pytest.mark.parametrize("name", ["5-batch", "12-epoch"])
+@pytest.mark.parametrize("kind", ["shuffle", "generator", "persistent"])
+def test_another_seed_gives_another_run_after_the_interrupted_epoch(name, kind, tmp_path):
+    def run(seed, **more):
+        options = {
+            "generator": {"generator": torch.Generator().manual_seed(seed)},
+            "persistent": {"num_workers": 1, "persistent_workers": True},
+        }.get(kind, {})
+        loader = fastloader.DataLoader(Plain(24), 2, shuffle=True, **options)
+        return fit([loader], seed, max_epochs=2, **more)[0]
+
+    whole, steps = run(1, callbacks=[SaveEverywhere(tmp_path)]), int(name.partition("-")[0])
+    runs = [run(seed, ckpt_path=tmp_path / f"{name}.ckpt") for seed in (1, 2, 3)]
+    assert runs[0].seen == whole.seen[steps:]
+    assert all(each.seen[:-12] == whole.seen[steps:12] for each in runs)
+    assert len({str(each.seen[-12:]) for each in runs}) == 3
+
+
+def test_a_stream_of_several_ranks_resumes_on_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(fastloader.epoch.checkpoint, "rank_and_world", lambda loader: (0, 2))
+    fit([loader_of("stream", 0)], max_epochs=1, callbacks=[SaveEverywhere(tmp_path)])
+    with pytest.warns(UserWarning, match="one rank in a stream"):
+        model, _ = fit([loader_of("stream", 0)], max_epochs=1, ckpt_path=tmp_path / "1-batch.ckpt")
+    assert model.seen[0] == (0, [1, 2])
 
 
 class OfTwoLoaders(Model):
@@ -281,7 +308,7 @@ def test_a_checkpoint_continues_two_training_loaders(workers, tmp_path):
 
     whole = run(1, SaveEverywhere(tmp_path))
     for name in ["6-epoch"] if IS_OLD else ["4-batch", "6-batch", "6-epoch"]:
-        assert run(9, ckpt_path=tmp_path / f"{name}.ckpt") == whole[int(name[0]) :], name
+        assert run(1, ckpt_path=tmp_path / f"{name}.ckpt") == whole[int(name[0]) :], name
 
 
 class NewEachEpoch(pl.Callback):

@@ -3,9 +3,9 @@
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
+import pytest
 import torch
 
 import fastloader
@@ -73,9 +73,8 @@ def under_accelerate():
         assert loader.total_batch_size == (8 if name == "split" else 16)
     direct = accelerate.data_loader.prepare_data_loader(make_loader(), None, 2, int(RANK))
     results["direct"] = {e: [i for (rows,) in direct for i in rows.tolist()] for e in range(2)}
-    with warnings.catch_warnings(record=True) as caught:
+    with pytest.raises(RuntimeError, match="a second time"):
         list(imported_early(make_loader()))
-    assert sum("a second time" in str(each.message) for each in caught) == 1
     return results
 
 

@@ -72,6 +72,7 @@ def test_the_order_is_a_function_of_the_seed_and_the_epoch(tmp_path):
     assert isinstance(sampler, DistributedSampler)
     generator_state = torch.get_rng_state()
     first = list(sampler)
+    sampler.set_epoch(0)
     assert list(sampler) == list(pickle.loads(pickle.dumps(sampler))) == first
     sampler.set_epoch(1)
     next_seed = list(ChunkShuffleSampler(dataset, buffer_chunks=4, seed=1))
