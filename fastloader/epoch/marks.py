@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fastloader import _core
 from fastloader.compat import torch_internals
 from fastloader.reachable import attributes_of
 
@@ -82,12 +83,13 @@ def _step(size: int) -> int:
 
 def _sample_of_tensor(tensor: torch.Tensor) -> tuple[bytes, bool]:
     with torch_internals.without_subclass_hooks(), contextlib.suppress(RuntimeError):
-        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_quantized:
-            spaced = tensor.detach().reshape(-1)[:: _step(tensor.numel())]
-            # A copy, since numpy() would forbid resizing the tensor.
-            copy = torch.empty(spaced.shape, dtype=spaced.dtype, device="cpu").copy_(spaced)
-            is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
-            return copy.view(torch.uint8).numpy().tobytes(), is_discrete
+        is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+        if is_dense and tensor.is_cpu and tensor.data_ptr():  # A wrapper subclass has no bytes.
+            # Not numpy(), which would forbid resizing the tensor.
+            dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+            data = _core.view_at(dense.data_ptr(), dense.nbytes)
+            spaced = np.frombuffer(data, f"V{dense.itemsize}")[:: _step(dense.numel())]
+            return spaced.tobytes(), not (dense.is_floating_point() or dense.is_complex())
     return b"", False
 
 

@@ -96,7 +96,7 @@ class PinnedRing:
         return lease.address in self._registered
 
     def fenced_buffer(self, lease: _core.Lease) -> memoryview:
-        """For `torch.frombuffer` alone, which keeps this very object. NumPy would not."""
+        """For a `LeafMemory` or `torch.frombuffer`, which keep this very object. NumPy does not."""
         buffer = memoryview(lease)  # type: ignore[arg-type]
         claim = _Claim(buffer, self._retired.append)  # No signal interrupts a callback in C.
         claim.lease = lease

@@ -13,13 +13,21 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastloader import _core
 from fastloader.compat import storage_internals
 
+_USUAL_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int16", "int32", "int64", "float16", "float32", "float64")
+}
+
 
 def tensor_of(memory: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    if 1 < len(shape) <= 32 and dtype in _USUAL_DTYPES:  # This is quicker than resize_().
+        return torch.from_numpy(np.ndarray(shape, _USUAL_DTYPES[dtype], memory))
     flat = torch.frombuffer(memory, dtype=dtype)
     # Not view(): autograd forbids some in-place calls on views.
     return flat if len(shape) == 1 else flat.resize_(shape)
