@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import os
 import shutil
 import uuid
@@ -29,9 +30,15 @@ def default_bytes(need_bytes: int = 0) -> int:
     return max(_DEFAULT_BYTES, need_bytes)
 
 
+def nearest_existing(path: Path) -> Path:
+    for folder in (path, *path.parents):
+        if os.path.exists(folder):
+            return folder
+    raise FileNotFoundError(errno.ENOENT, f"There is no drive {path.anchor}", str(path))
+
+
 def _disk_bytes(directory: Path) -> int:
-    existing = next(folder for folder in (directory, *directory.parents) if folder.exists())
-    return shutil.disk_usage(existing).total
+    return shutil.disk_usage(nearest_existing(directory)).total
 
 
 class Cache:
@@ -57,6 +64,8 @@ class Cache:
         self.directory = folder = (
             None if directory is None else Path(directory).expanduser().absolute()
         )
+        if folder is not None:
+            nearest_existing(folder)
         self.disk: int | None = None
         if disk is not None:
             if folder is None:

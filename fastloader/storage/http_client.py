@@ -16,20 +16,22 @@ from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from fastloader.storage.requests import Facts, Listing, Transient, timeout_s
+from fastloader.storage.http_session import GuardedSession
+from fastloader.storage.requests import Facts, Listing, Transient, remember, timeout_s
 
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)")
-_HEAD_REFUSED = (400, 401, 403, 405, 501)  # A signed URL is good for one method only.
+_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(?:(\d+)|\*)")
 _ABSENT = (404, 410)
-_REDIRECTS = (301, 302, 303, 307, 308)
-_MAX_REDIRECTS = 10
-_PRIVATE = {"auth", "cookies", "params"}  # Options of a request that stay with the URL's origin.
-_HARMLESS = ("user-agent", "accept")  # Headers that do not.
+# S3 gives some of these with status 400.
+_PASSING_CODES = re.compile("RequestTimeout|PriorRequestNotComplete|SlowDown|Throttl")
+_ERROR_CODE = re.compile(rb"<Code>(\w+)</Code>")
+# The limits that are used up, in the two forms that the draft standard has had.
+_RATE_LIMIT = re.compile(r"\b(?:r|remaining)\s*=\s*0\s*[;,]\s*(?:t|reset)\s*=\s*(\d{1,12})")
 _LINK = re.compile(
     r"""<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))"""
     r"""|(https?://[^\s"'<>]+)""",
@@ -38,14 +40,22 @@ _LINK = re.compile(
 _WASTE_WARNING_BYTES = 16 << 20
 
 
-def validator_of(headers: Mapping[str, str]) -> str | None:
-    return headers.get("etag", "").removeprefix("W/").strip('"') or headers.get("last-modified")
+def facts_in(headers: Mapping[str, str], size: int) -> Facts:
+    etag = headers.get("etag", "").removeprefix("W/").strip('"')
+    return Facts(size, etag or headers.get("last-modified"), headers.get("last-modified"))
+
+
+def is_proxied(url: str) -> bool:
+    """Whether the environment names a proxy for this URL."""
+    parts = urlsplit(url)
+    return bool({parts.scheme, "all"} & getproxies().keys()) and not proxy_bypass(parts.netloc)
 
 
 def check_status(url: str, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
     answer = f"the server answered {status} {reason or ''}".rstrip()
-    if status in (408, 429) or (status >= 500 and status != 501):
-        wait_s = _asked_wait_s(headers)
+    is_passing = status == 400 and _PASSING_CODES.match(reason or "")
+    if is_passing or status in (408, 429) or (status >= 500 and status != 501):
+        wait_s = _asked_wait_s(headers) or (_quota_wait_s(headers) if status == 429 else 0.0)
         error = Transient(answer + f", and asks to wait {wait_s:g} s" * bool(wait_s))
         error.wait_s = wait_s
         raise error
@@ -76,82 +86,111 @@ class HttpClient:
     ) -> None:
         """`files` is asynchronous, and becomes this client's.
 
-        Some servers answer 404 to every HEAD, so that proves nothing unless `trusts_head`.
+        Servers answer HEAD with all kinds of error, so that proves nothing unless `trusts_head`.
         """
         self._files = files
-        self._waits_out_fresh_files = waits_out_fresh_files
-        self._head_refusals = _HEAD_REFUSED if trusts_head else _HEAD_REFUSED + _ABSENT
+        self._waits_out_fresh_files, self._trusts_head = waits_out_fresh_files, trusts_head
         if "timeout" not in files.client_kwargs:
             timeout = aiohttp.ClientTimeout(sock_connect=timeout_s(), sock_read=timeout_s())
             files.kwargs.setdefault("timeout", timeout)
         self._options = dict(files.kwargs)
-        self._follows_redirects = self._options.pop("allow_redirects", True)
-        # What may hold a credential is kept out of the session, which would send it everywhere.
-        files.client_kwargs = dict(files.client_kwargs)
-        self._private = {name: files.client_kwargs.pop(name, None) for name in ("auth", "cookies")}
-        self._private |= {name: self._options.pop(name) for name in _PRIVATE & self._options.keys()}
-        self._headers = dict(self._options.pop("headers", None) or {})
+        headers = dict(self._options.pop("headers", None) or {})
+        self._headers = headers | {"Accept-Encoding": "identity"}
         self._connecting = asyncio.Lock()
-        self._session: Any = None
+        self._session: GuardedSession | None = None
+        # By URL: where it last redirected to, if anywhere, and its size when last described.
+        self._targets: dict[str, yarl.URL | None] = {}
+        self._sizes: dict[str, int] = {}
+        self._finding: dict[str, asyncio.Event] = {}
+        self._redirects: bool | None = None  # Whether any URL has. None before the first answer.
 
-    async def _connect(self) -> None:
-        async with self._connecting:
-            if self._session is None:
-                session = await self._files.set_session()
-                self._headers = {**session.headers, **self._headers}
-                session.headers.clear()
-                self._session = session
-
-    async def _request(self, method: str, url: str, span: str | None = None) -> Any:
-        """Follows redirects itself: aiohttp drops only Authorization on leaving the origin."""
+    async def _request(
+        self, method: str, url: str, span: str | None = None, target: yarl.URL | None = None
+    ) -> aiohttp.ClientResponse:
         if self._session is None:
-            await self._connect()
-        own = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
-        first = address = yarl.URL(self._files.encode_url(url))
-        headers, private = self._headers, self._private
-        for _ in range(_MAX_REDIRECTS):
-            response = await self._session.request(
-                method,
-                address,
-                headers=headers | own,
-                allow_redirects=False,
-                **private,
-                **self._options,
-            )
-            location = response.headers.get("Location") if response.status in _REDIRECTS else None
-            if not (location and self._follows_redirects):
-                return response
-            response.release()
-            # As it is: quoting it again would spoil a signature.
-            address = address.join(
-                yarl.URL(location, encoded=location.isascii() and " " not in location)
-            )
-            private = {name: value for name, value in private.items() if name != "params"}
-            if not _is_same_origin(first, address):
-                headers, private = {k: v for k, v in headers.items() if k.lower() in _HARMLESS}, {}
-            elif first.user and not address.user:
-                address = address.with_user(first.user).with_password(first.password)
-        raise OSError(f"Cannot read {url!r}: it redirects more than {_MAX_REDIRECTS} times.")
+            async with self._connecting:
+                self._session = self._session or GuardedSession(await self._files.set_session())
+        headers = self._headers | ({"Range": f"bytes={span}"} if span else {})
+        address = self._files.encode_url(url)
+        response = await self._session.request(
+            method, address, target, headers=headers, **self._options
+        )
+        if target is None and response.status in (200, 206):
+            is_here = _place(response.url) == _place(address)
+            self._redirects = self._redirects or not is_here
+            remember(self._targets, url, None if is_here else response.url)
+        if response.status == 400:
+            async with response:
+                code = _ERROR_CODE.search(await response.content.read(1024))
+            check_status(url, 400, code[1].decode() if code else response.reason, response.headers)
+        return response
+
+    async def _get_range(self, url: str, span: str) -> aiohttp.ClientResponse:
+        """Goes where `url` led last time, until that is refused: a redirect may have a quota."""
+        for _ in range(2):
+            if url not in self._targets and (finding := self._finding.get(url)):
+                await finding.wait()
+            if (target := self._targets.get(url)) is None:
+                break
+            try:
+                response = await self._request("GET", url, span, target)
+                is_page = response.status == 200 and response.content_type == "text/html"
+                if response.status in (200, 206) and not is_page:
+                    return response
+                response.release()
+            except asyncio.TimeoutError:  # The caller counts these.
+                self._targets.pop(url, None)
+                raise
+            except (OSError, Transient, aiohttp.ClientError):
+                pass
+            if self._targets.get(url) is target:
+                del self._targets[url]
+        if url in self._targets or url in self._finding or self._redirects is False:
+            return await self._request("GET", url, span)
+        # This one finds the way, and the other ranges of the file wait for it.
+        finding = self._finding[url] = asyncio.Event()
+        try:
+            return await self._request("GET", url, span)
+        finally:
+            self._finding.pop(url).set()
 
     async def describe(self, url: str) -> Facts | None:
         facts, is_fresh = await self._describe(url)
-        if is_fresh and self._waits_out_fresh_files:
+        has_only_time = facts and facts.validator and facts.validator == facts.modified
+        if is_fresh and (self._waits_out_fresh_files or has_only_time):
             # Modification times, and the ETags of some servers, count whole seconds. Another write
             # in this one would not show.
             await asyncio.sleep(1)
             facts, is_fresh = await self._describe(url)
+        if facts:
+            remember(self._sizes, url, facts.size)
         return facts
 
     async def _describe(self, url: str) -> tuple[Facts | None, bool]:
+        """It always asks `url` itself, which may lead to another file by now."""
+        facts: Facts | None = None
+        try:
+            with _network_errors(url):
+                async with await self._request("HEAD", url) as response:
+                    facts = self._facts_of(url, response)
+            is_told = bool(facts.size and facts.validator) if facts else response.ok
+            if is_told or self._trusts_head:
+                return facts, _is_fresh(response.headers)
+        except (asyncio.TimeoutError, TimeoutError):
+            raise
+        except (OSError, Transient) as error:
+            if self._trusts_head or getattr(error, "wait_s", 0):
+                raise
+        size = facts.size if facts and facts.size else None
         with _network_errors(url):
-            async with await self._request("HEAD", url) as response:
-                if response.status not in self._head_refusals and (
-                    response.status != 200 or response.content_length is not None
-                ):
-                    return self._facts_of(url, response), _is_fresh(response.headers)
-            async with await self._request("GET", url, "0-0") as response:
-                facts = self._facts_of(url, response)
-                if (response.content_length or 0) < 1 << 16:
+            response = await self._request("GET", url, "0-0")
+            if response.status == 206 and size is None and _size_in(response) is None:
+                response.release()
+                response = await self._request("GET", url)
+            async with response:
+                if not (response.status == 416 and facts):  # It is as empty as HEAD has said.
+                    facts = self._facts_of(url, response, size)
+                if response.status == 206 or (response.content_length or 1 << 16) < 1 << 16:
                     await response.read()  # So that the connection can be used again.
                 return facts, _is_fresh(response.headers)
 
@@ -167,8 +206,14 @@ class HttpClient:
 
     async def _fetch_start(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
         with _network_errors(url):
-            async with await self._request("GET", url, f"{offset}-{offset + size - 1}") as response:
-                facts = self._facts_of(url, response)
+            known_size = self._sizes.get(url)
+            async with await self._get_range(url, f"{offset}-{offset + size - 1}") as response:
+                if known_size is None and response.ok and _size_in(response) is None:
+                    response.release()  # All the connections may be waiting here.
+                    if await self.describe(url) is None:
+                        return b"", None
+                    raise Transient("the server does not tell its size")
+                facts = self._facts_of(url, response, known_size)
                 if facts is None or facts.size < offset + size:
                     return b"", None
                 span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
@@ -225,7 +270,9 @@ class HttpClient:
                 f"{str(response.url.with_query(None))!r}. A login may have expired."
             )
 
-    def _facts_of(self, url: str, response: aiohttp.ClientResponse) -> Facts | None:
+    def _facts_of(
+        self, url: str, response: aiohttp.ClientResponse, known_size: int | None = None
+    ) -> Facts | None:
         headers = response.headers
         self._refuse_other_pages(url, response)
         is_listing = response.content_type == "text/html" and response.url.path.endswith("/")
@@ -238,20 +285,27 @@ class HttpClient:
                 f"Cannot read {url!r}: the server sends it with Content-Encoding "
                 f"{headers['Content-Encoding']}, which has no byte ranges."
             )
-        # The header decides, as some servers (rclone's S3) send a range with status 200.
-        span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-        size = int(span[3]) if span else {200: response.content_length, 416: 0}.get(response.status)
-        if size is None:
+        if (size := _size_in(response)) is None and (size := known_size) is None:
             raise OSError(f"Cannot read {url!r}: the server does not tell its size.")
-        return Facts(size, validator_of(headers))
+        return facts_in(headers, size)
 
 
-def _is_same_origin(first: yarl.URL, now: yarl.URL) -> bool:
-    """A move from HTTP to HTTPS counts as the same."""
-    is_upgrade = (first.scheme, first.port, now.scheme, now.port) == ("http", 80, "https", 443)
-    return first.host == now.host and (
-        is_upgrade or (first.scheme, first.port) == (now.scheme, now.port)
-    )
+def private_client(trusts_head: bool = False, **options: Any) -> HttpClient:
+    """For quoted URLs. Calling fsspec's class would add the user's headers for other servers."""
+    files = object.__new__(HTTPFileSystem)
+    files.__init__(asynchronous=True, encoded=True, **options)
+    return HttpClient(files, trusts_head=trusts_head)
+
+
+def _place(address: yarl.URL) -> yarl.URL:
+    return address.with_user(None).with_fragment(None)
+
+
+def _size_in(response: aiohttp.ClientResponse) -> int | None:
+    # The header decides, as some servers (rclone's S3) send a range with status 200.
+    if span := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "")):
+        return int(span[3]) if span[3] else None
+    return {200: response.content_length, 416: 0}.get(response.status)
 
 
 def _date(headers: Mapping[str, str], name: str) -> float | None:
@@ -270,3 +324,12 @@ def _asked_wait_s(headers: Mapping[str, str]) -> float:
         return float(text)
     until = _date(headers, "retry-after")
     return max(0.0, until - (_date(headers, "date") or time.time())) if until else 0.0
+
+
+def _quota_wait_s(headers: Mapping[str, str]) -> float:
+    times = _RATE_LIMIT.findall(headers.get("ratelimit", ""))
+    times += [headers.get(name, "") for name in ("ratelimit-reset", "x-ratelimit-reset")]
+    wait_s = max((float(text) for text in times if text.isdecimal()), default=0.0)
+    if wait_s > 1e9:  # Some servers give the moment instead.
+        wait_s = max(0.0, wait_s - (_date(headers, "date") or time.time()))
+    return wait_s

@@ -7,9 +7,11 @@ import pickle
 import re
 import sys
 import weakref
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from fastloader import _core, pass_hooks
+from fastloader.storage.cache import Cache, nearest_existing
 from fastloader.storage.secrets import masked
 from fastloader.storage.shared_memory import is_pickling_for_worker
 from fastloader.storage.slow_file import SlowFile
@@ -17,13 +19,12 @@ from fastloader.storage.staging import Staging
 from fastloader.storage.stores import Kind, LocalStore, Store
 
 if TYPE_CHECKING:
-    from fastloader.storage.cache import Cache
     from fastloader.storage.url_backend import UrlBackend
 
 _PROTOCOL = re.compile(r"([a-zA-Z][\w+.-]+)(?:://|::)")
 # A web server need not list a folder, so one is known by what it holds.
 _FOLDER_MARKS = ("zarr.json", ".zarray", ".zgroup", "index.json")
-_SETTINGS_PREFIXES = ("AWS_", "FSSPEC_", "FASTLOADER_REMOTE_")
+_SETTINGS_PREFIXES = ("AWS_", "FSSPEC_", "HF_", "FASTLOADER_REMOTE_")
 
 _stores: "weakref.WeakValueDictionary[object, UrlStore | DriveStore]"
 _stores = weakref.WeakValueDictionary()
@@ -80,6 +81,13 @@ class UrlStore(Store):
     def address(self, name: str) -> str:
         return self.backend.secrets.reveal(name)
 
+    def fsspec_options(self, name: str) -> dict[str, Any]:
+        """For a library that opens the `address` through fsspec."""
+        from fastloader.storage.fsspec_client import options_by_protocol
+
+        options = options_by_protocol(name, self.backend.config)
+        return options if "::" in name else options.get(self.backend.protocol, {})
+
     def refresh(self) -> None:
         self.core.refresh()
 
@@ -105,7 +113,7 @@ def _end_pass() -> None:
         io_thread.stop()
 
 
-def remote_place(location: str, cache: "Cache | None") -> tuple[Store, str] | None:
+def remote_place(location: str, cache: Cache | None) -> tuple[Store, str] | None:
     """The store, and the name there. None for a path that is read where it is."""
     directory, disk = (None, None) if cache is None else (cache.directory, cache.disk)
     match = _PROTOCOL.match(location)
@@ -159,7 +167,4 @@ def _settings() -> str:
 
 def _device(location: str | os.PathLike[str]) -> int:
     """Of the path, or of the nearest folder above a pattern or a path yet to be made."""
-    path = os.path.abspath(location)
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return os.stat(path).st_dev
+    return nearest_existing(Path(os.path.abspath(location))).stat().st_dev

@@ -16,13 +16,18 @@ Config = dict[str, Any]  # Options by protocol, as in `fsspec.config.conf`.
 
 _MAX_FAILURES = 12  # With the pauses below, about ten seconds of a server that refuses.
 _MAX_TIMEOUTS = 3
-_MAX_ASKED_WAIT_S = 300  # In all, for one request.
+_MAX_ASKED_WAIT_S = 900  # In all, for one request. A quota often lasts five minutes.
+_MAX_REMEMBERED = 1 << 14
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
 
 class Facts(NamedTuple):
     size: int
     validator: str | None  # Changes with the contents. None if the server offers nothing that does.
+    modified: str | None = None  # A web server's time. It is the validator if there is no ETag.
+
+
+UNTOLD = Facts(-1, None)  # Of an answer that says nothing about its file.
 
 
 class Transient(Exception):
@@ -63,9 +68,19 @@ def max_in_flight() -> int:
     return max(2, min(most, system.descriptor_limit() // 8))
 
 
-async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
+def remember(table: dict[Any, Result], key: Any, value: Result) -> None:
+    """For what can be asked again, in a table that must not grow with the number of files."""
+    if len(table) >= _MAX_REMEMBERED and key not in table:
+        table.clear()
+    table[key] = value
+
+
+async def with_retries(
+    url: str, attempt: Callable[[], Awaitable[Result]], successes: Callable[[], int]
+) -> Result:
+    """`successes` counts the other requests that got through."""
     failures = timeouts = 0
-    asked_wait_s = 0.0
+    asked_wait_s, successes_seen = 0.0, successes()
     while True:
         try:
             return await attempt()
@@ -77,7 +92,9 @@ async def with_retries(url: str, attempt: Callable[[], Awaitable[Result]]) -> Re
                     "each. FASTLOADER_REMOTE_TIMEOUT sets how long to wait."
                 ) from None
         except Transient as error:
-            failures += 1
+            # Under a quota, each request waits for its turn.
+            is_queued = error.wait_s > 0 and successes() > successes_seen
+            failures, successes_seen = 1 if is_queued else failures + 1, successes()
             asked_wait_s += error.wait_s
             if failures == _MAX_FAILURES or asked_wait_s > _MAX_ASKED_WAIT_S:
                 message = f"Cannot read {url!r}: {error} (tried {failures} times)."

@@ -12,21 +12,25 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import botocore.exceptions
-import yarl
-from fsspec.implementations.http import HTTPFileSystem
 
-from fastloader.storage.http_client import HttpClient, check_status, validator_of
-from fastloader.storage.requests import Facts, Listing, Transient, max_in_flight, timeout_s
+from fastloader.storage.http_client import check_status, facts_in, is_proxied, private_client
+from fastloader.storage.requests import (
+    Facts,
+    Listing,
+    Transient,
+    max_in_flight,
+    remember,
+    timeout_s,
+)
 
 Result = TypeVar("Result")
 
 _SIGNED_FOR_S = 900
 _REUSED_FOR_S = 300  # botocore renews temporary credentials ten minutes before they end.
-_MAX_SIGNED_URLS = 1 << 14
+_REFUSED_FOR_S = 60  # How long botocore serves a bucket that has refused a new signature.
 
 
 @contextlib.contextmanager
@@ -65,6 +69,14 @@ def _botocore_errors(url: str) -> Iterator[None]:
         raise OSError(f"Cannot read {url!r}: {error}") from error
 
 
+def _keep_version_4(signature_version: Any, **event: Any) -> str | None:
+    """botocore would sign URLs by version 2, which newer buckets refuse.
+
+    Setting version 4 for the client would also keep S3 Express from its own kind of signature.
+    """
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
+
+
 class S3Client:
     def __init__(self, files: Any, protocol: str) -> None:
         """`files` is an asynchronous S3FileSystem, and becomes this client's."""
@@ -75,25 +87,23 @@ class S3Client:
             "read_timeout": timeout_s(),
             "max_pool_connections": max_in_flight(),
             "retries": {"total_max_attempts": 1},
-            "signature_version": "s3v4",
             **files.config_kwargs,
         }
         self._connecting = asyncio.Lock()
         self._client: Any = None
-        # Not by calling the class, which would add the user's headers for other servers.
-        plain = object.__new__(HTTPFileSystem)
-        plain.__init__(asynchronous=True, encoded=True)
-        self._http = HttpClient(plain, trusts_head=True)
+        self._http = private_client(trusts_head=True)
         self._signs = True
         self._signed: dict[tuple[str, str], tuple[str, float]] = {}
+        self._refused_until_s: dict[str, float] = {}  # By bucket.
 
     async def _connect(self) -> Any:
         async with self._connecting:
             if self._client is None:
                 client = await self._files.set_session()
-                host = yarl.URL(client.meta.endpoint_url).host or ""
-                if client.meta.config.proxies or (getproxies() and not proxy_bypass(host)):
-                    self._signs = False
+                client.meta.events.register_first("choose-signer.s3", _keep_version_4)
+                self._signs = not (
+                    client.meta.config.proxies or is_proxied(client.meta.endpoint_url)
+                )
                 self._client = client
         return self._client
 
@@ -107,12 +117,10 @@ class S3Client:
     async def _sign(self, operation: str, url: str) -> str:
         signed, signed_at = self._signed.get((operation, url), (None, 0.0))
         if signed is None or time.monotonic() - signed_at > _REUSED_FOR_S:
-            if len(self._signed) >= _MAX_SIGNED_URLS:
-                self._signed.clear()
             signed = await self._client.generate_presigned_url(
                 operation, self._parameters(url), _SIGNED_FOR_S
             )
-            self._signed[operation, url] = signed, time.monotonic()
+            remember(self._signed, (operation, url), (signed, time.monotonic()))
         return signed
 
     async def _attempt(
@@ -125,25 +133,44 @@ class S3Client:
         with _botocore_errors(url):
             if self._client is None:
                 await self._connect()
-            was_refused = False
-            if self._signs:
+            bucket, refusals = self._files.split_path(url)[0], 0
+            signs = self._signs and time.monotonic() >= self._refused_until_s.get(bucket, 0)
+            while signs and refusals < 2:  # A token may have ended before its signature.
                 signed = await self._sign(operation, url)
+                # Neither error is ever shown: it holds the signature.
                 try:
                     return await plainly(signed)
                 except (asyncio.TimeoutError, TimeoutError):
                     raise
-                except (Transient, OSError) as error:  # Never shown: it holds the signature.
-                    was_refused = isinstance(error, OSError)
+                except Transient:
+                    break
+                except OSError:
+                    refusals += 1
+                    if self._signed.get((operation, url), ("",))[0] == signed:
+                        del self._signed[operation, url]
             result = await through_botocore()
-            if was_refused:
-                self._signs = False
+            if refusals == 2:
+                self._refused_until_s[bucket] = time.monotonic() + _REFUSED_FOR_S
             return result
+
+    async def _get(self, url: str, offset: int, size: int) -> tuple[bytes | None, Facts]:
+        """Through botocore. None for the bytes if the object is too short."""
+        span = f"bytes={offset}-{offset + size - 1}"
+        reply = await self._client.get_object(Range=span, **self._parameters(url))
+        total = int(reply.get("ContentRange", f"/{reply['ContentLength']}").rpartition("/")[2])
+        with contextlib.closing(reply["Body"]) as body:
+            data = await body.read() if reply["ContentLength"] == size else None
+        return data, facts_in(reply["ResponseMetadata"]["HTTPHeaders"], total)
 
     async def describe(self, url: str) -> Facts | None:
         async def head() -> Facts | None:
-            reply = await self._client.head_object(**self._parameters(url))
-            headers = reply["ResponseMetadata"]["HTTPHeaders"]
-            return Facts(reply["ContentLength"], validator_of(headers))
+            try:
+                reply = await self._client.head_object(**self._parameters(url))
+            except botocore.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] != 400:
+                    raise
+                return (await self._get(url, 0, 1))[1]  # Only a body tells the cause.
+            return facts_in(reply["ResponseMetadata"]["HTTPHeaders"], reply["ContentLength"])
 
         if not self._parameters(url)["Key"]:
             return None
@@ -154,14 +181,8 @@ class S3Client:
 
     async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
         async def get() -> tuple[bytes, Facts | None]:
-            span = f"bytes={offset}-{offset + size - 1}"
-            reply = await self._client.get_object(Range=span, **self._parameters(url))
-            headers = reply["ResponseMetadata"]["HTTPHeaders"]
-            total = int(reply.get("ContentRange", f"/{reply['ContentLength']}").rpartition("/")[2])
-            with contextlib.closing(reply["Body"]) as body:
-                if reply["ContentLength"] != size:
-                    return b"", None
-                return await body.read(), Facts(total, validator_of(headers))
+            data, facts = await self._get(url, offset, size)
+            return (b"", None) if data is None else (data, facts)
 
         try:
             return await self._attempt(

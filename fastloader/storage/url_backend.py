@@ -1,11 +1,13 @@
 """What `_core.SlowStorage` calls for the bytes behind URLs. Any thread may call it."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import os
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 from fastloader.storage import io_thread
 from fastloader.storage.requests import (
@@ -15,14 +17,20 @@ from fastloader.storage.requests import (
     Listing,
     all_or_first_error,
     max_in_flight,
+    remember,
     with_retries,
 )
 from fastloader.storage.secrets import Secrets, masked
 from fastloader.storage.staging import Staging
 
 Result = TypeVar("Result")
+_Verdict = Literal["same", "mirror", "changed"]
 
+_WEB = ("http", "https")
 _ABSENT = (0, 0, True)
+# How often a web server is asked for a version, for each other version that it answers with.
+_TRIES_A_MIRROR = 8
+_MAX_TRIES = 64
 
 
 class _Connection:
@@ -31,12 +39,28 @@ class _Connection:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.slots = asyncio.Semaphore(max_in_flight())
+        self.successes = 0
 
     async def close(self) -> None:
         await self.client.close()
 
 
+class _Seen:
+    """What servers have answered so far. It stays out of pickles."""
+
+    def __init__(self) -> None:
+        self.versions: dict[str, int] = {}  # By URL, as last described.
+        self.validators: dict[int, str | None] = {}  # By version, what came with its first bytes.
+        self.mirrored_hosts: set[str] = set()  # They have answered with versions in turn.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Seen, ()
+
+
 class UrlBackend:
+    """Mirrors may have an ETag each. Nothing shows that they hold the same bytes, so it keeps to
+    the version that it met first, for as long as some mirror answers with it."""
+
     def __init__(self, protocol: str, staging: Staging | None, config: Config) -> None:
         self.protocol = protocol
         self.config = config
@@ -49,7 +73,7 @@ class UrlBackend:
     def describe(self, names: list[bytes]) -> list[tuple[int, int, bool]]:
         """For each file: its version, its size, and whether a change would show."""
         urls = list(map(self._url, names))
-        found = self._request_all(lambda client, url: client.describe(url), [(u,) for u in urls])
+        found = self._request_all(self._describe, [(u, self._seen.versions.get(u)) for u in urls])
         self.has_guessed |= any(facts and facts.validator is None for facts in found)
         return [
             (self._version(url, facts), facts.size, bool(facts.validator)) if facts else _ABSENT
@@ -59,19 +83,89 @@ class UrlBackend:
     def fetch(self, ranges: list[tuple[bytes, int, int, int]]) -> list[bytes | None]:
         """For each (name, version, offset, size): its bytes, or None if the file has changed."""
 
-        async def fetch_one(client: Client, url: str, version: int, *span: int) -> bytes | None:
-            data, facts = await client.fetch(url, *span)
-            if facts is not None and self._version(url, facts) != version:
-                # Some servers send a validator with only one of HEAD and GET.
-                if facts.validator is None:
-                    facts = await client.describe(url)
-                else:
-                    facts = facts._replace(validator=None)
-            return data if facts is not None and self._version(url, facts) == version else None
-
         if self.staging is not None:
             self.staging.warn_if_failing()
-        return self._request_all(fetch_one, [(self._url(name), *rest) for name, *rest in ranges])
+        calls = [(self._url(name), *rest) for name, *rest in ranges]
+        results: list[bytes | None] = [None] * len(calls)
+        pending = list(range(len(calls)))
+        for _ in range(_MAX_TRIES):
+            answers = self._request_all(self._fetch, [calls[number] for number in pending])
+            doubts: dict[tuple[str, int, Facts], list[int]] = {}
+            for number, (data, facts) in zip(pending, answers, strict=True):
+                url, version = calls[number][:2]
+                results[number] = None if facts is None else data
+                if facts is not None and not self._is_of(version, url, facts):
+                    doubts.setdefault((url, version, facts), []).append(number)
+            verdicts = self._request_all(self._judge, list(doubts)) if doubts else []
+            pending = []
+            for numbers, verdict in zip(doubts.values(), verdicts, strict=True):
+                for number in numbers if verdict != "same" else ():
+                    results[number] = None
+                    pending.append(number)
+            if not pending or "changed" in verdicts:
+                break
+        return results
+
+    async def _describe(self, client: Client, url: str, wanted: int | None) -> Facts | None:
+        """The `wanted` version if a mirror still has it."""
+        others = set[Facts]()
+        is_web = self.protocol in _WEB
+        for tries in range(1, _MAX_TRIES + 1):
+            facts = await client.describe(url)
+            if facts is None or not is_web:
+                return facts
+            if wanted in (None, version := self._version(url, facts)):
+                if others:
+                    self._seen.mirrored_hosts.add(_host(url))
+                break
+            others.add(facts)
+            is_mirrored = _host(url) in self._seen.mirrored_hosts
+            if tries >= _TRIES_A_MIRROR * (len(others) + 2 * is_mirrored):
+                break
+        remember(self._seen.versions, url, version)
+        return facts
+
+    async def _fetch(
+        self, client: Client, url: str, version: int, offset: int, size: int
+    ) -> tuple[bytes, Facts | None]:
+        mirrored = self._seen.mirrored_hosts
+        for _ in range(_TRIES_A_MIRROR if mirrored and _host(url) in mirrored else 1):
+            data, facts = await client.fetch(url, offset, size)
+            if facts is None or self._is_of(version, url, facts):
+                break
+        return data, facts
+
+    def _is_of(self, version: int, url: str, facts: Facts) -> bool:
+        """An answer to HEAD may have had only the time, or nothing, where this has an ETag."""
+        for validator in (facts.validator, facts.modified, None):
+            if self._version(url, facts._replace(validator=validator)) == version:
+                return self._is_first_validator(version, facts) or validator == facts.validator
+        return False
+
+    def _is_first_validator(self, version: int, facts: Facts) -> bool:
+        if version not in self._seen.validators:
+            remember(self._seen.validators, version, facts.validator)
+        return self._seen.validators[version] == facts.validator
+
+    async def _judge(self, client: Client, url: str, version: int, got: Facts) -> _Verdict:
+        """For bytes that came with `got`, which is not how `version` was described."""
+        now = await self._describe(client, url, version)
+        if now is None or self._version(url, now) != version:
+            return "changed"
+        if got.validator is None or got.validator == got.modified == now.modified:
+            return "same"  # It came without the ETag, and the file has not changed since.
+        if self.protocol not in _WEB:
+            return "changed"
+        if _host(url) not in self._seen.mirrored_hosts:
+            is_known = self._seen.validators.get(version) == got.validator
+            others = {await client.describe(url) for _ in range(0 if is_known else _TRIES_A_MIRROR)}
+            if not others - {now}:  # HEAD and GET have an ETag each.
+                times = {got.modified, now.modified} - {None}
+                agrees = got.size == now.size and len(times) < 2
+                return "same" if agrees and self._is_first_validator(version, got) else "changed"
+            self._seen.mirrored_hosts.add(_host(url))
+            await self._describe(client, url, version)  # A redirect then leads to that mirror.
+        return "mirror"
 
     def children(self, name: str) -> Listing:
         call = (self.secrets.reveal(name),)
@@ -80,6 +174,10 @@ class UrlBackend:
     @functools.cached_property
     def secrets(self) -> Secrets:
         return Secrets()
+
+    @functools.cached_property
+    def _seen(self) -> _Seen:
+        return _Seen()
 
     def _url(self, name: bytes) -> str:
         return self.secrets.reveal(os.fsdecode(name))
@@ -100,7 +198,10 @@ class UrlBackend:
 
             async def run_one(call: tuple[Any, ...]) -> Result:
                 async with connection.slots:
-                    return await with_retries(call[0], lambda: request(connection.client, *call))
+                    attempt = functools.partial(request, connection.client, *call)
+                    result = await with_retries(call[0], attempt, lambda: connection.successes)
+                connection.successes += 1
+                return result
 
             return await all_or_first_error(map(run_one, calls))
 
@@ -116,12 +217,17 @@ class UrlBackend:
         try:
             from fastloader.storage.fsspec_client import FsspecClient, asynchronous_file_system
 
-            if self.protocol not in ("http", "https", "s3", "s3a"):
+            if self.protocol == "hf":
+                with contextlib.suppress(ImportError):  # huggingface_hub does not need aiohttp.
+                    from fastloader.storage.hub_client import HubClient
+
+                    return HubClient(self.config)
+            if self.protocol not in (*_WEB, "s3", "s3a"):
                 return FsspecClient(self.config)
             from fastloader.storage.http_client import HttpClient
 
             files = asynchronous_file_system(self.protocol, self.config)
-            if self.protocol in ("http", "https"):
+            if self.protocol in _WEB:
                 return HttpClient(files, waits_out_fresh_files=self.staging is not None)
             from fastloader.storage.s3_client import S3Client
 
@@ -131,3 +237,7 @@ class UrlBackend:
                 f"Reading {url!r} needs fastloader's `remote` extra (fsspec, aiohttp and s3fs): "
                 f"{error}"
             ) from error
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc

@@ -32,9 +32,16 @@ DEFAULTS = {
     "only": "",  # What a path must hold for `status`, `stall` and `redirect` to apply.
     "times": -1,  # How many requests those apply to.
     "headers": {},  # Added to every answer.
-    "redirect": None,  # Where requests are sent. "{}" stands for their path.
+    "redirect": None,  # Where requests are sent, or a list to take in turn. "{}" is their path.
     "head_status": 405,  # Where `head` is off.
     "most_bytes": None,  # Of a range in one answer.
+    "error_code": None,  # S3's, in the body that goes with `status`.
+    "hidden": {},  # By method, the headers that its answers lack.
+    "tells_size": True,  # In Content-Range.
+    "mirrors": None,  # What the ETag depends on too: "method", or a number of servers in turn.
+    "quota": None,  # How many redirects a second are given. The rest are answered 429.
+    "ticket": None,  # What "{ticket}" in `redirect` stands for, and a URL with one must have.
+    "fixed": {},  # By path, the body that is always given for it.
 }
 
 
@@ -59,7 +66,7 @@ class Server:
         self._call("PUT", "/.settings", json.dumps(settings))
 
     def take_log(self):
-        """Requests by method, bytes of bodies, and the most requests that were open at once."""
+        """Requests by method, bytes of bodies, the most that were open at once, and their text."""
         return self._call("GET", "/.log")
 
     def close(self):
@@ -71,13 +78,14 @@ class _Service:
         self.target = target
         self.settings = dict(DEFAULTS)
         self.luck = random.Random(0)
-        self.in_flight = 0
+        self.in_flight = self.turn = self.spent = 0
+        self.window_end_s = 0.0
         self.log = {}
         self.take_log()
 
     def take_log(self):
         counts = "GET", "HEAD", "bytes", "in_flight", "faults", "refused", "signed", "authorized"
-        log, self.log = self.log, dict.fromkeys(counts, 0)
+        log, self.log = self.log, dict.fromkeys(counts, 0) | {"requests": []}
         return log
 
     async def serve(self, reader, writer):
@@ -99,6 +107,7 @@ class _Service:
             return True
         settings, log = self.settings, self.log
         log[method] += 1
+        log["requests"].append(request.decode())
         log["authorized"] += "authorization" in headers
         log["signed"] += "X-Amz-Signature" in path
         applies = settings["only"] in path and path != settings["redirect"] and settings["times"]
@@ -128,10 +137,16 @@ class _Service:
         if self.luck.random() < settings["busy"]:
             self.log["faults"] += 1
             return _reply(503)
+        if (body := settings["fixed"].get(unquote(path.partition("?")[0]))) is not None:
+            return _reply(200, {}, body.encode())
+        if "ticket=" in path and not path.endswith(f"ticket={settings['ticket']}"):
+            return _reply(403)
         if applies and settings["redirect"]:
-            return _reply(302, {"Location": settings["redirect"].format(path)})
+            return self.redirect(path)
         if applies and settings["status"]:
-            return _reply(settings["status"])
+            code = method == "GET" and settings["error_code"]
+            body = f"<Error><Code>{code}</Code></Error>" if code else ""
+            return _reply(settings["status"], {}, body.encode())
         if settings["refuse_signed_urls"] and "X-Amz-Signature" in path:
             return _reply(403)
         if settings["token"] not in (None, headers.get("x-token", False)):
@@ -143,6 +158,19 @@ class _Service:
             return await self.pass_on(request, method)
         reply = self.from_folder(unquote(path.partition("?")[0]), headers, method == "GET")
         return reply if method == "GET" else reply[: reply.index(b"\r\n\r\n") + 4]
+
+    def redirect(self, path):
+        settings = self.settings
+        if time.monotonic() > self.window_end_s:
+            self.window_end_s, self.spent = time.monotonic() + 1, 0
+        self.spent += 1
+        if settings["quota"] and self.spent > settings["quota"]:
+            self.log["refused"] += 1
+            return _reply(429, {"RateLimit": '"resolvers";r=0;t=1'})
+        targets = settings["redirect"]
+        self.turn += 1
+        target = targets if isinstance(targets, str) else targets[self.turn % len(targets)]
+        return _reply(302, {"Location": target.format(path, ticket=settings["ticket"])})
 
     async def pass_on(self, request, method):
         reader, writer = await asyncio.open_connection("127.0.0.1", int(self.target))
@@ -163,11 +191,15 @@ class _Service:
             return _reply(404)
         with open(local, "rb", 0) as file:
             stat = os.fstat(file.fileno())
+            method, mirrors = "GET" if wants_body else "HEAD", self.settings["mirrors"]
+            self.turn += 1
+            mirror = method if mirrors == "method" else mirrors and self.turn % mirrors
             known = {
-                "ETag": f'"{stat.st_mtime_ns:x}-{stat.st_ino:x}"',
+                "ETag": f'"{stat.st_mtime_ns:x}-{stat.st_ino:x}{mirror or ""}"',
                 "Last-Modified": formatdate(stat.st_mtime, usegmt=True),
             }
-            fields = {name: known[name] for name in self.settings["validators"]}
+            hidden = self.settings["hidden"].get(method, ())
+            fields = {n: known[n] for n in self.settings["validators"] if n not in hidden}
             status, first, size = 200, 0, stat.st_size
             if "range" in headers and self.settings["ranges"]:
                 first, last = map(int, headers["range"].removeprefix("bytes=").split("-"))
@@ -175,7 +207,8 @@ class _Service:
                     return _reply(416, {"Content-Range": f"bytes */{stat.st_size}"})
                 status, size = 206, min(last + 1, stat.st_size) - first
                 size = min(size, self.settings["most_bytes"] or size)
-                fields["Content-Range"] = f"bytes {first}-{first + size - 1}/{stat.st_size}"
+                total = stat.st_size if self.settings["tells_size"] else "*"
+                fields["Content-Range"] = f"bytes {first}-{first + size - 1}/{total}"
             file.seek(first)
             body = file.read(size) if wants_body else b""
             return _reply(status, {**fields, "Content-Length": size}, body)

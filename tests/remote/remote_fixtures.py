@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from loopback_server import Server, free_port
 
+from fastloader.storage import requests
+
 ROWS = np.random.default_rng(0).integers(0, 99, (256, 40, 50), np.int32)
 KEY, SECRET = "test-key", "test-secret"
 
@@ -35,6 +37,34 @@ def http(served_folder, request):
     (root / name).mkdir()
     server.behave()
     return SimpleNamespace(folder=root / name, url=f"{server.url}/{name}", server=server)
+
+
+@pytest.fixture(scope="module")
+def second_server(served_folder):
+    server = Server(served_folder[0])
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def elsewhere(second_server):
+    """Serves the files of `http` from another origin."""
+    second_server.behave()
+    return second_server
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(requests, "_MAX_FAILURES", 3)
+    monkeypatch.setenv("FASTLOADER_REMOTE_TIMEOUT", "0.3")
+
+
+@pytest.fixture
+def options(monkeypatch):
+    """fsspec's, for HTTP."""
+    conf = pytest.importorskip("fsspec.config").conf
+    monkeypatch.setitem(conf, "http", {})
+    return conf["http"]
 
 
 @pytest.fixture(scope="module")

@@ -8,25 +8,10 @@ import traceback
 import h5py
 import numpy as np
 import pytest
-from loopback_server import Server
 from record_writers import write_mds
 from remote_fixtures import ROWS, write_hdf5, write_npy
 
 import fastloader
-from fastloader.storage import requests
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(requests, "_MAX_FAILURES", 3)
-    monkeypatch.setenv("FASTLOADER_REMOTE_TIMEOUT", "0.3")
-
-
-@pytest.fixture
-def options(monkeypatch):
-    conf = pytest.importorskip("fsspec.config").conf
-    monkeypatch.setitem(conf, "http", {})
-    return conf["http"]
 
 
 def write_years(folder):
@@ -144,23 +129,6 @@ def test_files_below_a_url_with_a_password_are_found(http):
     assert fastloader.RecordDataset(f"{url}/*")[0] == {"x": 7}
     log = http.server.take_log()
     assert log["authorized"] == log["GET"] + log["HEAD"]
-
-
-@pytest.mark.parametrize("place", ["request", "session"])
-def test_credentials_do_not_follow_a_redirect_to_another_origin(http, options, place):
-    write_npy(http.folder / "a.npy")
-    headers = {"headers": {"X-Token": "key", "Authorization": "Bearer key"}}
-    options.update(headers if place == "request" else {"client_kwargs": headers})
-    http.server.behave(token="key", redirect=f"{http.url}/a.npy", only="moved")
-    np.testing.assert_array_equal(fastloader.open(f"{http.url}/moved.npy")[1], ROWS[1])
-    other = Server(http.folder.parent)
-    try:
-        other.behave(token=False)
-        http.server.behave(redirect=other.url + "{}")
-        np.testing.assert_array_equal(fastloader.open(f"{http.url}/a.npy")[1], ROWS[1])
-        assert not other.take_log()["authorized"]
-    finally:
-        other.close()
 
 
 @pytest.mark.parametrize("name", ["index", "blocks"])
