@@ -43,12 +43,13 @@ class RecordFiles:
         self._shards: list[tuple[str, int, SampleMaker]] = []
         makers: dict[Any, SampleMaker] = {}
         shards, self.size = [], 0
-        sources[0].check_columns(
-            [one for some in sources for one in some.shards], selection.columns
-        )
+        stored = [one for some in sources for one in some.shards]
+        chosen = iter(sources[0].choose(stored, selection.columns, selection.skip_incomplete))
         for source in sources:
             index_name = os.fsencode(source.index_name)
-            for shard in source.shards:
+            for whole, shard in zip(source.shards, chosen, strict=False):
+                if whole.records and not shard.records:
+                    continue
                 if shard.columns not in makers:
                     makers[shard.columns] = SampleMaker(selection, shard.columns, source.index_name)
                 maker = makers[shard.columns]

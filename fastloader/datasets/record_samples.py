@@ -12,7 +12,7 @@ from fastloader import _core
 from fastloader._core import ColumnEncoding
 from fastloader.formats.mds_encodings import Encoding, parse_encoding
 from fastloader.formats.pickled_array import UnsafePickle, build_array, load_pickle
-from fastloader.formats.record_file import StoredColumn
+from fastloader.formats.record_file import StoredColumn, alternatives
 
 _MAX_EXTENT = 2**62
 
@@ -26,13 +26,15 @@ class Selection:
     shape: tuple[int, ...] | None
     window: int | dict[str, int] | None
     allow_pickle: bool
+    skip_incomplete: bool = False
 
     @classmethod
     def of(
-        cls, columns: Any, dtype: Any, shape: Any, window: Any, allow_pickle: Any
+        cls, columns: Any, dtype: Any, shape: Any, window: Any, allow_pickle: Any, skips: Any
     ) -> "Selection":
-        if not isinstance(allow_pickle, bool | np.bool_):
-            raise TypeError(f"allow_pickle must be True or False, but is {allow_pickle!r}.")
+        for name, value in (("allow_pickle", allow_pickle), ("skip_incomplete", skips)):
+            if not isinstance(value, bool | np.bool_):
+                raise TypeError(f"{name} must be True or False, but is {value!r}.")
         if dtype is None and shape is not None:
             raise ValueError(f"shape={shape!r} needs a dtype too.")
         return cls(
@@ -41,6 +43,7 @@ class Selection:
             None if dtype is None else _checked_shape(-1 if shape is None else shape),
             None if window is None else _checked_window(window),
             bool(allow_pickle),
+            bool(skips),
         )
 
 
@@ -141,11 +144,12 @@ class SampleMaker:
         positions = {column.name: position for position, column in enumerate(stored)}
         names = selection.columns or tuple(positions)
         for name in (*names, *(window if isinstance(window, dict) else ())):
-            if name not in positions:
+            if not alternatives(name, positions):
                 raise ValueError(f"it has no column {name!r}, only {list(positions)}")
-            if selection.columns is not None and name not in names:
+            if name not in names:
                 raise ValueError(f"random_window names {name!r}, which columns= leaves out")
-        columns = [self._named_column(stored[positions[name]], positions[name]) for name in names]
+        places = {name: positions[alternatives(name, positions)[0]] for name in names}
+        columns = [self._named_column(stored[at]._replace(name=n), at) for n, at in places.items()]
         if window and not any(column.window for column in columns):
             raise ValueError(f"random_window needs an array column, and none of {names} is one")
         return columns

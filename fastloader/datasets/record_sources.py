@@ -3,12 +3,11 @@
 import errno
 import os
 import re
-import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from fastloader import _core
-from fastloader.compat.frames import users_stack_level
 from fastloader.formats.mds import INDEX_NAME, MdsFolder
 from fastloader.formats.record_file import Opening, RecordFile
 from fastloader.formats.registry import FORMAT_NAMES, NotRecords, format_of, read_record_file
@@ -18,7 +17,7 @@ from fastloader.storage.stores import Store, each
 
 Found = tuple[Store, str, type[RecordFile]]
 
-_MAX_DEPTH = 4  # Of folders that are searched. It also ends a loop of links.
+_MAX_DEPTH = 32  # Of folders that are searched. It ends a loop that a server's links make.
 
 
 def open_sources(sources: Any, cache: Cache | None) -> list[RecordFile]:
@@ -97,12 +96,17 @@ def _find_in(store: Store, folder: str, depth: int) -> list[Found]:
 
     def find(store: Store, name: str) -> list[Found]:
         kind = store.kind(name)
-        if kind == "folder" and depth < _MAX_DEPTH:
+        if kind is None:
+            raise FileNotFoundError(
+                f"Cannot read {name!r}: it is listed, but not there, like a link that leads "
+                "nowhere. Mend or remove it, or name the shards with a glob."
+            )
+        if kind == "folder":
+            if store.is_local and Path(folder).resolve().is_relative_to(Path(name).resolve()):
+                return []  # A link to a folder that is being searched already.
+            if depth == _MAX_DEPTH:
+                raise OSError(f"Cannot search {name!r}: it is over {_MAX_DEPTH} folders down.")
             return _find_in(store, name, depth + 1)
-        if kind != "file":
-            why = f"it is over {_MAX_DEPTH} folders down" if kind else "it is listed, but not there"
-            warnings.warn(f"{name!r} is left out: {why}.", stacklevel=users_stack_level())
-            return []
         try:
             return [(store, name, format_of(store, name))]
         except NotRecords:

@@ -34,7 +34,9 @@ class RecordDataset(NativeDataset):
     Args:
         sources: A path or URL, a glob, a range such as "{000..099}.tar", or a list of them. Each
             is an MDS folder, an ArrayRecord or tar file, or a folder that holds those.
-        columns: The MDS columns or tar fields to read. By default, all.
+        columns: The MDS columns or tar fields to read. By default, all. "jpg;png" is the first of
+            those that a sample has, under that whole name.
+        skip_incomplete: Leave out the samples of tar shards that lack one of the columns.
         dtype, shape: Of the array that each ArrayRecord record holds in C order. One extent may be
             -1, and with no shape the array is flat.
         random_window: Take this many steps along axis 0 of every array column, from one random
@@ -55,6 +57,7 @@ class RecordDataset(NativeDataset):
         sources: Any,
         *,
         columns: Iterable[str] | None = None,
+        skip_incomplete: bool = False,
         dtype: Any = None,
         shape: Sequence[int] | int | None = None,
         random_window: int | Mapping[str, int] | None = None,
@@ -66,7 +69,9 @@ class RecordDataset(NativeDataset):
         if not (transform is None or callable(transform) or isinstance(transform, Mapping)):
             raise TypeError(f"transform must be callable or a dict by column, not {transform!r}.")
         self.transform = transform
-        self._selection = Selection.of(columns, dtype, shape, random_window, allow_pickle)
+        self._selection = Selection.of(
+            columns, dtype, shape, random_window, allow_pickle, skip_incomplete
+        )
         self._cache = cache
         self._counters = SharedCounters()
         opened = open_sources(sources, cache)

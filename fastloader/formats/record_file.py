@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -100,5 +100,15 @@ class RecordFile:
         raise NotImplementedError
 
     @classmethod
-    def check_columns(cls, shards: Sequence[Shard], chosen: Sequence[str] | None) -> None:
-        """Given all the shards of a dataset. Raises ValueError if they do not go together."""
+    def choose(
+        cls, shards: Sequence[Shard], columns: Sequence[str] | None, skip_incomplete: bool
+    ) -> Sequence[Shard]:
+        """Each of a dataset's shards as it is to be read. ValueError if they do not go together."""
+        if skip_incomplete:
+            raise ValueError(f"skip_incomplete is for tar shards, and these are {cls.format}.")
+        return shards
+
+
+def alternatives(column: str, stored: Collection[str]) -> list[str]:
+    """The stored names that a column such as "jpg;png" stands for, the preferred first."""
+    return [column] if column in stored else [name for name in column.split(";") if name in stored]

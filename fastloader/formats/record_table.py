@@ -9,17 +9,17 @@ import zipfile
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core, system
-from fastloader.formats import codecs
+from fastloader.formats import codecs, table_samples
 from fastloader.formats.part import MAX_CHUNK_BYTES
 from fastloader.formats.record_file import Opening, RecordFile, StoredColumn
+from fastloader.formats.table_samples import KEY, dotted_key
 from fastloader.storage.stores import Store
 
-KEY = "__key__"
 MAX_FIELDS = 256
 # The name holds the version of the format.
 _FOLDER_NAME = "fastloader-index-1"
@@ -58,22 +58,15 @@ class TableShard(NamedTuple):
             file, self.spans, self.text, self.raw_bytes, codec, self.stored_bytes
         )
 
-    def describe(self, record: int) -> str:
+    def key(self, record: int) -> str:
         offset, size = self.spans[record, 0].tolist()
-        key = system.decode_name(self.text[offset - _IN_TEXT :][:size].tobytes())
-        held = [f for f, at in zip(self.fields, self.spans[record, :, 0], strict=True) if at]
-        return f"{key!r} in {self.name!r} has {held[1:]}"
-
-    def holders(self, field: str) -> np.ndarray:
-        if field not in self.fields:
-            return np.zeros(self.records, bool)
-        return self.spans[:, self.fields.index(field), 0] != 0
+        return system.decode_name(self.text[offset - _IN_TEXT :][:size].tobytes())
 
 
 class TableFile(RecordFile):
     """One shard, perhaps compressed as a whole. A format only has to `scan` it."""
 
-    advice = ""  # For samples whose fields differ.
+    advice = ""  # For a sample whose fields lie apart.
 
     @staticmethod
     def scan(file: IO[bytes]) -> Iterator[Located]:
@@ -93,17 +86,10 @@ class TableFile(RecordFile):
         return cls(store, name, version, [shard] if shard.records else [])
 
     @classmethod
-    def check_columns(cls, shards: Sequence[TableShard], chosen: Sequence[str] | None) -> None:  # type: ignore[override]
-        for field in chosen or sorted({field for shard in shards for field in shard.fields}):
-            having = next((shard for shard in shards if field in shard.fields), None)
-            lacking = next((shard for shard in shards if not shard.holders(field).all()), None)
-            if having and lacking:
-                raise ValueError(
-                    f"The samples differ in their fields: "
-                    f"{having.describe(int(having.holders(field).argmax()))}, but "
-                    f"{lacking.describe(int(lacking.holders(field).argmin()))}. Name those that "
-                    f"all have with columns=.{cls.advice}"
-                )
+    def choose(
+        cls, shards: Sequence[Any], columns: Sequence[str] | None, skip_incomplete: bool
+    ) -> Sequence[TableShard]:
+        return table_samples.choose(shards, columns, skip_incomplete, cls.advice)
 
     @classmethod
     def _index(cls, store: Store, name: str, opening: Opening) -> TableShard:
@@ -112,8 +98,11 @@ class TableFile(RecordFile):
             stored.seek(0)
             source = stored if store.is_local else io.BufferedReader(stored, _FAR_BUFFER_BYTES)  # type: ignore[type-var]
             codec = compression_of(source.read(8))
+            if codec == "xz":  # It may be padded, and Python takes zeros for another stream.
+                stored_bytes = _end_before_zeros(source, stored_bytes)
             source.seek(0)
-            file = codecs.TABLE[codecs.OF_RECORDS[codec]].open(source) if codec else source  # type: ignore[misc]
+            packed: Any = _Start(source, stored_bytes)
+            file = codecs.TABLE[codecs.OF_RECORDS[codec]].open(packed) if codec else source  # type: ignore[misc]
 
             def located() -> Iterator[Located]:
                 for number, record in enumerate(cls.scan(file)):
@@ -139,6 +128,29 @@ def compression_of(start: bytes) -> str:
     return next((codec for magic, codec in _COMPRESSIONS.items() if start.startswith(magic)), "")
 
 
+def _end_before_zeros(file: IO[bytes], end: int) -> int:
+    while True:
+        start = file.seek(max(0, end - (1 << 16)))
+        if (kept := len(file.read(end - start).rstrip(b"\0"))) or not start:
+            return start + kept
+        end = start
+
+
+class _Start:
+    """The first bytes of a file, for a decompressor."""
+
+    def __init__(self, file: IO[bytes], size_bytes: int) -> None:
+        self._file, self._left_bytes = file, size_bytes
+
+    def seekable(self) -> bool:
+        return True  # A decompressor seeks forwards by reading.
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(min(size, self._left_bytes))
+        self._left_bytes -= len(data)
+        return data
+
+
 def _bounded(records: Iterator[Located]) -> Iterator[Located]:
     for record in records:
         if max(map(sum, record[1].values())) > MAX_CHUNK_BYTES - (4 << 20):
@@ -155,7 +167,8 @@ def _tabulate(records: Iterator[Located]) -> tuple[tuple[str, ...], np.ndarray, 
         for field, span in spans.items():
             if field not in entries:
                 if len(entries) > MAX_FIELDS:
-                    raise BadFile(f"its samples have over {MAX_FIELDS} kinds of field, the limit")
+                    cause = f"its samples have over {MAX_FIELDS} kinds of field, the limit."
+                    raise BadFile(f"{cause}{dotted_key(system.decode_name(key), [field])}"[:-1])
                 entries[field] = array("Q")
             entries[field].extend((count, *span))
         count += 1

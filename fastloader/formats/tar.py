@@ -4,6 +4,7 @@ Python's tarfile is not used. It takes a damaged or missing header for the end o
 would drop samples in silence, and is several times slower.
 """
 
+import lzma
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,21 +17,29 @@ from fastloader.formats.record_table import KEY, BadFile, Located, TableFile, co
 _BLOCK = 512
 _MAX_EXTENSION_BYTES = 16 << 20  # Of a long name or a pax header.
 _MAX_PADDING_BYTES = 2 << 20
+_MAX_RECORD_BYTES = 64 << 20  # `tar -b` pads to a whole record.
 _METADATA = re.compile(rb"__[^/]*__($|/)")  # Names that webdataset passes over.
+_OTHER_PACKINGS = {
+    b"\x28\xb5\x2f\xfd": "it is compressed with zstd. Decompress it first, or use gzip",
+    b"\x04\x22\x4d\x18": "it is compressed with LZ4. Decompress it first, or use gzip",
+    b"PK\x03\x04": "it is a zip file. Pack its files with tar",
+}
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 
 
 class TarFile(TableFile):
     format = "tar"
-    named_like = r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz)($|\?)"
+    named_like = r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|tbz2?|txz|tzst)($|\?)"
     is_archive = True
     advice = " A sample's files must be neighbours, as from `tar --sort=name --hard-dereference`."
 
     @staticmethod
     def has_signature(start: bytes) -> bool:
-        if compression_of(start) == "gz":
-            with suppress(zlib.error):
+        with suppress(zlib.error, lzma.LZMAError):
+            if (codec := compression_of(start)) == "gz":
                 start = zlib.decompressobj(wbits=31).decompress(start, _BLOCK)
+            elif codec == "xz":
+                start = lzma.LZMADecompressor().decompress(start, _BLOCK)
         return start[257:262] == b"ustar"
 
     @staticmethod
@@ -57,10 +66,10 @@ class TarFile(TableFile):
 def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
     """The name, offset and size of each regular file."""
     at, extended = 0, dict[bytes, bytes]()
-    while True:
-        header = _read(file, at, _BLOCK)
-        if not _is_header(header):
-            return _check_end(file, at, header)
+    header = file.read(_BLOCK)
+    if len(header) < _BLOCK:
+        raise BadFile(_OTHER_PACKINGS[header[:4]]) if header[:4] in _OTHER_PACKINGS else EOFError
+    while _is_header(header):
         at, kind = at + _BLOCK, header[156]
         size = _number(header[124:136])
         if kind in b"LKxXg":
@@ -83,6 +92,8 @@ def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
                 yield name, at, size
             size, extended = 0 if kind in b"123456" else size, {}  # Links, devices and folders.
         at += size + -size % _BLOCK
+        header = _read(file, at, _BLOCK)
+    _check_end(file, at, header)
 
 
 def _read(file: IO[bytes], offset: int, size: int) -> bytes:
@@ -130,13 +141,18 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 def _check_end(file: IO[bytes], at: int, block: bytes) -> None:
     """An unfinished download has zeros too, so only padding may follow them."""
     if any(block):
-        if block.startswith(b"\x28\xb5\x2f\xfd") and not at:
-            raise BadFile("it is compressed with zstd. Decompress it first, or use gzip")
-        raise BadFile(f"the header at byte {at:,} is damaged" if at else "it is not a tar file")
+        cause = _OTHER_PACKINGS.get(block[:4], "it is not a tar file")
+        raise BadFile(f"the header at byte {at:,} is damaged" if at else cause)
     rest = file.read(_MAX_PADDING_BYTES + 1)
-    blocks = (rest[start : start + _BLOCK] for start in range(0, len(rest), _BLOCK))
-    if len(rest) > _MAX_PADDING_BYTES or any(map(_is_header, blocks)):
+    if len(rest) > _MAX_PADDING_BYTES:
+        rest += file.read(_MAX_RECORD_BYTES)
+    size = at + _BLOCK + len(rest)
+    # Long padding is believed only if it fills up a record whose size is a power of two.
+    longest = max(_MAX_PADDING_BYTES, min(size & -size, _MAX_RECORD_BYTES) + _BLOCK)
+    used = len(rest.rstrip(b"\0"))
+    blocks = (rest[start : start + _BLOCK] for start in range(0, used, _BLOCK))
+    if len(rest) > longest or any(map(_is_header, blocks)):
         raise BadFile(
-            f"it ends at byte {at:,}, but more follows. It is damaged, not fully downloaded, or "
-            "several archives joined with cat"
+            f"it ends at byte {at:,}, but more follows. It is damaged, not fully downloaded, "
+            "several archives joined with cat, or padded by a `tar -b` that is no power of two"
         )
