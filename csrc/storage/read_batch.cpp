@@ -16,7 +16,8 @@ constexpr std::uint64_t kLocalMergedBytes = 1 << 20, kSlowMergedBytes = 8 << 20;
 bool join(Read& last, const Read& next, bool is_slow) {
   if (last.whole || next.whole || last.file() != next.file()) return false;
   const std::uint64_t start = next.offset - last.offset;
-  const std::uint64_t size_bytes = std::max(last.size_bytes, start + next.size_bytes);
+  const std::uint64_t size_bytes =
+      std::max<std::uint64_t>(last.size_bytes, start + next.size_bytes);
   const bool joins =
       last.into || next.into
           ? last.into && start == last.size_bytes && next.into == last.into + last.size_bytes

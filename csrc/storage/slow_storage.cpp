@@ -1,6 +1,7 @@
 #include "storage/slow_storage.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <optional>

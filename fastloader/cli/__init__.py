@@ -8,9 +8,12 @@ import argparse
 import importlib
 import importlib.metadata
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
+
+from fastloader.cli.arguments import respelled, suggestion
 
 _COMMANDS = {
     "demo": "compare with torch's loader on generated data",
@@ -27,19 +30,47 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_MISUSED, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def _parsed(words: list[str], chosen: str | None) -> argparse.Namespace:
     parser = _Parser(prog="fastloader", description="A faster torch DataLoader.")
     parser.add_argument("--version", action="version", version=f"fastloader {version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        description = f"{summary[0].upper()}{summary[1:]}."
-        command = commands.add_parser(name, help=summary, description=description)
-        if name == chosen:  # Only this one is imported: some need large libraries.
-            command.add_argument("--json", action="store_true", help="print the result as JSON")
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
-    return parser
+        commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    if chosen in ("help", "version"):
+        words = [*words[1:], f"--{chosen}"]
+        return _parsed(words, next((word for word in words if word in _COMMANDS), None))
+    if chosen is None:
+        return parser.parse_args(words)
+    if chosen not in _COMMANDS:
+        hint = suggestion(chosen, _COMMANDS) or f". There are: {', '.join(_COMMANDS)}"
+        parser.error(f"invalid choice: there is no command {chosen!r}{hint}")
+    command = commands.choices[chosen]
+    command.add_argument("--json", action="store_true", help="print the result as JSON")
+    # Only this one is imported: some need large libraries.
+    module = importlib.import_module(f"{__name__}.{chosen}")
+    module.add_arguments(command)
+    command.set_defaults(run=module.run)
+    words = words.copy()
+    words.remove(chosen)
+    if chosen == "run":  # What follows the script's name is the script's.
+        return command.parse_args(words)
+    options = [name for name in command._option_string_actions if name.startswith("--")]
+    args, unknown = command.parse_known_intermixed_args(_tidied(words, options))
+    if unknown:
+        hint = suggestion(unknown[0], options)
+        command.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return args
+
+
+def _tidied(words: list[str], options: list[str]) -> list[str]:
+    end = words.index("--") if "--" in words else len(words)
+    tidy: list[str] = []
+    for word in words[:end]:
+        if tidy and tidy[-1] in options and re.match(r"-\d", word):  # As in --shape -1,28.
+            tidy[-1] += f"={word}"
+        else:
+            tidy.append(respelled(word, options))
+    return tidy + words[end:]
 
 
 def version() -> str:
@@ -65,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     try:
-        args = _parser(chosen).parse_args(arguments)
+        args = _parsed(arguments, chosen)
         status: int = args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -20,6 +20,7 @@ import torch
 import torch.utils.data
 
 from fastloader import resources
+from fastloader.cli.arguments import at_least, files_and_key
 from fastloader.cli.bench_sources import Data, Source, find_source
 from fastloader.cli.output import Progress, print_json, table
 from fastloader.loader import DataLoader
@@ -46,34 +47,27 @@ class Row:
     lane: str
 
 
-def _at_least(minimum: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.isdigit() or int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {minimum} or more")
-        return int(text)
-
-    return number
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (FILE... [KEY] | MODULE:FUNCTION)"
     add = parser.add_argument
     add(
-        "target",
-        metavar="FILE",
-        help="a path, a URL or a glob; or MODULE:FUNCTION, which returns a dataset or a DataLoader",
+        "words",
+        metavar="FILE [KEY]",
+        nargs="+",
+        help="paths, a URL or a glob, and which array; or MODULE:FUNCTION, which returns a dataset "
+        "or a DataLoader",
     )
-    add("key", metavar="KEY", nargs="?", help="which array of the file")
     add(
         "--workers",
-        type=lambda text: [*map(_at_least(0), text.split(","))],
+        type=lambda text: [*map(at_least(0), text.split(","))],
         metavar="N,N",
         help="default: 0, 2 and the number of CPUs",
     )
-    add("--batch-size", type=_at_least(1), default=32, metavar="N", help="default: 32")
+    add("--batch-size", type=at_least(1), default=32, metavar="N", help="default: 32")
     add("--no-shuffle", action="store_true", help="read in order")
-    add("--passes", type=_at_least(1), default=3, metavar="N", help="default: 3")
-    add("--batches", type=_at_least(1), default=200, metavar="N", help="the most a pass (200)")
-    add("--seconds", type=_at_least(1), default=2, metavar="N", help="cut slow passes here (2)")
+    add("--passes", type=at_least(1), default=3, metavar="N", help="default: 3")
+    add("--batches", type=at_least(1), default=200, metavar="N", help="the most a pass (200)")
+    add("--seconds", type=at_least(1), default=2, metavar="N", help="cut slow passes here (2)")
     add("--start-method", choices=multiprocessing.get_all_start_methods())
     add("--plot", metavar="IMAGE", help="also draw the result, as .png, .svg or .pdf")
 
@@ -82,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         _check_can_plot(args.plot)
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    source = find_source(args.target, args.key)
+    args.target, key = files_and_key(args.words)
+    source = find_source(args.target, key)
     counts = args.workers or sorted({0, 2, resources.cpus_per_rank()})
     with Progress(3 * len(counts)) as progress:
         rows = [_compare(source, workers, args, progress) for workers in counts]
@@ -94,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         if any(row.batches == _RANDOM for row in rows):
             print("\nNot checked: with one seed, torch's own batches differ from run to run.")
     if args.plot:
-        _plot(rows, args.target, args.plot)
+        _plot(rows, str(args.target), args.plot)
     if differing := [row.workers for row in rows if row.batches == _DIFFERENT]:
         raise RuntimeError(f"The batches differ from torch's with num_workers={differing[0]}.")
     return 0

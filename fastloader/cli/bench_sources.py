@@ -43,8 +43,9 @@ class Source:
     for_fastloader: Callable[[], Data]
 
 
-def find_source(target: str, key: str | None) -> Source:
-    if (match := _FUNCTION.fullmatch(target)) and not os.path.exists(target):
+def find_source(target: Any, key: str | None) -> Source:
+    """`target` is one word, or a list of files."""
+    if (match := _FUNCTION.fullmatch(str(target))) and not os.path.exists(target):
         if key is not None:
             raise ValueError(f"KEY is for files, and {target!r} names a function.")
         make = functools.partial(_call, target, _import(match["module"], match["name"]))
@@ -66,14 +67,15 @@ def find_source(target: str, key: str | None) -> Source:
     )
 
 
-def _records_or_files(target: str, not_arrays: OSError) -> Source:
+def _records_or_files(target: Any, not_arrays: OSError) -> Source:
+    first = target if isinstance(target, str) else target[0]
     for kind in (fastloader.RecordDataset, fastloader.FileDataset):
-        if kind is fastloader.FileDataset and not os.path.isdir(target):
+        if kind is fastloader.FileDataset and not os.path.isdir(first):
             break
         try:
             kind(target)
         except (OSError, ValueError):
-            if os.path.exists(os.path.join(target, "index.json")):
+            if os.path.exists(os.path.join(first, "index.json")):
                 raise
             continue
 

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import Dataset
 
 import fastloader
+from fastloader.cli.arguments import at_least
 from fastloader.cli.output import Progress, print_json, table
 
 _BATCH_SIZE, _SIDE = 128, 64
@@ -47,20 +48,14 @@ class _Times:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--samples", type=_positive, default=30_000, help="default: 30000")
-    parser.add_argument("--workers", type=_positive, default=2, help="default: 2")
+    parser.add_argument("--samples", type=at_least(1), default=30_000, help="default: 30000")
+    parser.add_argument("--workers", type=at_least(1), default=2, help="default: 2")
     parser.add_argument(
         "--start-method",
         choices=["spawn", "fork", "forkserver"],
         default="spawn",
         help="default: spawn, as on macOS",
     )
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from fastloader.cli import inventory, loading_code
+from fastloader.cli.arguments import at_least, files_and_key
 from fastloader.cli.inventory import Entry, Loading, Shuffle
 from fastloader.cli.output import Progress, print_json, table
 from fastloader.datasets.file_dataset import FileDataset
@@ -32,11 +34,16 @@ class _Findings(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a path, a URL, or a glob in quotes")
+    parser.usage = "%(prog)s [options] FILE... [KEY]"
     parser.add_argument(
-        "key", metavar="KEY", nargs="?", help="one array, or a glob (default: all of them)"
+        "words",
+        metavar="FILE [KEY]",
+        nargs="+",
+        help="paths, a URL or a glob; then one array, or a glob (default: all of them)",
     )
-    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+    parser.add_argument(
+        "--batch-size", type=at_least(0), default=32, metavar="N", help="default: 32"
+    )
     parser.add_argument(
         "--cache", metavar="SIZE", help="the budget to assume, such as 4GiB or 25%%"
     )
@@ -48,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    args.file, args.key = files_and_key(args.words)
     if args.batch_size < 1:
         raise ValueError(f"--batch-size must be at least 1, but got {args.batch_size}.")
     if args.cache is not None:
@@ -73,7 +81,8 @@ def _raw(args: argparse.Namespace, loading: Loading) -> _Findings:
     if args.key is not None:
         raise ValueError(f"--dtype is for raw files, which have no key, but got {args.key!r}.")
     try:
-        shape = args.shape and tuple(int(extent) for extent in args.shape.split(","))
+        args.dtype = re.sub(r"^(np|numpy|torch)\.", "", args.dtype)
+        shape = args.shape and tuple(map(int, re.split(r"[,x ]+", args.shape.strip("()[], "))))
         layout = RawLayout.of(args.dtype, shape, args.offset or 0)
     except (TypeError, ValueError) as error:
         raise ValueError(f"--dtype, --shape or --offset is wrong: {error}") from None
@@ -120,7 +129,7 @@ def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
 
 
 def _samples(
-    file: str, loading: Loading, writer: loading_code.Writer, not_arrays: Exception
+    file: Any, loading: Loading, writer: loading_code.Writer, not_arrays: Exception
 ) -> Entry:
     """Records, or else a .npy file for each sample."""
     try:
@@ -131,6 +140,7 @@ def _samples(
             can_stack = entry.native and isinstance(not_arrays, OSError)
             entry.code = writer.for_samples(dataset, None, can_stack)
             return entry
+        file = file if isinstance(file, str) else file[0]
         is_mds = os.path.exists(os.path.join(os.path.expanduser(file), "index.json"))
         is_named_as_records = ".tar" in file or "record" in os.path.splitext(file)[1]
         error = not_records if is_mds or is_named_as_records else not_arrays

@@ -9,6 +9,7 @@ import argparse
 import errno
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -27,6 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    is_python = words and re.fullmatch(r"python[\d.]*", words[0]) and not os.path.exists(words[0])
+    if is_python and not args.is_module:  # The old command line, with `fastloader run` put first.
+        args.is_module = words[1:2] == ["-m"]
+        words = words[2:] if args.is_module else words[1:]
     if not words:
         args.misused("name a script, or a module after -m")
     _check_exists(words[0], args.is_module)

@@ -52,7 +52,7 @@ def choose(
                 f"Cannot read {shards[0].name!r}: it has no column {column!r}, only "
                 f"{stored[:_MOST_SHOWN]}.{dotted_key(shards[0].key(0), tables[0].fields_of(0))}"
             )
-    complete = [table.picks.all(axis=1) for table in tables]
+    complete = [np.asarray(table.picks.all(axis=1)) for table in tables]
     if not all(each.all() for each in complete):
         _check_the_rest(tables, complete, columns, skip_incomplete, advice)
     return [_cut(*pair, columns) for pair in zip(tables, complete, strict=True)]
@@ -85,7 +85,7 @@ def _check_the_rest(
         if len(incomplete):
             lacking = lacking or (table, int(incomplete[0]))
             keys = Counter(map(table.shard.key, range(len(is_complete))))
-            for record in incomplete:
+            for record in incomplete.tolist():
                 if keys[table.shard.key(record)] > 1:
                     raise ValueError(f"{table.describe(record)}, and more elsewhere.{advice}")
     if lacking is None or (skips and any(each.any() for each in complete)):

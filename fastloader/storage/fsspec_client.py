@@ -66,7 +66,7 @@ def _fetch(url: str, config: Config, offset: int, size: int) -> tuple[bytes, Fac
     files, path = open_file_system(url, config)
     # Unless it has its own, cat_file opens a buffered file, which would read megabytes ahead.
     is_buffered = type(files).cat_file is fsspec.AbstractFileSystem.cat_file
-    options = {"cache_type": "none"} if is_buffered and _takes_cache_type(type(files)) else {}
+    options = {"cache_type": "none"} if is_buffered and _takes_cache_type(files) else {}
     try:
         data = bytes(files.cat_file(path, start=offset, end=offset + size, **options))
     except FileNotFoundError:
@@ -75,9 +75,8 @@ def _fetch(url: str, config: Config, offset: int, size: int) -> tuple[bytes, Fac
     return data, UNTOLD if len(data) == size else None
 
 
-@functools.cache
-def _takes_cache_type(kind: Any) -> bool:
-    parameters = inspect.signature(kind._open).parameters.values()
+def _takes_cache_type(files: Any) -> bool:
+    parameters = inspect.signature(files._open).parameters.values()
     return any(one.name == "cache_type" or one.kind is one.VAR_KEYWORD for one in parameters)
 
 

@@ -179,7 +179,7 @@ class HttpClient:
         except (asyncio.TimeoutError, TimeoutError):
             raise
         except (OSError, Transient) as error:
-            if self._trusts_head or getattr(error, "wait_s", 0):
+            if self._trusts_head or (isinstance(error, Transient) and error.wait_s):
                 raise
         size = facts.size if facts and facts.size else None
         with _network_errors(url):

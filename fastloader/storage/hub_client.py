@@ -6,6 +6,8 @@ the ranges go straight to where that address redirects.
 
 import asyncio
 import contextlib
+import errno
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +25,8 @@ def _hub_errors(url: str) -> Iterator[None]:
     try:
         yield
     except HfHubHTTPError as error:
+        if error.response.status_code == 404:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
         check_status(url, error.response.status_code, None, error.response.headers)
         raise
 

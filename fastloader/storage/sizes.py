@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 import re
+import warnings
 from collections.abc import Callable
 
+from fastloader.compat.frames import users_stack_level
 from fastloader.resources import local_ranks, memory_limit_bytes
 
+_MOST_MEANT_WITH_A_UNIT = 1 << 14
 _SIZE = re.compile(r"((?:\d[\d_]*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(%|b|bytes?|([kmgtp])(i?)b?)?")
 
 
@@ -22,6 +25,7 @@ def parse_size(size: object, argument: str, whole_bytes: Callable[[], int]) -> i
     forms = 'a number of bytes, or a string such as "4GiB", "500 MB" or "25%"'
     if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
         raise TypeError(f"{argument} must be {forms}, but got {size!r}.")
+    unit = None
     if not isinstance(size, str):
         amount = float(size)
     elif match := _SIZE.fullmatch(size.strip().lower()):
@@ -37,6 +41,12 @@ def parse_size(size: object, argument: str, whole_bytes: Callable[[], int]) -> i
         amount = math.nan
     if not (amount == 0 or 1 <= amount < 2**62):
         raise ValueError(f"{argument} must be {forms}, but got {size!r}.")
+    if unit is None and 0 < amount <= _MOST_MEANT_WITH_A_UNIT:
+        warnings.warn(
+            f"{argument} is {amount:g} bytes, which holds next to nothing. Give a unit: "
+            f'"{amount:g}GiB" or "{amount:g}MiB".',
+            stacklevel=users_stack_level(),
+        )
     return round(amount)
 
 

@@ -85,7 +85,7 @@ class UrlBackend:
 
         if self.staging is not None:
             self.staging.warn_if_failing()
-        calls = [(self._url(name), *rest) for name, *rest in ranges]
+        calls = [(self._url(name), version, at, size) for name, version, at, size in ranges]
         results: list[bytes | None] = [None] * len(calls)
         pending = list(range(len(calls)))
         for _ in range(_MAX_TRIES):

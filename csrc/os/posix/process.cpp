@@ -35,7 +35,8 @@ int process_id() { return ::getpid(); }
 bool process_alive(int pid) {
   siginfo_t info{};
   if (::waitid(P_PID, static_cast<id_t>(pid), &info, WEXITED | WNOHANG | WNOWAIT) == 0) {
-    return info.si_pid == 0;
+    // macOS reports a stopped child too, though it was not asked to.
+    return info.si_pid == 0 || info.si_code == CLD_STOPPED;
   }
   return (::kill(pid, 0) == 0 || errno == EPERM) && !is_zombie(pid);
 }

@@ -1,6 +1,7 @@
 #include "sources/arrays/box_reader.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <set>
 

@@ -1,0 +1,90 @@
+"""Arguments as people type them: other spellings, and globs that the shell has expanded."""
+
+import argparse
+import difflib
+import itertools
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+
+_OPTION = re.compile(r"[-\u2013\u2014]+([A-Za-z][\w-]+)(=.*)?", re.DOTALL)  # Pasted dashes too.
+_SYNONYMS = {"numworkers": "workers", "bs": "batchsize", "epochs": "passes"}
+_WHOLE_NUMBER = re.compile(r"\d+(_\d+)*|\d{1,3}(,\d{3})+|\d+e\d")
+
+
+def _bare(name: str) -> str:
+    bare = re.sub("[-_]", "", name).lower()
+    return _SYNONYMS.get(bare, bare)
+
+
+def respelled(word: str, options: Collection[str]) -> str:
+    """As the option is declared, if `word` is one of them but for dashes, underscores or case."""
+    if match := _OPTION.fullmatch(word):
+        for option in options:
+            if _bare(option) == _bare(match[1]):
+                return option + (match[2] or "")
+    return word
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word.partition("=")[0].lower(), known, 1, 0.75)
+    return f". Did you mean {close[0]}?" if close else ""
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if _WHOLE_NUMBER.fullmatch(text.strip()):
+            digits, _, zeros = text.strip().replace(",", "").partition("e")
+            if (value := int(digits) * 10 ** int(zeros or 0)) >= minimum:
+                return int(value)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {minimum} or more")
+
+    return number
+
+
+def files_and_key(words: Sequence[str]) -> tuple[str | list[str], str | None]:
+    """Of FILE... [KEY]. Several files are a glob again where one stands for just them."""
+    *files, last = words
+    key = last if files and not _is_another_file(files[0], last) else None
+    files += [last] if key is None else []
+    return files[0] if len(files) == 1 else _as_glob(files) or files, key
+
+
+def _is_another_file(first: str, word: str) -> bool:
+    """A key such as "images" may also be the name of a folder here."""
+    if not os.path.isabs(word) and os.path.exists(os.path.join(first, word)):
+        return False
+    suffix, firsts = os.path.splitext(word.rstrip("/"))[1], os.path.splitext(first.rstrip("/"))[1]
+    if "://" in word or (suffix and suffix == firsts):
+        return True
+    return os.path.isfile(word) if suffix else os.path.exists(word) and not firsts
+
+
+def _as_glob(files: list[str]) -> str | None:
+    """A shell puts part10 before part2, and a glob here does not. Another order is meant."""
+    from fastloader.storage.names import expand  # `fastloader run` starts without the readers.
+
+    in_locale = sorted(files, key=lambda name: re.sub(r"[\W_]", "", name).lower())
+    if files not in (sorted(files), in_locale) or not all(map(os.path.exists, files)):
+        return None
+    steps = [name.rstrip("/").split("/") for name in files]
+    if len(set(map(len, steps))) > 1:
+        return None
+    pattern = "/".join(map(_pattern_of, zip(*steps, strict=True)))
+    try:
+        is_same = sorted(n for _, n in expand(pattern)) == sorted(n for _, n in expand(files))
+    except OSError:
+        return None
+    return pattern if is_same else None
+
+
+def _pattern_of(names: Sequence[str]) -> str:
+    if len(set(names)) == 1:
+        return names[0]
+    start = _common_start(names)
+    return f"{start}*{_common_start([name[len(start) :][::-1] for name in names])[::-1]}"
+
+
+def _common_start(names: Sequence[str]) -> str:
+    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    return "".join(letters[0] for letters in alike)
