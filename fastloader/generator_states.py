@@ -2,11 +2,13 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 GLOBAL_GENERATORS = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -47,26 +49,86 @@ def restore_globals(states: Mapping[str, Any]) -> None:
         set_state(GLOBAL_GENERATORS[name], states[name])
 
 
-@contextlib.contextmanager
-def sparing_globals() -> Iterator[None]:
-    """Afterwards torch's and Python's generators are as they were."""
-    before = capture_globals(("torch", "random"))
-    try:
-        yield
-    finally:
-        restore_globals(before)
+class _ThisThreadsRandom(threading.local):
+    """Stands for the module `random`, except within `Generators.as_globals`."""
+
+    generator: Any = random
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.generator, name)
 
 
-def seed_globals(seed: int) -> None:
-    """torch's on the CPU, and Python's."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
+this_threads_random = _ThisThreadsRandom()
+
+_DRAWING = {"rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "normal", "poisson"}
+_DRAWING |= {"random_", "uniform_", "normal_", "bernoulli_", "exponential_", "log_normal_"}
 
 
-def skip_words(torch_words: int, python_words: int) -> None:
-    """Move those two past so many of their 32-bit words, which C++ has drawn from a copy."""
-    for done in range(0, torch_words, _WORDS_AT_ONCE):
-        count = min(_WORDS_AT_ONCE, torch_words - done)
-        torch.empty(count, dtype=torch.int32, device="cpu").random_()
-    for done in range(0, python_words, _WORDS_AT_ONCE):
-        random.getrandbits(32 * min(_WORDS_AT_ONCE, python_words - done))
+class _DrawingFrom(TorchFunctionMode):
+    """Gives torch's random functions a generator. As any mode, it holds for one thread."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in _DRAWING and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self._generator}
+        return func(*args, **kwargs)
+
+
+class Generators(NamedTuple):
+    """The two that image transforms draw from: torch's on the CPU, and Python's."""
+
+    torchs: torch.Generator
+    pythons: Any
+
+    @classmethod
+    def seeded(cls, seed: int, torch_words: int = 0, python_words: int = 0) -> "Generators":
+        """New ones, which have given so many words since their seeding."""
+        made = cls(torch.Generator("cpu").manual_seed(seed), random.Random(seed))
+        for done in range(0, max(torch_words, python_words), _WORDS_AT_ONCE):
+            made.take(*(min(_WORDS_AT_ONCE, max(0, n - done)) for n in (torch_words, python_words)))
+        return made
+
+    def copy(self) -> "Generators":
+        made = Generators.seeded(0)
+        made.torchs.set_state(self.torchs.get_state())
+        made.pythons.setstate(self.pythons.getstate())
+        return made
+
+    def states(self) -> object:
+        return self.torchs.get_state().numpy().tobytes(), self.pythons.getstate()
+
+    def take(self, torch_words: int, python_words: int) -> tuple[bytes, bytes]:
+        """Draws that many 32-bit words of each, in one step. torch's lack their top bit."""
+        torchs = pythons = b""
+        if torch_words:
+            words = torch.empty(torch_words, dtype=torch.int32, device="cpu")
+            torchs = words.random_(generator=self.torchs).numpy().tobytes()
+        if python_words:
+            pythons = self.pythons.getrandbits(32 * python_words).to_bytes(
+                4 * python_words, "little"
+            )
+        return torchs, pythons
+
+    def words_until(self, later: "Generators") -> tuple[int, int]:
+        """How many words a copy of these has given since it was made."""
+        marks, count = later.copy().take(3, 3), 1024
+        while min(found := [*map(bytes.find, self.copy().take(count, count), marks)]) < 0:
+            if (count := 8 * count) > 16 * _WORDS_AT_ONCE:
+                raise RuntimeError("A transform has seeded the generator that it was lent.")
+        return found[0] // 4, found[1] // 4
+
+    @contextlib.contextmanager
+    def as_globals(self) -> Iterator[None]:
+        """Meanwhile torch and `this_threads_random` draw from these, on this thread alone."""
+        before, this_threads_random.generator = this_threads_random.generator, self.pythons
+        try:
+            with _DrawingFrom(self.torchs):
+                yield
+        finally:
+            this_threads_random.generator = before
+
+
+GLOBALS = Generators(torch.default_generator, random)

@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -43,7 +45,12 @@ class Transformed(NamedTuple):
 
 
 class Reader:
-    """Reads through the extension."""
+    """Reads through the extension. Each registers itself, since a dataset may hide it anywhere."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        reader = super().__new__(cls)
+        registered[id(reader), os.getpid()] = reader
+        return reader
 
     def _begin_pass(self) -> None:
         """Notice files that have changed."""
@@ -64,6 +71,10 @@ class Reader:
         raise NotImplementedError
 
 
+# By their id, and the process that made them.
+registered: weakref.WeakValueDictionary[tuple[int, int], Reader] = weakref.WeakValueDictionary()
+
+
 @dataclasses.dataclass
 class NativePlan:
     """All that the native lane needs to make a dataset's batches."""
@@ -79,6 +90,7 @@ class NativePlan:
     is_varying: Sequence[bool] = ()
     images_in_a_group: int = 64  # How many are read before the first of them is decoded.
     takes_turns: bool = False  # See pass_seed.py. C++ counts the turns of all samples or of none.
+    dataset: Any = None  # A twin of the user's, from which Python gets the same samples.
 
     def locate(self, indices: Any) -> np.ndarray:
         return self.translate(indices) if self.translate else as_indices(indices, self.length)
@@ -99,8 +111,22 @@ class ImagePlanner(Protocol):
 
     def plan(self, dataset: Any) -> NativePlan | str: ...
 
-    def bind(self, dataset: Any, plan: NativePlan) -> NativePlan | str:
-        """The plan with its `images`, and a Form for each Transformed, checked on some samples."""
+    def bind(self, plan: NativePlan) -> NativePlan | str:
+        """The plan with its `images`, and a Form for each Transformed, checked on some samples.
+
+        Its dataset gets copies of those transforms.
+        """
+
+
+class Unfreezable(Exception):
+    """The text says why native threads could see what the program changes later."""
+
+
+class Freezer(Protocol):
+    def freeze(
+        self, nest: Nest, plans: list[NativePlan], images: ImagePlanner | str
+    ) -> tuple[Any, list[NativePlan]]:
+        """A twin of the whole dataset, and its leaves' plans, that no later change reaches."""
 
 
 class NativeDataset(Reader, data.Dataset[Any]):
@@ -122,7 +148,10 @@ class NativeDataset(Reader, data.Dataset[Any]):
 
 
 def plan_native(
-    dataset: object, images: ImagePlanner | str = "", image_obstacle: str | None = None
+    dataset: object,
+    images: ImagePlanner | str = "",
+    image_obstacle: str | None = None,
+    freezer: Freezer | None = None,
 ) -> NativePlan | str:
     """How C++ threads can make this dataset's batches, or in words why they cannot.
 
@@ -146,6 +175,12 @@ def plan_native(
         if plans and plan.takes_turns != plans[0].takes_turns:
             return "only some of the concatenated datasets have a random_window"
         plans.append(plan)
+    if freezer is not None:
+        try:
+            frozen, plans = freezer.freeze(nest, plans, images)
+        except Unfreezable as why:
+            return str(why)
+        nest = unwrap(frozen)
     whole = _plan_nest(nest, plans) if nest.members else plans[0]
     if whole.images:
         whole = dataclasses.replace(whole, source=image_source(whole.source, plans))
@@ -164,15 +199,28 @@ def _layout(plan: NativePlan) -> object:
     return plan.fields, plan.keys, stored
 
 
+def twin_of(dataset: Any, kind: type) -> Any:
+    """A shallow copy as an instance of `kind`, so that no code of a user's subclass runs for it."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(dataset))
+    transform = dataset.transform
+    if not callable(transform) and isinstance(transform, Mapping | list):
+        transform = dict(transform) if isinstance(transform, Mapping) else tuple(transform)
+    twin.transform = transform
+    return twin
+
+
 def _plan_leaf(dataset: Any, images: ImagePlanner | str) -> NativePlan | str:
     plan: NativePlan | str
     if isinstance(dataset, NativeDataset):
         base = next(k for k in type(dataset).__mro__ if k.__module__.startswith("fastloader."))
         plan = override(dataset, base) or dataset._plan()
+        if not isinstance(plan, str):
+            plan = dataclasses.replace(plan, dataset=twin_of(dataset, base))
     else:
         plan = images if isinstance(images, str) else images.plan(dataset)
     if not isinstance(plan, str) and any(isinstance(field, Transformed) for field in plan.fields):
-        plan = images if isinstance(images, str) else images.bind(dataset, plan)
+        plan = images if isinstance(images, str) else images.bind(plan)
     for form in () if isinstance(plan, str) else plan.fields:
         if isinstance(form, Form) and (form.dtype.kind not in "biufc" or form.dtype.char in "gG"):
             return f"torch has no tensors of {form.dtype}"
@@ -201,6 +249,7 @@ def _plan_nest(nest: Nest, plans: list[NativePlan]) -> NativePlan:
         length=firsts[-1],
         remark=next(filter(None, (plan.remark for plan in plans)), ""),
         translate=None if is_direct else translate,
+        dataset=nest.dataset,
     )
 
 
@@ -212,7 +261,7 @@ def held_values(dataset: object) -> Iterator[Any]:
 
 
 def readers_in(dataset: object) -> list[Reader]:
-    """Those in a nest of torch's wrappers, or in the attributes of a user's class."""
+    """Those in torch's wrappers, or in the attributes of a user's class. It may use others too."""
     found: list[Reader] = []
     seen: set[int] = set()
     pending = [dataset]

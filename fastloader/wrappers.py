@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from fastloader import _core
+from fastloader.compat.checks import patched_method
 from fastloader.indices import in_range
 
 _MAX_DEPTH = 64
@@ -79,7 +80,7 @@ def override(dataset: object, base: type) -> str | None:
         is_inherited = getattr(type(dataset), name, None) is getattr(base, name, None)
         if not is_inherited or name in vars(dataset):
             return f"{type(dataset).__name__} overrides {name}"
-    return None
+    return patched_method(base, "__getitem__", "__getitems__")
 
 
 def as_rows(indices: Any) -> np.ndarray:

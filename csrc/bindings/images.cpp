@@ -81,6 +81,7 @@ void load(Mersenne& generator, const nb::tuple& state) {
 struct Drawn {
   Moves moves;
   std::uint64_t torch_words, python_words;
+  std::uint32_t last_torch_word, last_python_word;
 };
 
 std::byte* checked_output(const Recipe& recipe, const Drawn& drawn, std::uintptr_t address,
@@ -162,8 +163,12 @@ void bind_recipe(nb::module_& module) {
                      return std::any_of(list.begin(), list.end(),
                                         [](const Move& move) { return move.kind == Move::kPad; });
                    })
-      .def_ro("torch_words", &Drawn::torch_words)
-      .def_ro("python_words", &Drawn::python_words);
+      .def_prop_ro("moves_nothing", [](const Drawn& self) { return self.moves.list.empty(); })
+      .def_prop_ro("words",
+                   [](const Drawn& self) { return std::pair{self.torch_words, self.python_words}; })
+      .def_prop_ro("last_words", [](const Drawn& self) {
+        return std::pair{self.last_torch_word, self.last_python_word};
+      });
   nb::class_<Recipe>(module, "ImageRecipe")
       .def(
           "__init__",
@@ -186,7 +191,8 @@ void bind_recipe(nb::module_& module) {
             if (python_state) load(generators.python, *python_state);
             Moves moves = self.draw(input, generators);
             self.check(moves);  // Before the caller allocates its output.
-            return Drawn{std::move(moves), generators.torch.drawn, generators.python.drawn};
+            return Drawn{std::move(moves), generators.torch.drawn, generators.python.drawn,
+                         generators.torch.last, generators.python.last};
           },
           "input"_a, "torch_state"_a.none(), "python_state"_a.none())
       .def("needed",

@@ -36,7 +36,8 @@ class PythonBytes final : public BatchSource {
 
 // The (path, label) pairs of a list, as they were when it was made. No path is copied.
 struct LabelledFiles {
-  LabelledFiles(const nb::list& samples, const nb::bytes& folder) : pairs(samples) {
+  LabelledFiles(const nb::list& samples, const nb::bytes& folder) {
+    pairs.extend(samples);
     nb::list owners;
     owners.append(pairs);
     std::vector<std::string_view> paths;
@@ -77,7 +78,7 @@ struct LabelledFiles {
     return true;
   }
 
-  nb::tuple pairs;
+  nb::list pairs;  // Nobody may change it.
   std::shared_ptr<BatchSource> files, classes;
 };
 
@@ -103,6 +104,7 @@ void bind_plain_sources(nb::module_& module) {
   nb::class_<LabelledFiles>(module, "LabelledFiles")
       .def(nb::init<nb::list, nb::bytes>(), "samples"_a, "folder"_a)
       .def("is_of", &LabelledFiles::is_of)
+      .def_ro("pairs", &LabelledFiles::pairs)
       .def_ro("files", &LabelledFiles::files)
       .def_ro("classes", &LabelledFiles::classes);
 }

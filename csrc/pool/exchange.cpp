@@ -73,6 +73,7 @@ std::optional<Message> Port::receive(double timeout_s) {
 }
 
 void Port::send(Header header, std::string_view body, const std::vector<Lease*>& slots) {
+  const std::lock_guard lock(*sending_);
   auto& shared = exchange_->shared();
   header.arrival = ++shared.arrivals;
   const std::string record = encode(header, body, slots, *ring_, owner_);

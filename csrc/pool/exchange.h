@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -59,6 +60,7 @@ class Port {
 
   // Empty after the timeout; a negative one is no limit. kExit once the pool is closed.
   std::optional<Message> receive(double timeout_s);
+  // Any thread of the worker may send: a dataset's own threads have notes for the loader.
   void send(Header header, std::string_view body, const std::vector<Lease*>& slots);
   // Sleeps until `answered` tasks of the pass have been, it is cancelled, or the time is up.
   void await_turn(std::uint32_t answered, double timeout_s);
@@ -72,6 +74,7 @@ class Port {
   std::shared_ptr<Ring> ring_;
   Channel& channel_;
   Owner owner_;
+  std::shared_ptr<std::mutex> sending_ = std::make_shared<std::mutex>();
   std::shared_ptr<read::PassOverFiles> pass_;
   std::optional<double> trim_at_s_;  // It may lie beyond the timeout of one `receive`.
   std::string record_;

@@ -14,7 +14,7 @@ enum class Kind : std::uint32_t {
   // To a worker.
   kBegin,   // Start a pass.
   kRewind,  // Start another pass with the state that the last one left.
-  kSeed,    // To a native worker: seed its generators with the uint64 in the body.
+  kSeed,    // To a native worker: put its generators where the body says.
   kTask,
   kHelp,    // To a native worker: take a share of the pass's first batch.
   kPause,   // The pass was begun on a guess, and its next task may be long in coming.

@@ -61,18 +61,21 @@ void NativeWorker::run() {
   std::uint64_t pass_seed = 0;
   for (;;) {
     Header header{Kind::kError, -1, 0, {}};
-    const DrawnSoFar before{seed_, draws_.generators.torch.drawn, draws_.generators.python.drawn};
+    DrawnSoFar before{seed_, draws_.generators.torch.drawn, draws_.generators.python.drawn, -1};
     try {
       const Message message = *port_.receive(-1);
       header = message.header;
+      before.position = header.position;
       if (header.kind == Kind::kExit) return;
       if (header.kind == Kind::kTask) {
-        if (!port_.cancelled()) fill(message, pass_seed);
+        if (!port_.cancelled()) fill(message, pass_seed, before);
         continue;
       }
       if (header.kind == Kind::kSeed) {
-        std::memcpy(&seed_, message.body.data(), std::min(sizeof seed_, message.body.size()));
-        draws_.seed(seed_);
+        DrawnSoFar wanted{};
+        std::memcpy(&wanted, message.body.data(), std::min(sizeof wanted, message.body.size()));
+        draws_.seed(seed_ = wanted.seed, wanted.torch_words, wanted.python_words);
+        is_seeded_ = true;
         continue;
       }
       if (header.kind == Kind::kHelp) {
@@ -90,7 +93,7 @@ void NativeWorker::run() {
   }
 }
 
-void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
+void NativeWorker::fill(const Message& task, std::uint64_t pass_seed, const DrawnSoFar& drawn) {
   const double start_s = os::monotonic_s();
   BatchSource& source = *source_;
   BatchRequest request;
@@ -132,6 +135,7 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed) {
   for (const auto& field : small) {
     body.append(reinterpret_cast<const char*>(field.data()), field.size());
   }
+  if (is_seeded_) body.append(reinterpret_cast<const char*>(&drawn), sizeof drawn);
   std::vector<Lease*> slots;
   for (Lease& lease : large) slots.push_back(&lease);
   for (Lease& lease : arena.blocks) slots.push_back(&lease);

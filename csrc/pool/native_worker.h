@@ -2,7 +2,9 @@
 //
 // A task's body is its int64 indices; a kBegin or kRewind carries the pass's seed as its position.
 // A batch has a slot for each large field, then its arena's blocks, and the small fields end to end
-// as its body. An error's body is a DrawnSoFar of before its task, and then the cause.
+// as its body. An error's body is a DrawnSoFar of before its task, and then the cause. A kSeed's is
+// a DrawnSoFar too, or its start. After a kSeed, each batch's body ends with that of before its
+// task.
 #pragma once
 
 #include <memory>
@@ -17,6 +19,7 @@ namespace fastloader {
 // Enough for Python to put its own generators where a worker's were.
 struct DrawnSoFar {
   std::uint64_t seed, torch_words, python_words;
+  std::int64_t position;  // Of the task.
 };
 
 class NativeWorker {
@@ -33,12 +36,13 @@ class NativeWorker {
 
  private:
   void run();
-  void fill(const Message& task, std::uint64_t pass_seed);
+  void fill(const Message& task, std::uint64_t pass_seed, const DrawnSoFar& drawn);
 
   Port port_;
   std::shared_ptr<SharedBatch> first_batch_;
   std::atomic<BatchSource*> source_{nullptr};
   std::uint64_t seed_ = 0;
+  bool is_seeded_ = false;
   WorkerDraws draws_;
   const int pid_ = os::process_id();
   std::unique_ptr<std::thread> thread_;

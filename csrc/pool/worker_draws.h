@@ -13,8 +13,11 @@ namespace fastloader {
 
 class WorkerDraws {
  public:
-  void seed(std::uint64_t value) {
+  // As if so many words had been drawn since the seeding.
+  void seed(std::uint64_t value, std::uint64_t torch_words = 0, std::uint64_t python_words = 0) {
     generators = {Mersenne::seeded_as_torch(value), Mersenne::seeded_as_python(value)};
+    while (generators.torch.drawn < torch_words) generators.torch.next();
+    while (generators.python.drawn < python_words) generators.python.next();
   }
   void begin_batch() { next_ = 0; }
 

@@ -20,13 +20,14 @@ struct Mersenne {
     word ^= word >> 11;
     word ^= (word << 7) & 0x9d2c5680;
     word ^= (word << 15) & 0xefc60000;
-    return word ^ (word >> 18);
+    return last = word ^ (word >> 18);
   }
   void twist();
 
   std::array<std::uint32_t, kWords> words{};
   std::uint32_t index = kWords;
   std::uint64_t drawn = 0;  // Words, since it was seeded or loaded.
+  std::uint32_t last = 0;   // The latest of those.
 };
 
 // The two global generators of a Python process that transforms draw from.

@@ -1,9 +1,11 @@
-"""How a use of another library's insides gives way."""
+"""How a use of another library's insides gives way, and how a patch to a library is noticed."""
 
 import functools
 import importlib
+import itertools
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from fastloader.compat.frames import users_stack_level
@@ -57,3 +59,43 @@ def self_check(
         return obstacle
 
     return decorate
+
+
+def _home(function: object) -> str:
+    """Not its __module__, which a wrapper copies from the function that it wraps."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
+def patched_method(kind: type | ModuleType, *names: str) -> str | None:
+    """Names the first of these that the class or module has, but not as its package wrote it."""
+    is_class = isinstance(kind, type)
+    package = (kind.__module__ if is_class else kind.__name__).partition(".")[0]
+    for name in names:
+        if (method := getattr(kind, name, None)) is None:
+            continue
+        if _home(method).startswith("fastloader.shortcuts."):
+            method = getattr(method, "__wrapped__", method)
+        if _home(method).partition(".")[0] != package or not (is_class or method.__name__ == name):
+            return f"{kind.__name__}.{name} has been replaced"
+    return None
+
+
+class PatchWatch:
+    """Tells, quickly enough for each sample, whether some attributes have been assigned to."""
+
+    def __init__(self) -> None:
+        self._watched: tuple[list[object], list[str], list[object]] = [], [], []
+
+    def add(self, owner: object, *names: str) -> None:
+        owners, known, values = self._watched
+        now = [getattr(owner, name, None) for name in names]
+        self._watched = [*owners, *[owner] * len(names)], [*known, *names], values + now
+
+    def patched(self, kind: type | ModuleType, *names: str) -> str | None:
+        """`patched_method`, for attributes that are watched from now on."""
+        self.add(kind, *names)
+        return patched_method(kind, *names)
+
+    def has_changed(self) -> bool:
+        owners, names, values = self._watched
+        return list(map(getattr, owners, names, itertools.repeat(None))) != values

@@ -6,6 +6,9 @@ A version that lacks one raises AttributeError, and that step is left to torchvi
 from typing import Any
 
 LOG_RATIO, FILL = "_log_ratio", "_fill"
+# Where v1's functions pass their work on to.
+FOR_IMAGES = "torchvision.transforms._functional_pil"
+FOR_TENSORS = "torchvision.transforms._functional_tensor"
 
 
 def log_ratio(random_resized_crop: Any) -> list[float]:

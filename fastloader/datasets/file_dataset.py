@@ -142,7 +142,12 @@ class FileDataset(NativeDataset):
         """Reads the files and applies a Convert, but leaves any other transform to the caller."""
         convert = self.transform if is_operation(self.transform) else None
         made = self._native
-        is_current = made is not None and made[0][0] is convert and made[0][1] is self.paths
+        # A list that has been put in the tuple's place may be changed in place.
+        paths = self.paths if type(self.paths) is tuple else tuple(self.paths)
+        is_current = made is not None and made[0][0] is convert
+        is_current = (
+            is_current and made is not None and (made[0][1] is paths or made[0][1] == paths)
+        )
         if made is not None and is_current and not probe:
             return made[2]
         header = self._common_header()
@@ -155,7 +160,7 @@ class FileDataset(NativeDataset):
             storage = self._stores[0].core
             source = _core.FileSource(storage, names, header.raw, chain, self._counters.core)
             plan = NativePlan(source, [form], len(names), None)
-        self._native = (convert, self.paths), header, plan
+        self._native = (convert, paths), header, plan
         return plan
 
     def _plan(self) -> NativePlan | str:

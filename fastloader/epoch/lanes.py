@@ -14,6 +14,7 @@ from fastloader.pool.keeper import Spec
 from fastloader.pool.native import NativeJob
 from fastloader.readers import ImagePlanner, plan_native
 from fastloader.reuse.origin import only_seeds
+from fastloader.shortcuts.frozen import Freezer
 from fastloader.transport.structure import numpy_collate
 
 if TYPE_CHECKING:
@@ -66,12 +67,14 @@ class Lane:
     description: str
 
 
-def choose_lane(loader: "DataLoader", images: ImagePlanner | str) -> Lane:
+def choose_lane(loader: "DataLoader", images: ImagePlanner | str, freezer: Freezer) -> Lane:
     job = plain_job(loader)
     name: str = loader.worker_mode
     remark = ""
     if name == "auto":
-        native = _native_job(job, images)
+        freezer.begin(lambda: _would_fork(loader), is_promised(loader))
+        native = _native_job(job, images, freezer)
+        freezer.end()
         if isinstance(native, NativeJob):
             name, job, remark = "native", native, native.native.remark
         else:
@@ -83,12 +86,19 @@ def choose_lane(loader: "DataLoader", images: ImagePlanner | str) -> Lane:
     return Lane(job, Spec(name, capacity, bool(loader.reuse_workers), is_promised(loader)), remark)
 
 
-def _native_job(job: Job, images: ImagePlanner | str) -> NativeJob | str:
+def _would_fork(loader: "DataLoader") -> bool:
+    """It does not fix the program's start method, as asking for that plainly would."""
+    context = loader.multiprocessing_context or multiprocessing
+    method = context.get_start_method(allow_none=True)
+    return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+
+def _native_job(job: Job, images: ImagePlanner | str, freezer: Freezer) -> NativeJob | str:
     """The job for the native lane, or what stands in the way: nothing, for a foreign dataset."""
     obstacle = _obstacle(job)
     # Seeding matters to images alone, whose transforms draw from the global generators.
     image_obstacle = obstacle or (job.worker_init_fn is not None and _INIT_IS_PYTHON)
-    plan = plan_native(job.dataset, images, image_obstacle or None)
+    plan = plan_native(job.dataset, images, image_obstacle or None, None if obstacle else freezer)
     if isinstance(plan, str):
         return plan
     gives_arrays = job.collate_fn is numpy_collate

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastloader import _core
+from fastloader import _core, pass_hooks
 from fastloader.compat.frames import users_stack_level
 from fastloader.epoch.autotune import Tuner
 from fastloader.epoch.lanes import Lane, choose_lane, is_promised, is_tuned
@@ -17,7 +17,8 @@ from fastloader.pool.job import Job
 from fastloader.pool.keeper import PoolKeeper
 from fastloader.pool.native import NativeJob
 from fastloader.pool.repetition import Judge
-from fastloader.readers import read_counters, readers_in
+from fastloader.readers import read_counters, readers_in, registered
+from fastloader.shortcuts.frozen import Freezer
 from fastloader.shortcuts.mechanism import Recogniser
 from fastloader.stats.recorder import Recorder
 from fastloader.stats.totals import Totals
@@ -32,6 +33,16 @@ def order_of(loader: "DataLoader") -> object:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
+def _forget_old_reads(only_own: bool = False) -> None:
+    if registered:  # Most programs have no reader, and need none of their modules.
+        from fastloader.datasets.old_reads import forget_old_reads
+
+        forget_old_reads(only_own)
+
+
+pass_hooks.at_pass_end(lambda: _forget_old_reads(only_own=True))
+
+
 class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()
@@ -43,7 +54,8 @@ class Session:
         # Makes the iterator of the first pass after Lightning's load, given the usual way to.
         self.first_pass: Callable[[Callable[[], Any]], Any] | None = None
         self._tuner: Tuner | None = None
-        self._shortcuts = Recogniser()
+        self._shortcuts, self._freezer = Recogniser(), Freezer()
+        self._has_noted_reads = False  # For the pass that is about to begin.
         self._reads_before: dict[str, int] | None = None
         self._warned: set[str] = set()
 
@@ -59,6 +71,7 @@ class Session:
     def take_over(self, other: "Session") -> None:
         """Its idle workers, with the shortcuts that they were started for and who hears them."""
         self.keeper, self.recorder, self._shortcuts = other.keeper, other.recorder, other._shortcuts
+        self._freezer = other._freezer
 
     def take_resume(self, loader: "DataLoader") -> Resume | None:
         resume, self.resume = self.resume, None
@@ -75,7 +88,8 @@ class Session:
         return tuner.workers if tuner else int(loader.num_workers)
 
     def lane(self, loader: "DataLoader") -> Lane:
-        lane = choose_lane(loader, self._shortcuts.image_planner(self.recorder, loader.shortcuts))
+        images = self._shortcuts.image_planner(self.recorder, loader.shortcuts)
+        lane = choose_lane(loader, images, self._freezer)
         if not isinstance(lane.job, NativeJob):
             self.add_shortcuts(loader, lane.job, in_processes=lane.spec.lane != "thread")
         elif lane.job.native.images:
@@ -93,6 +107,8 @@ class Session:
 
     def note_reads(self, loader: "DataLoader") -> None:
         """At each iter(): notice files that have changed, and warn of a very slow shuffle."""
+        _forget_old_reads()
+        self._has_noted_reads = True
         if not (readers := readers_in(loader.dataset)):
             return
         from fastloader.sampling.shuffle_cost import (
@@ -105,7 +121,9 @@ class Session:
         self._reads_before = self._reads_before or read_counters(loader.dataset)
 
     def count_pass(self, loader: "DataLoader") -> None:
-        recorder = self.recorder
+        if not self._has_noted_reads:  # Persistent workers share their readers' caches with us.
+            _forget_old_reads()
+        recorder, self._has_noted_reads = self.recorder, False
         if recorder.first_pass is None and recorder.totals.batches:
             recorder.first_pass = self.totals(loader)
         recorder.totals.passes += 1
@@ -159,4 +177,4 @@ class Session:
 
     def close(self) -> None:
         self.keeper.close()
-        self._shortcuts = Recogniser()
+        self._shortcuts, self._freezer = Recogniser(), Freezer()

@@ -7,6 +7,7 @@ import math
 import struct
 import threading
 import time
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.utils.data import default_collate
 
 from fastloader import _core, pass_seed, system
 from fastloader._core import Kind
-from fastloader.generator_states import seed_globals, skip_words, sparing_globals
+from fastloader.generator_states import Generators
 from fastloader.pool.base import Listener, Pool
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
@@ -25,7 +26,7 @@ from fastloader.transport.structure import to_numpy
 from fastloader.transport.unpack import Slots, copied_tensor
 
 _PLACES = Form(np.dtype(np.int64), (3,))  # A VaryingValue of csrc/pool/batch_source.h.
-_DRAWN_SO_FAR = struct.Struct("=3Q")  # Of csrc/pool/native_worker.h.
+_DRAWN_SO_FAR = struct.Struct("=3Qq")  # Of csrc/pool/native_worker.h.
 
 
 def _values(places: list[list[int]], field: Varying, slots: Slots, first_slot: int) -> Any:
@@ -43,20 +44,31 @@ class NativeJob(Job):
 
 
 class NativePool(Pool):
+    """Its threads read `job.native.dataset`, which is frozen, and never `job.dataset`."""
+
     lane = "native"
 
     def __init__(self, capacity: int, listener: Listener) -> None:
         super().__init__(capacity, listener)
         self.first_batch = _core.SharedBatch.create()
-        self.has_state = self._awaits_first_task = False
+        self._draws = self._awaits_first_task = False
+        # For workers that draw: by position, the worker and body of each task that is yet to be
+        # unpacked. And by worker, how many of its next answers have drawn the wrong numbers.
+        self._unanswered: dict[int, tuple[int, bytes]] = {}
+        self._spoilt: Counter[int] = Counter()
         self._workers: list[_core.NativeWorker] = []
         self._current: tuple[NativeJob, NativePlan] | None = None
 
     def _take_job(self, job: Job, size: int) -> None:
         assert isinstance(job, NativeJob)
         self._current, self._awaits_first_task = (job, job.native), True
-        self.has_state = bool(job.native.images)  # Their generators, and the dataset as it was.
-        self.sees_a_copy = self.has_state and not readers_in(job.dataset)
+        self._draws = bool(job.native.images)
+        self.sees_a_copy = not readers_in(job.dataset)  # A reader does see its files change.
+        self._forget_tasks()
+
+    def _forget_tasks(self) -> None:
+        self._unanswered.clear()
+        self._spoilt.clear()
 
     def _resume(self, job: Job) -> bool:
         assert self._current is not None
@@ -75,19 +87,21 @@ class NativePool(Pool):
         self._dispatcher.send(worker, Kind.BEGIN, plan.pass_seed, b"")
         self._seed(worker, plan.base_seed + worker)
 
-    def _seed(self, worker: int, seed: int) -> None:
-        if self.has_state:
-            self._dispatcher.send(worker, Kind.SEED, 0, struct.pack("=Q", seed))
+    def _seed(self, worker: int, seed: int, torch_words: int = 0, python_words: int = 0) -> None:
+        if self._draws:
+            body = _DRAWN_SO_FAR.pack(seed, torch_words, python_words, 0)
+            self._dispatcher.send(worker, Kind.SEED, 0, body)
 
     def rewind(self, plan: PassPlan, timeout_s: float | None) -> str | None:
         if problem := super().rewind(plan, timeout_s):
             return problem
         assert self._current is not None
-        job, self._awaits_first_task = self._current[0], True
-        if readers := readers_in(job.dataset):  # Their files may have changed.
-            for reader in readers:
+        (job, last), self._awaits_first_task = self._current, True
+        self._forget_tasks()
+        if readers := readers_in(last.dataset):  # Their files may have changed.
+            for reader in readers_in(job.dataset) + readers:
                 reader._begin_pass()
-            if isinstance(native := plan_native(job.dataset, job.images), NativePlan):
+            if isinstance(native := plan_native(last.dataset, job.images), NativePlan):
                 for worker in self._workers:
                     worker.set_source(native.source)
                 self._current = job, native
@@ -101,6 +115,8 @@ class NativePool(Pool):
             body = self._current[1].locate(indices).tobytes()
         except Exception:
             body = b""  # The worker refuses an empty task, and recover() takes it from there.
+        if self._draws and not self._plan.seeds_by_batch:
+            self._unanswered[position] = worker, body
         helpers = set(range(self.size)) - {worker} if self._awaits_first_task else ()
         if self._awaits_first_task:
             self._awaits_first_task = False
@@ -108,6 +124,18 @@ class NativePool(Pool):
         self._dispatcher.send(worker, Kind.TASK, position, body)
         for helper in helpers:
             self._dispatcher.send(helper, Kind.HELP, position, b"")
+
+    def collect(self, timeout_s: float) -> list[int]:
+        known = len(self.inbox)
+        dead = super().collect(timeout_s)
+        self._drop_spoilt(known)
+        return dead
+
+    def _drop_spoilt(self, first: int) -> None:
+        for message in self.inbox[first:] if self._spoilt else ():
+            if message.kind is not Kind.DONE and self._spoilt[message.worker]:
+                self._spoilt -= Counter([message.worker])
+                self.inbox.remove(message)
 
     def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
         assert self._current is not None
@@ -126,36 +154,58 @@ class NativePool(Pool):
                 slot = (slots.for_copying if is_varying else for_leaf)(used_slots)
                 columns.append(tensor_on(slot, 0, TORCH_DTYPES[dtype], shape))
                 used_slots += 1
+        drawn = _DRAWN_SO_FAR.unpack(body[-_DRAWN_SO_FAR.size :]) if self._draws else (0, 0, 0, 0)
         try:
             for number, field in enumerate(native.fields):
                 if isinstance(field, Varying):
                     columns[number] = _values(columns[number].tolist(), field, slots, used_slots)
         except ValueError:
-            with sparing_globals():
-                return self._fetch_in_python(indices, 0)  # For the error that names the record.
+            return self._fetch_in_python(indices, 0, *drawn)  # For the error that names the record.
+        self._unanswered.pop(drawn[-1], None)
         batch = native.assemble(columns)
         return to_numpy(batch) if job.gives_arrays else batch
 
     def recover(self, message: _core.Message, indices: Any) -> Any:
-        with sparing_globals() if self.has_state else contextlib.nullcontext():
-            if self.has_state:  # So that it draws what the worker would have.
-                seed, *words = _DRAWN_SO_FAR.unpack_from(message.body)
-                seed_globals(seed)
-                skip_words(*words)
-            return self._fetch_in_python(indices, message.worker, message.position)
+        drawn = _DRAWN_SO_FAR.unpack_from(message.body)
+        return self._fetch_in_python(indices, message.worker, *drawn)
 
     def cause_of(self, message: _core.Message) -> str:
         return system.decode_name(message.body[_DRAWN_SO_FAR.size :])
 
-    def _fetch_in_python(self, indices: Any, worker: int, position: int = 0) -> Any:
-        """That has the same values, and the exact errors."""
+    def _fetch_in_python(self, indices: Any, worker: int, *drawn: int) -> Any:
+        """That has the same values, and the exact errors. It draws what the worker would have."""
         assert self._current is not None and self._plan is not None
+        (job, native), (seed, torch_words, python_words, position) = self._current, drawn
+        before = Generators.seeded(seed, torch_words, python_words)
+        generators = before.copy()
+        fetcher = Fetcher(dataclasses.replace(job, dataset=native.dataset), None)
         try:
-            with pass_seed.using(self._plan.pass_seed, position):
-                return Fetcher(self._current[0], None).fetch(indices, _core.Timing())
+            with pass_seed.using(self._plan.pass_seed, position), self._lending(generators):
+                return fetcher.fetch(indices, _core.Timing())
         except Exception:
             failure = Failure(f"in DataLoader worker thread {worker}")
+        finally:
+            if position in self._unanswered:
+                more = before.words_until(generators)
+                self._go_on_from(position, seed, torch_words + more[0], python_words + more[1])
         failure.reraise()
+
+    def _lending(self, generators: Generators) -> contextlib.AbstractContextManager[None]:
+        return generators.as_globals() if self._draws else contextlib.nullcontext()
+
+    def _go_on_from(self, position: int, seed: int, torch_words: int, python_words: int) -> None:
+        """Has a worker redo its tasks after that one, with its generators where Python left them.
+
+        C++ cannot know how far Python gets in a batch, and so how much torch's worker had drawn.
+        """
+        worker, _ = self._unanswered.pop(position)
+        tasks = self._unanswered.items()
+        later = {at: body for at, (whose, body) in tasks if whose == worker and at > position}
+        self._spoilt += Counter({worker: len(later)})
+        self._drop_spoilt(1)  # The first is the answer in hand.
+        self._seed(worker, seed, torch_words, python_words)
+        for at, body in later.items():
+            self._dispatcher.send(worker, Kind.TASK, at, body)
 
     def _stop_workers(self, wait_s: float) -> None:
         workers, self._workers = self._workers, []

@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from fastloader.compat.first_calls import Listening
@@ -153,15 +152,3 @@ def passes_fixed_cases(agrees: Callable[[], bool], witness: Witness) -> bool:
     if not _verdicts[agrees]:
         witness.differed("on fixed cases")
     return _verdicts[agrees]
-
-
-def patched_method(kind: type | ModuleType, *names: str) -> str | None:
-    """The first of these that the class or module has, but not as its own package wrote it."""
-    package = (kind.__module__ if isinstance(kind, type) else kind.__name__).partition(".")[0]
-    for name in names:
-        method = getattr(kind, name, None)
-        # Not __module__, which a wrapper copies from the function that it wraps.
-        home = getattr(method, "__globals__", {}).get("__name__", "")
-        if method is not None and home.partition(".")[0] != package:
-            return f"{kind.__name__}.{name} has been replaced"
-    return None

@@ -20,13 +20,14 @@ import h5py
 import numpy as np
 
 from fastloader import _core
+from fastloader.compat.checks import patched_method
 from fastloader.formats.hdf5 import Hdf5Part
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.handles import hdf5
 from fastloader.pool.job import Job
 from fastloader.shortcuts import array_reads
 from fastloader.shortcuts.array_reads import ERRORS, REMEMBERED, Selector, SharedReads
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
 from fastloader.shortcuts.h5py_datasets import (
     LISTED_MEMBERS,
     Key,

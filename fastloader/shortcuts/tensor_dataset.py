@@ -15,9 +15,10 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from fastloader import _core
 from fastloader.compat import torch_internals
+from fastloader.compat.checks import PatchWatch
 from fastloader.indices import in_range
 from fastloader.pool.job import BatchMaker, Job
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
 from fastloader.transport.stacking import is_plain
 from fastloader.wrappers import Share, as_rows, unwrap
 
@@ -115,12 +116,22 @@ class _Maker:
         self._dataset, self._witness, self._allocate = dataset, witness, allocate
         self._rules = dict(torch_internals.collate_registry)
         self._is_checked = False
+        self._look_for_patches()
+
+    def _look_for_patches(self) -> None:
+        self._watch = watch = PatchWatch()
+        found = [watch.patched(kind, "__getitem__", "__getitems__") for kind in _KINDS]
+        self._patch = next(filter(None, found), None)
 
     def __call__(self, indices: Any) -> list[torch.Tensor] | None:
         witness = self._witness
         if witness.is_off:
             return None
+        if self._watch.has_changed():
+            self._look_for_patches()
         try:
+            if self._patch:
+                raise _Unusual(self._patch)
             if torch_internals.collate_registry != self._rules:
                 raise _Unusual("default_collate_fn_map has been changed")
             batch = _gather(self._dataset, indices, self._allocate)
@@ -139,11 +150,6 @@ class _Maker:
         return self._is_checked
 
 
-def _patch_obstacle() -> str | None:
-    patched = (patched_method(kind, "__getitem__", "__getitems__") for kind in _KINDS)
-    return next(filter(None, patched), None)
-
-
 @dataclass
 class TensorDatasetPlan(Plan):
     name = "TensorDataset"
@@ -151,12 +157,9 @@ class TensorDatasetPlan(Plan):
     def batch_maker(
         self, job: Job, witness: Witness, allocate: Allocate | None
     ) -> BatchMaker | None:
-        # Asked again here: a worker's imports and its worker_init_fn have run by now.
-        obstacle = _patch_obstacle()
+        # Asked here, since a worker's imports and its worker_init_fn have run by now.
         if not torch_internals.collates_arrays_as_stock():
-            obstacle = "default_collate_fn_map has been changed"
-        if obstacle:
-            witness.gave_way(obstacle)
+            witness.gave_way("default_collate_fn_map has been changed")
             return None
         return _Maker(job.dataset, witness, allocate or _empty)
 

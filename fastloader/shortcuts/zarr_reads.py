@@ -9,22 +9,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
 
 from fastloader import system
+from fastloader.compat.checks import PatchWatch, find, patched_method
 from fastloader.formats import zarr as zarr_format
 from fastloader.formats.part import MAX_AXES, Part
 from fastloader.pool.job import Job
 from fastloader.reachable import reachable
 from fastloader.shortcuts import array_reads
 from fastloader.shortcuts.array_reads import ERRORS, REMEMBERED, Rules, Selector, SharedReads
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
 from fastloader.storage.stores import LocalStore
 
 _READS = [
@@ -34,6 +37,16 @@ _READS = [
 ]
 _WRITES = [f"set_{kind}_selection" for kind in "basic orthogonal coordinate mask block".split()]  # noqa: SIM905
 _FILES_OF_A_NODE = (*zarr_format.METADATA_FILES, ".zattrs")
+# The attributes that lead from an array or group to its `attrs`, in zarr 2 and 3.
+_ON_THE_WAY = frozenset({"_async_array", "_async_group", "metadata", "_attrs"})
+_ATTRS = frozenset({"attributes", "_cached_asdict"})
+# What a read passes through, in the versions that have it.
+_READ_THROUGH = {
+    "Array": tuple(rules.name for rules in _READS),
+    "AsyncArray": ("_get_selection",),
+    "storage.LocalStore": ("get",),
+    "storage.DirectoryStore": ("__getitem__",),
+}
 
 
 def _form(array: Any) -> object:
@@ -64,6 +77,42 @@ def _is_set(option: Any) -> bool:
     return not (option is None or (type(option) is list and not option))
 
 
+def _afresh(node: Any, shares_attrs: bool) -> Any:
+    """A new object for the same array or group, as each look-up gives."""
+    fresh = object.__new__(type(node))
+    (members := vars(fresh)).update(vars(node))
+    for name in _ON_THE_WAY.intersection(members):
+        if not (shares_attrs and name == "metadata"):
+            members[name] = _afresh(members[name], shares_attrs)
+    for name in _ATTRS.intersection(members):
+        members[name] = pickle.loads(pickle.dumps(members[name]))
+    return fresh
+
+
+def _listing(group: Any) -> Any:
+    """Its consolidated metadata, whose `attrs` zarr 3 itself shares between look-ups."""
+    return getattr(getattr(group, "metadata", None), "consolidated_metadata", None)
+
+
+def _can_be_renewed(member: Any, shares_attrs: bool) -> bool:
+    if shares_attrs:
+        return True
+    if _listing(member) is not None:  # Each look-up reads a listing of its own.
+        return False
+    attrs = member.attrs.asdict()
+    others = _afresh(member, False).attrs.asdict()
+    mutable = (key for key, value in attrs.items() if isinstance(value, list | dict))
+    return attrs is not others and not any(attrs[key] is others[key] for key in mutable)
+
+
+class _Member(NamedTuple):
+    """What a look-up gave. The user only ever gets copies of it."""
+
+    node: Any
+    versions: list[tuple[str, int]]  # Of the files that it was read from.
+    held: object  # So that the ids in its key stay their objects' own.
+
+
 class _Known:
     """One of the user's objects. It is held, so that its id stays its own."""
 
@@ -78,8 +127,22 @@ class _Pass:
         self._store = LocalStore()  # Its descriptors close with the pass.
         self._by_id: dict[int, _Known] = {}
         self._by_folder: dict[str, tuple[object, Part | str, Selector | None]] = {}
-        self._members: dict[tuple[int, str], tuple[Any, Any, list[tuple[str, int]]]] = {}
+        self._members: dict[object, _Member] = {}
+        self._originals: dict[int, tuple[Any, object]] = {}  # By the id of each live copy.
         self._has_written = False
+        self._watch: PatchWatch | None = None
+        self._patch: str | None = None
+
+    def _is_off(self) -> bool:
+        """A worker_init_fn or the dataset may patch zarr at any time."""
+        if self._watch is None or self._watch.has_changed():
+            watch = PatchWatch()
+            kinds = ((find("zarr", path), names) for path, names in _READ_THROUGH.items())
+            found = [watch.patched(kind, *names) for kind, names in kinds if kind]
+            self._patch, self._watch = next(filter(None, found), None), watch
+            if self._patch:
+                self._witness.gave_way(self._patch)
+        return self._witness.is_off or self._patch is not None
 
     def _selector(self, array: Any) -> Selector | str:
         if (folder := zarr_format.folder_of(array)) is None:
@@ -120,7 +183,7 @@ class _Pass:
 
         @functools.wraps(original)
         def read(array: Any, *args: Any, **options: Any) -> Any:
-            if witness.is_off or self._has_written or _checking.is_under_way:
+            if self._has_written or _checking.is_under_way or self._is_off():
                 return original(array, *args, **options)
             if (
                 len(args) != 1
@@ -131,7 +194,8 @@ class _Pass:
             else:
                 known = None
                 try:
-                    known = self._by_id.get(id(array)) or self._meet(array)
+                    same = self._originals.get(id(array), (array,))[0]
+                    known = self._by_id.get(id(same)) or self._meet(same)
                     if known.selector is not None:
                         by_zarr = functools.partial(_by_zarr, original, array, *args, **options)
                         values = self._server.read(known.selector, args[0], rules, by_zarr)
@@ -159,31 +223,43 @@ class _Pass:
 
         return write
 
+    def _hand_out(self, node: Any, shares_attrs: bool) -> Any:
+        fresh, originals = _afresh(node, shares_attrs), self._originals
+        key = id(fresh)
+        originals[key] = node, weakref.ref(fresh, lambda _: originals.pop(key, None))
+        return fresh
+
     def looking_up(self) -> Callable[..., Any]:
         original, version = zarr.Group.__getitem__, self._store.version
 
         @functools.wraps(original)
         def getitem(group: Any, name: Any) -> Any:
-            if type(group) is not zarr.Group or type(name) is not str or self._witness.is_off:
+            if type(group) is not zarr.Group or type(name) is not str or self._is_off():
                 return original(group, name)
-            versions = []
+            versions, store, listing = [], group.store, _listing(group)
+            key, is_listed = (id(store), id(listing), group.path, name), listing is not None
             with contextlib.suppress(*ERRORS):
-                _, member, seen = self._members.get((id(group), name), (None, None, []))
-                if seen and all(version(file) == before for file, before in seen):
-                    return member
+                known = self._members.get(key) if group.read_only else None
+                if known and all(version(file) == before for file, before in known.versions):
+                    return self._hand_out(known.node, is_listed)
                 if group.read_only and name[:1] != "/" and (folder := zarr_format.folder_of(group)):
                     files = [f"{folder}/{name}/{base}" for base in _FILES_OF_A_NODE]
                     versions = [(file, version(file)) for file in files]
-            member = original(group, name)
-            if any(found for _, found in versions):
-                if len(self._members) > REMEMBERED:
-                    self._members.clear()
-                is_v3 = versions[0][1] != 0
-                watched = (
-                    [versions[0]] if is_v3 else [v for v in versions[1:3] if v[1]] + versions[3:]
-                )
-                self._members[id(group), name] = group, member, watched
-            return member
+            node = original(group, name)
+            with contextlib.suppress(AttributeError, *ERRORS):
+                if any(found for _, found in versions) and _can_be_renewed(node, is_listed):
+                    if len(self._members) > REMEMBERED:
+                        self._members.clear()
+                    is_v3 = versions[0][1] != 0
+                    watched = (
+                        [versions[0]]
+                        if is_v3
+                        else [v for v in versions[1:3] if v[1]] + versions[3:]
+                    )
+                    fresh = self._hand_out(node, is_listed)
+                    self._members[key] = _Member(node, watched, (store, listing))
+                    return fresh
+            return node
 
         return getitem
 

@@ -188,7 +188,8 @@ void threads_that_share_a_batch_draw_in_order() {
       for (const Message& message : pool.receive()) {
         ++(message.header.kind == Kind::kDone ? done : answers);
         if (message.header.kind == Kind::kDone) continue;
-        const std::string got = message.header.kind == Kind::kError ? "an error" : message.body;
+        const std::string fields = message.body.substr(0, message.body.size() - sizeof(DrawnSoFar));
+        const std::string got = message.header.kind == Kind::kError ? "an error" : fields;
         require(got == wanted[message.header.position], "the draws of one worker");
       }
     }

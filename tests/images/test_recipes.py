@@ -1,21 +1,25 @@
 """Seeded random recipes, sizes and files give the libraries' bits, and draw what they draw."""
 
+import io
 import math
 import os
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import timm.data
 import torch
-from image_kit import MEAN, STD, Trial, encode, picture, training
+from image_kit import MEAN, STD, Trial, encode, outcome, picture, training
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 from fastloader import _core
+from fastloader.shortcuts.base import Witness
 from fastloader.shortcuts.images import habits
+from fastloader.shortcuts.images.pipeline import Pipeline
 
 pytestmark = pytest.mark.imports("timm", "torchvision")
 
@@ -170,9 +174,41 @@ def test_a_slow_step_is_named_once(trial):
 def test_the_users_own_step_sees_the_images_metadata(trial):
     (exif := Image.Exif())[0x0112] = 6
     file = encode(picture(60, 40), exif=exif)
-    for first in (v1.Resize(20), v1.RandomCrop(30, padding=3)):
+    crops = [
+        kind(30, padding) for kind in (v1.RandomCrop, v2.RandomCrop) for padding in (None, 0, 3)
+    ]
+    for first in (v1.Resize(20), v1.CenterCrop(50), *crops):
         recipe = v1.Compose([first, lambda image: sorted(image.info)])
-        assert trial.compare(recipe, file) == ["<lambda> runs in Python"]
+        for source in (file, Image.open(io.BytesIO(file))):
+            assert trial.compare(recipe, source) == ["<lambda> runs in Python"]
+
+
+def applied_as_by_the_library(recipe, file, seed):
+    pipeline = Pipeline(Witness("torchvision", lambda _: None))
+    ways = partial(pipeline.apply, recipe), recipe
+    ours, theirs = (outcome(lambda: way(Image.open(io.BytesIO(file))), seed) for way in ways)  # noqa: B023
+    assert ours == theirs
+    return ours[0]
+
+
+@pytest.mark.parametrize("library", [v1, v2])
+def test_steps_that_change_nothing_may_give_the_very_image(trial, library):
+    file, flip = encode(picture(60, 40)), library.RandomHorizontalFlip()
+    for first in (library.Resize(40), library.RandomCrop((40, 60)), library.CenterCrop((40, 60))):
+        recipe = v1.Compose([first, flip, lambda image: (image.format, type(image).__name__)])
+        for seed in range(4):
+            applied_as_by_the_library(recipe, file, seed)
+
+
+def test_an_opened_image_that_is_damaged_fails_after_the_same_draws(trial):
+    png = bytearray(encode(picture(60, 40), "PNG"))
+    png[200:260] = bytes(60)  # Pillow raises for this at the first load alone.
+    flip, crop = v1.RandomHorizontalFlip(), v1.RandomResizedCrop(8)
+    for file in (encode(picture(60, 40))[:-400], bytes(png)):
+        for steps in ([crop, flip], [flip, crop], [v1.Resize(40), flip, v2.RandomCrop(9)]):
+            for seed in range(4):
+                recipe = v1.Compose([*steps, v1.ToTensor()])
+                assert applied_as_by_the_library(recipe, file, seed) is OSError
 
 
 @pytest.mark.parametrize("mode", ["1", "P", "RGBA", "CMYK", "I", "F", "LA"])

@@ -12,6 +12,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from fastloader.datasets.encoded_images import Undecoded, load_rgb
+from fastloader.generator_states import GLOBALS
 from fastloader.shortcuts.base import Outcome, Witness
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.pipeline import Pipeline
@@ -104,7 +105,7 @@ def outcome(action, seed):
         result = checks.content(result) or describe(result)
     except Exception as error:
         result = TORCHS_FAULT if TORCHS_FAULT in str(error) else type(error)
-    return result, checks.generator_states()
+    return result, GLOBALS.states()
 
 
 class Trial:

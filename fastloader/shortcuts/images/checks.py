@@ -1,40 +1,71 @@
 """Compares what we give, and what we draw, with the libraries."""
 
 import functools
+import inspect
 import random
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torchvision
-from PIL import Image
+from PIL import Image, ImageOps, JpegImagePlugin
 
 from fastloader._core import ImageLibrary
-from fastloader.compat import torch_internals
-from fastloader.generator_states import seed_globals, skip_words, sparing_globals
-from fastloader.shortcuts.base import patched_method
+from fastloader.compat import torch_internals, torchvision_internals
+from fastloader.compat.checks import PatchWatch
+from fastloader.compat.first_calls import Listening
+from fastloader.generator_states import Generators
 from fastloader.shortcuts.images import habits
+from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.fused import Fused
 from fastloader.shortcuts.images.steps import MODULES, Catalogue
 
 CHECKED_SAMPLES = 2
-_FUNCTIONALS = ("resize", "resized_crop", "crop", "center_crop", "pad", "hflip", "vflip")
+_IN_BOTH = "resize", "resized_crop", "crop", "center_crop", "pad", "pil_to_tensor", "normalize"
+# By module, the functions whose work a recipe does.
+_FUNCTIONS = {
+    "torchvision.transforms.functional": (
+        *_IN_BOTH,
+        "hflip",
+        "vflip",
+        "to_tensor",
+        "convert_image_dtype",
+    ),
+    "torchvision.transforms.v2.functional": (
+        *_IN_BOTH,
+        "horizontal_flip",
+        "vertical_flip",
+        "to_image",
+        "to_dtype",
+    ),
+    torchvision_internals.FOR_IMAGES: ("resize", "crop", "pad", "hflip", "vflip"),
+    torchvision_internals.FOR_TENSORS: ("normalize", "convert_image_dtype", "hflip", "vflip"),
+    ImageOps.__name__: ("expand",),
+}
+_DRAWING = {torch: ("rand", "randint"), random: ("uniform", "randint", "choice")}
 
 
-def patch_obstacle() -> str | None:
-    functional = torchvision.transforms.functional
-    return patched_method(Image.Image, "resize", "crop", "convert", "transpose") or patched_method(
-        functional, *_FUNCTIONALS, "to_tensor", "pil_to_tensor", "normalize"
-    )
+def patch_obstacle(watch: PatchWatch) -> str | None:
+    found = [watch.patched(Image.Image, "resize", "crop", "convert", "transpose")]
+    loaded = ((sys.modules.get(module), names) for module, names in _FUNCTIONS.items())
+    found += [watch.patched(module, *names) for module, names in loaded if module]
+    for module, names in _DRAWING.items():
+        watch.add(module, *names)
+        for name in names:
+            function = getattr(module, name)
+            is_method = type(getattr(function, "__self__", None)) is random.Random
+            if not (is_method or inspect.isbuiltin(function)):
+                found.append(f"{module.__name__}.{name} has been replaced")
+    return next(filter(None, found), None)
 
 
-def decoding_obstacle() -> str | None:
+def decoding_obstacle(watch: PatchWatch) -> str | None:
     """Why Pillow must decode every file."""
     opener = Image.OPEN.get("JPEG", [Image.open])[0]
     if not opener.__module__.startswith("PIL."):
         return "another JPEG plugin has been registered"
-    return patched_method(Image, "open")
+    jpeg = JpegImagePlugin.JpegImageFile
+    return watch.patched(Image, "open") or watch.patched(jpeg, "__init__", "_open", "load")
 
 
 def mode_obstacle() -> str | None:
@@ -43,10 +74,6 @@ def mode_obstacle() -> str | None:
     if torch_internals.active_modes() != (0, 0):
         return "a torch mode, such as a default device, is in force"
     return None
-
-
-def generator_states() -> object:
-    return torch.default_generator.get_state().numpy().tobytes(), random.getstate()
 
 
 def content(result: Any) -> object:
@@ -62,12 +89,17 @@ def apply_all(transforms: list[Any], value: Any) -> Any:
     return value
 
 
-def both_ways(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[Any, bool]:
-    """The library's result, which alone moves the generators, and whether ours is the same."""
-    with sparing_globals():
-        our_outcome = content(ours()), generator_states()
-    result = theirs()
-    return result, our_outcome == (content(result), generator_states())
+def agree(
+    ours: Callable[[Drawer], Any], theirs: Callable[[], Any], start: Generators
+) -> tuple[Any, bool]:
+    """The library's result, and whether ours is the same. Each draws from a copy of `start`."""
+    our_generators = start.copy()
+    their_generators = our_generators.copy()
+    with Listening(False):  # It is none of the dataset's doing.
+        our_outcome = content(ours(Drawer(our_generators))), our_generators.states()
+        with their_generators.as_globals():
+            result = theirs()
+        return result, our_outcome == (content(result), their_generators.states())
 
 
 def _agrees_on_fixed_cases(library: ImageLibrary) -> bool:
@@ -83,11 +115,10 @@ def _agrees_on_fixed_cases(library: ImageLibrary) -> bool:
     fused = Fused(Catalogue().known_start(recipe), "RGB")  # Fewer, if the user has patched one.
     image = habits.noise(45, 19)
     ours = functools.partial(fused.on_image, image)
-    theirs = functools.partial(apply_all, recipe[: fused.count], image)
-    with sparing_globals():
-        seed_globals(0)
-        skip_words(600, 600)  # So that the generators' words run out along the way.
-        return all(both_ways(ours, theirs)[1] for _ in range(8))
+    theirs = functools.partial(apply_all, fused.as_written, image)
+    # The generators' words run out along the way.
+    starts = (Generators.seeded(seed, 616 + seed, 616 + seed) for seed in range(8))
+    return all(agree(ours, theirs, start)[1] for start in starts)
 
 
 FIXED_CASES = {each: functools.partial(_agrees_on_fixed_cases, each) for each in ImageLibrary}

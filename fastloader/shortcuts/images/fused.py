@@ -4,8 +4,8 @@ What the run does to values is not worked out but looked up: its steps are run o
 255, and the result is the recipe's table. So it is exact for any of their formulas.
 """
 
+import functools
 import io
-import random
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,9 @@ from PIL import Image
 
 from fastloader import _core
 from fastloader._core import Bitmap, ImageLibrary, ImageSize, Packing
-from fastloader.generator_states import skip_words
-from fastloader.shortcuts.images import geometry, habits
+from fastloader.generator_states import Generators
+from fastloader.shortcuts.images import as_written, geometry, habits
+from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.steps import Step
 
 CHANNELS = {"L": 1, "RGB": 3}
@@ -91,6 +92,8 @@ class Fused:
                 break
             self.count += 1
         taken = steps[: self.count]
+        self.as_written = [as_written.copy_of(step) for step in taken]
+        self._always_pads = any(map(geometry.always_pads, taken))
         self._uses_python = any(step.kind.library is ImageLibrary.TIMM for step in taken)
         self.dtype = ramp.dtype if isinstance(ramp, torch.Tensor) else None  # None for an image.
         self._type = type(ramp)
@@ -120,53 +123,67 @@ class Fused:
 
     def lay_out(self, interleaves: bool) -> None:
         """The order of a result's memory shows in a batch that is stacked without workers."""
-        self._interleaves, self._recipe = interleaves, self.recipe(not interleaves)
+        self._layout = interleaves, self.recipe(not interleaves)  # In one step, for other threads.
 
-    # These two raise UnusualImage, and have then drawn nothing.
+    # These three raise UnusualImage, and have then drawn nothing.
 
-    def on_file(self, file: bytes, with_metadata: bool) -> Any:
-        header = self._recipe.read_header(file)
-        drawn = self._draw(header.size)
-        return self._render(
-            drawn,
-            lambda *into: self._recipe.render_file(drawn, file, header, *into),
-            lambda: Image.open(io.BytesIO(file)).info if with_metadata else {},
-        )
+    def leaves_pixels_alone(self, image: Image.Image, drawer: Drawer) -> bool:
+        """If so the library may return the very image, with its format, and not even load it."""
+        size = ImageSize(*image.size)
+        return self.dtype is None and self._peek(size, drawer.generators).moves_nothing
 
-    def on_image(self, image: Image.Image) -> Any:
-        drawn = self._draw(ImageSize(*image.size))
-        left, top, right, bottom = self._recipe.needed(drawn)
+    def on_file(self, file: bytes, with_metadata: bool, drawer: Drawer) -> Any:
+        interleaves, recipe = self._layout
+        header = recipe.read_header(file)
+
+        def render(drawn: _core.Drawn) -> Any:
+            return self._render(
+                drawn,
+                interleaves,
+                lambda *into: recipe.render_file(drawn, file, header, *into),
+                lambda: Image.open(io.BytesIO(file)).info if with_metadata else {},
+            )
+
+        # A damaged file fails in its dataset's loader, before its transform has drawn.
+        return drawer.draw_if_sound(functools.partial(self._peek, header.size), render)
+
+    def on_image(self, image: Image.Image, drawer: Drawer) -> Any:
+        interleaves, recipe = self._layout
+        drawn = drawer.draw(functools.partial(self._peek, ImageSize(*image.size)))
+        left, top, right, bottom = recipe.needed(drawn)
         is_small_part = 2 * (right - left) * (bottom - top) < image.width * image.height
         part = image.crop((left, top, right, bottom)) if is_small_part else image
         raw_mode, packing = ("L", Packing.GREY) if self.mode == "L" else ("RGBX", Packing.RGBX)
         pixels, form = part.tobytes("raw", raw_mode), Bitmap(ImageSize(*part.size), packing)
         return self._render(
             drawn,
-            lambda *into: self._recipe.render_pixels(drawn, pixels, form, *into),
-            image.info.copy,
+            interleaves,
+            lambda *into: recipe.render_pixels(drawn, pixels, form, *into),
+            lambda: image.crop((0, 0, 1, 1)).info,  # As deep a copy as this Pillow makes.
         )
 
-    def _draw(self, size: ImageSize) -> _core.Drawn:
-        torch_state = torch.default_generator.get_state().numpy() if self._geometry else None
-        python_state = random.getstate()[1] if self._uses_python else None
-        return self._recipe.draw(size, torch_state, python_state)
+    def _peek(self, size: ImageSize, generators: Generators) -> _core.Drawn:
+        torch_state = generators.torchs.get_state().numpy() if self._geometry else None
+        python_state = generators.pythons.getstate()[1] if self._uses_python else None
+        return self._layout[1].draw(size, torch_state, python_state)
 
     def _render(
-        self, drawn: _core.Drawn, render: Callable[[int, int], None], info: Callable[[], Any]
+        self,
+        drawn: _core.Drawn,
+        interleaves: bool,
+        render: Callable[[int, int], None],
+        info: Callable[[], Any],
     ) -> Any:
         width, height = drawn.size
-        result: Any
         if self.dtype is None:
             raw_mode = "L" if self.mode == "L" else "RGBX"
             pixels = np.empty((height, width, len(raw_mode)), np.uint8)
             render(pixels.ctypes.data, pixels.nbytes)
-            result = Image.frombytes(self.mode, (width, height), pixels.data, "raw", raw_mode)
-            result.info = {} if drawn.pads else info()
-        else:
-            shape = self.channels, height, width
-            strides = (1, 3 * width, 3) if self._interleaves else (height * width, width, 1)
-            result = torch.empty_strided(shape, strides, dtype=self.dtype)
-            render(result.data_ptr(), result.nbytes)
-            result = result if self._type is torch.Tensor else result.as_subclass(self._type)
-        skip_words(drawn.torch_words, drawn.python_words)
-        return result
+            image = Image.frombytes(self.mode, (width, height), pixels.data, "raw", raw_mode)
+            image.info = {} if drawn.pads or self._always_pads else info()
+            return image
+        shape = self.channels, height, width
+        strides = (1, 3 * width, 3) if interleaves else (height * width, width, 1)
+        result = torch.empty_strided(shape, strides, dtype=self.dtype)
+        render(result.data_ptr(), result.nbytes)
+        return result if self._type is torch.Tensor else result.as_subclass(self._type)

@@ -7,10 +7,10 @@ from typing import Any
 import torchvision
 from torchvision.datasets import CIFAR10, MNIST, DatasetFolder, folder
 
+from fastloader.compat.checks import patched_method
 from fastloader.datasets import encoded_images
 from fastloader.datasets.encoded_images import Undecoded
 from fastloader.readers import NativeDataset
-from fastloader.shortcuts.base import patched_method
 from fastloader.shortcuts.images.pipeline import Pipeline
 from fastloader.wrappers import as_rows, unwrap
 
@@ -29,11 +29,7 @@ def base_of(dataset: Any) -> Any:
 def loads_with_pillow(dataset: Any) -> bool:
     loader = getattr(dataset, "loader", None)
     is_default = loader is folder.default_loader and torchvision.get_image_backend() == "PIL"
-    # Another of torchvision's own functions may have been put in the place of either.
-    names = "default_loader", "pil_loader"
-    is_stock = not patched_method(folder, *names) and all(
-        getattr(folder, name).__code__.co_name == name for name in names
-    )
+    is_stock = not patched_method(folder, "default_loader", "pil_loader")
     return (is_default or loader is folder.pil_loader) and is_stock
 
 

@@ -1,6 +1,6 @@
 """Applies a transform to one image: the known runs in C++, and the other steps as they are."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from fastloader import _core
 from fastloader.datasets.encoded_images import Undecoded
 from fastloader.shortcuts.base import PythonStep, Witness, name_of, passes_fixed_cases
 from fastloader.shortcuts.images import checks
+from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved, most_pixels
 from fastloader.shortcuts.images.steps import Catalogue, Step, may_read_metadata
 from fastloader.stats.clocks import clock_without_gc
@@ -44,14 +45,16 @@ class Pipeline:
 
     def __init__(self, witness: Witness) -> None:
         self.catalogue, self._witness = Catalogue(), witness
-        self._recipes_left = _MOST_RECIPES
+        self._drawer, self._recipes_left = Drawer(), _MOST_RECIPES
         self._trusted: set[_core.ImageLibrary] = set()
         self._patches: tuple[str | None, str | None] | None = None
 
     def obstacle(self, steps: list[Step], decodes: bool) -> str | None:
         # Not asked before the first image, so that a worker_init_fn has run.
-        self._patches = self._patches or (checks.patch_obstacle(), checks.decoding_obstacle())
-        if found := self._patches[0] or (decodes and self._patches[1]) or checks.mode_obstacle():
+        watch = self.catalogue.watch
+        patches = self._patches or (checks.patch_obstacle(watch), checks.decoding_obstacle(watch))
+        self._patches = patches
+        if found := patches[0] or (decodes and patches[1]) or checks.mode_obstacle():
             return found
         for library in {step.kind.library for step in steps} - self._trusted:
             if not passes_fixed_cases(checks.FIXED_CASES[library], self._witness):
@@ -71,9 +74,12 @@ class Pipeline:
         return fused
 
     def apply(self, transform: Any, value: Any) -> Any:
-        return self.apply_each(self.catalogue.flatten(transform), value)
+        return self.apply_each([transform], value)
 
-    def apply_each(self, transforms: list[Any], value: Any) -> Any:
+    def apply_each(self, given: Iterable[Any], value: Any) -> Any:
+        if self.catalogue.watch.has_changed():
+            self.catalogue, self._patches = Catalogue(), None
+        transforms = [each for transform in given for each in self.catalogue.flatten(transform)]
         has_seen_image, first_obstacle = False, None
         while transforms or type(value) is Undecoded:
             is_file = type(value) is Undecoded
@@ -123,32 +129,62 @@ class Pipeline:
         if not fused.is_worthwhile:
             raise _GiveWay(runs_in_python(transforms[min(fused.count, len(transforms) - 1)]))
         try:
-            ours = partial(fused.on_image, value)
             if is_file:
                 keeps_info = fused.dtype is None and may_read_metadata(transforms[fused.count :])
                 ours = partial(fused.on_file, _read(value), keeps_info)
-            route = "file" if is_file else "image"
-            if fused.checks_passed[route] >= checks.CHECKED_SAMPLES:
-                result = ours()
+                self._check(fused, "file", ours, value.load)
+                result = ours(self._drawer)
+            elif fused.leaves_pixels_alone(value, self._drawer):
+                result = checks.apply_all(transforms[: fused.count], value)
             else:
-                run = transforms[: fused.count]
-                result, is_same = checks.both_ways(
-                    ours, lambda: checks.apply_all(run, value.load() if is_file else value)
-                )
-                self._note_check(fused, route, result, is_same)
+                _load(value)
+                self._check(fused, "image", partial(fused.on_image, value), lambda: value)
+                result = fused.on_image(value, self._drawer)
         except _core.UnusualImage as unusual:
             raise _GiveWay(left_to_pillow(unusual) if is_file else str(unusual)) from None
-        if not self._witness.is_off:
-            self._witness.used()
+        self._witness.used()
         return result, fused.count
 
-    def _note_check(self, fused: Fused, route: str, result: Any, is_same: bool) -> None:
+    def _check(
+        self, fused: Fused, route: str, ours: Callable[[Drawer], Any], load: Callable[[], Any]
+    ) -> None:
+        """Compares a recipe's first images with the library's."""
+        if fused.checks_passed[route] >= checks.CHECKED_SAMPLES:
+            return
+
+        def theirs() -> Any:
+            try:
+                return checks.apply_all(fused.as_written, load())
+            except Exception:
+                raise _GiveWay from None  # It raises again, after the draws that are due.
+
+        result, is_same = checks.agree(ours, theirs, self._drawer.generators)
         if not is_same:
             self._witness.differed("on your images")
-            return
+            raise _GiveWay
         fused.checks_passed[route] += 1
         if fused.dtype is not None:
             fused.lay_out(is_interleaved(result))
+
+
+def _load(image: Image.Image) -> None:
+    """Decodes an image that has only been opened, or leaves it to fail where the library loads it.
+
+    Steps before that place draw their numbers. Pillow itself may not raise a second time.
+    """
+    form = image.mode, image.size
+    try:
+        image.load()
+    except Exception as error:
+        vars(image)["load"] = partial(_fail_once, image, error)
+        raise _GiveWay("an image cannot be decoded") from None
+    if form != (image.mode, image.size):
+        raise _GiveWay("an image changes its mode or size when it is decoded")
+
+
+def _fail_once(image: Image.Image, error: Exception, *_: Any) -> None:
+    del vars(image)["load"]
+    raise error
 
 
 def _read(file: Undecoded) -> bytes:

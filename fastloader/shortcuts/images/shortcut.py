@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fastloader.compat.checks import patched_method
 from fastloader.datasets import encoded_images
 from fastloader.pool.job import Job
 from fastloader.readers import ImagePlanner
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, patched_method
+from fastloader.shortcuts.base import Plan, Shortcut, Witness
 from fastloader.shortcuts.images import known_datasets
 from fastloader.shortcuts.images.native import Planner
 from fastloader.shortcuts.images.pipeline import Pipeline
@@ -37,8 +38,7 @@ def _composing(kind: Any, pipeline: Pipeline, witness: Witness, original: Method
         if type(self) is not kind or len(inputs) != 1 or named or not self.transforms:
             witness.gave_way("a Compose is a subclass, or is given more than one input")
             return original(self, *inputs, **named)
-        flatten = pipeline.catalogue.flatten
-        return pipeline.apply_each([t for each in self.transforms for t in flatten(each)], *inputs)
+        return pipeline.apply_each(self.transforms, *inputs)
 
     return compose
 

@@ -10,8 +10,8 @@ import torch
 
 from fastloader._core import ImageLibrary
 from fastloader.compat import torch_internals
+from fastloader.compat.checks import PatchWatch, patched_method
 from fastloader.compat.torchvision_internals import FILL, LOG_RATIO
-from fastloader.shortcuts.base import patched_method
 
 _PACKAGES = ("torchvision", "timm")
 _RESAMPLING = ("size", "interpolation", "antialias")
@@ -55,6 +55,7 @@ _KNOWN = {
     },
 }
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, type})
+_NOT_CALLED = {"__init__", "__repr__", "extra_repr", "__init_subclass__"}
 _MAX_DEPTH = 16
 
 
@@ -85,7 +86,7 @@ def _frozen(value: Any) -> Hashable:
     raise TypeError(f"a setting is a {kind.__name__}")
 
 
-def _find_kind(cls: type) -> Kind | None:
+def _find_kind(cls: type, watch: PatchWatch) -> Kind | None:
     for library, classes in _KNOWN.items():
         name = cls.__name__
         if name in classes and getattr(sys.modules.get(MODULES[library]), name, None) is cls:
@@ -94,9 +95,11 @@ def _find_kind(cls: type) -> Kind | None:
                 base: [n for n, m in vars(base).items() if callable(m) and not isinstance(m, type)]
                 for base in bases
             }
+            every = frozenset().union(*methods.values())
+            watch.add(cls, "__call__", *every - _NOT_CALLED)
             if cls not in bases or any(patched_method(b, *names) for b, names in methods.items()):
                 return None
-            return Kind(library, name, classes[name], frozenset().union(*methods.values()))
+            return Kind(library, name, classes[name], every)
     return None
 
 
@@ -107,20 +110,23 @@ def may_read_metadata(transforms: list[Any]) -> bool:
         is_stock = str(kind.__module__).startswith(("torchvision.transforms.", "timm.data."))
         if not is_stock or kind.__name__ == "Lambda" or hasattr(transform, "transforms"):
             return True
+        if torch_internals.has_forward_hooks(transform):
+            return True
         if kind.__name__.endswith(("ToTensor", "ToImage")):
             return False
     return True
 
 
 class Catalogue:
-    """Lasts for one pass, so a class that is patched later is noticed at the next."""
+    """Remembers which classes are known. It is out of date once `watch` has changed."""
 
     def __init__(self) -> None:
         self._kinds: dict[type, Kind | None] = {}
+        self.watch = PatchWatch()
 
     def kind_of_class(self, cls: type) -> Kind | None:
         if cls not in self._kinds:
-            self._kinds[cls] = _find_kind(cls)
+            self._kinds[cls] = _find_kind(cls, self.watch)
         return self._kinds[cls]
 
     def _kind_of(self, transform: Any) -> Kind | None:
