@@ -207,6 +207,9 @@ def twin_of(dataset: Any, kind: type) -> Any:
     if not callable(transform) and isinstance(transform, Mapping | list):
         transform = dict(transform) if isinstance(transform, Mapping) else tuple(transform)
     twin.transform = transform
+    for name in ("arrays", "paths", "window", "stride"):  # Of our own datasets.
+        if type(value := getattr(dataset, name, None)) is list:
+            setattr(twin, name, value.copy())
     return twin
 
 

@@ -47,6 +47,7 @@ class NativePool(Pool):
     """Its threads read `job.native.dataset`, which is frozen, and never `job.dataset`."""
 
     lane = "native"
+    sees_a_copy = True
 
     def __init__(self, capacity: int, listener: Listener) -> None:
         super().__init__(capacity, listener)
@@ -63,7 +64,6 @@ class NativePool(Pool):
         assert isinstance(job, NativeJob)
         self._current, self._awaits_first_task = (job, job.native), True
         self._draws = bool(job.native.images)
-        self.sees_a_copy = not readers_in(job.dataset)  # A reader does see its files change.
         self._forget_tasks()
 
     def _forget_tasks(self) -> None:

@@ -136,6 +136,9 @@ class _Pass:
         def getitem(dataset: Any, args: Any, *more: Any, **options: Any) -> Any:
             if more or options or witness.is_off or type(dataset) is not h5py.Dataset:
                 return original(dataset, args, *more, **options)
+            if h5py.Dataset.__getitem__ is not getitem:  # By a worker_init_fn, say.
+                witness.gave_way("Dataset.__getitem__ has been replaced")
+                return original(dataset, args)
             candidate = None
             try:
                 candidate = self._by_id.get(dataset.id.id) or self._candidate(dataset)

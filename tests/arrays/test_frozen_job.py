@@ -160,6 +160,20 @@ def test_too_much_to_copy_is_left_to_forks(monkeypatch, options, lane):
         assert ("arrays in memory" in loader.stats().lane_detail) == (lane == "process")
 
 
+@pytest.mark.filterwarnings("error:.*persistent_workers")
+def test_persistent_threads_see_a_new_file_and_say_that_they_miss_new_indices(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(4))
+    subset = Subset(ArrayDataset(tmp_path / "a.npy"), [0, 1])
+    with DataLoader(subset, 2, num_workers=1, persistent_workers=True) as loader:
+        assert next(iter(loader))[0].tolist() == [0, 1]
+        np.save(tmp_path / "a.npy", np.arange(1, 6))
+        assert next(iter(loader))[0].tolist() == [1, 2]
+        assert next(iter(loader))[0].tolist() == [1, 2]
+        subset.indices.reverse()
+        with pytest.warns(UserWarning, match="indices.* has changed"):
+            assert next(iter(loader))[0].tolist() == [1, 2]
+
+
 class Stored:
     """Another library's chunked array, which cannot tell that it has changed."""
 

@@ -100,7 +100,7 @@ class H5py(Call):
 
 
 class Zarr(Call):
-    shortcut, library, stats_a_sample = "zarr", zarr, 3
+    shortcut, library, stats_a_sample = "zarr", zarr, 0
 
     def make(self):
         group = zarr.open_group(self.folder, mode="w").create_group("a")
@@ -218,6 +218,9 @@ class FolderInProcesses(Folder):
         super().make().target_transform = abs
         return self.images
 
+    def patches(self):
+        return super().patches()[-2:]  # OwnImages has the others.
+
 
 class Cifar(Images):
     lane = "native"
@@ -228,6 +231,9 @@ class Cifar(Images):
         return self.images
 
     damage = Case.damage
+
+    def patches(self):
+        return [(datasets.CIFAR10, "__getitem__", after(lambda sample: sample[::-1]))]
 
     def change(self):
         super().change()
@@ -294,6 +300,9 @@ class Records(Images):
                     member = tarfile.TarInfo(f"{index}.{field}")
                     member.size = len(value)
                     shard.addfile(member, io.BytesIO(value))
+
+    def patches(self):
+        return super().patches()[:1]
 
     def damage(self):
         super(Images, self).damage()

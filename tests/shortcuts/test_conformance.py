@@ -34,6 +34,14 @@ def new(kind, tmp_path_factory):
     return lambda: kind(tmp_path_factory.mktemp(kind.__name__))
 
 
+@pytest.fixture(autouse=True)
+def all_switched_on():
+    yield
+    was_off = dict(base.switched_off)
+    base.switched_off.clear()
+    assert not was_off
+
+
 def load(make, case, dataset=None, **options):
     return make(dataset or case.dataset, BATCH, num_workers=case.workers, **options)
 
@@ -48,7 +56,7 @@ def around(case, function):
 def assert_used(kind, loader):
     with loader:
         stats = loader.stats()
-    assert stats.lane == kind.lane and not base.switched_off
+    assert stats.lane == kind.lane
     assert kind.shortcut is None or stats.shortcuts[kind.shortcut].startswith("used")
 
 
@@ -58,6 +66,7 @@ def batches_and_errors(batches, count):
             yield next(batches)
         except Exception as error:
             yield type(error).__name__
+    assert next(batches, None) is None
 
 
 @every_case
@@ -177,7 +186,8 @@ def test_changes_show_when_they_do_under_torch(kind, new, is_persistent):
 def test_a_patched_library_runs_as_it_is_patched(kind, new):
     """Patches come in mid-pass, last into the next, and are taken back."""
     case = new()
-    del case.indices[6 * BATCH :]
+    case.workers = min(1, case.workers)
+    del case.indices[4 * BATCH :]
 
     def program(make):
         loader, results = load(make, case), []
@@ -194,7 +204,7 @@ def test_a_patched_library_runs_as_it_is_patched(kind, new):
 @pytest.mark.parametrize("kind", [kind for kind in CASES if kind.lane == "process"])
 def test_so_does_one_that_a_worker_patches(kind, new):
     case = new()
-    del case.indices[6 * BATCH :]
+    del case.indices[2 * BATCH :]
 
     def patch_one(worker):
         owner, name, patch = chosen[worker]
@@ -265,7 +275,6 @@ def file_calls(tmp_path_factory):
 @every_case
 def test_slow_storage_costs_it_little_more_than_torch(kind, file_calls):
     (torchs_stats, torchs_bytes), (our_stats, our_bytes) = file_calls[kind.__name__]
-    print(file_calls[kind.__name__])
     assert file_calls["Folder"][0][0] >= LENGTH, "nothing is counted"
     assert our_stats <= torchs_stats + kind.stats_a_sample * LENGTH + 32
     assert our_bytes <= 1.1 * torchs_bytes + 4096

@@ -1,6 +1,7 @@
 """torchvision's datasets of files and of pixels, and how their samples reach a pipeline."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from fastloader.shortcuts.images.pipeline import Pipeline
 from fastloader.wrappers import as_rows, unwrap
 
 BASES = (DatasetFolder, CIFAR10, MNIST)
+LOADERS = "default_loader", "pil_loader"
 
 
 def base_of(dataset: Any) -> Any:
@@ -29,13 +31,21 @@ def base_of(dataset: Any) -> Any:
 def loads_with_pillow(dataset: Any) -> bool:
     loader = getattr(dataset, "loader", None)
     is_default = loader is folder.default_loader and torchvision.get_image_backend() == "PIL"
-    is_stock = not patched_method(folder, "default_loader", "pil_loader")
+    is_stock = not patched_method(folder, *LOADERS)
     return (is_default or loader is folder.pil_loader) and is_stock
 
 
 def _read(path: Any) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    """With one `stat`, as Pillow's loader makes. A file object would make two."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size_bytes = os.fstat(descriptor).st_size
+        file = os.read(descriptor, size_bytes + 1) if size_bytes else b""
+    finally:
+        os.close(descriptor)
+    if len(file) != size_bytes:
+        raise OSError("it was not read whole")
+    return file
 
 
 class _Disguise:
@@ -64,6 +74,12 @@ class StandIn:
 
     def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
         self._dataset, self._pipeline = dataset, pipeline
+
+    @property
+    def __getitems__(self) -> Any:
+        """The dataset's own, if the loop has changed it so that torch would get other samples."""
+        is_stock = stand_in_class(self._dataset) is StandIn
+        return None if is_stock else getattr(self._dataset, "__getitems__", None)
 
     def __getitem__(self, index: Any) -> Any:
         leaf, own_index = self._dataset, index

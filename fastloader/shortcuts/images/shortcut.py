@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torchvision.datasets import folder
+
 from fastloader.compat.checks import patched_method
 from fastloader.datasets import encoded_images
 from fastloader.pool.job import Job
 from fastloader.readers import ImagePlanner
 from fastloader.shortcuts.base import Plan, Shortcut, Witness
-from fastloader.shortcuts.images import known_datasets
+from fastloader.shortcuts.images import checks, known_datasets
 from fastloader.shortcuts.images.native import Planner
 from fastloader.shortcuts.images.pipeline import Pipeline
+from fastloader.shortcuts.images.steps import MODULES, Catalogue
 from fastloader.wrappers import unwrap
 
 # A v2 Compose is a Module, whose hooks are run around `forward`.
@@ -51,6 +54,9 @@ def _fetching(pipeline: Pipeline, original: Method) -> Method:
 class ImagesPlan(Plan):
     name = "torchvision"
     in_processes: bool
+    # A kept worker has not run the code whose work it does, so it would not know that a patch to
+    # that matters. With other patches the plan is another, and so are the workers.
+    patched: object = None
 
     @contextlib.contextmanager
     def patches(self, witness: Witness) -> Iterator[None]:
@@ -83,11 +89,26 @@ class ImagesPlan(Plan):
 class ImagesShortcut(Shortcut):
     def __init__(self) -> None:
         self._planner = Planner()
+        self._catalogue, self._modules = Catalogue(), list[bool]()
+        self._patched: object = None
+
+    def _patches(self) -> object:
+        modules = [name in sys.modules for name in MODULES.values()]
+        if modules != self._modules or self._catalogue.watch.has_changed():
+            self._catalogue, self._modules = Catalogue(), modules
+            watch = self._catalogue.watch
+            self._patched = (
+                self._catalogue.patched_classes(),
+                checks.patch_obstacle(watch),
+                checks.decoding_obstacle(watch),
+                watch.patched(folder, *known_datasets.LOADERS),
+            )
+        return self._patched
 
     def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
         # Also with no transform in sight: it may be a global, or in a closure.
         if in_processes or known_datasets.stand_in_class(job.dataset):
-            return ImagesPlan(in_processes)
+            return ImagesPlan(in_processes, self._patches() if in_processes else None)
         held = (getattr(leaf, "__dict__", {}).values() for leaf in unwrap(job.dataset).leaves())
         if any(encoded_images.is_image_transform(value) for values in held for value in values):
             return "torchvision is patched only in worker processes"

@@ -129,6 +129,14 @@ class Catalogue:
             self._kinds[cls] = _find_kind(cls, self.watch)
         return self._kinds[cls]
 
+    def patched_classes(self) -> list[str]:
+        """Of all that are known and have been imported."""
+        modules = ((sys.modules.get(MODULES[library]), names) for library, names in _KNOWN.items())
+        found = [getattr(module, name, None) for module, names in modules for name in names]
+        return [
+            cls.__name__ for cls in found if isinstance(cls, type) and not self.kind_of_class(cls)
+        ]
+
     def _kind_of(self, transform: Any) -> Kind | None:
         kind = self.kind_of_class(type(transform))
         if kind is None or not kind.methods.isdisjoint(vars(transform)):
