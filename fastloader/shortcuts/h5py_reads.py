@@ -20,13 +20,14 @@ import h5py
 import numpy as np
 
 from fastloader import _core
+from fastloader.compat.checks import patched_method
 from fastloader.formats.hdf5 import Hdf5Part
 from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.handles import hdf5
 from fastloader.pool.job import Job
 from fastloader.shortcuts import array_reads
 from fastloader.shortcuts.array_reads import ERRORS, REMEMBERED, Selector, SharedReads
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases, patched_method
+from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
 from fastloader.shortcuts.h5py_datasets import (
     LISTED_MEMBERS,
     Key,
@@ -135,6 +136,9 @@ class _Pass:
         def getitem(dataset: Any, args: Any, *more: Any, **options: Any) -> Any:
             if more or options or witness.is_off or type(dataset) is not h5py.Dataset:
                 return original(dataset, args, *more, **options)
+            if h5py.Dataset.__getitem__ is not getitem:  # By a worker_init_fn, say.
+                witness.gave_way("Dataset.__getitem__ has been replaced")
+                return original(dataset, args)
             candidate = None
             try:
                 candidate = self._by_id.get(dataset.id.id) or self._candidate(dataset)
