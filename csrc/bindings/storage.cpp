@@ -106,10 +106,10 @@ void bind_storage(nb::module_& module) {
   module.def("local_storage", local_storage);
   module.def(
       "version_of_descriptor",
-      [](int number, const nb::bytes& path) {
-        return version_of(to_string(path), os::status_of(number), /*may_wait=*/false);
+      [](int number, const nb::bytes& path, bool may_wait) {
+        return version_of(to_string(path), os::status_of(number), may_wait);
       },
-      "descriptor"_a, "path"_a);
+      "descriptor"_a, "path"_a, "may_wait"_a = false);
   module.def("is_settled", is_settled, "version"_a);
   module.def("have_same_stamps", have_same_stamps, "one"_a, "other"_a);
   module.def("versions", &versions, "storage"_a, "names"_a);

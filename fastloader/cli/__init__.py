@@ -13,8 +13,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fastloader.cli.arguments import respelled, suggestion
-
 _COMMANDS = {
     "demo": "compare with torch's loader on generated data",
     "run": "run an unchanged script with this loader in place of torch's, and print its stats",
@@ -22,6 +20,7 @@ _COMMANDS = {
     "bench": "time your own data under torch's loader and this one",
     "check": "test which fast paths work on this machine, and say why the others do not",
 }
+_OPTION = re.compile(r"^--[\w-]+")
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
@@ -30,47 +29,19 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_MISUSED, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
 
 
-def _parsed(words: list[str], chosen: str | None) -> argparse.Namespace:
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = _Parser(prog="fastloader", description="A faster torch DataLoader.")
     parser.add_argument("--version", action="version", version=f"fastloader {version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    if chosen in ("help", "version"):
-        words = [*words[1:], f"--{chosen}"]
-        return _parsed(words, next((word for word in words if word in _COMMANDS), None))
-    if chosen is None:
-        return parser.parse_args(words)
-    if chosen not in _COMMANDS:
-        hint = suggestion(chosen, _COMMANDS) or f". There are: {', '.join(_COMMANDS)}"
-        parser.error(f"invalid choice: there is no command {chosen!r}{hint}")
-    command = commands.choices[chosen]
-    command.add_argument("--json", action="store_true", help="print the result as JSON")
-    # Only this one is imported: some need large libraries.
-    module = importlib.import_module(f"{__name__}.{chosen}")
-    module.add_arguments(command)
-    command.set_defaults(run=module.run)
-    words = words.copy()
-    words.remove(chosen)
-    if chosen == "run":  # What follows the script's name is the script's.
-        return command.parse_args(words)
-    options = [name for name in command._option_string_actions if name.startswith("--")]
-    args, unknown = command.parse_known_intermixed_args(_tidied(words, options))
-    if unknown:
-        hint = suggestion(unknown[0], options)
-        command.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    return args
-
-
-def _tidied(words: list[str], options: list[str]) -> list[str]:
-    end = words.index("--") if "--" in words else len(words)
-    tidy: list[str] = []
-    for word in words[:end]:
-        if tidy and tidy[-1] in options and re.match(r"-\d", word):  # As in --shape -1,28.
-            tidy[-1] += f"={word}"
-        else:
-            tidy.append(respelled(word, options))
-    return tidy + words[end:]
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
+        if name == chosen:  # Only this one is imported: some need large libraries.
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
 
 
 def version() -> str:
@@ -95,8 +66,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
+    if chosen != "run":  # Whose options are the script's. torch's users type --batch_size.
+        arguments = [_OPTION.sub(lambda name: name[0].replace("_", "-"), it) for it in arguments]
     try:
-        args = _parsed(arguments, chosen)
+        args = _parser(chosen).parse_args(arguments)
         status: int = args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -1,43 +1,17 @@
-"""Arguments as people type them: other spellings, and globs that the shell has expanded."""
+"""Arguments that several commands take: counts, and files whose glob the shell has expanded."""
 
 import argparse
-import difflib
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
-
-_OPTION = re.compile(r"[-\u2013\u2014]+([A-Za-z][\w-]+)(=.*)?", re.DOTALL)  # Pasted dashes too.
-_SYNONYMS = {"numworkers": "workers", "bs": "batchsize", "epochs": "passes"}
-_WHOLE_NUMBER = re.compile(r"\d+(_\d+)*|\d{1,3}(,\d{3})+|\d+e\d")
-
-
-def _bare(name: str) -> str:
-    bare = re.sub("[-_]", "", name).lower()
-    return _SYNONYMS.get(bare, bare)
-
-
-def respelled(word: str, options: Collection[str]) -> str:
-    """As the option is declared, if `word` is one of them but for dashes, underscores or case."""
-    if match := _OPTION.fullmatch(word):
-        for option in options:
-            if _bare(option) == _bare(match[1]):
-                return option + (match[2] or "")
-    return word
-
-
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word.partition("=")[0].lower(), known, 1, 0.75)
-    return f". Did you mean {close[0]}?" if close else ""
+from collections.abc import Callable, Sequence
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
     def number(text: str) -> int:
-        if _WHOLE_NUMBER.fullmatch(text.strip()):
-            digits, _, zeros = text.strip().replace(",", "").partition("e")
-            if (value := int(digits) * 10 ** int(zeros or 0)) >= minimum:
-                return int(value)
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {minimum} or more")
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {minimum} or more")
+        return int(text)
 
     return number
 

@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--workers",
+        "--num-workers",
         type=lambda text: [*map(at_least(0), text.split(","))],
         metavar="N,N",
         help="default: 0, 2 and the number of CPUs",

@@ -49,7 +49,9 @@ class _Times:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--samples", type=at_least(1), default=30_000, help="default: 30000")
-    parser.add_argument("--workers", type=at_least(1), default=2, help="default: 2")
+    parser.add_argument(
+        "--workers", "--num-workers", type=at_least(1), default=2, help="default: 2"
+    )
     parser.add_argument(
         "--start-method",
         choices=["spawn", "fork", "forkserver"],

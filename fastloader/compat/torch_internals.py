@@ -94,7 +94,9 @@ def _check_exception_wrapper() -> None:
     wrapper.exc_type = LookupError
     try:
         wrapper.reraise()
-    except LookupError:
+    except LookupError as error:
+        # torch's frame holds the error, and that cycle would hold every caller and so the loader.
+        error.__traceback__ = None
         return
     raise Unexpected("ExceptionWrapper raises nothing")
 

@@ -72,7 +72,7 @@ def choose_lane(loader: "DataLoader", images: ImagePlanner | str, freezer: Freez
     name: str = loader.worker_mode
     remark = ""
     if name == "auto":
-        freezer.begin(lambda: _would_fork(loader), is_promised(loader))
+        freezer.begin(_would_fork(loader), is_promised(loader))
         native = _native_job(job, images, freezer)
         freezer.end()
         if isinstance(native, NativeJob):

@@ -15,9 +15,10 @@ from fastloader.epoch.base import Iterator
 from fastloader.epoch.lightning_fit import LateIterator
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.progress import new_order, next_pass_seed
+from fastloader.epoch.redoing import FirstAnswers
 from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
-from fastloader.pool.base import Opening, Pool
+from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
 from fastloader.stats.recorder import PassStart
 from fastloader.transport.delivery import PendingBatch
@@ -105,6 +106,7 @@ class PooledIterator(Iterator):
             self._is_persistent,
         )
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
+        self._first_answers = FirstAnswers(workers)
         self._forecast = session.lookahead.forecast(loader, self._plan)
         checks_guess = False
         try:
@@ -175,6 +177,9 @@ class PooledIterator(Iterator):
                     self._pool.collect(0)
                     self._absorb(self._pool)
                     self._release_if_idle()
+            except StalePass as stale:  # It is for this iterator's next(), not for our caller.
+                self._failure = str(stale)
+                self._release()
             finally:
                 self._lock.release()
 
@@ -202,10 +207,10 @@ class PooledIterator(Iterator):
         if forecast and not self._failure and (opening := forecast.opening()):
             pool.open_on_guess(self._lane.job, opening)
 
-    def _fail(self, text: str) -> NoReturn:
+    def _fail(self, text: str, reason: str = "a worker had died") -> NoReturn:
         self._failure = text
         if self._pool is not None:
-            self._pool.dismiss("a worker had died")
+            self._pool.dismiss(reason)
         self._release()
         raise RuntimeError(text)
 
@@ -220,7 +225,10 @@ class PooledIterator(Iterator):
                 delivery.recycle()
             task = schedule.next_ready()
             if task is None or not delivery.is_plain:
-                task = self._wait()
+                try:
+                    task = self._wait()
+                except StalePass as stale:
+                    self._fail(str(stale), "the last pass could not be redone")
                 self._await_pinning(task)
             waited_s = perf_counter() - entered
             self._warn_of_repetition()
@@ -349,6 +357,8 @@ class PooledIterator(Iterator):
                     self._top_up()
                 else:
                     schedule.complete(task, self._receive(pool, message, task))
+            elif self._is_stream:
+                self._first_answers.check(pool, message)
             del inbox[0]
             if message.kind is Kind.ERROR and pool.lane == "native" and schedule.next_ready():
                 return  # Each such batch is read again on this thread, so not before its turn.
@@ -362,6 +372,8 @@ class PooledIterator(Iterator):
                 if self._is_stream:
                     body, task.stream = pickle.loads(body)
                 build = partial(pool.unpack, body, task.indices)
+                if self._is_stream and pool.may_redo():
+                    build = partial(self._first_answers.note, task.position, build)
                 pending = self._delivery.accept(message.take_slots(), build)
             else:
                 pending = self._delivery.accept([], lambda _: pool.recover(message, task.indices))

@@ -45,6 +45,17 @@ class Listener(Protocol):
     def note_redone(self, start: PassStart) -> None: ...
 
 
+class StalePass(Exception):
+    """A pass's workers turn out to be older than a change, and no others can take it over."""
+
+    def __init__(self, change: str, obstacle: str) -> None:
+        super().__init__(
+            "This pass cannot give torch's batches. Its workers are older than it, and first ran "
+            f"code for which {change}. New workers cannot redo it, since {obstacle}. The next "
+            "iter() starts new ones. With reuse_workers=False every pass does."
+        )
+
+
 class Opening(NamedTuple):
     """How a pass starts."""
 
@@ -111,6 +122,10 @@ class Pool(ABC):
 
     def prepare_next_pass(self) -> None:  # noqa: B027
         """Called after `end`, if the pool is kept."""
+
+    def may_redo(self) -> bool:
+        """Whether this pass may yet start over with new workers, which answer every task again."""
+        return False
 
     def describe_death(self, worker: int) -> str:
         raise NotImplementedError(f"a worker of the {self.lane} lane cannot die alone")

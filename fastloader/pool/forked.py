@@ -4,7 +4,6 @@ import contextlib
 import gc
 import signal
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +12,8 @@ from typing import Any
 from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
-from fastloader.compat.frames import users_stack_level
 from fastloader.handles import hdf5
-from fastloader.pool.base import END_WAIT_S, Listener
+from fastloader.pool.base import END_WAIT_S, Listener, StalePass
 from fastloader.pool.fork_helper import RESIDENT, ForkedWorker, ForkHelper, WorkerToFork
 from fastloader.pool.forked_host import Extras, ForkedHost, Inheritance, Role
 from fastloader.pool.job import Job, Likeness, PassPlan
@@ -391,6 +389,9 @@ class ForkedPool(ProcessPool):
             self._see_out_earlier_workers()
         return self._note_births(dead) if self._unborn else dead
 
+    def may_redo(self) -> bool:
+        return self._sent is not None
+
     def _redo_if_stale(self) -> bool:
         """A function has run for the first time, in workers that are older than this pass."""
         at_fork, job, plan, sent = self._at_fork, self._job, self._plan, self._sent
@@ -399,16 +400,11 @@ class ForkedPool(ProcessPool):
         if not (change := self._cover_news(at_fork.objects)):
             return False
         at_fork.change, self._sent = change, None
-        # A stream may not give the same twice. Nor would a fork now have the job as at iter().
-        is_repeatable = not (plan.is_stream and self._received) and len(sent) < _MOST_REDONE_TASKS
-        if not (is_repeatable and at_fork.objects.graph.is_unchanged(_roots(job))):
-            warnings.warn(
-                f"In the middle of this pass, workers first ran code for which {change}, if not "
-                "before the pass then during it. The next pass gets new workers.",
-                stacklevel=users_stack_level(),
-            )
-            return False
         self.abort(change)
+        if len(sent) >= _MOST_REDONE_TASKS:
+            raise StalePass(change, f"it has had over {_MOST_REDONE_TASKS:,} batches")
+        if not at_fork.objects.graph.is_unchanged(_roots(job)):
+            raise StalePass(change, "the dataset, or what its code names, has changed during it")
         self.begin(job, plan, max(plan.num_workers, self._wanted, *(at + 1 for at, *_ in sent)))
         self._listener.note_redone(self.pass_start)
         for task in sent:  # Also those that were answered, so that the same numbers are drawn.
@@ -421,6 +417,8 @@ class ForkedPool(ProcessPool):
         notes, self._read_on = self._read_on, []
         if notes and (at_fork := self._at_fork):
             at_fork.change = descriptors.follow_lone_readers(at_fork.inherited, notes)
+        if self._received >= _MOST_REDONE_TASKS and self._at_fork and not self._is_promised:
+            self._at_fork.change = "a pass as long as the last could not be redone"
 
 
 def _no_answer(question: object) -> None:

@@ -20,7 +20,7 @@ class OpenFile(NamedTuple):
     inode: tuple[int, int]
     is_regular: bool
     is_named: bool
-    version: tuple[int, int, int] | None  # Only of a regular file that is open for reading alone.
+    version: int | None  # Only of a regular file that is open for reading alone.
 
 
 Table = dict[int, OpenFile]
@@ -33,7 +33,8 @@ def describe(numbers: Iterable[int]) -> Table:
             status = os.fstat(number)
             is_regular, version = stat.S_ISREG(status.st_mode), None
             if is_regular and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                version = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                path = os.fsencode(system.path_of(number) or "")
+                version = _core.version_of_descriptor(number, path, may_wait=True)
         except OSError:
             continue
         inode = status.st_dev, status.st_ino
@@ -69,10 +70,17 @@ def follow_lone_readers(table: Table, notes: Sequence[ReadOn]) -> str | None:
     reason, readers = None, Counter(number for note in notes for number in note.offsets)
     for note in notes:
         for number, offset in note.offsets.items():
-            if readers[number] == 1 and describe([number]).get(number) == table[number]:
+            if readers[number] == 1 and _is_still_open(number, table[number]):
                 os.lseek(number, offset, os.SEEK_SET)
                 reason = f"a worker read on in {system.name_of(number)}"
     return reason
+
+
+def _is_still_open(number: int, before: OpenFile) -> bool:
+    now = describe([number]).get(number)
+    if now is None or now._replace(version=before.version) != before:
+        return False
+    return _core.have_same_stamps(now.version or 0, before.version or 0)
 
 
 def still_shared(inherited: Table) -> list[int] | str:
@@ -88,6 +96,14 @@ def still_shared(inherited: Table) -> list[int] | str:
         if before.version or (after and after.is_named):
             return "a file that was open when the workers started has been closed"
     return [number for number, after in now.items() if after == inherited[number]]
+
+
+def _inode_of(number: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(number)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 class Inherited:
@@ -126,20 +142,19 @@ class Inherited:
         return None
 
     def take_back(self, link: system.WorkersEnd, numbers: Sequence[int]) -> None:
+        # A spare may have closed one as it started, as multiprocessing does with its own.
+        null = os.stat(os.devnull)
+        unheld = self._inheritable.keys() - self._held
+        parked = {it for it in unheld if _inode_of(it) == (null.st_dev, null.st_ino)}
         for number, received in zip(numbers, link.receive(len(numbers)), strict=True):
-            is_parked = number in self._inheritable and number not in self._held
-            if is_parked and self._is_original(number, received):
+            if number in parked and self._is_original(number, received):
                 self._install(number, received)
                 self._held.append(number)
             os.close(received)
 
     def _is_original(self, number: int, candidate: int) -> bool:
         """Another thread of the parent's may have closed or reused the number at any time."""
-        try:
-            status = os.fstat(candidate)
-        except OSError:
-            return False
-        return (status.st_dev, status.st_ino) == self._table[number].inode
+        return _inode_of(candidate) == self._table[number].inode
 
     def _install(self, number: int, source: int) -> None:
         """Open a file that is read anew, which gives it an offset of its own and none of the locks.

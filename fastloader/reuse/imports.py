@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader import system
+from fastloader import _core, system
 from fastloader.compat import frames
 from fastloader.generator_states import get_state
 from fastloader.reuse import code, origin
@@ -27,7 +27,7 @@ from fastloader.reuse.generators import RESEEDED
 from fastloader.reuse.libraries import library_of
 from fastloader.reuse.origin import CodeOwner
 
-Stamp = tuple[int, int, int] | None
+Stamp = int | None
 
 _MOST_CALLS = 300_000  # Watching slows an import down, so beyond these it counts as unknown.
 _FILES, _CHANCE = "looked at a file", "used the clock, entropy or the process"
@@ -43,10 +43,9 @@ _MACHINERY = ("importlib", "runpy", "pkgutil", "fastloader", "gettext", "linecac
 
 def stamp_of(path: str) -> Stamp:
     try:
-        status = os.stat(path)
+        return _core.local_storage().version(os.fsencode(path))
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def likely_libraries() -> list[str]:

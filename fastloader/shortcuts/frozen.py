@@ -3,7 +3,7 @@
 import array
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,9 @@ class Freezer:
     def __init__(self) -> None:
         self._copies: list[frozen_arrays.Copy] = []
         self._sharing: dict[tuple[int, int], tuple[object, bool]] = {}
-        self.begin(lambda: True, is_promised=False)
+        self.begin(would_fork=True, is_promised=False)
 
-    def begin(self, would_fork: Callable[[], bool], is_promised: bool) -> None:
+    def begin(self, would_fork: bool, is_promised: bool) -> None:
         """Called at each `iter()`. `end` follows."""
         self._would_fork, self._is_promised = would_fork, is_promised
         self._last_copies, self._copies = self._copies, []
@@ -44,7 +44,7 @@ class Freezer:
         held = {id(each): each for plan in plans for each in _arrays_in(plan.dataset)}.values()
         private = (np.asarray(each) for each in held if not self._is_shared(each))
         size_bytes = sum(frozen_arrays.without_repeats(values).nbytes for values in private)
-        self._is_too_much = size_bytes > MOST_COPIED_BYTES and self._would_fork()
+        self._is_too_much = size_bytes > MOST_COPIED_BYTES and self._would_fork
         if self._is_too_much and not self._is_promised:
             raise Unfreezable(
                 f"it has {size_bytes >> 20:,} MiB of arrays in memory, which threads would need a "

@@ -4,6 +4,7 @@ import gzip
 import io
 import itertools
 import json
+import multiprocessing
 import os
 import sys
 import tarfile
@@ -175,6 +176,40 @@ def swaps_show(folder, write, read):
         assert numbers_in([dataset[0]]) == [number]
 
 
+class HoldsItsFile:
+    def __init__(self, path, cache=None):
+        self.file = open(path, "rb")  # noqa: SIM115
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return (os.pread(self.file.fileno(), 1, 0)[0],)
+
+
+def rewrites_of_an_open_file_end_the_workers(folder, write, read):
+    (path := folder / "a.data").write_bytes(b"1")
+    with fastloader.DataLoader(HoldsItsFile(path), num_workers=1) as loader:
+        for number in range(4):
+            path.write_bytes(bytes([number]))
+            assert numbers_in(loader) == [number]
+            assert loader.stats().pass_starts[-1].way == "new"
+
+
+def edits_of_a_module_show(folder, write, read):
+    sys.path.append(str(folder))
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # Python's own cache goes by whole seconds too.
+    sys.dont_write_bytecode = True
+    multiprocessing.set_forkserver_preload(["torch", "h5py", "zarr", "fastloader.pool.spawned"])
+    source = "def collate(batch): return [{}]"
+    (path := folder / "edited.py").write_text(source.format(0))
+    options = {"collate_fn": __import__("edited").collate, "multiprocessing_context": "forkserver"}
+    with fastloader.DataLoader(range(1), num_workers=1, **options) as loader:
+        for number in range(6):
+            path.write_text(source.format(number))
+            assert numbers_in(loader) == [number]
+
+
 CASES = {
     f"{drive} {case.__name__} {reader}": (drive, case, *READERS[reader])
     for drive, case, readers in [
@@ -187,6 +222,8 @@ CASES = {
         ("whole-seconds", rewrites_show, READERS),
         ("whole-seconds", staged_rewrites_show, ["hdf5", "zarr", "tar"]),
         ("whole-seconds", rewrites_show_at_the_next_read, ["hdf5", "zarr", "npy"]),
+        ("whole-seconds", rewrites_of_an_open_file_end_the_workers, ["npy"]),
+        ("whole-seconds", edits_of_a_module_show, ["npy"]),
         ("hundredths", rewrites_show_at_the_next_read, ["zarr", "npy"]),
         ("equal-stamps", swaps_show, ["hdf5", "zarr", "npy"]),
     ]

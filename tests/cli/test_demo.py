@@ -31,4 +31,4 @@ def test_the_demo_fails_on_a_wrong_batch(capsys, monkeypatch):
 def test_a_bad_count_is_refused(capsys):
     with pytest.raises(SystemExit):
         main(["demo", "--workers", "0"])
-    assert "--workers: must be a whole number above 0" in capsys.readouterr().err
+    assert "--num-workers: '0' is not a whole number, 1 or more" in capsys.readouterr().err

@@ -308,6 +308,27 @@ def test_dropping_the_loader_ends_its_workers(persistent):
     assert eventually(lambda: not any(map(psutil.pid_exists, pids)))
 
 
+def test_no_loader_needs_the_collector_to_be_dropped(tmp_path):
+    """The first of a process runs the self-checks."""
+    script = """
+        import gc, weakref, numpy as np, fastloader
+        gc.disable()
+        arrays = fastloader.ArrayDataset(np.arange(4))
+        for dataset, options in [
+            (range(4), {"num_workers": 1}),
+            (range(4), {"num_workers": 1, "worker_mode": "thread"}),
+            (range(4), {"num_workers": 1, "reuse_workers": "always"}),
+            (range(4), {}),
+            (arrays, {"num_workers": 1}),
+            (arrays, {}),
+        ] * (__name__ == "__main__"):
+            list(loader := fastloader.DataLoader(dataset, 2, True, **options))
+            loader = weakref.ref(loader)
+            print(loader() is None)
+    """
+    assert run_script(tmp_path, script).split() == ["True"] * 6
+
+
 def test_workers_outlive_the_thread_that_started_them():
     with fastloader.DataLoader(Calls(own_pid), num_workers=2) as loader:
         with ThreadPoolExecutor(1) as thread:

@@ -1,9 +1,11 @@
 """Workers that cannot be kept end as torch's do, and spares stand in for new ones."""
 
+import contextlib
 import fcntl
 import functools
 import mmap
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import random
@@ -189,19 +191,68 @@ def test_a_pass_is_redone_if_late_code_would_act_on_old_state():
         assert ways_of(loader) == ["new", "kept", "new"]
 
 
-def test_a_stream_that_cannot_be_redone_says_so(tmp_path, recwarn):
-    class Late(IterableDataset):
-        def __iter__(self):
-            yield from range(9)
-            yield (tmp_path / "late").exists() and str(np.ones(1) / 3)
+class Late(IterableDataset):
+    """It formats an array only once `folder` has a file "late"."""
 
-    with fastloader.DataLoader(Late(), None, num_workers=1) as loader:
-        list(loader)
-        (tmp_path / "late").touch()
+    def __init__(self, folder, draw):
+        self.folder, self.draw = folder, draw
+
+    def __iter__(self):
+        yield from (self.draw(self.folder) for _ in range(40))
+        yield (self.folder / "late").exists() and str(np.ones(1) / 3)
+        yield self.draw(self.folder)
+
+
+def two_passes_and_a_late_one(loader):
+    (late := loader.dataset.folder / "late").unlink(missing_ok=True)
+    epochs = [list(loader), list(loader)]
+    late.touch()
+    with np.printoptions(precision=2):
+        return [*epochs, list(loader)]
+
+
+def test_so_is_a_stream(tmp_path):
+    def program(make_loader):
+        stream = Late(tmp_path, lambda _: random.random())
+        return two_passes_and_a_late_one(make_loader(stream, None, num_workers=2))
+
+    with same_as_torch(program) as loader:
+        assert ways_of(loader) == ["new", "kept", "new"]
+
+
+def count_in_a_file(folder):
+    with open(folder / "count", "ab") as file:
+        file.write(b".")
+        return file.tell()
+
+
+@pytest.mark.parametrize("draw", [count_in_a_file, lambda _: os.urandom(4)])
+def test_a_redone_stream_that_gives_other_batches_is_refused(tmp_path, draw):
+    with fastloader.DataLoader(Late(tmp_path, draw), None, num_workers=1) as loader:
+        with pytest.raises(RuntimeError, match=r"other batches.*reuse_workers=False"):
+            two_passes_and_a_late_one(loader)
         with np.printoptions(precision=2):
-            list(loader)
-            assert any("workers first ran code" in str(each.message) for each in recwarn)
+            assert list(loader)[-2] == "[0.33]"
+
+
+def test_a_pass_is_refused_if_no_fork_would_have_the_dataset_as_it_began():
+    order, dataset = [0, 0], Calls(lambda index: index and str(np.ones(1) / 3))
+    with fastloader.DataLoader(dataset, None, sampler=order, num_workers=1) as loader:
+        list(loader)
+        order += [0] * 8 + [1]
+        with np.printoptions(precision=2):
+            with pytest.raises(RuntimeError, match=r"first ran code.*reuse_workers=False"):
+                for _ in loader:
+                    dataset.length += 1
             assert list(loader)[-1] == "[0.33]"
+
+
+def test_a_pass_too_long_to_redo_is_followed_by_new_workers(monkeypatch):
+    monkeypatch.setattr("fastloader.pool.forked._MOST_REDONE_TASKS", 8)
+    for length, way in [(7, "kept"), (8, "new")]:
+        with fastloader.DataLoader(range(length), None, num_workers=1) as loader:
+            assert list(loader) == list(loader) == list(range(length))
+            assert ways_of(loader) == ["new", way]
 
 
 @methods
@@ -255,6 +306,26 @@ def test_what_a_process_can_do_only_once_works_in_every_epoch(method, init, way)
 
 def fail_while(path, index):
     return 1 // (not path.exists())
+
+
+def test_a_spare_does_not_take_back_a_descriptor_that_it_closed_as_it_started(tmp_path):
+    (path := tmp_path / "broken").touch()
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.util.register_after_fork(theirs, type(theirs).close)
+    number, inode = theirs.fileno(), os.fstat(theirs.fileno()).st_ino
+
+    def has_it(index):
+        fail_while(path, index)
+        with contextlib.suppress(OSError):
+            return os.fstat(number).st_ino == inode
+        return False
+
+    with ours, theirs, fastloader.DataLoader(Calls(has_it, 1), None, num_workers=1) as loader:
+        with pytest.raises(ZeroDivisionError):
+            list(loader)
+        path.unlink()
+        assert list(loader) == list(loader) == [False]
+        assert ways_of(loader) == ["new", "spares", "kept"]
 
 
 @methods

@@ -56,7 +56,7 @@ class _Pillow:
         return self._open(io.BytesIO(file)).convert("RGB").tobytes("raw", "RGBX")
 
 
-class _FrozenRecipe(Compose):  # type: ignore[misc]
+class _FrozenRecipe(Compose):
     """Takes a transform's place in a dataset's twin."""
 
     def __init__(self, fused: Fused, signature: Hashable) -> None:
