@@ -85,17 +85,19 @@ class Kind(enum.Enum):
 
     END = 7
 
-    EXIT = 8
+    REST = 8
 
-    BATCH = 9
+    EXIT = 9
 
-    ERROR = 10
+    BATCH = 10
 
-    EXHAUSTED = 11
+    ERROR = 11
 
-    NOTE = 12
+    EXHAUSTED = 12
 
-    DONE = 13
+    NOTE = 13
+
+    DONE = 14
 
 class Timing:
     def __init__(self) -> None: ...
@@ -169,6 +171,7 @@ class Dispatcher:
     def sample_at(self, arg: int, /) -> int: ...
     def set_cancelled(self, value: bool) -> None: ...
     def trim_ring_after(self, idle_s: float) -> None: ...
+    def ask_to_rest(self) -> None: ...
     def close(self) -> None: ...
 
 class SharedBatch:
@@ -300,6 +303,8 @@ class Tape:
     def aspect_of(self, arg: int, /) -> Aspect: ...
     def count_of(self, arg: int, /) -> int: ...
     def __len__(self) -> int: ...
+    @property
+    def size_bytes(self) -> int: ...
     @property
     def cost_s(self) -> float: ...
 

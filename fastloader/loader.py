@@ -171,7 +171,7 @@ class DataLoader(torch.utils.data.dataloader.DataLoader[T_co]):
         session = self._session
         recorder, totals = session.recorder, session.totals(self)
         diagnosis = diagnose(Evidence(self, recorder, totals))
-        return report(recorder, totals, session.keeper.ring_bytes(), diagnosis)
+        return report(recorder, totals, session.keeper.held_bytes(), diagnosis)
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest pass: just after the last batch that it handed out."""

@@ -1,13 +1,18 @@
 """The CPUs and memory that this process may count on."""
 
 import functools
+import itertools
 import math
 import os
 import re
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from fastloader import system
+
+_SHORT_BELOW_SHARE = 1 / 16
 
 
 def _read(path: Path) -> list[str]:
@@ -64,6 +69,24 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+_usual_limit_bytes = functools.cache(memory_limit_bytes)
+
+
+def memory_share_bytes() -> int:
+    """This rank's share of the limit."""
+    return _usual_limit_bytes() // local_ranks()
+
+
+def is_memory_short() -> bool:
+    """The answer may be a second old, since finding it takes most of a millisecond."""
+    return _is_memory_short(int(time.monotonic()))
+
+
+@functools.lru_cache(1)
+def _is_memory_short(second: int) -> bool:
+    return free_memory_bytes() < _usual_limit_bytes() * _SHORT_BELOW_SHARE
+
+
 def anonymous_bytes(pid: int) -> int | None:
     """The resident memory of a process that is no file's: what a fork of it shares with it."""
     try:
@@ -74,10 +97,15 @@ def anonymous_bytes(pid: int) -> int | None:
     return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
 
 
-def shared_dirty_bytes(pid: int) -> int | None:
-    """What a process has written and shares with another. It takes about 5 ms for each GiB."""
-    size_kib = _field(Path(f"/proc/{pid}/smaps_rollup"), "Shared_Dirty:")
-    return None if size_kib is None else size_kib * 1024
+def shared_anonymous_bytes(pid: int) -> int | None:
+    """What of that it still shares with a fork, at most. It takes about 5 ms for each GiB."""
+    words = _read(Path(f"/proc/{pid}/smaps_rollup"))
+    kib = {name: int(size) for name, size in itertools.pairwise(words) if size.isdigit()}
+    if "Anonymous:" not in kib:
+        return None
+    # Both figures also count shared-memory files, such as the ring.
+    private_kib = kib["Private_Dirty:"] - kib.get("Pss_Shmem:", 0)
+    return 1024 * min(kib["Shared_Dirty:"], kib["Anonymous:"] - private_kib)
 
 
 def page_faults(pid: int) -> int:
@@ -108,13 +136,14 @@ def local_ranks() -> int:
             return max(1, int(os.environ[name]))
     if _slurm_tasks() > 1:
         return _slurm_tasks()
-    # Lightning's own launcher gives only the world's size, and a node rank that is 0 on one node.
-    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdigit():
-        import torch
-
-        world = max(1, int(os.environ["WORLD_SIZE"]))
-        return min(world, torch.cuda.device_count() or world)
-    return 1
+    # Lightning's own launcher tells only the world's size, and mp.spawn nothing.
+    world = os.environ.get("WORLD_SIZE", "") if "LOCAL_RANK" in os.environ else ""
+    torch = sys.modules.get("torch")
+    if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
+        world = str(torch.distributed.get_world_size())
+    if not (torch and world.isdigit()):
+        return 1
+    return max(1, min(int(world), torch.cuda.device_count() or int(world)))
 
 
 def _cpus_of_all_ranks() -> int:

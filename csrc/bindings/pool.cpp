@@ -103,6 +103,7 @@ void bind_messages(nb::module_& module) {
       .value("PAUSE", Kind::kPause)
       .value("RESUME", Kind::kResume)
       .value("END", Kind::kEnd)
+      .value("REST", Kind::kRest)
       .value("EXIT", Kind::kExit)
       .value("BATCH", Kind::kBatch)
       .value("ERROR", Kind::kError)
@@ -187,6 +188,7 @@ void bind_ends(nb::module_& module) {
             self.exchange()->shared().trim_after_idle_s = idle_s;
           },
           "idle_s"_a)
+      .def("ask_to_rest", &Dispatcher::ask_to_rest)
       .def("close", &Dispatcher::close);
 
   nb::class_<SharedBatch>(module, "SharedBatch")

@@ -75,6 +75,7 @@ void bind_reuse(nb::module_& module) {
           .def("aspect_of", [](const Tape& self, std::size_t at) { return self.entry(at).aspect; })
           .def("count_of", [](const Tape& self, std::size_t at) { return self.entry(at).count; })
           .def("__len__", &Tape::size)
+          .def_prop_ro("size_bytes", &Tape::size_bytes)
           .def_prop_ro("cost_s", &Tape::cost_s);
   tape.attr("PARENT_ONLY") = static_cast<int>(Tape::kParentOnly);
   tape.attr("SLOW") = static_cast<int>(Tape::kSlow);

@@ -9,7 +9,9 @@ namespace fastloader::bindings {
 namespace {
 
 // What the budget is charged. They are well above the cost of a check, to pay for recording too.
-constexpr double kItemS = 8e-9, kNodeS = 80e-9, kCallS = 2e-6;
+constexpr double kItemS = 8e-9, kNodeS = 400e-9, kCallS = 2e-6;
+// In a longer container, a few items are looked at first to see whether the budget can pay for all.
+constexpr std::size_t kUnsampledItems = 4096, kSamples = 16;
 // A larger or deeper tuple is a node, so that one that is named often is looked at once.
 constexpr Py_ssize_t kConstantTupleItems = 64;
 constexpr int kConstantTupleDepth = 4;
@@ -237,9 +239,42 @@ bool Tape::spend(double seconds, std::uint32_t node) {
   return true;
 }
 
+// An object that has several holders counts for a share in each.
+double Tape::nodes_in(PyObject* object, int depth) {
+  if (is_constant(object, 0) || numbers_.contains(object)) return 0;
+  const double holders = static_cast<double>(Py_REFCNT(object)) - 1;  // Without the caller.
+  double nodes = plan_for(Py_TYPE(object)).has_dict ? 2 : 1;
+  const bool is_dict = PyDict_CheckExact(object);
+  if (depth > 0 && (is_dict || PyList_CheckExact(object) || PyTuple_CheckExact(object)) &&
+      PyObject_Size(object) <= kConstantTupleItems) {
+    const auto members = nb::steal(is_dict ? PyDict_Values(object) : PySequence_List(object));
+    if (!members) throw nb::python_error();
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(members.ptr()); ++i) {
+      nodes += nodes_in(PyList_GET_ITEM(members.ptr(), i), depth - 1);
+    }
+  }
+  return nodes / std::max(1.0, holders);
+}
+
+// Recording writes to every item, so giving up halfway would copy the pages that forks share.
+bool Tape::may_afford(const Items& items) {
+  std::vector<nb::object> samples;
+  for (std::size_t i = 0; i < kSamples; ++i) {
+    samples.push_back(nb::borrow(items.data[(items.count - 1) * i / (kSamples - 1)]));
+  }
+  const double each = static_cast<double>(items.count) / kSamples;
+  double nodes = 0;
+  for (const nb::object& sample : samples) nodes += each * nodes_in(sample.ptr(), 3);
+  return cost_s_ + nodes * kNodeS <= budget_s_;
+}
+
 void Tape::record(Entry entry, nb::handle followed) {
   Items now;
   read(entry, now);
+  if (entry.node != 0 && now.count > kUnsampledItems && !followed.is_valid()) {
+    if (!may_afford(now)) return mark(entry.node);
+    read(entry, now);  // Python code has run.
+  }
   const double cost_s = entry.calls_python() * kCallS + kItemS * static_cast<double>(now.count);
   // Node 0 is never reached, so its mark would tell nobody that an entry is missing.
   if (entry.node != 0 && !spend(cost_s, entry.node)) return;

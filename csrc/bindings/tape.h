@@ -121,6 +121,10 @@ class Tape {
   const Entry& entry(std::size_t number) const { return entries_.at(number); }
   std::size_t size() const { return entries_.size(); }
   double cost_s() const { return cost_s_; }
+  std::size_t size_bytes() const {
+    return entries_.size() * sizeof(Entry) + nodes_.size() * sizeof(Node) +
+           items_.size() * (sizeof(PyObject*) + sizeof(std::uint32_t));
+  }
 
  private:
   struct Node {
@@ -142,6 +146,8 @@ class Tape {
 
   const Plan& plan_for(PyTypeObject* type);
   bool is_constant(PyObject* object, int depth);
+  double nodes_in(PyObject* object, int depth);
+  bool may_afford(const Items& items);
   std::uint64_t digest_of(PyObject* constant);
   void read(const Entry& entry, Items& into) const;
   void record(Entry entry, nb::handle followed);

@@ -56,6 +56,11 @@ std::optional<Message> Port::receive(double timeout_s) {
       }
       return message;
     }
+    if (channel_.should_rest.exchange(false)) {
+      Message message;
+      message.header.kind = Kind::kRest;
+      return message;
+    }
     const double now_s = os::monotonic_s();
     if (!start_s) start_s = now_s;
     const double waited_s = now_s - *start_s;
@@ -66,7 +71,8 @@ std::optional<Message> Port::receive(double timeout_s) {
     }
     double nap_s = timeout_s < 0 ? -1 : timeout_s - waited_s;
     if (trim_at_s_ && (nap_s < 0 || now_s + nap_s > *trim_at_s_)) nap_s = *trim_at_s_ - now_s;
-    channel_.worker_bell.wait(nap_s, [&] { return !channel_.tasks.empty() || shared.closed; });
+    channel_.worker_bell.wait(
+        nap_s, [&] { return !channel_.tasks.empty() || channel_.should_rest || shared.closed; });
   }
   pass_.reset();
   return Message{};
@@ -115,7 +121,7 @@ void Dispatcher::vacate(int worker) {
   Channel& channel = exchange_->channel(worker);
   channel.tasks.clear();
   channel.results.clear();
-  channel.wants_room = channel.has_backlog = channel.began = false;
+  channel.wants_room = channel.has_backlog = channel.began = channel.should_rest = false;
   channel.sample_at = -1;
   if (seats_[worker].owner != kEmpty) ring_->reclaim(seats_[worker].owner);
   seats_[worker] = {};
@@ -186,6 +192,13 @@ void Dispatcher::set_cancelled(bool value) {
   shared.cancelled = value;
   shared.answered = value ? shared.answered + 1 : 0;  // A sleeper wakes only for a new value.
   if (value && shared.awaiting_turns) os::wake_all(shared.answered);
+}
+
+void Dispatcher::ask_to_rest() {
+  for (int worker = 0; worker < used_seats_; ++worker) {
+    exchange_->channel(worker).should_rest = true;
+    exchange_->channel(worker).worker_bell.ring();
+  }
 }
 
 void Dispatcher::close() {

@@ -21,9 +21,10 @@ struct Channel {
   RecordQueue tasks;
   RecordQueue results;
   Doorbell worker_bell;
-  std::atomic<bool> wants_room;         // The worker waits for space in `results`.
-  std::atomic<bool> has_backlog;        // The consumer waits for space in `tasks`.
-  std::atomic<bool> began;              // The worker has taken up the last kBegin.
+  std::atomic<bool> wants_room;   // The worker waits for space in `results`.
+  std::atomic<bool> has_backlog;  // The consumer waits for space in `tasks`.
+  std::atomic<bool> began;        // The worker has taken up the last kBegin.
+  std::atomic<bool> should_rest;
   std::atomic<std::int64_t> sample_at;  // The place in its batch of the sample being loaded, or -1.
 };
 
@@ -80,7 +81,7 @@ class Port {
   std::string record_;
 };
 
-// The consumer's end. For one thread at a time, but for close().
+// The consumer's end. For one thread at a time, but for ask_to_rest() and close().
 class Dispatcher {
  public:
   // The ring may be one that an earlier set of workers used.
@@ -108,6 +109,8 @@ class Dispatcher {
 
   // True makes workers drop their tasks. False begins a pass.
   void set_cancelled(bool value);
+  // Every worker receives a kRest once it has no task.
+  void ask_to_rest();
   // Makes every worker's next receive a kExit.
   void close();
 

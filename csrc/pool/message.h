@@ -20,6 +20,7 @@ enum class Kind : std::uint32_t {
   kPause,   // The pass was begun on a guess, and its next task may be long in coming.
   kResume,  // The guess was right.
   kEnd,     // End the pass, and answer kDone.
+  kRest,    // Another pool is running, so give back what memory can be spared.
   kExit,
   // From a worker.
   kBatch,

@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, default
 
 from fastloader.compat import cpython, torch_internals
 from fastloader.epoch.autotune import MAX_WORKERS, AutoWorkers
+from fastloader.pool.base import Spec
 from fastloader.pool.job import Job
-from fastloader.pool.keeper import Spec
 from fastloader.pool.native import NativeJob
 from fastloader.readers import ImagePlanner, plan_native
 from fastloader.reuse.origin import only_seeds
@@ -83,7 +83,9 @@ def choose_lane(loader: "DataLoader", images: ImagePlanner | str, freezer: Freez
         name = (loader.multiprocessing_context or multiprocessing).get_start_method()
         remark = f"{name}; not native: {remark}" if remark else name
     capacity = MAX_WORKERS if is_tuned(loader) else int(loader.num_workers)
-    return Lane(job, Spec(name, capacity, bool(loader.reuse_workers), is_promised(loader)), remark)
+    pins = bool(loader.pin_memory) or loader.device is not None
+    spec = Spec(name, capacity, bool(loader.reuse_workers), is_promised(loader), pins)
+    return Lane(job, spec, remark)
 
 
 def _would_fork(loader: "DataLoader") -> bool:

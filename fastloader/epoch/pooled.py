@@ -18,6 +18,7 @@ from fastloader.epoch.progress import new_order, next_pass_seed
 from fastloader.epoch.redoing import FirstAnswers
 from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
+from fastloader.pool import idle
 from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
 from fastloader.stats.recorder import PassStart
@@ -243,11 +244,15 @@ class PooledIterator(Iterator):
                     self._tune(self._tuner, self._pool, task, waited_s)
                 self._top_up()
                 self._session.watch_memory(self._pool)
+                if not self._yielded:  # Not sooner, or they would hold up the first batch.
+                    idle.ask_others_to_rest(self._pool)
                 if self._forecast and self._order.is_exhausted():
                     # The sooner this pass lets go, the sooner the next starts.
                     self._pool.collect(0)
                     self._absorb(self._pool)
                 self._release_if_idle()
+            if idle.resting:
+                idle.hear_the_resting()
         return self._hand_over(task)
 
     def _warn_of_repetition(self) -> None:

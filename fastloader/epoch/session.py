@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastloader import _core, pass_hooks
 from fastloader.compat.frames import users_stack_level
@@ -43,6 +43,11 @@ def _forget_old_reads(only_own: bool = False) -> None:
 pass_hooks.at_pass_end(lambda: _forget_old_reads(only_own=True))
 
 
+class _Belongings(NamedTuple):
+    shortcuts: Recogniser
+    freezer: Freezer
+
+
 class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()
@@ -54,7 +59,6 @@ class Session:
         # Makes the iterator of the first pass after Lightning's load, given the usual way to.
         self.first_pass: Callable[[Callable[[], Any]], Any] | None = None
         self._tuner: Tuner | None = None
-        self._shortcuts, self._freezer = Recogniser(), Freezer()
         self._has_noted_reads = False  # For the pass that is about to begin.
         self._reads_before: dict[str, int] | None = None
         self._warned: set[str] = set()
@@ -68,10 +72,17 @@ class Session:
         judge: Judge = self.recorder.repetition
         return judge
 
+    @property
+    def _belongings(self) -> _Belongings:
+        """The keeper has them, so that they go when the budget takes its idle workers."""
+        self.keeper.belongings = kept = self.keeper.belongings or _Belongings(
+            Recogniser(), Freezer()
+        )
+        return kept
+
     def take_over(self, other: "Session") -> None:
         """Its idle workers, with the shortcuts that they were started for and who hears them."""
-        self.keeper, self.recorder, self._shortcuts = other.keeper, other.recorder, other._shortcuts
-        self._freezer = other._freezer
+        self.keeper, self.recorder = other.keeper, other.recorder
 
     def take_resume(self, loader: "DataLoader") -> Resume | None:
         resume, self.resume = self.resume, None
@@ -88,16 +99,17 @@ class Session:
         return tuner.workers if tuner else int(loader.num_workers)
 
     def lane(self, loader: "DataLoader") -> Lane:
-        images = self._shortcuts.image_planner(self.recorder, loader.shortcuts)
-        lane = choose_lane(loader, images, self._freezer)
+        shortcuts, freezer = self._belongings
+        images = shortcuts.image_planner(self.recorder, loader.shortcuts)
+        lane = choose_lane(loader, images, freezer)
         if not isinstance(lane.job, NativeJob):
             self.add_shortcuts(loader, lane.job, in_processes=lane.spec.lane != "thread")
         elif lane.job.native.images:
-            self._shortcuts.note_native_images(self.recorder)
+            shortcuts.note_native_images(self.recorder)
         return lane
 
     def add_shortcuts(self, loader: "DataLoader", job: Job, in_processes: bool) -> None:
-        job.shortcuts = chosen = self._shortcuts.recognise(
+        job.shortcuts = chosen = self._belongings.shortcuts.recognise(
             job, self.recorder, loader.shortcuts, in_processes, is_promised(loader)
         )
         if chosen and chosen.reads_arrays and self.recorder.may_warn_of_shuffle is None:
@@ -177,4 +189,4 @@ class Session:
 
     def close(self) -> None:
         self.keeper.close()
-        self._shortcuts, self._freezer = Recogniser(), Freezer()
+        self.keeper.belongings = None

@@ -12,6 +12,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ import torch
 from fastloader import _core
 from fastloader._core import Kind
 from fastloader.pool.job import Job, PassPlan
+from fastloader.reuse.stale_memory import StaleMemory
 from fastloader.stats.recorder import FIRST_USE, PassStart
 from fastloader.transport.delivery import Outlet
 from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
@@ -45,6 +47,26 @@ class Listener(Protocol):
     def note_redone(self, start: PassStart) -> None: ...
 
 
+@dataclass(frozen=True)
+class Spec:
+    """What makes one pool fit for another's pass."""
+
+    lane: str  # "native", "thread", or the start method of worker processes.
+    capacity: int
+    keeps: bool
+    is_promised: bool  # The user has promised that nothing changes between passes.
+    pins: bool = field(compare=False)  # It chooses a new pool's ring, but either serves any pass.
+
+    @property
+    def has_own_copies(self) -> bool:
+        """Of the dataset, in each worker."""
+        return self.lane not in ("native", "thread")
+
+    @property
+    def pickles_job(self) -> bool:
+        return self.lane in ("spawn", "forkserver")
+
+
 class StalePass(Exception):
     """A pass's workers turn out to be older than a change, and no others can take it over."""
 
@@ -67,11 +89,12 @@ class Pool(ABC):
     lane: str
     has_state = True  # Whether workers can differ from new ones, so that persistence matters.
     why_kept = "these workers hold nothing of the dataset's"
+    old_pages: StaleMemory | None = None  # Of the parent's, if the workers are forks.
     sees_a_copy = False  # Whether persistent workers miss changes to the dataset.
 
-    def __init__(self, capacity: int, listener: Listener) -> None:
-        self.capacity = capacity
-        self.outlet = Outlet()
+    def __init__(self, spec: Spec, listener: Listener) -> None:
+        self.capacity = spec.capacity
+        self.outlet = Outlet.open(id(self), spec.pins)
         self.inbox: list[_core.Message] = []
         self.size = 0  # Workers 0 to size - 1 exist.
         self.closed = False
@@ -82,7 +105,7 @@ class Pool(ABC):
         self.known_definitions: Sequence[Any] = ()
         self._pid = os.getpid()
         self._listener = listener
-        self._start_reason = FIRST_USE
+        self.start_reason = FIRST_USE  # Why the next workers are needed.
         self._starting: set[int] = set()  # Those yet to unpickle their first job.
         self._exit_wait_s = 0.0  # How much longer the workers may take to answer, as they exit.
         self._dispatcher = self._new_dispatcher()
@@ -141,6 +164,22 @@ class Pool(ABC):
     def worker_bytes(self) -> int:
         """About what one more worker would cost in memory."""
         return 0
+
+    def processes(self) -> int:
+        """For the budget of idle pools, in which threads count as one."""
+        return 1
+
+    def held_bytes(self) -> dict[str, int]:
+        """The memory that it holds besides the ring, by kind, as far as that is known."""
+        return {}
+
+    def ask_to_rest(self) -> bool:
+        """Any thread may call this. Returns whether the workers will say what they hold."""
+        return False
+
+    def hear_of_rest(self) -> bool:
+        """For an idle pool. Returns whether they have said it."""
+        return True
 
     # A pass
 
@@ -270,7 +309,7 @@ class Pool(ABC):
             self._start_over(reason)
 
     def _start_over(self, reason: str) -> None:
-        self.size, self._start_reason, self._dispatcher = 0, reason, self._new_dispatcher()
+        self.size, self.start_reason, self._dispatcher = 0, reason, self._new_dispatcher()
 
     def _new_dispatcher(self) -> _core.Dispatcher:
         dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
@@ -289,7 +328,7 @@ class Pool(ABC):
         self.closed = True
         self._dismiss(wait_s)
         self._drop_job()
-        self.outlet.close()
+        self.outlet.leave(id(self))
 
     def is_ours(self) -> bool:
         """False in a forked child, which must leave its parent's workers alone."""
@@ -303,8 +342,8 @@ class Pool(ABC):
 
     def _launch_up_to(self, size: int) -> None:
         if self.size == 0:
-            self._listener.note_start(self._start_reason)
-            self.pass_start, self.has_unused_workers = PassStart("new", self._start_reason), True
+            self._listener.note_start(self.start_reason)
+            self.pass_start, self.has_unused_workers = PassStart("new", self.start_reason), True
         self._launch_more(size)
 
     def _launch_more(self, size: int) -> None:

@@ -13,7 +13,8 @@ from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
 from fastloader.handles import hdf5
-from fastloader.pool.base import END_WAIT_S, Listener, StalePass
+from fastloader.pool import idle
+from fastloader.pool.base import END_WAIT_S, Listener, Spec, StalePass
 from fastloader.pool.fork_helper import RESIDENT, ForkedWorker, ForkHelper, WorkerToFork
 from fastloader.pool.forked_host import Extras, ForkedHost, Inheritance, Role
 from fastloader.pool.job import Job, Likeness, PassPlan
@@ -28,6 +29,7 @@ from fastloader.reuse.watch import Findings
 _ADDED_LATE = "a worker was added or replaced during a pass"
 _BIRTH_POLL_S = 0.02
 _MOST_REDONE_TASKS = 100_000
+_COPIED_MUCH = "idle workers had copied much of the parent's memory"
 
 # filelock, which torch imports, refuses a fork while another thread is in the middle of one.
 _one_fork_at_a_time = threading.RLock()
@@ -61,10 +63,8 @@ def _roots(job: Job) -> comparison.Roots:
 
 
 class ForkedPool(ProcessPool):
-    def __init__(
-        self, capacity: int, listener: Listener, context: Any, keeps: bool, is_promised: bool
-    ) -> None:
-        super().__init__(capacity, listener, context, keeps, is_promised)
+    def __init__(self, spec: Spec, listener: Listener) -> None:
+        super().__init__(spec, listener)
         self._examiner = comparison.Examiner()
         self._at_fork: _ParentAtFork | None = None
         # For the workers forked next: how to undo a pass, or why they must exit after it.
@@ -119,9 +119,12 @@ class ForkedPool(ProcessPool):
             self._put_workers_aside(change)
         self._sent = None
         self._retire_helper()
+        self.old_pages = None
+        idle.before_fork()
         if self._undo == _ADDED_LATE:
             self._examine(roots, size, before)
         self._at_fork, self._to_send_back = self._describe_parent(job, roots), {}
+        self.old_pages = self._at_fork.memory
         self._examiner.functions.clear()
         self._doubted_passes, self._needs_audit = 0, False
 
@@ -234,9 +237,31 @@ class ForkedPool(ProcessPool):
     def _stop_workers(self, wait_s: float) -> None:
         if self.closed:
             self._retire_helper()
+            self._at_fork = self.old_pages = None
         self._see_out_earlier_workers()
         self._unborn.clear()
         super()._stop_workers(wait_s)
+
+    # Idle
+
+    def processes(self) -> int:
+        return self.size + bool(self._helper)
+
+    def held_bytes(self) -> dict[str, int]:
+        objects = self._at_fork.objects if self._at_fork else None
+        return super().held_bytes() | {
+            "snapshot": objects.size_bytes() if objects else 0,
+            "old pages": self.old_pages.size_bytes if self.old_pages and self.size else 0,
+        }
+
+    def hear_of_rest(self) -> bool:
+        has_answered = super().hear_of_rest()
+        if self.old_pages and self.old_pages.is_much(self._own_bytes or 0):
+            self._own_bytes = 0
+            if not self.has_unused_workers:
+                self.dismiss(_COPIED_MUCH)
+                self.prepare_next_pass()
+        return has_answered
 
     # Forking
 

@@ -1,12 +1,15 @@
 """A forked worker's side of its pool, and what the fork helper keeps for the spares."""
 
 import gc
+import mmap
+import os
 import signal
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fastloader import system
+from fastloader import resources, system
 from fastloader.compat import cpython, thread_pools
 from fastloader.handles import hdf5
 from fastloader.pool.job import Job
@@ -76,12 +79,13 @@ class ForkedHost(WatchedHost):
         )
         self._problem = self._inherited.park() if role.starts_idle else None
         self._handlers: dict[int, Any] = {}
+        self._lingers = False
         if isinstance(objects, str):
             self._watch = Watch(take_snapshot({}, Scope(1.0)), objects)
             self._may_read_on = bool(inheritance.offsets)
         else:
             self._ignore_signals(settings.handled_signals() - objects.signals)
-            self._watch, self.linger_s = Watch(objects.graph, role.doubt), _LINGER_S
+            self._watch, self._lingers = Watch(objects.graph, role.doubt), True
             self._may_read_on = not objects.graph.scope.is_lenient
             self._watch.accept_the_fork()
             self._handlers = {number: signal.getsignal(number) for number in objects.signals}
@@ -127,6 +131,11 @@ class ForkedHost(WatchedHost):
 
     def audit(self) -> str | None:
         return self._watch.audit()
+
+    def linger(self) -> None:
+        touched_bytes = resources.page_faults(os.getpid()) * mmap.PAGESIZE
+        if self._lingers and not self._memory.is_much(touched_bytes):
+            time.sleep(_LINGER_S)
 
     def is_outdated(self) -> bool:
         return self._memory.was_freed()

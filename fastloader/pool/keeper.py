@@ -1,38 +1,20 @@
 """A loader's pools: one for each live iterator, kept for the next."""
 
 import atexit
-import multiprocessing.context
-import multiprocessing.util  # Its exit hook must be registered first, so that ours runs before it.
+import contextlib
+import dataclasses
 import os
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastloader.pool.base import END_WAIT_S, Listener, Pool, open_pools
+from fastloader.pool import idle
+from fastloader.pool.base import END_WAIT_S, Listener, Pool, Spec, open_pools
 from fastloader.pool.exit import see_threads_out
 from fastloader.pool.job import Job
 
 _MAX_IDLE_POOLS = 3
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What makes one pool fit for another's pass."""
-
-    lane: str  # "native", "thread", or the start method of worker processes.
-    capacity: int
-    keeps: bool
-    is_promised: bool  # The user has promised that nothing changes between passes.
-
-    @property
-    def has_own_copies(self) -> bool:
-        """Of the dataset, in each worker."""
-        return self.lane not in ("native", "thread")
-
-    @property
-    def pickles_job(self) -> bool:
-        return self.lane in ("spawn", "forkserver")
 
 
 def _create(spec: Spec, listener: Listener) -> Pool:
@@ -40,19 +22,18 @@ def _create(spec: Spec, listener: Listener) -> Pool:
     if spec.lane == "native":
         from fastloader.pool.native import NativePool
 
-        return NativePool(spec.capacity, listener)
+        return NativePool(spec, listener)
     if spec.lane == "thread":
         from fastloader.pool.threads import ThreadPool
 
-        return ThreadPool(spec.capacity, listener)
-    context = multiprocessing.get_context(spec.lane)
+        return ThreadPool(spec, listener)
     if spec.lane == "fork":
         from fastloader.pool.forked import ForkedPool
 
-        return ForkedPool(spec.capacity, listener, context, spec.keeps, spec.is_promised)
+        return ForkedPool(spec, listener)
     from fastloader.pool.spawned import SpawnedPool
 
-    return SpawnedPool(spec.capacity, listener, context, spec.keeps, spec.is_promised)
+    return SpawnedPool(spec, listener)
 
 
 class PoolKeeper:
@@ -65,15 +46,19 @@ class PoolKeeper:
         self._idle: list[Pool] = []
         self._leased: dict[Pool, weakref.ref[Any]] = {}  # With the iterator that holds each.
         self._to_keep: set[Pool] = set()
+        self._why_none: str | None = None  # Why the last idle pool had to go.
+        self.belongings: Any = None  # What else the loader keeps for later, and loses with that.
         self._finalizer = weakref.finalize(self, _close_all, self._idle)
         self._finalizer.atexit = False
 
     def lease(self, spec: Spec, holder: Any) -> Pool:
         self._adopt(spec)
         try:
-            pool = self._idle.pop()
+            idle.forget(pool := self._idle.pop())
         except IndexError:
             pool = _create(spec, self._listener)
+            pool.start_reason, self._why_none = self._why_none or pool.start_reason, None
+            idle.make_room(self)
         self._leased[pool] = weakref.ref(holder)
         if spec.keeps:
             self._to_keep.add(pool)
@@ -131,9 +116,39 @@ class PoolKeeper:
         if pool in self._to_keep and not pool.closed and len(self._idle) < _MAX_IDLE_POOLS:
             is_behind_a_guess = any(other.guess for other in self._idle)
             self._idle.insert(0 if is_behind_a_guess else len(self._idle), pool)
+            idle.admit(pool, self)
         else:
             pool.close(wait_s=END_WAIT_S)
         self._to_keep.discard(pool)
+
+    def let_go(self, pool: Pool, reason: str) -> None:
+        """Close an idle pool, unless it has just been leased."""
+        if self._take(pool):
+            idle.forget(pool)
+            self._why_none, self.belongings = reason, None
+            pool.close(wait_s=0)
+
+    @contextlib.contextmanager
+    def borrowed(self, pool: Pool) -> Iterator[bool]:
+        """Yields whether the pool was still idle. Then nobody can lease it meanwhile."""
+        spec, is_taken = self._spec, self._take(pool)
+        try:
+            yield is_taken
+        except BaseException:  # Ctrl-C may have left it between one set of workers and the next.
+            spec = None
+            raise
+        finally:
+            if is_taken and spec is not None and spec is self._spec:
+                self._idle.append(pool)
+            elif is_taken:
+                _close_all([pool])
+
+    def _take(self, pool: Pool) -> bool:
+        try:
+            self._idle.remove(pool)
+        except ValueError:
+            return False
+        return True
 
     def is_in_use(self) -> bool:
         return bool(self._leased) and self._pid == os.getpid()
@@ -141,6 +156,7 @@ class PoolKeeper:
     def release(self) -> None:
         """Stop the idle workers now, and the others when their iterators are done."""
         self._to_keep.clear()
+        self._spec = self._spec and dataclasses.replace(self._spec)  # For one that is borrowed.
         _close_all(self._idle)
 
     def close(self) -> None:
@@ -149,7 +165,14 @@ class PoolKeeper:
         self.release()
 
     def ring_bytes(self) -> int:
-        return sum(pool.outlet.ring.size_bytes for pool in [*self._idle, *self._leased])
+        outlets = {pool.outlet for pool in [*self._idle, *self._leased]}
+        return sum(outlet.ring.size_bytes for outlet in outlets)
+
+    def held_bytes(self) -> dict[str, int]:
+        held = Counter(ring=self.ring_bytes())
+        for pool in [*self._idle, *self._leased]:
+            held.update(pool.held_bytes())
+        return dict(+held)
 
     def _adopt(self, spec: Spec) -> None:
         if self._pid != os.getpid():
@@ -168,7 +191,8 @@ _inherited: list[Pool] = []
 
 def _close_all(pools: list[Pool]) -> None:
     while pools:
-        pools.pop().close()
+        idle.forget(pool := pools.pop())
+        pool.close()
 
 
 @atexit.register

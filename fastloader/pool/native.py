@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 from fastloader import _core, pass_seed, system
 from fastloader._core import Kind
 from fastloader.generator_states import Generators
-from fastloader.pool.base import Listener, Pool
+from fastloader.pool.base import Listener, Pool, Spec
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, Likeness, PassPlan, derive_seed
@@ -49,8 +49,8 @@ class NativePool(Pool):
     lane = "native"
     sees_a_copy = True
 
-    def __init__(self, capacity: int, listener: Listener) -> None:
-        super().__init__(capacity, listener)
+    def __init__(self, spec: Spec, listener: Listener) -> None:
+        super().__init__(spec, listener)
         self.first_batch = _core.SharedBatch.create()
         self._draws = self._awaits_first_task = False
         # For workers that draw: by position, the worker and body of each task that is yet to be

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from fastloader import _core, system
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import EXIT_WORK_S, Listener, Pool
+from fastloader.pool.base import EXIT_WORK_S, Listener, Pool, Spec
 from fastloader.pool.fork_helper import ForkedWorker
 from fastloader.pool.job import Job, PassPlan
 from fastloader.pool.reaper import Child, reap
-from fastloader.pool.worker import Exiting, Host, serve
+from fastloader.pool.worker import Exiting, Host, Rested, serve
 from fastloader.reuse.watch import Findings
 from fastloader.stats.recorder import PassStart
 from fastloader.system.passed import Passed
@@ -102,23 +102,26 @@ class ProcessPool(Pool):
     lane = "process"
     sees_a_copy = True
 
-    def __init__(
-        self, capacity: int, listener: Listener, context: Any, keeps: bool, is_promised: bool
-    ) -> None:
+    def __init__(self, spec: Spec, listener: Listener) -> None:
         if multiprocessing.current_process().daemon:
             raise AssertionError(
                 "daemonic processes are not allowed to have children, so a DataLoader cannot start "
                 'worker processes in this one. Pass worker_mode="thread", or num_workers=0.'
             )
-        super().__init__(capacity, listener)
-        self._context, self._keeps, self._is_promised = context, keeps, is_promised
-        self.why_kept = 'reuse_workers="always"' if is_promised else "the last pass left nothing"
+        super().__init__(spec, listener)
+        self._context: Any = multiprocessing.get_context(spec.lane)
+        self._keeps, self._is_promised = spec.keeps, spec.is_promised
+        self.why_kept = (
+            'reuse_workers="always"' if spec.is_promised else "the last pass left nothing"
+        )
         self._workers: dict[int, Worker] = {}
         self._spares: Crew | None = None
         self._wanted = self._received = 0  # The latest pass's workers, and its batches so far.
         self._is_doubtful = False
         self._doubted_passes = 0  # In a row.
         self._task_cpu_s = 0.0
+        self._may_rest = False  # They have worked since they were last asked to.
+        self._own_bytes: int | None = None  # What one of them said that it held.
 
     # Spares
 
@@ -145,7 +148,7 @@ class ProcessPool(Pool):
             is_watched = doubted_passes == 1 or doubted_passes % _WATCHED_AGAIN_EVERY == 0
             self._spares = crew = Crew(self._new_dispatcher(), {})
             try:
-                self._start_spares(crew, self._wanted, None if is_watched else self._start_reason)
+                self._start_spares(crew, self._wanted, None if is_watched else self.start_reason)
             except BaseException as error:
                 self._drop_spares()
                 # The next pass starts its own workers, and raises what stands in their way.
@@ -167,7 +170,27 @@ class ProcessPool(Pool):
         spares, self._spares = self._spares, None
         if spares and len(spares.workers) == self._wanted:
             self._take_on(spares)
-            self.pass_start, self.has_unused_workers = PassStart("spares", self._start_reason), True
+            self.pass_start, self.has_unused_workers = PassStart("spares", self.start_reason), True
+
+    # Idle
+
+    def processes(self) -> int:
+        return self.size
+
+    def held_bytes(self) -> dict[str, int]:
+        return {"workers": self.size * (self._own_bytes or 0)}
+
+    def ask_to_rest(self) -> bool:
+        may_rest, self._may_rest = self._may_rest and bool(self.size), False
+        if may_rest:
+            self._own_bytes = None
+            self._dispatcher.ask_to_rest()
+        return may_rest
+
+    def hear_of_rest(self) -> bool:
+        if self.guess is None:  # Or this would take in its batches.
+            self.collect(0)
+        return self._own_bytes is not None or self.guess is not None
 
     # A pass
 
@@ -177,6 +200,7 @@ class ProcessPool(Pool):
 
     def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
         self._received += 1
+        self._may_rest = True
         # Not before each worker has answered: starting others would hold up the first batches.
         is_due = self._received > self.size and self._spares is None and self._plan
         if is_due and (self._is_doubtful or self._doubted_passes) and not self._doubt_at_start():
@@ -187,6 +211,8 @@ class ProcessPool(Pool):
     def _hear(self, note: Any) -> None:
         if isinstance(note, Findings):
             self._is_doubtful |= note.is_doubtful
+        elif isinstance(note, Rested):
+            self._own_bytes = note.own_bytes
         elif isinstance(note, Exiting):
             self._exit_wait_s, self._task_cpu_s = EXIT_WORK_S * self.size, note.task_cpu_s
         else:

@@ -9,7 +9,7 @@ from typing import Any
 from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import Listener
+from fastloader.pool.base import Listener, Spec
 from fastloader.pool.job import Job, Likeness, PassPlan
 from fastloader.pool.process import Crew, ProcessPool
 from fastloader.pool.shipment import Shipment, main_script, ship
@@ -18,10 +18,8 @@ from fastloader.reuse import imports, settings
 
 
 class SpawnedPool(ProcessPool):
-    def __init__(
-        self, capacity: int, listener: Listener, context: Any, keeps: bool, is_promised: bool
-    ) -> None:
-        super().__init__(capacity, listener, context, keeps, is_promised)
+    def __init__(self, spec: Spec, listener: Listener) -> None:
+        super().__init__(spec, listener)
         self._settings: settings.Settings = {}
         self._shipments: list[Shipment] = []
         self._shipped: Likeness | None = None  # Only under the promise, which keeps the shipments.

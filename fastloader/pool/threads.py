@@ -8,7 +8,7 @@ from typing import Any
 
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import Listener, Pool
+from fastloader.pool.base import Listener, Pool, Spec
 from fastloader.pool.exit import worker_threads
 from fastloader.pool.job import Job, PassPlan
 from fastloader.pool.worker import Host, Tell, serve
@@ -31,8 +31,8 @@ class _ThreadHost(Host):
 class ThreadPool(Pool):
     lane = "thread"
 
-    def __init__(self, capacity: int, listener: Listener) -> None:
-        super().__init__(capacity, listener)
+    def __init__(self, spec: Spec, listener: Listener) -> None:
+        super().__init__(spec, listener)
         self._host = _ThreadHost()
         self._threads: list[threading.Thread] = []
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
+import os
 import pickle
 import random
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from fastloader import _core, pass_hooks, pass_seed
+from fastloader import _core, pass_hooks, pass_seed, resources, system
 from fastloader._core import Kind
 from fastloader.compat import cpython, torch_internals
 from fastloader.compat.first_calls import Listening
@@ -33,7 +33,8 @@ from fastloader.transport.pack import Packer
 from fastloader.transport.unpack import Handover
 
 # How often an idle worker asks its host whether it is still wanted.
-_IDLE_CHECK_S = 30.0
+_IDLE_CHECK_S = 2.0
+_RESTS_AFTER_S = 60.0
 # After this many of its tasks, a new worker looks for early signs that it will not be kept.
 _CLOSE_LOOKS = (2, 16)
 
@@ -46,12 +47,17 @@ class Exiting(NamedTuple):
     task_cpu_s: float
 
 
+class Rested(NamedTuple):
+    """An idle worker's note of the memory that it shares with no other process."""
+
+    own_bytes: int
+
+
 class Host:
     """Where a worker lives, and how it comes by its job there."""
 
     is_thread = False
     idle_limit_s = math.inf
-    linger_s = 0.0  # Between winding up after a pass, and the exit.
     handover: Handover | None = None
 
     def enter(self, extras: Any, tell: Tell) -> tuple[Job, Sequence[Any]]:
@@ -80,6 +86,9 @@ class Host:
     def is_outdated(self) -> bool:
         """Whether an idle worker had better exit."""
         return False
+
+    def linger(self) -> None:
+        """Called between winding up after a pass and the exit."""
 
     def wind_up(self, close_pass: Callable[[], object]) -> None:
         """Do all that the worker's exit does, short of exiting."""
@@ -117,6 +126,10 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             host.pause()
         elif current and kind is Kind.RESUME:
             host.resume(pickle.loads(message.body))
+        elif kind is Kind.REST:
+            system.give_back_freed_memory()
+            if worker == 0 and not current:  # Looking takes time, and workers are much alike.
+                tell(Rested(system.private_bytes(os.getpid())))
         elif kind is Kind.END:
             ended, current = current, None
             if ended:
@@ -131,7 +144,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
                 Kind.DONE, position, (reason or "").encode(errors="replace"), [], _core.Timing()
             )
             if reason:
-                return time.sleep(host.linger_s)
+                return host.linger()
             reason = host.audit() if ended else None
     if current:
         current.stop()
@@ -140,14 +153,16 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
 
 def _receive(port: _core.Port, host: Host, is_idle: bool) -> _core.Message | None:
     """None when the worker is to exit."""
-    left_s = host.idle_limit_s
-    if not is_idle or left_s == math.inf:
+    if not is_idle or host.is_thread:
         message = port.receive(-1)
     else:
-        while not (message := port.receive(min(left_s, _IDLE_CHECK_S))):
-            left_s -= _IDLE_CHECK_S
-            if left_s <= 0 or host.is_outdated():
+        idle_s = 0.0
+        while not (message := port.receive(min(host.idle_limit_s, _IDLE_CHECK_S))):
+            idle_s += _IDLE_CHECK_S
+            if idle_s >= host.idle_limit_s or host.is_outdated() or resources.is_memory_short():
                 break
+            if 0 <= idle_s - _RESTS_AFTER_S < _IDLE_CHECK_S:
+                system.give_back_freed_memory()
     return message if message and message.kind is not Kind.EXIT else None
 
 

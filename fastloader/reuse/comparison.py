@@ -63,6 +63,9 @@ class Original:
         # What else was named by the functions that ran, in the order in which it was learnt.
         self.learnt: list[tuple[list[Name], Snapshot]] = []
 
+    def size_bytes(self) -> int:
+        return self.graph.tape.size_bytes + sum(it.tape.size_bytes for _, it in self.learnt)
+
     def cover(self, wanted: Mapping[Name, bool], ask_fork: AskFork | None = None) -> str | None:
         """Compare these from now on. Raises Uncomparable.
 

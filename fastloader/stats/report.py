@@ -47,6 +47,7 @@ class Stats:
     native_fallbacks: dict[str, int]
     remedies: list[Remedy] = dataclasses.field(default_factory=list)
     pass_starts: list[PassStart] = dataclasses.field(default_factory=list)
+    held_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -77,6 +78,9 @@ class Stats:
         for cause, count in self.native_fallbacks.items():
             yield "not native", f"{count:,} batches: {cause}"
         yield "ring", f"{self.ring_bytes / 2**20:,.1f} MiB, pinning {self.pinning}"
+        held = (it for it in self.held_bytes.items() if it[0] != "ring" and it[1] >= 2**20)
+        if sizes := [f"{kind} {size_bytes / 2**20:,.0f} MiB" for kind, size_bytes in held]:
+            yield "also holds", ", ".join(sizes)
         for reason, count in self.copied_batches.items():
             yield "copied off it", f"{count:,} batches: {reason}"
         if self.slowest_samples:
@@ -98,7 +102,9 @@ class Stats:
                 yield "also", remedy
 
 
-def report(recorder: Recorder, totals: Totals, ring_bytes: int, diagnosis: Diagnosis) -> Stats:
+def report(
+    recorder: Recorder, totals: Totals, held_bytes: dict[str, int], diagnosis: Diagnosis
+) -> Stats:
     reads, amplification = totals.reads, None
     if reads["bytes_delivered"]:
         amplification = max(reads["bytes_read"], reads["bytes_decoded"]) / reads["bytes_delivered"]
@@ -114,7 +120,8 @@ def report(recorder: Recorder, totals: Totals, ring_bytes: int, diagnosis: Diagn
         read_amplification=amplification,
         cache_hits=reads["cache_hits"] if reads else None,
         cache_misses=reads["cache_misses"] if reads else None,
-        ring_bytes=ring_bytes,
+        ring_bytes=held_bytes.get("ring", 0),
+        held_bytes=held_bytes,
         lane=recorder.lane,
         lane_detail=recorder.lane_detail,
         num_workers=recorder.workers,

@@ -40,6 +40,7 @@ physical_bytes = _platform.physical_bytes
 available_bytes = _platform.available_bytes
 private_bytes = _platform.private_bytes
 keep_freed_memory = _platform.keep_freed_memory
+give_back_freed_memory = _platform.give_back_freed_memory
 cpu_s = _platform.cpu_s
 READS_PER_COUNT = _platform.READS_PER_COUNT
 read_count = _platform.read_count

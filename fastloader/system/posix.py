@@ -249,6 +249,11 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
 
 
+def give_back_freed_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def cpu_s(pid: int) -> float:
     """What a process has used so far, or 0 where the system does not say."""
     if sys.platform == "linux":

@@ -233,6 +233,10 @@ def keep_freed_memory() -> None:
     """The C runtime's heap has no such setting."""
 
 
+def give_back_freed_memory() -> None:
+    """It does that by itself."""
+
+
 def cpu_s(pid: int) -> float:
     ticks = [ctypes.c_uint64() for _ in ("start", "end", "kernel", "user")]
     _ask_process(pid, win32.GetProcessTimes, *map(byref, ticks))

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fastloader import _core
+from fastloader import _core, system
 from fastloader.compat import torch_internals
 from fastloader.transport import cuda, pinning, sharing
 from fastloader.transport.device import Mover
@@ -30,21 +31,50 @@ class Tally(Protocol):
 
 
 class Outlet:
-    """A ring as the consumer sees it. It lasts as long as the pool."""
+    """A ring as the consumer sees it. Pools share one, so its free slots serve whichever runs."""
 
     def __init__(self) -> None:
         sharing.guard_leaves()
         self.ring = _core.Ring.create()
         self.pinned: pinning.PinnedRing | None = None
+        self._users: set[int] = set()
+
+    @staticmethod
+    def open(user: int, pins: bool) -> "Outlet":
+        """Those that pin have a ring apart, since a registered slot is slower to come free."""
+        with _outlets_lock:
+            outlet = _outlets.get(pins) or _outlets.setdefault(pins, Outlet())
+            outlet._users.add(user)
+            # The collector may have closed its last pool between those two steps.
+            return outlet if _outlets.get(pins) is outlet else Outlet.open(user, pins)
 
     def recycle(self) -> None:
         if self.pinned:
             self.pinned.recycle()
 
-    def close(self) -> None:
+    def leave(self, user: int) -> None:
+        with _outlets_lock:
+            self._users.discard(user)
+            if self._users:
+                return
+            for pins in [pins for pins, outlet in _outlets.items() if outlet is self]:
+                del _outlets[pins]
         self.ring.close()
         if self.pinned:
             self.pinned.close()
+
+
+_outlets: dict[bool, Outlet] = {}
+_outlets_lock = threading.RLock()
+
+
+def _forget_outlets() -> None:
+    global _outlets_lock
+    _outlets_lock = threading.RLock()
+    _outlets.clear()
+
+
+system.after_fork(_forget_outlets)
 
 
 class PendingBatch:
