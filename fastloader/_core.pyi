@@ -277,7 +277,12 @@ class Plan:
 
 class Tape:
     def __init__(
-        self, plan_of: object, bookkeeping: object, missing: object, budget_s: float
+        self,
+        plan_of: object,
+        bookkeeping: object,
+        missing: object,
+        budget_s: float,
+        most_nodes: float,
     ) -> None: ...
     def advance(self) -> list[int]: ...
     def add(

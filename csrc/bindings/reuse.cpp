@@ -50,8 +50,8 @@ void bind_reuse(nb::module_& module) {
 
   auto tape =
       nb::class_<Tape>(module, "Tape")
-          .def(nb::init<nb::object, nb::object, nb::object, double>(), "plan_of"_a, "bookkeeping"_a,
-               "missing"_a, "budget_s"_a)
+          .def(nb::init<nb::object, nb::object, nb::object, double, double>(), "plan_of"_a,
+               "bookkeeping"_a, "missing"_a, "budget_s"_a, "most_nodes"_a)
           .def("advance", &Tape::advance)
           .def("add", &Tape::add, "node"_a, "aspect"_a, "read"_a.none(), "flags"_a,
                "followed"_a.none())

@@ -109,11 +109,13 @@ struct Tape::Items {
   }
 };
 
-Tape::Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s)
+Tape::Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s,
+           double most_nodes)
     : plan_of_(std::move(plan_of)),
       bookkeeping_(std::move(bookkeeping)),
       missing_(std::move(missing)),
       budget_s_(budget_s),
+      most_nodes_(most_nodes),
       nodes_{{Py_None, Py_TYPE(Py_None), nullptr, 0, 0}} {
   if (!PyAnySet_Check(bookkeeping_.ptr())) throw nb::type_error("bookkeeping must be a set");
 }
@@ -265,7 +267,7 @@ bool Tape::may_afford(const Items& items) {
   const double each = static_cast<double>(items.count) / kSamples;
   double nodes = 0;
   for (const nb::object& sample : samples) nodes += each * nodes_in(sample.ptr(), 3);
-  return cost_s_ + nodes * kNodeS <= budget_s_;
+  return nodes <= most_nodes_ && cost_s_ + nodes * kNodeS <= budget_s_;
 }
 
 void Tape::record(Entry entry, nb::handle followed) {

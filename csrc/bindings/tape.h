@@ -74,8 +74,9 @@ class Tape {
   };
 
   // `plan_of(type)` returns a Plan. `missing` stands for an unset slot. Node 0 is None, on which
-  // the roots hang.
-  Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s);
+  // the roots hang. A long container that seems to hold over `most_nodes` is left out.
+  Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s,
+       double most_nodes);
   Tape(const Tape&) = delete;
   ~Tape();
 
@@ -154,7 +155,7 @@ class Tape {
   bool matches(const Entry& entry, const Items& now) const;
 
   nb::object plan_of_, bookkeeping_, missing_;
-  double budget_s_, cost_s_ = 0;
+  double budget_s_, most_nodes_, cost_s_ = 0;
   bool owns_nodes_ = true;
 
   std::vector<Entry> entries_;

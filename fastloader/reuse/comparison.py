@@ -1,5 +1,6 @@
 """In the parent: whether a new fork would be the same as an earlier one."""
 
+import math
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ AskFork = Callable[[list[Name]], list[int] | None]
 _FORK_S, _FORK_S_PER_GIB = 0.025, 0.012
 # Each worker checks its own copy too, so beyond a few workers, more of them buy no larger budget.
 _FEWEST_FORKS, _MOST_FORKS = 2, 4
+# A node costs about 400 bytes, with the pages that recording it copies. This allows them an eighth.
+_PARENTS_BYTES_A_NODE = 3200
 _LONGEST_REST = 64  # In passes.
 _WATCHING_A_FUNCTION_S = 100e-6
 
@@ -144,8 +147,10 @@ class Examiner:
             self._rest -= bool(self._rest)
             raise Uncomparable(self.unseen or self._last_failure)
         forks = min(max(workers, _FEWEST_FORKS), _MOST_FORKS)
+        parent_bytes = resources.anonymous_bytes(os.getpid())
+        most_nodes = math.inf if parent_bytes is None else parent_bytes / _PARENTS_BYTES_A_NODE
         try:
-            original = Original(take_snapshot(roots, Scope(forks * fork_cost_s())))
+            original = Original(take_snapshot(roots, Scope(forks * fork_cost_s(), most_nodes)))
             _cover_handlers(original)
             if before and not any(snapshot.unseen for _, snapshot in before.learnt):
                 original.learnt = before.learnt

@@ -6,6 +6,7 @@ visitor's functions take the object as their argument, and must not close over i
 """
 
 import enum
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Uncomparable(Exception):
 @dataclass(frozen=True)
 class Scope:
     budget_s: float  # For one comparison, by estimates: the same graph always fits, or never.
+    most_nodes: float = math.inf  # In one long container, by an estimate.
     follows_code: bool = True  # Into classes, functions and modules.
     reads_code: bool = True  # It also records what the user's functions name, run or not.
     is_lenient: bool = False  # What cannot be compared, or is beyond the budget, is passed over.
@@ -101,7 +103,7 @@ def slots_of(kind: type) -> tuple[Any, ...]:
 class Snapshot:
     def __init__(self, scope: Scope, plan_of: Callable[[type], _core.Plan]) -> None:
         self.scope = scope
-        self.tape = Tape(plan_of, BOOKKEEPING, MISSING, scope.budget_s)
+        self.tape = Tape(plan_of, BOOKKEEPING, MISSING, scope.budget_s, scope.most_nodes)
         self.roots: list[Any] = []  # Their names, then the objects.
         self.about: dict[int, _About] = {}
         self.concerns: dict[int, tuple[Weight, str]] = {}  # By node.
