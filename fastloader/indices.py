@@ -21,6 +21,9 @@ def in_range(indices: Any, length: int, axis: int = 0) -> Any:
 
 def as_indices(indices: Any, length: int) -> np.ndarray:
     """A batch's indices as int64, with negative ones counted from the end."""
+    if type(indices) is list and indices and hasattr(indices[0], "untyped_storage"):
+        # A Subset's tensor of indices could not be resized once NumPy had viewed an item of it.
+        indices = [index.tolist() if hasattr(index, "tolist") else index for index in indices]
     values = np.asarray(indices)
     if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
         if values.dtype == object and all(isinstance(index, int) for index in indices):

@@ -88,7 +88,7 @@ def as_rows(indices: Any) -> np.ndarray:
     if type(indices) is list and (packed := _core.as_int64(indices)) is not None:
         return np.frombuffer(packed, np.int64)
     if _is_index_tensor(indices):
-        indices = indices.numpy()
+        indices = np.from_dlpack(indices)  # After numpy(), a tensor cannot be resized.
     elif type(indices) in (list, tuple, range) and all(map(_is_integer, indices)):
         indices = np.array([int(index) for index in indices])
     if type(indices) is not np.ndarray or indices.ndim != 1 or indices.dtype.kind not in "iu":
@@ -110,7 +110,7 @@ def _is_integer(index: Any) -> bool:
 
 
 def _picked(chosen: Any, rows: np.ndarray) -> np.ndarray:
-    values = chosen.numpy() if _is_index_tensor(chosen) else chosen
+    values = np.from_dlpack(chosen) if _is_index_tensor(chosen) else chosen
     if type(values) is np.ndarray:
         return as_rows(values[rows])
     return as_rows(list(map(chosen.__getitem__, rows.tolist())))

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import datetime
 import hashlib
 import re
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastloader.datasets import units
 from fastloader.formats.meaning import Axis, Meaning, plain
 from fastloader.formats.part import Part
 
 _WAY_OUT = "If that is meant, pass check_join=False."
-_SINCE = re.compile(
-    r"(?P<unit>[a-z]+) +since +(\d{1,4})-(\d{1,2})-(\d{1,2})"
-    r"(?:[ t]+(\d{1,2})(?::(\d{1,2})(?::(\d{1,2}(?:\.\d*)?))?)?)? *(?:z|utc|gmt|\+0+(?::00)?)?"
-)
-_SECONDS_IN = {
-    **dict.fromkeys(("day", "d"), 86400),
-    **dict.fromkeys(("hour", "hr", "h"), 3600),
-    **dict.fromkeys(("minute", "min"), 60),
-    **dict.fromkeys(("second", "sec", "s"), 1),
-    **{"millisecond": 1e-3, "microsecond": 1e-6, "nanosecond": 1e-9},
-}
-_CALENDARS = {
-    **dict.fromkeys(("gregorian", "proleptic_gregorian"), "standard"),
-    **{"365_day": "noleap", "366_day": "all_leap"},
-}
+# Other numbers on such an axis are other columns, and not another place.
+_LEVELS = re.compile(r"(?i)p?lev(el)?s?|(isobaric|pressure)\w*|bands?|channels?|wavelengths?")
+_LONGITUDES = re.compile(r"(?i)lon(gitude)?s?")
+_RECENT_GRIDS = 256
 
 
 class Disagreement(ValueError):
@@ -48,14 +38,44 @@ class _Claim(NamedTuple):
     what: str
     value: Any
     shown: Any
+    is_of_a_place: bool = False  # Then its topic differs from tile to tile.
+
+
+class _Grids:
+    """Tells which coordinates are the same but for rounding, as in single and double precision."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[np.ndarray, float]] = deque(maxlen=_RECENT_GRIDS)
+
+    def identify(self, values: np.ndarray, wraps: bool) -> tuple[bytes, bytes]:
+        """Returns digests of the set of values, and of their order."""
+        ordered = np.sort(values)
+        if values.dtype.kind in "iuf":
+            steps = np.diff(ordered := ordered.astype(float))
+            slack = np.median(steps) / 100 if len(steps) else abs(ordered[0]) * 1e-6
+            slack = min(slack, 0.25) if (ordered % 1 == 0).all() else slack
+            values = (values + slack) % 360 - slack if wraps else values
+            ordered = self._known(np.sort(values).astype(float) + 0, slack)
+        return _digest(ordered), _digest(np.argsort(values, kind="stable"))
+
+    def _known(self, ordered: np.ndarray, slack: float) -> np.ndarray:
+        for known, its_slack in self._recent:
+            most = min(slack, its_slack)
+            is_near = len(known) == len(ordered) and abs(known[0] - ordered[0]) <= most
+            if is_near and np.abs(known - ordered).max() <= most:
+                return known
+        self._recent.appendleft((ordered, slack))
+        return ordered
 
 
 def check_agreement(members: Iterable[Member]) -> None:
     """What only one file states is no difference."""
     claims: dict[Hashable, tuple[str, _Claim]] = {}
     latest: dict[Hashable, tuple[str, Axis]] = {}
+    grids: defaultdict[int, _Grids] = defaultdict(_Grids)
     for label, meaning, glob in members:
-        for claim in _claims_of(meaning):
+        made = [*_claims_of(meaning, grids)]
+        for claim in made:
             first_label, first = claims.setdefault(claim.topic, (label, claim))
             if first is not claim and first.value != claim.value:
                 raise Disagreement(
@@ -63,9 +83,10 @@ def check_agreement(members: Iterable[Member]) -> None:
                     f"{_contrast(first.shown, claim.shown)}. {_WAY_OUT}"
                 )
         if glob is not None and _is_time(times := meaning.axes.get(0, Axis())):
-            # Each tile has times of its own.
-            place = glob, *(_digest(axis.values) for n, axis in meaning.axes.items() if n)
-            if place in latest:
+            # Each tile, and each member of an ensemble, has times of its own.
+            tile = (claim.topic for claim in made if claim.is_of_a_place)
+            others = (repr(it) for it in meaning.beside.values() if not isinstance(it, list))
+            if (place := (glob, *tile, *others)) in latest:
                 _check_rising(*latest[place], label, times)
             latest[place] = label, times
 
@@ -77,37 +98,49 @@ def members_of(parts: Sequence[Part]) -> Iterator[Member]:
             yield Member(part.label, part.meaning(), id(parts))
 
 
-def _claims_of(meaning: Meaning) -> Iterator[_Claim]:
+def _claims_of(meaning: Meaning, grids: defaultdict[int, _Grids]) -> Iterator[_Claim]:
     yield from _stated(meaning.facts, "their {}")
+    for name, labels in meaning.beside.items():
+        if isinstance(labels, list):
+            yield _Claim((name, "beside"), f"the labels in {name!r}", labels, labels)
     for number, axis in meaning.axes.items():
         if axis.name is not None:
             yield from _stated({"name": axis.name}, f"the {{}} of axis {number}")
-        if number == 0:  # The array's values do not depend on how its rows are dated.
-            continue
-        yield from _stated(axis.attributes, f"the {{}} of axis {number}")
-        if (values := axis.values) is None:
-            continue
-        title = f"axis {number}" if axis.name is None else f"{axis.name!r} (axis {number})"
-        if values.dtype.kind not in "iufmM":
-            labels = [*map(plain, values.tolist())]
-            yield _Claim((number, "labels"), f"the labels of {title}", labels, labels)
-            continue
-        what, shown = f"the order of {title}", values.tolist()
-        if len(values) > 1 and np.ptp(steps := np.sign(np.diff(values).astype(float))) == 0:
-            yield _Claim((number, "direction"), what, steps[0], shown)
-        if re.fullmatch(r"degrees?_?(east|E)", str(axis.attributes.get("units"))):
-            values = values % 360
-        yield _Claim((number, _digest(np.sort(values))), what, _digest(values), shown)
+        # The array's values do not depend on how its rows, or its columns, are dated.
+        if number and not units.are_dates(axis.attributes.get("units")):
+            yield from _stated(axis.attributes, f"the {{}} of axis {number}")
+        if number and axis.values is not None:
+            yield from _claims_of_values(number, axis, axis.values, grids[number])
+
+
+def _claims_of_values(
+    number: int, axis: Axis, values: np.ndarray, grids: _Grids
+) -> Iterator[_Claim]:
+    title = f"axis {number}" if axis.name is None else f"{axis.name!r} (axis {number})"
+    if values.dtype.kind not in "iufmM":
+        labels = [*map(plain, values.tolist())]
+        yield _Claim((number, "labels"), f"the labels of {title}", labels, labels)
+        return
+    what, shown = f"the order of {title}", values.tolist()
+    if len(values) > 1 and np.ptp(steps := np.sign(np.diff(values).astype(float))) == 0:
+        yield _Claim((number, "direction"), what, steps[0], shown)
+    unit, name = units.canonical(axis.attributes.get("units")), axis.name or ""
+    members, order = grids.identify(
+        values, unit == "degrees_east" or bool(_LONGITUDES.fullmatch(name))
+    )
+    yield _Claim((number, members), what, order, shown, is_of_a_place=True)
+    if unit in ("Pa", "hPa") or _LEVELS.fullmatch(name):
+        yield _Claim((number, "levels"), f"the values of {title}", members, shown)
 
 
 def _stated(facts: Any, what: str) -> Iterator[_Claim]:
     for name, given in facts.items():
         value = given
         if name == "calendar":
-            value = _calendar(given)
+            value = units.calendar(given)
         elif name == "units":
-            value = _epoch(given) or given
-        if name != "axis" and given != "":
+            value = units.canonical(given)
+        if name not in ("axis", "bounds") and given != "":
             yield _Claim(what.format(name), what.format(name), value, given)
 
 
@@ -119,64 +152,44 @@ def _contrast(one: Any, other: Any) -> str:
     return f"{one[at : at + 3]!r:.200} against {other[at : at + 3]!r:.200} from position {at}"
 
 
-def _digest(values: np.ndarray | None) -> bytes | None:
-    if values is None or values.dtype.kind not in "iufmM":
-        return None
-    # One file may have in single precision what another has in double. Adding turns -0 into 0.
-    same_type = values.astype("f4") + 0 if values.dtype.kind in "iuf" else values
-    return hashlib.blake2b(same_type.tobytes(), digest_size=16).digest()
-
-
-def _calendar(name: Any) -> str:
-    return _CALENDARS.get(str(name).lower(), str(name).lower())
-
-
-def _epoch(units: Any) -> tuple[float, ...] | None:
-    """Of "hours since 1900-01-01": the unit in seconds, and the year, month, day and second."""
-    match = _SINCE.fullmatch(str(units).lower())
-    unit_s = match and _SECONDS_IN.get(match["unit"].removesuffix("s") or "s")
-    if not (match and unit_s):
-        return None
-    year, month, day, hour, minute, second = (float(n or 0) for n in match.groups()[1:])
-    return unit_s, year, month, day, 3600 * hour + 60 * minute + second
+def _digest(values: np.ndarray) -> bytes:
+    return hashlib.blake2b(values.tobytes(), digest_size=16).digest()
 
 
 def _is_time(axis: Axis) -> bool:
     if axis.values is None or axis.values.dtype.kind not in "iufM":
         return False
-    is_dated = axis.values.dtype.kind == "M" or " since " in str(axis.attributes.get("units"))
+    is_dated = axis.values.dtype.kind == "M" or units.are_dates(axis.attributes.get("units"))
     return is_dated or axis.attributes.get("axis") == "T" or str(axis.name).lower() == "time"
 
 
-def _seconds(axis: Axis) -> Any:
-    """Its times, counted from the start of its calendar. None if its units are not understood."""
-    if (epoch := _epoch(axis.attributes.get("units"))) is None or axis.values is None:
-        return None
-    unit_s, second = epoch[0], epoch[4]
-    year, month, day = map(int, epoch[1:4])
-    calendar = _calendar(axis.attributes.get("calendar", "standard"))
-    try:
-        if calendar == "360_day":
-            days = 360 * year + 30 * month + day
-        elif calendar in ("noleap", "all_leap"):
-            like, length = (1, 365) if calendar == "noleap" else (4, 366)
-            days = length * year + datetime.date(like, month, day).timetuple().tm_yday
-        else:
-            days = datetime.date(year, month, day).toordinal()
-    except ValueError:
-        return None
-    return axis.values * unit_s + (86400.0 * days + second)
+def _seconds(axis: Axis, value: Any) -> Any:
+    about = axis.attributes
+    is_number = value.dtype.kind != "M"
+    return (
+        units.seconds(value.item(), about.get("units"), about.get("calendar"))
+        if is_number
+        else None
+    )
 
 
 def _check_rising(label_before: str, before: Axis, label: str, after: Axis) -> None:
-    earlier: Any = before.values
-    later: Any = after.values
-    units = [axis.attributes.get("units") for axis in (before, after)]
-    ends, starts = f"{earlier[-1]} {units[0] or ''}".strip(), f"{later[0]} {units[1] or ''}".strip()
-    if units[0] != units[1]:
-        earlier, later = _seconds(before), _seconds(after)
-    is_known = earlier is not None and later is not None and earlier.dtype.kind == later.dtype.kind
-    if not (is_known and later[0] > earlier[-1]):
+    assert before.values is not None and after.values is not None
+    earlier, later = before.values[-1], after.values[0]
+    unit, other = (axis.attributes.get("units") for axis in (before, after))
+    ends, starts = f"{earlier} {unit or ''}".strip(), f"{later} {other or ''}".strip()
+    is_known = (earlier.dtype.kind == "M") == (later.dtype.kind == "M")
+    if unit != other:
+        earlier, later = _seconds(before, earlier), _seconds(after, later)
+        is_known = None not in (earlier, later) and units.are_dates(unit) == units.are_dates(other)
+    elif (
+        is_known
+        and later.dtype.kind != "M"
+        and not units.are_dates(unit)
+        and later == before.values[0]
+    ):
+        return  # Each run of a simulation counts from the same start.
+    if not (is_known and later > earlier):
         fault = "do not rise" if is_known else "cannot be compared"
         raise Disagreement(
             f"Cannot join {label_before} and {label} in the order of their names: their times "

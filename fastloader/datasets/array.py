@@ -13,6 +13,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.compat.frames import users_stack_level
+from fastloader.datasets.agreement import check_agreement, members_of
 from fastloader.datasets.indexing import Selection, select
 from fastloader.datasets.reopening import reopening_on_change
 from fastloader.datasets.tiling import Tiling
@@ -60,6 +61,7 @@ class Array(Reader):
     """
 
     _has_warned = False
+    _checks_join = False  # Again, when one of its files has changed.
     _keeps_all = False  # Even chunks that one read uses up: a sampler has found that reads overlap.
 
     def __init__(self, parts: Sequence[Part], cache: Cache | None) -> None:
@@ -332,6 +334,8 @@ class Array(Reader):
     def _reopen_changed(self) -> None:
         parts = [part if part.is_current() else reopened(part) for part in self._all_parts]
         if any(new is not old for new, old in zip(parts, self._all_parts, strict=True)):
+            if self._checks_join:
+                check_agreement(member._replace(glob=None) for member in members_of(parts))
             self._adopt(parts)
 
     def _refresh(self) -> None:

@@ -15,6 +15,7 @@ from fastloader.datasets.array_samples import ArraySamples
 from fastloader.datasets.opening import open as open_array
 from fastloader.datasets.operations import PYTHON_TRANSFORM, is_operation
 from fastloader.datasets.sample_layout import Declared, as_episode_ends
+from fastloader.formats.converted import masks_integers
 from fastloader.indices import as_indices, in_range
 from fastloader.readers import NativeDataset, NativePlan, Transformed
 from fastloader.sampling.chunking import Chunking
@@ -73,6 +74,10 @@ class ArrayDataset(NativeDataset):
         self._sampling: ArraySamples | None = ArraySamples(self)
         if is_operation(transform):
             transform._check_fields(self._sampling.numeric_forms)
+        for array, operation in zip(self._sampling.arrays, self._sampling.operations, strict=True):
+            parts = (part for stored in array._stored_arrays() for part in stored._parts)
+            if operation and (masked := next(filter(masks_integers, parts), None)):
+                operation._check_missing_values(masked.label)
 
     def _settings(self) -> tuple[Any, ...]:
         transform = self.transform

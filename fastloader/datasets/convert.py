@@ -168,17 +168,32 @@ class Convert(Operation):
     def _check_fields(self, forms: Mapping[Any, Form]) -> None:
         chosen = {key: forms[key] for key in self._fields({k: f.shape for k, f in forms.items()})}
         scales = self.scale is not None or self.offset is not None
-        if len(chosen) < 2 or not (scales or self.channels_first):
+        if len(chosen) < 2:
             return
         main = max(chosen.values(), key=lambda form: (len(form.shape), math.prod(form.shape)))
         for key, form in chosen.items():
-            is_mask = form.dtype.kind in "biu" and 1 < len(form.shape) < len(main.shape)
-            if _looks_like_labels(form, main) if scales else is_mask:
+            is_whole = form.dtype.kind in "biu"
+            if scales:
+                harm = "scale" if _looks_like_labels(form, main) else None
+            elif self.channels_first and is_whole and 1 < len(form.shape) < len(main.shape):
+                harm = "transpose"
+            else:
+                is_narrow = self.dtype is not None and self.dtype.itemsize < 4
+                is_lossy = is_narrow and not np.can_cast(form.dtype, self.dtype)
+                harm = "round" if is_whole and is_lossy and _looks_like_labels(form, main) else None
+            if harm:
                 raise ValueError(
-                    f"{self!r} would also {'scale' if scales else 'transpose'} the field {key!r}, "
-                    f"{form.dtype} {form.shape}, which looks like labels beside {main.dtype} "
-                    f"{main.shape}. Pass a tuple or dict with a Convert or None for each field."
+                    f"{self!r} would also {harm} the field {key!r}, {form.dtype} {form.shape}, "
+                    f"which looks like labels beside {main.dtype} {main.shape}. Pass a tuple or "
+                    "dict with a Convert or None for each field."
                 )
+
+    def _check_missing_values(self, label: str) -> None:
+        if self.dtype is not None and self.dtype.kind != "f" and self.fill_nan is None:
+            raise ValueError(
+                f"{self!r} would turn the missing values of {label} into 0. Open it with "
+                "decode=False for the numbers as stored, or give the Convert a fill_nan."
+            )
 
     def _fields(self, shapes: Mapping[Any, Shape | None]) -> set[Hashable]:
         with_axes = {key for key, shape in shapes.items() if shape}
@@ -198,9 +213,11 @@ class Convert(Operation):
 
 def _looks_like_labels(form: Form, main: Form) -> bool:
     if form.dtype.kind in "biu":
-        return (len(form.shape), form.dtype) != (len(main.shape), main.dtype)
-    # Floats beside pixels, or a window of single numbers beside one of images.
-    return main.dtype.kind in "biu" or (len(form.shape) == 1 and len(main.shape) > 2)
+        has_one_channel = form.shape[-1:] == (1,) != main.shape[-1:]
+        return has_one_channel or (len(form.shape), form.dtype) != (len(main.shape), main.dtype)
+    # Floats beside pixels, or a mask or a window of single numbers beside images.
+    is_flatter = len(main.shape) > 2 and form.shape in (main.shape[:-1], main.shape[1:])
+    return main.dtype.kind in "biu" or is_flatter or (len(form.shape) == 1 and len(main.shape) > 2)
 
 
 def _field_shape(value: Any) -> Shape | None:

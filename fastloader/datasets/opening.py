@@ -80,6 +80,7 @@ def open(
         joined = Array(converted.promoted(parts), cache or next(owned, None))
     if check_join and sum(1 if isinstance(it, Array) else sum(map(len, it)) for it in opened) > 1:
         check_agreement(_described(opened))
+        joined._checks_join = not any(isinstance(item, Array) for item in opened)
     return joined
 
 

@@ -28,6 +28,9 @@ class Operation:
     def _check_fields(self, forms: Mapping[Any, Form]) -> None:
         """May refuse, given the numeric fields of the whole sample that it was passed for."""
 
+    def _check_missing_values(self, label: str) -> None:
+        """May refuse a field of stored integers in which decoding has put NaN for missing ones."""
+
 
 def is_operation(transform: Any) -> bool:
     """A user's subclass is Python code."""

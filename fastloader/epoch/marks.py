@@ -6,6 +6,7 @@ a pass marks a few of its batches with their digests, and a resumed pass first r
 
 import contextlib
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ from fastloader.compat import torch_internals
 from fastloader.reachable import attributes_of
 
 _FIRST, _EVERY, _KEPT = 4, 32, 6
-_MOST_PARTS, _MOST_ELEMENTS = 256, 1024
+_MOST_PARTS, _MOST_ITEMS, _MOST_ELEMENTS = 256, 16, 1024
+_SCALARS = {str, bytes, int, bool, float}
 
 
 class Digests(NamedTuple):
@@ -48,32 +50,52 @@ def digests_of(batch: Any) -> Digests:
 
 
 def _samples_of_leaves(batch: Any) -> Iterator[tuple[bytes, bool]]:
-    """It calls none of the user's code, and changes nothing."""
-    pending = [batch]
+    """It calls none of the user's code, and changes nothing. Each level gets its share."""
+    pending = deque([batch])
     for _ in range(_MOST_PARTS):
         if not pending:
             return
-        kind = type(node := pending.pop())
+        kind = type(node := pending.popleft())
         if issubclass(kind, torch.Tensor):
             yield _sample_of_tensor(node)
-        elif issubclass(kind, np.ndarray | np.generic):
+        elif issubclass(kind, np.ndarray | np.generic) or _has_values(kind):
             spaced = (array := np.asarray(node)).flat[:: _step(array.size)]
             if array.dtype.hasobject:
-                pending += spaced.tolist()
+                pending.append(spaced.tolist())
             else:
-                yield spaced.tobytes(), array.dtype.kind not in "fc"
-        elif kind is str or kind is bytes:
-            spaced = node[:: _step(len(node))]
-            yield spaced if kind is bytes else spaced.encode(errors="replace"), True
-        elif kind is int or kind is bool or kind is float:
-            yield (node.hex() if kind is float else hex(node)).encode(), kind is not float
+                yield spaced.tobytes(), array.dtype.kind not in "fc" and _varies(spaced)
+        elif kind in _SCALARS:
+            yield _sample_of_scalar(node), kind is not float
         elif issubclass(kind, dict):  # Sorted, since a set may have decided the keys' order.
             items = sorted(dict.items(node), key=lambda it: it[0] if type(it[0]) is str else "")
             pending += [value for _, value in items]
         elif issubclass(kind, list | tuple):
-            pending += (list if issubclass(kind, list) else tuple).__iter__(node)
+            base: Any = list if issubclass(kind, list) else tuple
+            items = base.__getitem__(node, slice(None, None, base.__len__(node) // _MOST_ITEMS | 1))
+            if len(kinds := {*map(type, items)}) == 1 and kinds < _SCALARS:
+                column = [*map(_sample_of_scalar, items)]
+                yield b"".join(column), float not in kinds and _varies(np.array(column))
+            else:
+                pending += items
         elif not issubclass(kind, type | ModuleType):
             pending += [value for _, value in attributes_of(node)]
+
+
+def _has_values(kind: type) -> bool:
+    is_known = kind.__module__.partition(".")[0] in ("PIL", "pandas", "pyarrow")
+    return is_known and (hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"))
+
+
+def _varies(values: np.ndarray) -> bool:
+    """One value for a whole batch, such as its shard or its worker, does not tell its samples."""
+    return len(values) < 2 or values.tobytes() != values[:1].tobytes() * len(values)
+
+
+def _sample_of_scalar(value: Any) -> bytes:
+    if isinstance(value, str | bytes):
+        spaced = value[:: _step(len(value))]
+        return spaced if isinstance(spaced, bytes) else spaced.encode(errors="replace")
+    return (value.hex() if isinstance(value, float) else hex(value)).encode()
 
 
 def _step(size: int) -> int:
@@ -89,7 +111,8 @@ def _sample_of_tensor(tensor: torch.Tensor) -> tuple[bytes, bool]:
             dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
             data = _core.view_at(dense.data_ptr(), dense.nbytes)
             spaced = np.frombuffer(data, f"V{dense.itemsize}")[:: _step(dense.numel())]
-            return spaced.tobytes(), not (dense.is_floating_point() or dense.is_complex())
+            is_discrete = not (dense.is_floating_point() or dense.is_complex())
+            return spaced.tobytes(), is_discrete and _varies(spaced)
     return b"", False
 
 

@@ -21,6 +21,7 @@ from fastloader.epoch.schedule import Schedule, Task
 from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
 from fastloader.stats.recorder import PassStart
+from fastloader.transport import sharing
 from fastloader.transport.delivery import PendingBatch
 
 if TYPE_CHECKING:
@@ -270,6 +271,9 @@ class PooledIterator(Iterator):
             finally:
                 pending.error = None  # Or the traceback and this frame would hold each other.
         if self._delivery.is_plain:
+            if sharing.are_moved:
+                sharing.move_now(pending.batch)
+                self._recorder.note_copied("the program sends batches to other processes")
             return pending.batch
         started = self._recorder.clock()
         batch = self._delivery.open(pending)

@@ -48,6 +48,11 @@ def as_stored(part: Part) -> Part:
     return _awaiting_packing(whole, False) if reading.unpacks and not reading.fields else part
 
 
+def masks_integers(part: Part) -> bool:
+    found = part._packing if isinstance(part, ConvertedPart) else None
+    return bool(found and found.missing and found.stored.kind in "iu")
+
+
 def reopened(part: Part) -> Part:
     return unpacked(part.reopen()) if part.awaits_packing else part.reopen()
 

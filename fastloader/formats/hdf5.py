@@ -72,6 +72,9 @@ def _meaning_of(dataset: Any, of_group: bool) -> meaning.Meaning:
         elif isinstance(older := dataset.attrs.get("categories"), h5py.Reference):  # AnnData 0.7.
             facts["categories"] = meaning.plain(dataset.file[older][...])
         found = meaning.Meaning(facts, netcdf.axes_of(dataset))
+        found = meaning.with_coordinates(
+            found, path, dataset.attrs, dataset.file.get, lambda it: netcdf.axes_of(it)[0].name
+        )
     return meaning.with_labels(
         found, posixpath.dirname(path) if of_group else path, dataset.file.get
     )

@@ -24,6 +24,8 @@ class Axis(NamedTuple):
 class Meaning(NamedTuple):
     facts: Mapping[str, Any] = {}  # Such as its units, by their names in messages.
     axes: Mapping[int, Axis] = {}
+    # Other coordinates, by name: a single value, or a list of the names of its columns.
+    beside: Mapping[str, Any] = {}
 
 
 def plain(value: Any) -> Any:
@@ -42,17 +44,46 @@ def facts_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 def axis_of(number: int, name: str | None, coordinate: Any) -> Axis:
     """`coordinate` has `attrs`, `shape` and slicing, or is None."""
-    if coordinate is None or len(coordinate.shape) != 1 or not coordinate.shape[0]:
+    if coordinate is None or not (length := _length_of(coordinate)):
         return Axis(name)
-    length = coordinate.shape[0]
     pieces = [slice(0, length)] if number else [slice(0, 1), slice(length - 1, length)]
-    values = np.concatenate([np.asarray(coordinate[piece]) for piece in pieces])
-    wanted = [key for key in ("units", "calendar", "axis") if key in coordinate.attrs]
+    values = np.concatenate([_as_line(coordinate[piece]) for piece in pieces])
+    wanted = [key for key in ("units", "calendar", "axis", "bounds") if key in coordinate.attrs]
     attributes = {key: plain(coordinate.attrs[key]) for key in wanted}
     if values.dtype.kind in "iuf":
         values = values * plain(coordinate.attrs.get("scale_factor", 1.0))
         values = values + plain(coordinate.attrs.get("add_offset", 0.0))
     return Axis(name, attributes, values)
+
+
+def _length_of(coordinate: Any) -> int:
+    """0 unless it is a line. NetCDF's classic text has its letters on a second axis."""
+    is_line = len(coordinate.shape) == 1 + (coordinate.dtype == "S1" and len(coordinate.shape) > 1)
+    return int(coordinate.shape[0]) if is_line else 0
+
+
+def _as_line(piece: Any) -> np.ndarray:
+    values = np.ascontiguousarray(piece)
+    return values.view(f"S{values.shape[1]}")[:, 0] if values.ndim == 2 else values
+
+
+def with_coordinates(
+    meaning: Meaning, path: str, attributes: Any, find: Find, first_axis_of: Callable[[Any], Any]
+) -> Meaning:
+    """Adds what CF's `coordinates` and `bounds` say. `first_axis_of` names that of an array."""
+    folder, name = posixpath.split(path)
+    rows, facts, beside = meaning.axes.get(0, Axis()), meaning.facts, {}
+    if rows.attributes.get("bounds") == name:
+        facts = {**facts_in(rows.attributes), **facts}
+    for other in str(plain(attributes.get("coordinates", ""))).split():
+        if not hasattr(found := find(posixpath.join(folder, other)), "dtype"):
+            continue
+        if not found.shape:
+            beside[other] = plain(found[()])
+        is_text = found.dtype.kind in "OSUT" and _length_of(found)
+        if is_text and first_axis_of(found) not in (None, rows.name):
+            beside[other] = [*map(plain, _as_line(found[0 : found.shape[0]]))]
+    return meaning._replace(facts=facts, beside=beside)
 
 
 def may_have_labels(path: str) -> bool:

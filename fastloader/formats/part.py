@@ -334,10 +334,23 @@ class MemoryPart(Part):
 
     def is_current(self) -> bool:
         same_form = (self.values.shape, self.values.dtype) == (self.shape, self.dtype)
-        return same_form and super().is_current()
+        return same_form and self._moved_values() is None and super().is_current()
+
+    def _moved_values(self) -> np.ndarray | None:
+        """torch frees a tensor's bytes when it moves them into shared memory."""
+        tensor: Any = self.values.base
+        is_tensor = hasattr(tensor, "data_ptr") and self.values.size
+        return (
+            tensor.numpy() if is_tensor and tensor.data_ptr() != self.values.ctypes.data else None
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        moved = self._moved_values()
+        return vars(self) if moved is None else {**vars(self), "values": moved}
 
     def reopen(self) -> Part:
-        return MemoryPart(self.values, self.label)
+        moved = self._moved_values()
+        return MemoryPart(self.values if moved is None else moved, self.label)
 
     def held(self) -> list[object]:
         return [self.values]

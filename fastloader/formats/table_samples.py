@@ -10,6 +10,7 @@ import numpy as np
 from fastloader.formats.record_file import alternatives
 
 KEY = "__key__"
+_NOTES = {"md", "rst"}
 _MOST_SHOWN = 12  # Of the fields of a sample.
 
 Table = Any  # A record_table.TableShard.
@@ -44,7 +45,7 @@ def choose(
     if not shards:
         return []
     stored = sorted({field for shard in shards for field in shard.fields} - {KEY})
-    columns = [column for column in chosen or stored if column != KEY]
+    columns = [it for it in chosen or _without_strays(shards, stored, skip_incomplete) if it != KEY]
     tables = [_Found.of(shard, columns) for shard in shards]
     for column in columns:
         if not alternatives(column, stored):
@@ -56,6 +57,17 @@ def choose(
     if not all(each.all() for each in complete):
         _check_the_rest(tables, complete, columns, skip_incomplete, advice)
     return [_cut(*pair, columns) for pair in zip(tables, complete, strict=True)]
+
+
+def _without_strays(shards: Sequence[Table], fields: list[str], skips: bool) -> list[str]:
+    """A stray's field stands only alone, among samples of several. Unasked, only notes are that."""
+    paired = set[str]()
+    for shard in shards if skips or _NOTES & {*fields} else ():
+        held = shard.spans[:, :, 0] != 0
+        paired.update(
+            shard.fields[at] for at in np.flatnonzero(held[held.sum(axis=1) > 2].any(axis=0))
+        )
+    return [it for it in fields if it in paired or not (paired and (skips or it in _NOTES))]
 
 
 def _cut(table: _Found, complete: np.ndarray, columns: Sequence[str]) -> Table:
@@ -81,6 +93,8 @@ def _check_the_rest(
     for table, is_complete in zip(tables, complete, strict=True):
         is_usual = np.array([field in usual for field in table.shard.fields])
         is_like_one = (table.held.sum(axis=1) > 2) & table.held[:, is_usual].any(axis=1)
+        is_dotted = np.array([field.rpartition(".")[2] in usual for field in table.shard.fields])
+        is_like_one |= table.held[:, is_dotted & ~is_usual].any(axis=1)
         incomplete = np.flatnonzero(~is_complete & (table.picks.any(axis=1) | is_like_one))
         if len(incomplete):
             lacking = lacking or (table, int(incomplete[0]))
@@ -95,7 +109,8 @@ def _check_the_rest(
     having = next(other for other in tables if other.picks[:, missing].any())
     example = int((having.picks[:, missing] != 0).argmax())
     start = f"No sample has all of {columns}" if skips else "The samples differ in their fields"
-    way_out = dotted_key(table.shard.key(record), table.fields_of(record))
+    fields = table.fields_of(record)
+    way_out = dotted_key(table.shard.key(record), fields, not table.picks[record].any())
     raise ValueError(
         f"{start}: {having.describe(example)}, but {table.describe(record)}."
         f"{way_out or _way_out(tables, columns)}"
@@ -129,9 +144,19 @@ def _way_out(tables: list[_Found], columns: list[str]) -> str:
     return f" Pass {arguments}, skip_incomplete=True to leave out {lost:,}, or name fewer columns."
 
 
-def dotted_key(key: str, fields: Iterable[str]) -> str:
-    """The cause in words, if one of these fields looks like a part of the key."""
-    field = next((field for field in fields if re.search(r"\d[^.]*\.", field)), None)
+def dotted_key(key: str, fields: Iterable[str], is_alone: bool = False) -> str:
+    """The cause in words, if one of these fields looks like a part of the key.
+
+    `is_alone`: none of them is a column, so any dot may be the cause.
+    """
+    field = next(
+        (
+            field
+            for field in fields
+            if re.search(r"\d[^.]*\.", field) or (is_alone and "." in field)
+        ),
+        None,
+    )
     if field is None:
         return ""
     return (

@@ -189,7 +189,14 @@ def _meaning_of(
         if isinstance(name, str):
             found = find(posixpath.join(folder, name))
             axes[number] = meaning.axis_of(number, name, found if hasattr(found, "dtype") else None)
-    return meaning.with_labels(meaning.Meaning(meaning.facts_in(attributes), axes), path, find)
+    stated = meaning.Meaning(meaning.facts_in(attributes), axes)
+    stated = meaning.with_coordinates(stated, path, attributes, find, _first_axis_of)
+    return meaning.with_labels(stated, path, find)
+
+
+def _first_axis_of(array: Any) -> Any:
+    names = getattr(getattr(array, "metadata", array), "dimension_names", None)
+    return (names or array.attrs.get("_ARRAY_DIMENSIONS") or [None])[0]
 
 
 class _Group:
@@ -204,9 +211,13 @@ class _Line(_Group):
         super().__init__(node)
         self._part = ZarrPart(node)
         self.shape, self.dtype = self._part.shape, self._part.dtype
+        self.dimension_names = node.document.get("dimension_names")
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return self._part.read_any_box((slice(*rows.indices(self.shape[0])[:2]),))
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        box = [slice(0, length) for length in self.shape]
+        if box:
+            box[0] = slice(*rows.indices(self.shape[0])[:2])
+        return self._part.read_any_box(tuple(box))
 
 
 class ZarrPart(Part):

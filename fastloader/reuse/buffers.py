@@ -115,10 +115,15 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
     )
     is_shared = may_be_shared and _is_shared(spot, _address(array))
     if is_shared or (is_shared is None and is_memmap and owner.mode != "c"):
-        spot.probe(lambda it: Identity(_owner(it)))
+        spot.probe(lambda it: (Identity(_owner(it)), _is_sent(_owner(it).base)))
     else:
         start, end = _byte_bounds(array) if array.size else (0, 0)
         _probe_content(spot, min(end - start, 4 * array.nbytes), _digest_array)
+
+
+def _is_sent(owner: object) -> bool:
+    """A batch that is sent to another process gets other pages at the same address."""
+    return isinstance(owner, torch.Tensor) and _plainly(torch.Tensor.is_shared, owner)
 
 
 def _plainly(read: Read, tensor: torch.Tensor) -> Any:
@@ -152,6 +157,6 @@ def visit_tensor(spot: Spot, tensor: torch.Tensor) -> None:
     size_bytes = span_bytes(tensor)
     is_borrowed = size_bytes >= _WORTH_ASKING_BYTES and not tensor.untyped_storage().resizable()
     if (tensor.is_shared() or is_borrowed) and _is_shared(spot, tensor.data_ptr()):
-        spot.probe(Identity)
+        spot.probe(lambda it: (Identity(it), _is_sent(it)))
     else:
         _probe_content(spot, size_bytes, partial(_plainly, _digest_tensor))

@@ -62,9 +62,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             single rank. Each rank gets `ceil(len(dataset) / num_replicas)` samples.
     """
 
-    # Here, since a sampler that an earlier release pickled has neither.
+    # Here, since a sampler that an earlier release pickled has none.
     _is_steered = False  # Somebody calls set_epoch.
     _unsteered_passes = 0
+    _peeks = 0  # In a row. Only the first is taken back, or a loop of them would never move on.
 
     def __init__(
         self,
@@ -144,8 +145,10 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     def _count_pass(self, counts: bool) -> None:
         """The loader takes a pass back until it is more than a look at one batch. One rank may
         take such a look alone, and its checkpoint must still serve the others."""
-        if not self._is_steered and self.num_replicas > 1:
+        self._peeks += not counts
+        if not self._is_steered and self.num_replicas > 1 and self._peeks <= 1:
             self._unsteered_passes += 1 if counts else -1
+        self._peeks = 0 if counts else self._peeks
 
     def _resume_state(self, consumed: int) -> dict[str, Any]:
         """The position after `consumed` samples of the latest pass. Equal on all ranks."""

@@ -82,6 +82,14 @@ class Freezer:
             if any(issubclass(each, torch.Tensor | np.ndarray) for each in set(map(type, chosen))):
                 return _numbers_in(chosen)  # They can change in place.
             return tuple(chosen)
+        if (
+            kind is torch.Tensor
+            and _has_numpy_view(chosen)
+            and chosen.untyped_storage().resizable()
+            and not chosen.is_shared()
+        ):
+            # A NumPy view of it would forbid resizing it.
+            return np.from_dlpack(chosen).copy()
         if kind in (np.ndarray, np.memmap) or (kind is torch.Tensor and _has_numpy_view(chosen)):
             return self._array(chosen)
         if kind in (dict, array.array) or kind.__module__.partition(".")[0] == "pandas":

@@ -6,11 +6,14 @@ view, or under an operation on another thread.
 
 So each tensor of a batch lies on a `LeafMemory`. When torch is about to move one, a shared file is
 mapped at the same address instead. Where that cannot be done torch moves it, and the old bytes
-last as long as the storage does.
+last as long as the storage does. But a queue moves it on a thread, under whatever the program is
+writing to it. So after the first such move, batches are moved before the program gets them.
 """
 
 import functools
 import math
+import threading
+import time
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,10 @@ import torch
 
 from fastloader import _core
 from fastloader.compat import storage_internals
+from fastloader.transport.structure import parts_of
+
+_STILL_S, _MOST_LOOKS = 0.02, 50
+are_moved = False  # A thread has had to move a batch that the program was holding.
 
 _USUAL_DTYPES = {
     getattr(torch, name): np.dtype(name)
@@ -45,6 +52,22 @@ def guard_leaves() -> None:
     storage_internals.intercept_sharing(_storage_to_share)
 
 
+def move_now(batch: Any) -> None:
+    for part in parts_of(batch):
+        if torch.is_tensor(part) and part.is_cpu and part.layout is torch.strided:
+            part.share_memory_()
+
+
+def _await_stillness(storage: torch.UntypedStorage) -> None:
+    global are_moved
+    are_moved, before = True, None
+    for _ in range(_MOST_LOOKS):
+        if (now := _core.digest_at(storage.data_ptr(), storage.nbytes(), 1)) == before:
+            return
+        before = now
+        time.sleep(_STILL_S)
+
+
 def _storage_to_share(storage: torch.UntypedStorage, by_descriptor: bool) -> Any:
     is_on_host = storage.device.type == "cpu"
     memory = _core.LeafMemory.at(storage.data_ptr(), storage.nbytes()) if is_on_host else None
@@ -54,6 +77,8 @@ def _storage_to_share(storage: torch.UntypedStorage, by_descriptor: bool) -> Any
     if by_descriptor and memory.has_own_pages and memory.twin is None:
         twin, descriptor = storage_internals.new_shared(storage.nbytes())
         memory.share(twin, descriptor, twin.data_ptr())
+    if not (by_descriptor or are_moved or threading.current_thread() is threading.main_thread()):
+        _await_stillness(storage)
     if not by_descriptor or memory.twin is None:
         return storage
     vars(storage)["is_shared"] = lambda: True

@@ -260,3 +260,32 @@ def test_zarr_filters(tmp_path, dtype, filters, is_native, layout):
     array = fastloader.open(tmp_path)
     assert array.native == is_native
     assert_reads_like(array, written[...], rng, selections=3)
+
+
+def test_a_missing_label_does_not_become_class_0(tmp_path):
+    labels = xr.Dataset({"v": (("n", "x"), np.uint8([[1, 2, 255]]), {"_FillValue": 255})})
+    labels.to_netcdf(path := tmp_path / "a.nc", engine="h5netcdf")
+
+    def converted(array, **more):
+        convert = fastloader.Convert(dtype="int64", **more)
+        return fastloader.ArrayDataset(array, transform=convert)[0][0].tolist()
+
+    for array in (fastloader.open(path, "v"), fastloader.open(path, "v").view[:, :]):
+        with pytest.raises(ValueError, match=r"a\.nc.*decode=False.*fill_nan"):
+            converted(array)
+    assert converted(fastloader.open(path, "v"), fill_nan=-1) == [1, 2, -1]
+    assert converted(fastloader.open(path, "v", decode=False)) == [1, 2, 255]
+
+
+@pytest.mark.parametrize(
+    ("image", "shape", "label", "settings"),
+    [
+        ("u1", (6, 6, 1), "u1", {"scale": 1 / 255}),
+        ("f4", (6, 6), "f4", {"scale": 1 / 255}),
+        ("f4", (2,), "i8", {"dtype": "float16"}),
+    ],
+)
+def test_one_convert_changes_no_labels(image, shape, label, settings):
+    arrays = np.ones((2, 6, 6, 3), image), np.ones((2, *shape), label)
+    with pytest.raises(ValueError, match=r"field 1.*looks like labels"):
+        fastloader.ArrayDataset(*arrays, transform=fastloader.Convert(**settings))

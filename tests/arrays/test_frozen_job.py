@@ -3,6 +3,7 @@
 import array
 import mmap
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -222,3 +223,25 @@ def test_a_reader_that_no_search_finds_begins_each_pass_anew(tmp_path, options, 
         for epoch in range(3):
             np.save(path, np.full(8, float(epoch)))
             assert [batch.tolist() for batch in loader] == [[epoch] * 8]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 1, "collate_fn": list}]
+)
+def test_a_tensor_is_followed_when_torch_moves_it(options):
+    values = torch.arange(64.0).reshape(4, 16)
+    with DataLoader(dataset := ArrayDataset(values), **options) as loader:
+        list(loader)
+        values.share_memory_().add_(1)
+        copied = pickle.loads(pickle.dumps(dataset))
+        assert np.ravel(copied[:]).tolist() == np.ravel(list(loader)).tolist() == [*range(1, 65)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subsets_tensor_of_indices_can_still_be_resized(workers):
+    for dataset in (ArrayDataset(np.arange(9)), torch.utils.data.TensorDataset(torch.arange(9))):
+        indices = torch.arange(4)
+        with DataLoader(Subset(dataset, indices), 9, num_workers=workers) as loader:
+            list(loader)
+            torch.arange(8, out=indices.resize_(0))
+            assert next(iter(loader))[0].tolist() == [*range(8)]

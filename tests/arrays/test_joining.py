@@ -111,6 +111,86 @@ def test_tiles_and_harmless_differences_join(tmp_path, kind):
     assert fastloader.open(tmp_path / "[ac].data", "time")[...].tolist() == [0, 1, 2, 3]
 
 
+def table(columns=(1,), name="c", about=None, units="K", time=(0, 1), since=None, **others):
+    coordinates = {name: (name, np.asarray(columns), about or {}), **others}
+    coordinates["time"] = "time", np.asarray(time), {"units": since} if since else {}
+    values = np.ones((len(time), len(columns)), "f4")
+    return xr.Dataset({"v": (("time", name), values, {"units": units})}, coordinates)
+
+
+def dated(year, *columns, **changes):
+    return table(*columns, since=f"days since {year}-01-01", **changes)
+
+
+def both(one, other, **changes):
+    return dated(2000, one, **changes), dated(2001, other, **changes)
+
+
+def months(units):
+    return table(since=units % 1), table(since=units % 2)
+
+
+TENTHS, EAST = np.arange(0, 360, 0.1), {"units": "degrees_east"}
+UNLIKE = {
+    "tenths of degrees": both(TENTHS, np.arange(-180, 180, 0.1), about=EAST),
+    "in float32": both(
+        np.float32(TENTHS), np.sort((np.float32(TENTHS) + 180) % 360 - 180), about=EAST
+    ),
+    "longitudes by name": both(TENTHS, TENTHS - 180, name="lon"),
+    "other levels": both([500, 850], [700, 1000], name="level"),
+    "long ids": both([50000001, 60000000, 50000002], [50000002, 60000000, 50000001]),
+    "labels of bytes": both([b"red", b"green"], [b"green", b"red"]),
+    "names beside": (dated(2000, [1, 2], n=("c", [*"ab"])), dated(2001, [1, 2], n=("c", [*"ba"]))),
+    "plain times": (table(time=[5, 6]), table(time=[3, 4])),
+    "time zones": (
+        table(since="hours since 2000-01-01"),
+        table(since="hours since 2000-01-01 06:00 +08:00"),
+    ),
+}
+ALIKE = {
+    "runs": (table(), table()),
+    "members": (dated(2000, member=0), dated(2000, member=1)),
+    "kelvin": (dated(2000), dated(2001, units="kelvin")),
+    "powers": (dated(2000, units="m/s"), dated(2001, units="m s**-1")),
+    "degrees": (dated(2000, about=EAST), dated(2001, about={"units": "degree_E"})),
+    "no offset": months("days since 2000-0%d-01 00:00:00.0 0:00"),
+    "an offset": months("days since 2000-0%d-01 00:00:00 +08:00"),
+    "no day": months("days since 2000-0%d"),
+    "durations": (table(since="hours"), table(time=[1, 2], since="days")),
+    "1 MHz": [table(since=f"microseconds since 2020-01-01 00:00:00.00000{n}") for n in (0, 2)],
+    "dated columns": [dated(year, [1, 2]).transpose() for year in (2000, 2001)],
+}
+
+
+@pytest.mark.parametrize("kind", FORMATS[:2])
+@pytest.mark.parametrize("case", [*UNLIKE, *ALIKE])
+def test_files_as_people_write_them(tmp_path, kind, case):
+    a, b = (UNLIKE | ALIKE)[case]
+    glob = write(tmp_path, kind, a=a, b=b)
+    if case in ALIKE:
+        assert len(fastloader.open(glob, "v")) == 4
+    else:
+        with pytest.raises(ValueError, match=r"a\.data.*b\.data.*check_join"):
+            fastloader.open(glob, "v")
+
+
+def test_bounds_have_the_units_of_their_times(tmp_path):
+    a, b = (dated(year, [0, 1]).drop_vars("c") for year in (2000, 2001))
+    for each in (a, b):
+        each["v"].attrs, each["time"].attrs["bounds"] = {}, "v"
+    with pytest.raises(ValueError, match="their units, 'days since 2000"):
+        fastloader.open(write(tmp_path, "nc", a=a, b=b), "v")
+
+
+def test_a_file_that_is_rewritten_is_compared_again(tmp_path):
+    glob = write(tmp_path, "nc", a=weather(), b=weather((2, 3)))
+    checked, meant = fastloader.open(glob, "v"), fastloader.open(glob, "v", check_join=False)
+    write(tmp_path, "nc", b=weather((2, 3), lat=[30.0, 20, 10]))
+    with pytest.raises(OSError, match=r"changed.*order of 'lat'"):
+        checked[...]
+    assert len(meant[...]) == 4
+
+
 def test_objects_are_compared_too():
     frame = pd.DataFrame({"x": [1.0], "y": [2.0]})
     with pytest.raises(ValueError, match=r"labels of axis 1, \['x', 'y'\] against \['y', 'x'\]"):

@@ -28,6 +28,7 @@ from loader_kit import (
 from torch.utils.data import IterableDataset, Sampler, default_collate, get_worker_info
 
 import fastloader
+from fastloader.transport import sharing
 
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 CALLS = ("sample", "len", "iter", "collate", "init", "sampler iter", "sampler next", "sampler len")
@@ -211,6 +212,7 @@ def sharing_by(strategy):
         yield
     finally:
         torch.multiprocessing.set_sharing_strategy(before)
+        sharing.are_moved = False
 
 
 def through_a_file(tensor):
@@ -353,3 +355,29 @@ def test_a_workers_own_view_outlives_the_sharing_of_what_it_stacked(width):
 
     dataset = Calls(lambda index: torch.full((width,), index), 4)
     same_as_torch(lambda make: list(make(dataset, 2, num_workers=1, collate_fn=collate))).close()
+
+
+@in_place
+def test_once_a_batch_has_been_sent_by_name_later_ones_are_shared_when_they_come():
+    with sharing_by("file_system"), rows_loader(fastloader.DataLoader, "process", 40_000) as loader:
+        queue = torch.multiprocessing.Queue()
+        for number, (rows, _) in enumerate(loader):
+            assert rows.is_shared() == (number > 0)
+            queue.put(rows)
+            rows.add_(1).mul_(2)
+            assert bool((queue.get() == 2 * number + 2).all() and (rows == 2 * number + 2).all())
+        assert loader.stats().copied_batches == {"the program sends batches to other processes": 7}
+
+
+@in_place
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy])
+def test_kept_workers_follow_a_batch_that_their_dataset_holds_into_shared_memory(view):
+    with rows_loader(fastloader.DataLoader, "process", 400_000) as first:
+        rows, _ = next(iter(first))
+    held, seen = view(rows), []
+    with fastloader.DataLoader(Calls(lambda _: held[0, 0].item(), 1), num_workers=1) as loader:
+        for epoch in range(5):
+            rows.share_memory_() if epoch == 2 else None
+            seen += loader
+            rows += 1
+    assert seen == [*range(5)]

@@ -112,15 +112,15 @@ NETCDF = """
         options = dict(num_workers=1, multiprocessing_context="spawn")
         with fastloader.DataLoader(rows := Rows(), None, **options) as loader:
             assert list(loader) == list(loader) == [list(rows[index]) for index in range(3)]
-            print(rows[0], loader.stats().worker_starts)
+            print(rows[0], *(start.way for start in loader.stats().pass_starts))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.needs("netCDF4")
 def test_netcdf4s_objects(tmp_path):
-    # Apart, since netCDF4 brings an HDF5 library of its own.
-    assert run_script(tmp_path, NETCDF) == "(1.0, 2.0) 1\n"
+    # Apart, since netCDF4 brings an HDF5 library of its own. It is not a trusted library.
+    assert run_script(tmp_path, NETCDF) == "(1.0, 2.0) new spares\n"
 
 
 def read_lmdb(env, index):

@@ -137,3 +137,16 @@ def test_no_shard_in_a_folder_is_lost_or_repeated(tmp_path):
     (tmp_path / "y.tar").symlink_to(tmp_path / "unmounted")
     with pytest.raises(FileNotFoundError, match=r"y\.tar.*leads nowhere"):
         RecordDataset(tmp_path)
+
+
+def test_a_dot_in_one_key_loses_no_sample(tmp_path):
+    path = write_tar(tmp_path / "a.tar", [("Paris.jpg", b"a"), ("St.Louis.jpg", b"b")])
+    with pytest.raises(ValueError, match=r"'St\.louis\.jpg'.*first dot"):
+        RecordDataset(path, columns=["jpg"])
+
+
+@pytest.mark.parametrize(("stray", "skips"), [("README.md", False), ("meta.json", True)])
+def test_a_stray_file_is_no_column_by_default(tmp_path, stray, skips):
+    path = write_tar(tmp_path / "a.tar", [(stray, b"?"), *photos([1, 4])])
+    found = everything(RecordDataset(path, skip_incomplete=skips))
+    assert found == as_webdataset_picks([path], ["__key__", "jpg", "txt"])

@@ -78,6 +78,30 @@ def test_a_stream_that_shuffles_from_entropy_does_not_fit(kind, form, options):
         assert len(list(loader)) == LENGTH / 4
 
 
+class Numbered(Stream):
+    def __iter__(self):
+        return ((index / 1, f"shard {at // 8}", at // 8) for at, index in enumerate(self.order()))
+
+
+@pytest.mark.needs("PIL", "pandas")
+@pytest.mark.parametrize("form", ["long lists", "images", "tables", "floats of numbered shards"])
+def test_whatever_its_batches_are(form):
+    import pandas
+    from PIL import Image
+
+    dataset, collate_fn = {
+        "long lists": (Stream(from_entropy, lambda i: {"a": [i] * 512, "z": [0] * 512}), None),
+        "images": (Stream(from_entropy, lambda i: Image.new("L", (4, 4), i)), list),
+        "tables": (Stream(from_entropy, lambda i: pandas.DataFrame([i / 1])), pandas.concat),
+        "floats of numbered shards": (Numbered(from_entropy), None),
+    }[form]
+    _, loader = resumed(dataset, collate_fn=collate_fn)
+    with pytest.warns(UserWarning, match="the stream does not repeat"):
+        assert len(list(loader)) == LENGTH / 4
+    dataset.shuffle = list.reverse
+    assert len(list(resumed(dataset, collate_fn=collate_fn)[1])) == LENGTH / 4 - 5
+
+
 @pytest.mark.parametrize("kind", [Stream, Costly])
 @pytest.mark.parametrize("in_order", [True, False])
 def test_one_that_shuffles_from_its_workers_seed_goes_on(kind, in_order):

@@ -91,3 +91,8 @@ def test_a_look_in_mid_pass_does_not_move_its_checkpoint(make):
 def test_a_pickle_goes_on_where_its_sampler_was(make):
     list(sampler := make().sampler)
     assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler)
+
+
+def test_one_peek_after_another_moves_on_also_on_several_ranks(make):
+    loader = make(0, 2)
+    assert len({take(loader, 1) for _ in range(4)}) == 3

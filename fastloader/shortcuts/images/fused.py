@@ -127,10 +127,15 @@ class Fused:
 
     # These three raise UnusualImage, and have then drawn nothing.
 
-    def leaves_pixels_alone(self, image: Image.Image, drawer: Drawer) -> bool:
-        """If so the library may return the very image, with its format, and not even load it."""
+    def would_show(self, image: Image.Image, drawer: Drawer) -> bool:
+        """Whether the library's result may differ from ours in more than its pixels.
+
+        If no pixel moves it may be the very image, unloaded. And some paddings keep transparency.
+        """
+        if self.dtype is not None:
+            return False
         size = ImageSize(*image.size)
-        return self.dtype is None and self._peek(size, drawer.generators).moves_nothing
+        return "transparency" in image.info or self._peek(size, drawer.generators).moves_nothing
 
     def on_file(self, file: bytes, with_metadata: bool, drawer: Drawer) -> Any:
         interleaves, recipe = self._layout

@@ -134,7 +134,7 @@ class Pipeline:
                 ours = partial(fused.on_file, _read(value), keeps_info)
                 self._check(fused, "file", ours, value.load)
                 result = ours(self._drawer)
-            elif fused.leaves_pixels_alone(value, self._drawer):
+            elif fused.would_show(value, self._drawer):
                 result = checks.apply_all(transforms[: fused.count], value)
             else:
                 _load(value)
