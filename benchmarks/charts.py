@@ -41,7 +41,7 @@ def draw_ordinary(rows, path):
 
 def _speeds(cells):
     """From a row of ratios: each kind's speed, as a multiple of the best torch's."""
-    ours, peer, limit = map(_number, cells[2:])
+    ours, peer, limit = map(_number, cells[2:5])
     return ours, peer and ours / peer, limit and 100 * ours / limit
 
 

@@ -3,6 +3,9 @@
 Each contender runs in a fork of its own, so that no other's threads, heap or workers touch it. They
 take turns within each round, and a ratio is the median of those of the rounds. So a machine that
 changes speed for seconds at a time moves both sides of a ratio alike.
+
+Memory is watched in one more round, which is not timed. A contender's is how far the machine's
+private pages and shared memory then peak above what is left once it has gone, plus this process's.
 """
 
 import contextlib
@@ -21,12 +24,14 @@ import psutil
 import pytest
 
 from fastloader.compat.frames import with_roomy_stack
+from fastloader.resources import anonymous_bytes
 
 WORKERS = 2
 # A contender's name begins with its kind. This one is the only peer whose malloc is not tuned.
 AS_RUN = "torch, as people run it"
 
 _QUIET_S, _QUIET_SHARE, _LONGEST_SETTLING_S = 0.015, 0.05, 10
+_MEMORY_LOOK_S = 0.002
 
 
 def data_path(name):
@@ -90,6 +95,14 @@ def tree_cpu_s():
             except OSError:
                 total_s += times.user + times.system
     return total_s
+
+
+def machine_bytes():
+    """Each page counts once, however many processes share it. 0 where the system does not say."""
+    with contextlib.suppress(OSError):
+        words = Path("/proc/meminfo").read_text().split()
+        return sum(int(words[words.index(name) + 1]) << 10 for name in ("AnonPages:", "Shmem:"))
+    return 0
 
 
 def settle():
@@ -166,6 +179,14 @@ def _contend(pipe, drivers_ends, name, function):
         pipe.send(RuntimeError(f"{name}:\n{traceback.format_exc()}"))
 
 
+def _await_end(processes):
+    deadline = time.monotonic() + _LONGEST_SETTLING_S
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(_QUIET_S)
+
+
 def run_rounds(contenders, rounds):
     """`contenders` maps a name to a function of a Clock. Returns the rows of those not skipped."""
     context, running, rows = multiprocessing.get_context("fork"), {}, []
@@ -189,9 +210,21 @@ def run_rounds(contenders, rounds):
                 running[name][1].send("go")
                 assert answer(name) == "ready"
         for name, (process, pipe) in running.items():
+            peak_bytes = machine_bytes()
+            pipe.send("go")
+            while not pipe.poll(_MEMORY_LOOK_S):
+                peak_bytes = max(peak_bytes, machine_bytes())
+            assert answer(name) == "ready"
+            peak_bytes = max(peak_bytes, machine_bytes())
+            family = psutil.Process(process.pid).children(recursive=True)
             pipe.send("finish")
-            rows.append({"contender": name, **answer(name)})
+            row = answer(name)
             process.join(10)
+            _await_end(family)
+            added_bytes = peak_bytes - machine_bytes()
+            row["memory_bytes"] = peak_bytes and added_bytes + anonymous_bytes(os.getpid())
+            del row["seconds"][rounds:], row["cpu_s"][rounds:]
+            rows.append({"contender": name, **row})
     finally:
         for process, _ in running.values():
             process.kill()

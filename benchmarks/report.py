@@ -25,6 +25,7 @@ class Row:
     cpu_s: list
     samples: int | None
     notes: str
+    memory_bytes: int
 
     @property
     def speeds(self):
@@ -45,6 +46,10 @@ class Row:
     def cpu(self):
         cpu_s = statistics.median(self.cpu_s)
         return f"{rounded(cpu_s / self.samples * 1e6)} µs" if self.samples else f"{cpu_s:.3f} s"
+
+    @property
+    def memory(self):
+        return f"{self.memory_bytes >> 20:,} MiB" if self.memory_bytes else ""
 
     @property
     def spread(self):
@@ -110,15 +115,22 @@ def times(row, other):
     return f"{rounded(row.over(other))}x" if other else ""
 
 
+def memory_times(row, other):
+    is_known = other and other.memory_bytes
+    return f"{row.memory_bytes / other.memory_bytes:.2f}x" if is_known else ""
+
+
 def ratios(grouped):
     lines = []
     for name, row, best in comparisons(grouped):
         peer, limit = best.get("other"), best.get("limit")
         versus_peer = f"{times(row, peer)} ({peer.contender.partition(',')[0]})" if peer else ""
         versus_torch = times(row, best.get(AS_RUN)), times(row, best.get("torch"))
-        lines.append([name, *versus_torch, versus_peer, f"{row.over(limit):.0%}" if limit else ""])
+        share = f"{row.over(limit):.0%}" if limit else ""
+        memory = memory_times(row, best.get(AS_RUN) or best.get("torch"))
+        lines.append([name, *versus_torch, versus_peer, share, memory])
     header = ["workload", "torch as people run it", "torch at its best", "the best other", "limit"]
-    return table(header, lines, ["---", *["--:"] * 4])
+    return table([*header, "memory"], lines, ["---", *["--:"] * 5])
 
 
 def ordinary(grouped):
@@ -133,7 +145,8 @@ def ordinary(grouped):
     for name in [w.partition(": ")[2] for w in grouped if w.startswith(f"{FIRST_BATCH}: ")]:
         ours, first, _ = cells(f"{FIRST_BATCH}: {name}")
         whole_epochs, whole, best = cells(f"{WHOLE_EPOCHS}: {name}")
-        lines.append([name, ours.notes, *first, *whole, times(whole_epochs, best["torch"])])
+        last = times(whole_epochs, best["torch"]), memory_times(whole_epochs, best[AS_RUN])
+        lines.append([name, ours.notes, *first, *whole, *last])
     against = ["torch as people run it", "persistent"]
     header = [
         "program",
@@ -143,8 +156,9 @@ def ordinary(grouped):
         "epochs",
         *against,
         "torch at its best",
+        "memory",
     ]
-    return table(header, lines, ["---", "---", *["--:"] * 7])
+    return table(header, lines, ["---", "---", *["--:"] * 8])
 
 
 def advice(grouped):
@@ -164,7 +178,9 @@ def advice(grouped):
 def figures(grouped, processors=None):
     lines = []
     for name, rows in grouped.items():
-        lines.append([f"**{name}**", "", "", "", (processors or {}).get(name, "")])
-        lines += [[row.contender, row.result, row.spread, row.cpu, row.notes] for row in rows]
-    header = ["contender", "median", "spread", "CPU", "notes"]
-    return table(header, lines, ["---", "--:", "--:", "--:", "---"])
+        lines.append([f"**{name}**", "", "", "", "", (processors or {}).get(name, "")])
+        lines += [
+            [row.contender, row.result, row.spread, row.cpu, row.memory, row.notes] for row in rows
+        ]
+    header = ["contender", "median", "spread", "CPU", "memory", "notes"]
+    return table(header, lines, ["---", *["--:"] * 4, "---"])

@@ -17,8 +17,9 @@ from fastloader.datasets.file_dataset import FileDataset
 from fastloader.datasets.records import RecordDataset
 from fastloader.formats import detect, key_globs
 from fastloader.formats.raw import RawLayout
+from fastloader.resources import memory_share_bytes
 from fastloader.storage.names import expand_by_glob
-from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
+from fastloader.storage.sizes import format_size, parse_size
 
 _OPENINGS_A_STEP = 100
 

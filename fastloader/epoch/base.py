@@ -14,6 +14,7 @@ from fastloader.epoch import lightning_fit, marks, shuffle
 from fastloader.epoch.order_state import sparing_generators
 from fastloader.epoch.progress import Progress
 from fastloader.epoch.resume import Resume
+from fastloader.pool.exit import end_daemon_thread
 from fastloader.stats.clocks import CpuLaps, time_the_collector
 from fastloader.transport.delivery import Delivery
 
@@ -83,6 +84,7 @@ class Iterator(torch_internals.IteratorBase):
             else:
                 batch = self._next_batch()
         except BaseException:
+            end_daemon_thread()
             self._returned_at = None
             totals.wait_s += recorder.since(entered)
             self._add_cpu()

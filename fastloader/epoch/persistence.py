@@ -6,7 +6,7 @@ from fastloader.reuse.snapshot import Scope, Snapshot
 from fastloader.reuse.walk import take_snapshot
 
 # Enough to notice `dataset.epoch = 3`.
-_GLANCE = Scope(0.0005, follows_code=False, is_lenient=True)
+_GLANCE = Scope(0.0005, follows_code=False, is_lenient=True, minds_files=False)
 
 
 class ChangeWatch:

@@ -18,7 +18,7 @@ from fastloader.epoch.progress import new_order, next_pass_seed
 from fastloader.epoch.redoing import FirstAnswers
 from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
-from fastloader.pool import idle
+from fastloader.pool import exit, idle
 from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
 from fastloader.stats.recorder import PassStart
@@ -129,6 +129,7 @@ class PooledIterator(Iterator):
         except BaseException:
             self._failure = "The DataLoader failed to start this pass. Call iter() again."
             self._release()
+            exit.end_daemon_thread()
             raise
 
     def _defer(self) -> None:

@@ -13,6 +13,13 @@ from fastloader.compat import cpython
 _GLANCE_S, _LONGEST_S = 0.25, 60.0
 
 worker_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+has_begun = False  # The program is exiting, and the pools are being closed.
+
+
+def end_daemon_thread() -> None:
+    """Once the program is exiting, one that would use a pool ends with no traceback."""
+    if has_begun and threading.current_thread().daemon:
+        raise SystemExit
 
 
 def see_threads_out() -> None:

@@ -9,9 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastloader.pool import idle
+from fastloader.pool import exit, idle
 from fastloader.pool.base import END_WAIT_S, Listener, Pool, Spec, open_pools
-from fastloader.pool.exit import see_threads_out
 from fastloader.pool.job import Job
 
 _MAX_IDLE_POOLS = 3
@@ -52,6 +51,7 @@ class PoolKeeper:
         self._finalizer.atexit = False
 
     def lease(self, spec: Spec, holder: Any) -> Pool:
+        exit.end_daemon_thread()
         self._adopt(spec)
         try:
             idle.forget(pool := self._idle.pop())
@@ -96,6 +96,8 @@ class PoolKeeper:
         if not (reusable and self._finalizer.alive) or pool.was_interrupted:
             self._to_keep.discard(pool)
         try:
+            if pool.closed:
+                return
             if pool in self._to_keep:
                 pool.end()
                 if pool.size and not pool.closed and not any(p.guess for p in self._idle):
@@ -197,6 +199,7 @@ def _close_all(pools: list[Pool]) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
+    exit.has_begun = True
     for pool in list(open_pools):
         pool.close(wait_s=0.04)
-    see_threads_out()
+    exit.see_threads_out()

@@ -57,6 +57,7 @@ class Scope:
     follows_code: bool = True  # Into classes, functions and modules.
     reads_code: bool = True  # It also records what the user's functions name, run or not.
     is_lenient: bool = False  # What cannot be compared, or is beyond the budget, is passed over.
+    minds_files: bool = True  # Those that our readers read, which notice a change by themselves.
     is_spawned: bool = False  # It stands for a new interpreter, and not for a new fork.
 
 

@@ -261,7 +261,7 @@ def _visit_own(spot: Spot, node: Any) -> None:
         spot.concern(Weight.UNSEEN, "is a subclass whose attributes cannot be told from ours")
     spot.probe(Identity)
     # A worker's reading changes none of this, and asking again would have it look at every file.
-    if not spot.scope.is_lenient:  # Workers that stay regardless see new files by themselves.
+    if spot.scope.minds_files:
         spot.probe(lambda it: it._reuse_state()[0], flags=Tape.PARENT_ONLY)
     if node._reuse_state()[1]:
         spot.track(lambda it: it._reuse_state()[1], flags=Tape.PARENT_ONLY)

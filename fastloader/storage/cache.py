@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fastloader import _core, system
-from fastloader.resources import memory_limit_bytes
+from fastloader.resources import memory_limit_bytes, memory_share_bytes
 from fastloader.storage.shared_memory import SharedBlock, is_pickling_for_worker
-from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
+from fastloader.storage.sizes import format_size, parse_size
 
 _DEFAULT_BYTES = 256 << 20
 

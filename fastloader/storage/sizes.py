@@ -9,15 +9,9 @@ import warnings
 from collections.abc import Callable
 
 from fastloader.compat.frames import users_stack_level
-from fastloader.resources import local_ranks, memory_limit_bytes
 
 _MOST_MEANT_WITH_A_UNIT = 1 << 14
 _SIZE = re.compile(r"((?:\d[\d_]*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(%|b|bytes?|([kmgtp])(i?)b?)?")
-
-
-def memory_share_bytes() -> int:
-    """This rank's share of the memory that the container allows."""
-    return memory_limit_bytes() // local_ranks()
 
 
 def parse_size(size: object, argument: str, whole_bytes: Callable[[], int]) -> int:

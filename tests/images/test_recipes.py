@@ -183,6 +183,12 @@ def test_the_users_own_step_sees_the_images_metadata(trial):
             assert trial.compare(recipe, source) == ["<lambda> runs in Python"]
 
 
+def test_padding_keeps_a_transparent_colour_where_the_library_does():
+    picture(60, 40).save(file := io.BytesIO(), "PNG", transparency=(0, 0, 0))
+    recipe = v1.Compose([v1.CenterCrop(70), lambda image: sorted(image.info)])
+    applied_as_by_the_library(recipe, file.getvalue(), 0)
+
+
 def applied_as_by_the_library(recipe, file, seed):
     pipeline = Pipeline(Witness("torchvision", lambda _: None))
     ways = partial(pipeline.apply, recipe), recipe
