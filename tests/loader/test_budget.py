@@ -169,12 +169,14 @@ def test_ranks_that_no_launcher_tells_of_share_the_memory(tmp_path):
         def main(rank):
             ranks.init_process_group("gloo", "file://{tmp_path}/meeting", rank=rank, world_size=2)
             if rank == 0:
-                print(resources.memory_limit_bytes() // resources.memory_share_bytes(), flush=True)
+                sharers = resources.memory_limit_bytes() // resources.memory_share_bytes()
+                open("sharers", "w").write(str(sharers))  # Gloo may print.
             ranks.barrier()
 
         torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
     """
-    assert run_script(tmp_path, script).split() == ["1" if torch.cuda.device_count() == 1 else "2"]
+    run_script(tmp_path, script)
+    assert int((tmp_path / "sharers").read_text()) == min(2, torch.cuda.device_count() or 2)
 
 
 @pytest.mark.slow

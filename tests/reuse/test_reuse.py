@@ -411,7 +411,7 @@ def test_pillow_keeps_workers_until_its_settings_change(tmp_path, function, sett
     ("function", "reason"),
     [
         (lambda i: __import__("reuse_config").scale, "uses __import__"),
-        (lambda i: pydoc.locate("reuse_config.scale"), "uses __import__"),
+        (lambda i: pydoc.locate("reuse_config.scale"), "pydoc.safeimport uses"),
         (functools.partial(lambda big, i: big[i], np.zeros(2**29)), "too large"),
         (lambda i: len(Dataset.__subclasses__()) > 0, "uses __subclasses__"),
         (functools.partial(lambda items, i: i, iter([1])), "cannot be seen"),
