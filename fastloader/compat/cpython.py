@@ -71,6 +71,11 @@ def end_process(runs_exit_hooks: bool) -> None:
     finalize()
 
 
+def live_finalizers() -> list[Any]:
+    """Each `weakref.finalize` that has yet to be called."""
+    return list(vars(weakref.finalize)["_registry"])
+
+
 def exit_hook_count() -> int:
     registry = find("multiprocessing.util", "_finalizer_registry")
     finalizers = sum(priority is not None for priority, _ in list(registry))

@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from fastloader import system
 from fastloader.compat import cpython
@@ -27,6 +28,14 @@ def new_finalizer() -> str | None:
     return None
 
 
+def _does_work(finalizer: Any) -> bool:
+    """Ours and other known libraries' only free something, and say so by skipping the exit."""
+    if (due := finalizer.peek()) is None:
+        return False
+    is_known = origin.of_module(getattr(due[1], "__module__", None)) is CodeOwner.TRUSTED
+    return bool(finalizer.atexit) or not is_known
+
+
 class Baseline:
     """The process as each pass is to find it."""
 
@@ -34,6 +43,7 @@ class Baseline:
         self._open_numbers = set(system.open_files())
         self._threads = set(threading.enumerate())
         self._exit_hooks = cpython.exit_hook_count()
+        self._finalizers = set(cpython.live_finalizers())
         self._is_first_pass = True
         self.settings = settings.inherited_by_fork()
 
@@ -42,9 +52,11 @@ class Baseline:
         """For a library's import, whose threads, hooks and files a new worker would have too."""
         numbers, threads = system.open_files(self._open_numbers), threading.enumerate()
         exit_hooks, before = cpython.exit_hook_count(), settings.of_libraries()
+        finalizers = cpython.live_finalizers()
         try:
             yield
         finally:
+            self._finalizers |= set(cpython.live_finalizers()).difference(finalizers)
             self._open_numbers |= system.open_files(self._open_numbers).keys() - numbers
             self._threads |= set(threading.enumerate()).difference(threads)
             self._exit_hooks += cpython.exit_hook_count() - exit_hooks
@@ -60,6 +72,8 @@ class Baseline:
                 return f"a worker left the thread {thread.name!r} running"
         if cpython.exit_hook_count() > self._exit_hooks:
             return "a worker registered an exit hook"
+        if any(map(_does_work, set(cpython.live_finalizers()) - self._finalizers)):
+            return "a worker left a finalizer that has yet to run"
         return None
 
     def file_left_open(self) -> str | None:

@@ -117,7 +117,7 @@ STANDARD: dict[str, Library] = {
     },
     "asyncio": Library(ignored={"asyncio": "*"}),
     "logging": Library(ignored={"logging": "getpid current_process _startTime"}),
-    "weakref": Library(ignored={"weakref": "finalize"}),  # Its exit hook is counted.
+    "weakref": Library(ignored={"weakref": "finalize register"}),  # Finalizers are counted.
     "re": Library(ignored={"re": "_cache _cache2"}),
 }
 # Their state cannot be seen from outside.

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +163,24 @@ def test_what_a_forked_worker_holds_is_never_dropped(tmp_path, kind):
     dataset = Calls(lambda index: held.append(Scratch(tmp_path / str(index))) or index, 4)
     list(kind(dataset, num_workers=2))
     assert len(list(tmp_path.iterdir())) == 4
+
+
+class Finalized(Calls):
+    def __getitem__(self, index):
+        self.held = held = threading.Event()
+        finalizer = weakref.finalize(held, print, end="")
+        if self.function == "is done":
+            finalizer()
+        return index
+
+
+@methods
+@pytest.mark.parametrize(("finalizer", "way"), [("is done", "kept"), ("is due", "spares")])
+def test_only_a_finalizer_that_is_still_due_ends_a_worker(method, finalizer, way):
+    options = {"num_workers": 1, "multiprocessing_context": method}
+    with fastloader.DataLoader(Finalized(finalizer, 1), None, **options) as loader:
+        assert list(loader) == list(loader) == [0]
+        assert ways_of(loader) == ["new", way], loader.stats().pass_starts
 
 
 def descend(depth):
