@@ -73,6 +73,10 @@ _FILE_CALLS = r"""
     posix_fadvise isatty get_terminal_size terminal_size strerror urandom getrandom cpu_count uname
     sched_[gs]etaffinity gete?[ug]id putenv unsetenv _path_.* _get.*name
 """
+_WINDOWS_FILE_CALLS = r"""
+    LCMapStringEx GetACP Get(Long|Short)PathName NeedCurrentDirectoryForExePath GetFileType
+    (Create|Read|Write)File CopyFile2 CloseHandle PeekNamedPipe WaitFor.*
+"""
 _TORCH_SETTINGS = """
     _set_mkldnn_enabled _set_mkldnn_deterministic _set_onednn_allow_tf32 _set_nnpack_enabled
     _set_qengine _set_float32_matmul_precision _set_cpu_allow_fp16_reduced_precision_reduction
@@ -96,6 +100,8 @@ _TORCH_SETTINGS = """
 STANDARD: dict[str, Library] = {
     **dict.fromkeys(_PURE_STANDARD.split(), Library()),
     **dict.fromkeys(("posix", "nt"), _only(_FILE_CALLS)),
+    "winapi": _only(_WINDOWS_FILE_CALLS),
+    "msvcrt": _only("(get|open)_osfhandle setmode"),
     "abc": Library(traces="_abc_register"),
     "codecs": Library(traces="(un)?register", ignored={"encodings": "_cache"}),
     "csv": Library(settings={"_csv": "field_size_limit=field_size_limit"}),

@@ -169,15 +169,18 @@ def open_files(known: Collection[int] = ()) -> dict[int, bool]:
     for handle in _handles():
         if handle in left_out or _core.is_own_descriptor(handle):
             continue
-        if kind := win32.GetFileType(handle):
-            found[handle] = kind == win32.FILE_TYPE_DISK and _has_lasting_name(handle)
+        kind = win32.GetFileType(handle)
+        is_on_disk = kind == win32.FILE_TYPE_DISK
+        # Wine takes a section for a file, and torch leaks one each time that it maps a tensor.
+        if _path_of_handle(handle) if is_on_disk else kind:
+            found[handle] = is_on_disk and not _is_temporary(handle)
     return found
 
 
-def _has_lasting_name(handle: int) -> bool:
+def _is_temporary(handle: int) -> bool:
     info = win32.BasicInfo()
     win32.GetFileInformationByHandleEx(handle, win32.FILE_BASIC_INFO, byref(info), sizeof(info))
-    return not info.attributes & win32.FILE_ATTRIBUTE_TEMPORARY and bool(_path_of_handle(handle))
+    return bool(info.attributes & win32.FILE_ATTRIBUTE_TEMPORARY)
 
 
 def name_of(handle: int) -> str:
