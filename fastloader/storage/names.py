@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import fnmatch
 import glob
 import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, KeysView, Set
+from collections.abc import Iterable, Iterator, KeysView, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from fastloader import system
@@ -19,6 +20,7 @@ from fastloader.storage.secrets import masked
 from fastloader.storage.stores import Kind, LocalStore, Store, each
 
 MAX_NAMES_IN_BRACES = 1 << 24
+_UNCHECKED_NAMES = 1 << 10  # Beyond these, a few names of a range are looked up as they come.
 _MAX_DEPTH = 40  # Under "**". Linux follows no more links in one path.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))")
@@ -98,41 +100,62 @@ def expand_by_glob(
     local = local or LocalStore()
     for location in [source] if is_location(source) else in_order(source):
         store, written = resolve(location, cache, local)
-        for name in _without_braces(store, written):
-            matches = _matches(store, name) if _is_pattern(store, name) else [name]
+        for count, name in enumerate(_without_braces(store, written), 1):
+            matches = _matches(store, name) if (is_glob := _is_pattern(store, name)) else [name]
+            # Otherwise a range that is far too long would fail only once it had all been listed.
+            is_looked_up = not is_glob and count >= _UNCHECKED_NAMES and count.bit_count() == 1
+            if is_looked_up and store.kind(name) is None:
+                raise FileNotFoundError(
+                    errno.ENOENT,
+                    f"Not all the files of {masked(written)!r} exist. One that does not is",
+                    masked(name),
+                )
             if not matches:
                 raise FileNotFoundError(f"No file matches {name!r}.")
             yield [(store, match) for match in matches]
 
 
-def _without_braces(store: Store, name: str) -> list[str]:
+class _Choice(NamedTuple):
+    options: Sequence[str | int]
+    digits: int = 0  # Numbers are padded to this many.
+
+
+def _combinations(choices: list[_Choice]) -> Iterator[str]:
+    """One at a time, where `itertools.product` would first list each range."""
+    for number in range(math.prod(len(choice.options) for choice in choices)):
+        pieces = []
+        for options, digits in reversed(choices):
+            number, at = divmod(number, len(options))
+            pieces.append(str(options[at]).zfill(digits))
+        yield "".join(reversed(pieces))
+
+
+def _without_braces(store: Store, name: str) -> Iterable[str]:
     """As a shell expands {08..10} and {a,b}."""
     if "{" not in name:
         return [name]
     path, mark, query = (name, "", "") if store.is_local else name.partition("?")
-    choices: list[list[str]] = []
+    choices: list[_Choice] = []
     done = 0
     for braces in _BRACES.finditer(path):
         slash = path.find("/", braces.end())
         if store.is_local and os.path.lexists(path if slash < 0 else path[:slash]):
             continue  # It is a file's real name.
         inside = braces[1]
-        options = inside.split(",") if "," in inside else _numbers(name, *inside.split(".."))
-        choices += [[path[done : braces.start()]], options]
+        choice = _Choice(inside.split(",")) if "," in inside else _numbers(*inside.split(".."))
+        choices += [_Choice([path[done : braces.start()]]), choice]
         done = braces.end()
-    choices.append([path[done:]])
-    if math.prod(map(len, choices)) > MAX_NAMES_IN_BRACES:
+    choices.append(_Choice([path[done:] + mark + query]))
+    if math.prod(len(choice.options) for choice in choices) > MAX_NAMES_IN_BRACES:
         raise ValueError(f"{name!r} stands for more than the limit of 2**24 names.")
-    return ["".join(pieces) + mark + query for pieces in itertools.product(*choices)]
+    return _combinations(choices)
 
 
-def _numbers(name: str, first: str, last: str) -> list[str]:
+def _numbers(first: str, last: str) -> _Choice:
     step = 1 if int(first) <= int(last) else -1
-    numbers = range(int(first), int(last) + step, step)
-    if len(numbers) > MAX_NAMES_IN_BRACES:
-        raise ValueError(f"{name!r} stands for more than the limit of 2**24 names.")
     is_padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-    return [str(number).zfill(max(len(first), len(last)) * is_padded) for number in numbers]
+    digits = max(len(first), len(last)) * is_padded
+    return _Choice(range(int(first), int(last) + step, step), digits)
 
 
 def _is_pattern(store: Store, name: str) -> bool:
