@@ -1,6 +1,7 @@
 """Which transforms are known, and a signature of all that decides what one does."""
 
 import enum
+import math
 import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -57,6 +58,7 @@ _KNOWN = {
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, type})
 _NOT_CALLED = {"__init__", "__repr__", "extra_repr", "__init_subclass__"}
 _MAX_DEPTH = 16
+_MOST_VALUES = 16
 
 
 class Kind(NamedTuple):
@@ -76,12 +78,14 @@ def _frozen(value: Any) -> Hashable:
     kind = type(value)
     if kind in _PLAIN or isinstance(value, enum.Enum):
         return value
-    if kind is list or kind is tuple:
+    # Settings are compared for each image. One as large as a mean image is no recipe's anyway.
+    if (kind is list or kind is tuple) and len(value) <= _MOST_VALUES:
         return tuple(map(_frozen, value))
     if kind is dict:
         return tuple(map(_frozen, value.items()))
     is_tensor = kind is torch.Tensor and value.is_cpu and not value.requires_grad
-    if is_tensor or kind is np.ndarray or isinstance(value, np.generic):
+    is_array = is_tensor or kind is np.ndarray or isinstance(value, np.generic)
+    if is_array and math.prod(value.shape) <= _MOST_VALUES:
         return value.dtype, _frozen(value.tolist())
     raise TypeError(f"a setting is a {kind.__name__}")
 
