@@ -36,6 +36,15 @@ def _below(random: np.ndarray, bound: np.ndarray | int) -> np.ndarray:
     return (random >> np.uint64(1)).astype(np.int64) % bound
 
 
+def _order_of(luck: np.ndarray) -> np.ndarray:
+    """A stable argsort of numbers that are rarely equal, in a fraction of its time."""
+    order = np.argsort(luck)
+    if len(tied := np.flatnonzero(np.diff(luck[order]) == 0)):
+        places = np.union1d(tied, tied + 1)
+        order[places] = order[places][np.lexsort((order[places], luck[order[places]]))]
+    return order
+
+
 def derive_key(*numbers: int) -> int:
     key = 0
     for number in numbers:
@@ -69,7 +78,7 @@ class Pieces:
 
     @classmethod
     def shuffled(cls, chunk_sizes: np.ndarray, key: int) -> "Pieces":
-        order = np.argsort(_draw(key, np.arange(len(chunk_sizes))), kind="stable")
+        order = _order_of(_draw(key, np.arange(len(chunk_sizes))))
         return cls(order, np.zeros_like(order), chunk_sizes[order])
 
     @classmethod
@@ -92,7 +101,7 @@ class Pieces:
             yield Pieces(self.chunk[part], self.first[part] + skipped, count)
 
     def reordered(self, key: int) -> "Pieces":
-        order = np.argsort(_draw(key, self.chunk), kind="stable")
+        order = _order_of(_draw(key, self.chunk))
         return Pieces(self.chunk[order], self.first[order], self.count[order])
 
     def without(self, taken: np.ndarray) -> "Pieces":
@@ -184,9 +193,10 @@ class Mix:
         step = np.clip(piece - self._width - (-due // self.pieces.count[piece]), 0, self._last_step)
         luck = _draw(derive_key(self._key, round_.number), np.arange(len(piece)))
         rank = (step - round_.base).astype(np.uint64) << np.uint64(64 - _STEP_BITS)
-        piece = piece[np.argsort(rank | (luck >> np.uint64(_STEP_BITS)), kind="stable")]
+        piece = piece[_order_of(rank | (luck >> np.uint64(_STEP_BITS)))]
         in_turn = np.empty_like(given)
-        in_turn[np.argsort(piece, kind="stable")] = given
+        count = len(piece)  # This is a stable argsort too.
+        in_turn[np.sort((piece - round_.base) * count + np.arange(count)) % count] = given
         return piece, in_turn
 
 
