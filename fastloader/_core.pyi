@@ -334,6 +334,13 @@ class Storage:
     def is_slow(self) -> bool: ...
 
 def local_storage() -> Storage: ...
+
+class LibraryFiles(Storage):
+    def __init__(self, opened: bytes, version: int) -> None: ...
+    def borrow(self, descriptor: int) -> None: ...
+
+CAN_BORROW_DESCRIPTORS: bool = True
+
 def version_of_descriptor(descriptor: int, path: bytes, may_wait: bool = False) -> int: ...
 def is_settled(version: int) -> bool: ...
 def have_same_stamps(one: int, other: int) -> bool: ...
@@ -427,6 +434,12 @@ class ChunkCache:
     @staticmethod
     def block_bytes(arg: int, /) -> int: ...
     def grow_budget(self, arg: int, /) -> None: ...
+    def clear(self, budget_bytes: int) -> None: ...
+    def set_crowded(self, arg: bool, /) -> None: ...
+    @property
+    def waits_given_up(self) -> int: ...
+    @property
+    def capacity_bytes(self) -> int: ...
     @property
     def budget_bytes(self) -> int: ...
 
@@ -549,7 +562,10 @@ class ArraySource(BatchSource):
     ) -> None: ...
     def announce(
         self,
-        arg: Annotated[
+        arg0: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        arg1: Annotated[
             NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
         ],
         /,
@@ -650,7 +666,10 @@ class SelectionSource(BatchSource):
     ) -> None: ...
     def announce(
         self,
-        arg: Annotated[
+        arg0: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        arg1: Annotated[
             NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
         ],
         /,
@@ -749,7 +768,10 @@ class RecordReader:
     def __init__(self, shards: Sequence[RecordShard], counters: Counters) -> None: ...
     def announce(
         self,
-        arg: Annotated[
+        arg0: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        arg1: Annotated[
             NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
         ],
         /,

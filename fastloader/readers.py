@@ -59,12 +59,12 @@ class Reader:
         """Running totals over all workers."""
         raise NotImplementedError
 
-    def _chunking(self) -> Any:
-        """A `sampling.chunking.Chunking`, if samples share chunks."""
+    def _chunking(self, is_rough: bool = False) -> Any:
+        """A `sampling.chunking.Chunking`, if samples share chunks. It may be rough if asked."""
 
-    def _chunking_under(self, length: int) -> Any:
+    def _chunking_under(self, length: int, is_rough: bool = False) -> Any:
         """The same for a dataset of that length which holds it. Otherwise whether they match."""
-        return len(self) == length and (self._chunking() or True)  # type: ignore[arg-type]
+        return len(self) == length and (self._chunking(is_rough) or True)  # type: ignore[arg-type]
 
     def _chunk_user(self) -> _core.ArraySource | _core.SelectionSource | _core.RecordReader:
         """Given a chunking: who is to be told of the samples that will be read."""
@@ -108,6 +108,9 @@ class ImagePlanner(Protocol):
 
     def knows(self, dataset: Any) -> bool:
         """Whether it is one of the library's that `plan` may cover."""
+
+    def narrowed(self, nest: Nest) -> Nest:
+        """A dataset with the same samples, whose leaves may list only those that it has."""
 
     def plan(self, dataset: Any) -> NativePlan | str: ...
 
@@ -166,8 +169,10 @@ def plan_native(
             return f"{type(leaf).__name__} is not one of fastloader's datasets" * is_ours
     if obstacle := nest.override():
         return obstacle
+    if freezer is not None and not isinstance(images, str):
+        nest = images.narrowed(nest)
     plans: list[NativePlan] = []
-    for leaf in leaves:
+    for leaf in nest.leaves():
         if isinstance(plan := _plan_leaf(leaf, image_obstacle or images), str):
             return plan
         if plans and _layout(plan) != _layout(plans[0]):

@@ -101,7 +101,7 @@ void bind_plain_sources(nb::module_& module) {
           "buffer"_a, "rows"_a, "row_bytes"_a);
   nb::class_<PythonBytes, BatchSource>(module, "PythonBytes").def(nb::init<nb::callable>());
   nb::class_<WholeFiles, BatchSource>(module, "WholeFiles");
-  nb::class_<LabelledFiles>(module, "LabelledFiles")
+  nb::class_<LabelledFiles>(module, "LabelledFiles", nb::is_weak_referenceable())
       .def(nb::init<nb::list, nb::bytes>(), "samples"_a, "folder"_a)
       .def("is_of", &LabelledFiles::is_of)
       .def_ro("pairs", &LabelledFiles::pairs)

@@ -109,6 +109,10 @@ void bind_shared(nb::module_& module) {
       .def(nb::init<std::shared_ptr<SharedBlock>, std::size_t>())
       .def_static("block_bytes", ChunkCache::block_bytes)
       .def("grow_budget", &ChunkCache::grow_budget, WithoutGil())
+      .def("clear", &ChunkCache::clear, "budget_bytes"_a, WithoutGil())
+      .def("set_crowded", &ChunkCache::set_crowded, WithoutGil())
+      .def_prop_ro("waits_given_up", &ChunkCache::waits_given_up)
+      .def_prop_ro("capacity_bytes", &ChunkCache::capacity_bytes)
       .def_prop_ro("budget_bytes", &ChunkCache::budget_bytes);
   // A thread of Python's that waits for a chunk still answers Ctrl-C.
   ChunkCache::while_waiting = [] {

@@ -33,7 +33,10 @@ Class announcing(Class bound) {
   using User = typename Class::Type;
   return bound
       .def(
-          "announce", [](User& user, const Indices& at) { return user.announce(to_vector(at)); },
+          "announce",
+          [](User& user, const Indices& at, const Indices& turns) {
+            return user.announce(to_vector(at), to_vector(turns));
+          },
           WithoutGil())
       .def("retire", [](User& user, std::uint64_t ticket) { user.retire(ticket); }, WithoutGil());
 }

@@ -104,6 +104,15 @@ void bind_storage(nb::module_& module) {
            })
       .def_prop_ro("is_slow", &Storage::is_slow);
   module.def("local_storage", local_storage);
+  nb::class_<LibraryFiles, Storage>(module, "LibraryFiles")
+      .def(
+          "__init__",
+          [](LibraryFiles* self, const nb::bytes& opened, Version version) {
+            new (self) LibraryFiles(to_string(opened), version);
+          },
+          "opened"_a, "version"_a)
+      .def("borrow", &LibraryFiles::borrow, "descriptor"_a);
+  module.attr("CAN_BORROW_DESCRIPTORS") = LibraryFiles::kCanBorrow;
   module.def(
       "version_of_descriptor",
       [](int number, const nb::bytes& path, bool may_wait) {

@@ -116,7 +116,8 @@ void CacheTable::evict(Index index) {
 }
 
 bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
-  const bool is_due_later = entry.turn > victims.due_after_turn;
+  const bool is_due_later =
+      entry.turns.first > victims.due_after_turn && (victims.begun || !entry.is_begun);
   return entry.pins == 0 && (entry.uses == 0 || victims.expected || is_due_later) &&
          entry.last_used_s <= victims.used_before_s;
 }
@@ -220,6 +221,21 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
   --header_->ghosts;
   link_after(before, index);
   return header_->last_placed = index;
+}
+
+bool CacheTable::frees_room_before(std::uint64_t turn) const {
+  Index index = entries_[0].next;
+  while (index && entries_[index].turns.last >= turn) index = entries_[index].next;
+  return index != 0;
+}
+
+std::uint64_t CacheTable::evict_unpinned() {
+  for (Index index = entries_[0].next; index;) {
+    const Index next = entries_[index].next;
+    if (entries_[index].pins == 0) evict(index);
+    index = next;
+  }
+  return end_of(entries_[0].previous);
 }
 
 CacheTable::Index CacheTable::pin(Index entry, int pid) {

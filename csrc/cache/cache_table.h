@@ -26,12 +26,12 @@ class CacheTable {
     CacheKey key;
     std::uint64_t offset, size_bytes;
     std::uint64_t ticket;
-    // Its place in the order of first need, from its announcement until its first use. Else 0.
-    std::uint64_t turn;
+    ChunkCache::Turns turns;  // Of its announced uses. Zeros once none is left.
     double last_used_s, filled_since_s;
     std::uint32_t uses, pins;
     Index next_in_bucket, previous, next;
     State state;
+    bool is_begun;  // Whether one of its announced uses has come.
   };
 
   // The pins of live processes, and their entries, are the only truth that repair() needs.
@@ -45,16 +45,19 @@ class CacheTable {
     os::Word changes;
     std::atomic<std::uint32_t> sleepers;
     std::atomic<std::uint64_t> budget_bytes;
-    std::uint64_t capacity_bytes, touched_bytes, last_turn;
+    std::atomic<Index> ghosts;  // It may be read without the lock, as a hint.
+    bool is_crowded;
+    std::uint64_t capacity_bytes, touched_bytes, last_turn, waits_given_up;
     double last_progress_s, last_reap_s, impatient_until_s;
-    Index entries_made, free_entry, ghosts, last_placed, pins_made, free_pin;
+    Index entries_made, free_entry, last_placed, pins_made, free_pin;
   };
 
   // Which entries may give way.
   struct Victims {
     bool expected;
     double used_before_s;
-    std::uint64_t due_after_turn = ~std::uint64_t{0};  // These do, even if they are expected.
+    std::uint64_t due_after_turn = ~std::uint64_t{0};  // These do, even if they are expected,
+    bool begun = false;                                // but once they are begun only with this.
   };
 
   static std::size_t block_bytes(std::size_t capacity_bytes);
@@ -72,6 +75,11 @@ class CacheTable {
 
   // Gives the key memory and the state kFilling. Returns 0 if there is no room.
   Index place(CacheKey key, std::size_t size_bytes, Victims victims);
+
+  // Whether samples before this turn are all that some entry with memory waits for.
+  bool frees_room_before(std::uint64_t turn) const;
+  // Returns where the memory of the entries that are left ends.
+  std::uint64_t evict_unpinned();
 
   bool can_pin() const { return header_->free_pin != 0 || header_->pins_made + 1 < kPins; }
   Index pin(Index entry, int pid);

@@ -94,7 +94,8 @@ ChunkCache::Lease::~Lease() {
   auto& entry = table.pinned_by(pin_);
   if (entry.uses > 0 && uses_ > 0) table.header().last_progress_s = now_s;
   entry.uses -= std::min(entry.uses, uses_);
-  if (uses_ > 0) entry.turn = 0;
+  entry.is_begun |= uses_ > 0;
+  if (entry.uses == 0) entry.turns = {0, 0};
   entry.last_used_s = now_s + (is_ahead_ && entry.last_used_s < 0 ? kAwaitedS : 0);
   const bool matters = must_fill_ || (entry.uses == 0 && entry.pins == 1);
   table.unpin(pin_);
@@ -137,6 +138,46 @@ void ChunkCache::grow_budget(std::size_t budget_bytes) {
 }
 
 std::size_t ChunkCache::budget_bytes() const { return table_->header().budget_bytes.load(); }
+
+std::size_t ChunkCache::capacity_bytes() const { return table_->header().capacity_bytes; }
+
+// Arrays that are read one after another, such as the files of a stream, need no room at once.
+void ChunkCache::grow_for(const void* reader, std::size_t size_bytes) {
+  constexpr std::size_t kSmallThingsBytes = 1 << 20;  // Labels, and the indexes of shards.
+  std::size_t total_bytes = size_bytes + kSmallThingsBytes;
+  {
+    const Lock lock(*table_);
+    const auto first = readers_in_order_.begin(), end = readers_in_order_.end();
+    auto last_time = std::find_if(first, end, [&](auto& known) { return known.first == reader; });
+    for (auto since = first; last_time != end && since != last_time; ++since) {
+      total_bytes += since->second;
+    }
+    if (last_time == end) --last_time;
+    std::rotate(first, last_time, last_time + 1);
+    *first = {reader, size_bytes};
+  }
+  if (total_bytes > budget_bytes()) grow_budget(total_bytes);
+}
+
+void ChunkCache::clear(std::size_t budget_bytes) {
+  const Lock lock(*table_);
+  auto& header = table_->header();
+  const std::uint64_t page_bytes = os::page_bytes(), kept_bytes = table_->evict_unpinned();
+  const auto whole_pages = [&](std::uint64_t size) {
+    return (size + page_bytes - 1) / page_bytes * page_bytes;
+  };
+  header.budget_bytes = std::clamp<std::uint64_t>(budget_bytes, kept_bytes, header.budget_bytes);
+  readers_in_order_ = {};
+  const std::uint64_t start = whole_pages(kept_bytes), end = whole_pages(header.touched_bytes);
+  if (!os::kCanDiscard || start >= end) return;
+  header.touched_bytes = start;
+  os::discard(block_->file(), table_->arena_offset() + start, end - start);
+}
+
+void ChunkCache::set_crowded(bool is_crowded) {
+  const Lock lock(*table_);
+  table_->header().is_crowded = is_crowded;
+}
 
 ChunkCache::Lease ChunkCache::lease(std::uint32_t pin) {
   Lease lease;
@@ -201,7 +242,7 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
     }
     const bool is_taken = state == State::kReady || state == State::kFilling;
     if (mode == Mode::kIfReady || (is_taken && mode != Mode::kWait) ||
-        (mode == Mode::kExpected && state != State::kGhost)) {
+        (mode == Mode::kExpected && (state != State::kGhost || header.is_crowded))) {
       return {};
     }
     const double now_s = os::monotonic_s();
@@ -219,18 +260,28 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
     if (!is_taken) {
       const bool stalled = !is_ahead && now_s > header.last_progress_s + kStalledS;
       const double used_before_s = mode == Mode::kAhead ? now_s - kStillWarmS : kAnyTime;
-      const std::uint64_t turn = index ? table_->entry(index).turn : 0;
+      const std::uint64_t turn = index ? table_->entry(index).turns.first : 0;
       index = table_->place(key, size_bytes, {stalled, used_before_s});
       // A chunk left from the last epoch may be expected too, but only after this one.
-      if (!index && turn) index = table_->place(key, size_bytes, {false, used_before_s, turn});
+      // The turns of several samplers say nothing about which of them reads first.
+      if (!index && turn) {
+        index =
+            table_->place(key, size_bytes, {false, used_before_s, header.is_crowded ? 0 : turn});
+      }
       if (!index && !may_wait) return without_room();
+      // Later batches have taken the room, and may themselves be waiting for this one.
+      if (!index && turn && !table_->frees_room_before(turn)) {
+        index = table_->place(key, size_bytes, {false, kAnyTime, turn, true});
+      }
       if (give_up_s == 0) give_up_s = now_s + patience_s(size_bytes) + (turn ? kLaggardS : 0);
       // For as long as that worker gets on, however slowly.
       if (turn) give_up_s = std::max(give_up_s, header.last_progress_s + kLaggardS);
       if (!index && (now_s > give_up_s || now_s < header.impatient_until_s)) {
         // More is in use than the budget holds, and waiting does not help for now.
-        if (now_s > give_up_s)
+        if (now_s > give_up_s) {
+          ++header.waits_given_up;
           header.impatient_until_s = now_s + 10 * (patience_s(size_bytes) + (turn ? kLaggardS : 0));
+        }
         index = table_->place(key, size_bytes, {true, kAnyTime});
         if (!index) return without_room();
       }
@@ -247,24 +298,40 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
   }
 }
 
-void ChunkCache::expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket) {
+std::uint64_t ChunkCache::waits_given_up() const {
+  const Lock lock(*table_);
+  return table_->header().waits_given_up;
+}
+
+void ChunkCache::expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket, Turns turns) {
   const Lock lock(*table_);
   auto index = table_->find(key);
   if (!index && uses > 0 && table_->has_room_for_ghost()) index = table_->add_ghost(key);
   if (!index) return;
   auto& entry = table_->entry(index);
-  if (entry.uses == 0) entry.turn = ++table_->header().last_turn;
+  auto& last_turn = table_->header().last_turn;
+  if (turns.first == 0) turns = {last_turn + 1, last_turn + 1};
+  last_turn = std::max(last_turn, turns.last);
+  if (entry.uses == 0) entry.is_begun = false;
+  entry.turns = {entry.uses == 0 ? turns.first : entry.turns.first, turns.last};
   entry.uses += std::min(uses, std::numeric_limits<std::uint32_t>::max() - entry.uses);
   entry.ticket = ticket;
   table_->header().last_progress_s = os::monotonic_s();
 }
+
+std::uint64_t ChunkCache::turn_of(CacheKey key) {
+  const Lock lock(*table_);
+  return table_->entry(table_->find(key)).turns.first;
+}
+
+bool ChunkCache::is_any_awaited() const { return table_->header().ghosts.load() > 0; }
 
 void ChunkCache::forget(CacheKey key, std::uint64_t ticket) {
   Lock lock(*table_);
   const auto index = table_->find(key);
   if (!index || table_->entry(index).ticket != ticket || table_->entry(index).uses == 0) return;
   table_->entry(index).uses = 0;
-  table_->entry(index).turn = 0;
+  table_->entry(index).turns = {0, 0};
   if (table_->entry(index).state == State::kGhost) table_->drop_ghost(index);
   lock.unlock();
   signal_change();

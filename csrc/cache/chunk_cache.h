@@ -7,8 +7,10 @@
 // only for a chunk that was announced before them, or when nothing else makes room.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "storage/bytes.h"
 #include "storage/counters.h"
@@ -75,18 +77,35 @@ class ChunkCache {
   ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes);
   ~ChunkCache();
 
-  // The budget starts at zero, never shrinks, and stops at the capacity.
+  // The budget starts at zero, stops at the capacity, and shrinks only in clear().
   void grow_budget(std::size_t budget_bytes);
   std::size_t budget_bytes() const;
+  std::size_t capacity_bytes() const;
+  bool can_grow() const { return budget_bytes() < capacity_bytes(); }
+  // Grows for a reader that goes in order, and for those of this process that take turns with it.
+  void grow_for(const void* reader, std::size_t size_bytes);
+  // Drops the chunks that nobody is reading, gives their memory back, and lowers the budget.
+  void clear(std::size_t budget_bytes);
+  // While several samplers need all the room that there is, nothing is read ahead for them.
+  void set_crowded(bool is_crowded);
 
   // A key always goes with the same size. `no_room` tells why a lease is empty.
   Lease acquire(CacheKey key, std::size_t size_bytes, Mode mode, bool* no_room = nullptr,
                 const std::atomic<bool>* cancelled = nullptr);
+  // How often a reader has waited for room in vain.
+  std::uint64_t waits_given_up() const;
   // Called every so often by a thread that waits in acquire(). It may throw. Set it only at load.
   static inline void (*while_waiting)() = nullptr;
 
+  // A turn is a sample's place among all that have been announced, from 1.
+  struct Turns {
+    std::uint64_t first, last;  // With zeros, it comes after all others.
+  };
   // Announces that the chunk will be used `uses` more times. `ticket` names the announcement.
-  void expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket);
+  void expect(CacheKey key, std::uint32_t uses, std::uint64_t ticket, Turns turns = {0, 0});
+  // The turn of its first announced use, or 0.
+  std::uint64_t turn_of(CacheKey key);
+  bool is_any_awaited() const;
   // Drops the uses that are left, unless a later announcement has added to them.
   void forget(CacheKey key, std::uint64_t ticket);
 
@@ -103,6 +122,8 @@ class ChunkCache {
 
   std::shared_ptr<SharedBlock> block_;
   std::unique_ptr<CacheTable> table_;
+  // The latest callers of grow_for() first, with their sizes. It needs the cache's lock.
+  std::array<std::pair<const void*, std::size_t>, 256> readers_in_order_{};
 };
 
 }  // namespace fastloader::read

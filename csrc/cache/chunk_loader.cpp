@@ -44,14 +44,23 @@ bool ChunkLoader::use_if_ready(Chunk& chunk) {
 }
 
 void ChunkLoader::finish() {
-  std::vector<Need*> busy;
+  // In the order that a sampler planned, a batch needs no more room than the sampler's mix.
+  if (cache_ && needs_.size() > 1 && cache_->is_any_awaited()) {
+    for (Need& need : needs_) need.turn = cache_->turn_of(need.chunk->key());
+    std::stable_sort(needs_.begin(), needs_.end(),
+                     [](const Need& a, const Need& b) { return a.turn < b.turn; });
+  }
   for (Need& need : needs_) {
     if (is_set(cancelled_)) return;
-    claim(need) ? take(need) : busy.push_back(&need);
+    claim(need) ? take(need) : busy_.push_back(&need);
   }
+  finish_claims();
+}
+
+void ChunkLoader::finish_claims() {
   load_round();
   // By now, whoever was decoding these has had some time.
-  for (Need* need : busy) {
+  for (Need* need : std::exchange(busy_, {})) {
     if (is_set(cancelled_) || !acquire(*need, Mode::kWait)) return;
     take(*need);
     load_round();
@@ -61,11 +70,11 @@ void ChunkLoader::finish() {
 // False if another reader is at the chunk.
 bool ChunkLoader::claim(Need& need) {
   if (!need.is_cached) return true;
-  // Waiting for room while holding some could make two readers wait for each other.
-  bool no_room = true;
-  if (!round_.empty() && acquire(need, Mode::kIfRoom, &no_room)) return true;
+  bool no_room = false;
+  if (acquire(need, Mode::kIfRoom, &no_room)) return true;
   if (!no_room) return false;
-  load_round();
+  // Whoever waits for room while keeping some could be waiting for itself.
+  finish_claims();
   return acquire(need, Mode::kIfIdle);
 }
 

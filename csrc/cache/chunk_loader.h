@@ -33,6 +33,7 @@ class ChunkLoader {
     bool is_cached;
     std::byte* into = nullptr;  // Where it must go, if it is not cached. It is then not `use`d.
     ChunkCache::Lease lease = {};
+    std::uint64_t turn = 0;
   };
   // Takes what it needs of a decoded chunk. Returns how many announced uses that was.
   using Use = std::function<std::uint32_t(Chunk&, const std::byte*)>;
@@ -54,6 +55,7 @@ class ChunkLoader {
  private:
   bool acquire(Need& need, ChunkCache::Mode mode, bool* no_room = nullptr);
   bool claim(Need& need);
+  void finish_claims();
   void take(Need& need);
   void load_round();
 
@@ -64,6 +66,7 @@ class ChunkLoader {
   ReadBatch reads_;
   std::vector<Need> needs_;
   std::vector<Need*> round_;
+  std::vector<Need*> busy_;  // Another reader is at these.
   std::size_t round_bytes_ = 0;
 };
 

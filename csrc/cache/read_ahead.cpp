@@ -150,14 +150,19 @@ ReadAhead::~ReadAhead() {
   while (!own->announced.empty()) retire(own->announced.begin()->first);
 }
 
-std::uint64_t ReadAhead::announce(std::vector<Upcoming> chunks) {
+std::uint64_t ReadAhead::announce(std::vector<Upcoming> chunks,
+                                  const std::vector<std::int64_t>& turns) {
   const auto own = state();
   const std::uint64_t ticket = mix(static_cast<std::uint64_t>(own->pid), ++last_ticket);
   State::Claims claims;
   for (auto& next : chunks) {
     const std::size_t size_bytes = next.chunk->size_bytes();
     if (size_bytes == 0 || size_bytes > next.cache->budget_bytes()) continue;
-    next.cache->expect(next.chunk->key(), next.uses, ticket);
+    const auto turn_of = [&](std::size_t sample) {
+      return turns.empty() ? 0 : static_cast<std::uint64_t>(turns.at(sample));
+    };
+    next.cache->expect(next.chunk->key(), next.uses, ticket,
+                       {turn_of(next.first_sample), turn_of(next.last_sample)});
     claims.emplace_back(next.cache, next.chunk->key());
     if (!next.is_only_kept) own->push({std::move(next), false});
   }

@@ -17,6 +17,13 @@ struct Upcoming {
   std::shared_ptr<Counters> counters;
   std::uint32_t uses = 0;     // What readers will pass to Lease::used(), in all.
   bool is_only_kept = false;  // Until its last use. It is not loaded ahead.
+  std::size_t first_sample = 0, last_sample = 0;  // Those that use it, of the ones announced.
+
+  template <class SampleOf>
+  void renumber(SampleOf&& sample_of) {
+    first_sample = sample_of(first_sample);
+    last_sample = sample_of(last_sample);
+  }
 };
 
 // One queue, in the order of need. Threads start on demand and end when idle. A forked child
@@ -29,7 +36,8 @@ class ReadAhead {
   ~ReadAhead();
 
   // Call it before the samples go to their readers. Returns a ticket for retire().
-  std::uint64_t announce(std::vector<Upcoming> chunks);
+  // `turns`, if not empty, has each sample's turn: see ChunkCache::Turns.
+  std::uint64_t announce(std::vector<Upcoming> chunks, const std::vector<std::int64_t>& turns = {});
   // The samples of an announcement have been read, or never will be.
   void retire(std::uint64_t ticket);
   // Queues a chunk that will probably be needed, with no claim on the cache.
@@ -47,8 +55,9 @@ class ChunkUser {
  public:
   virtual ~ChunkUser() = default;
   // The samples are in the order in which they will be read. See ReadAhead.
-  std::uint64_t announce(const std::vector<std::int64_t>& indices) {
-    const std::uint64_t ticket = read_ahead_.announce(upcoming(indices));
+  std::uint64_t announce(const std::vector<std::int64_t>& indices,
+                         const std::vector<std::int64_t>& turns = {}) {
+    const std::uint64_t ticket = read_ahead_.announce(upcoming(indices), turns);
     ++announcements_;
     return ticket;
   }

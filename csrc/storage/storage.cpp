@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <system_error>
 #include <tuple>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace {
 struct OpenFile {
   os::Descriptor descriptor;
   std::uint64_t size_bytes;
+  std::string name;
 };
 
 // Recently read files, by version, so that a replaced file is never read through an old
@@ -47,6 +49,7 @@ class OpenFiles {
 
   void keep(Version version, const void* owner, std::shared_ptr<OpenFile> file) {
     const auto limit = os::open_files_allowed();
+    close_deleted(limit);
     const std::lock_guard lock(mutex_);
     if (os::kOpenFilesStay && passes_ == 0) return;
     while (slots_.size() >= limit) {
@@ -72,8 +75,38 @@ class OpenFiles {
   };
 
   OpenFiles() {
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    os::at_fork([] { instance().mutex_.lock(); }, unlock, unlock);
+    // A child that kept its parent's files could sit idle on them long after they were deleted.
+    os::at_fork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                [] {
+                  instance().slots_.clear();
+                  instance().mutex_.unlock();
+                });
+  }
+
+  // A stream deletes each file as it moves on to the next, so only the latest are asked about.
+  // When all the slots are taken, files leave soon enough by themselves.
+  void close_deleted(std::size_t limit) {
+    constexpr std::size_t kLatest = 4;
+    std::vector<std::shared_ptr<OpenFile>> gone;
+    std::unique_lock lock(mutex_);
+    if (os::kOpenFilesStay || slots_.size() >= limit) return;
+    for (std::size_t i = slots_.size(); i > 0 && gone.size() < kLatest; --i) {
+      gone.push_back(slots_[i - 1].file);
+    }
+    lock.unlock();
+    const auto exists = [](const auto& file) {
+      try {
+        return os::status_of(file->name).has_value();
+      } catch (const std::system_error&) {
+        return false;  // Its next read reports this.
+      }
+    };
+    gone.erase(std::remove_if(gone.begin(), gone.end(), exists), gone.end());
+    const auto is_gone = [&](const Slot& slot) {
+      return std::count(gone.begin(), gone.end(), slot.file) > 0;
+    };
+    lock.lock();
+    slots_.erase(std::remove_if(slots_.begin(), slots_.end(), is_gone), slots_.end());
   }
 
   std::mutex mutex_;
@@ -138,14 +171,43 @@ Version recent_version_at(const std::string& path, std::uint64_t era) {
   return last.version;
 }
 
+Version present_version(const std::string& path) {
+  const std::uint64_t era = os::kOpenFilesStay ? OpenFiles::instance().era() : 0;
+  return era ? recent_version_at(path, era) : version_at(path);
+}
+
+std::shared_ptr<OpenFile> open_anew(const std::string& name, Version version) {
+  os::Descriptor descriptor;
+  try {
+    descriptor = os::open_to_read(name);
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::too_many_files_open) throw;
+    OpenFiles::instance().close(nullptr);
+    descriptor = os::open_to_read(name);
+  }
+  if (!descriptor) throw file_changed("the file was removed");
+  const auto status = os::status_of(descriptor.number());
+  if (version != kAnyVersion && !have_same_stamps(version_of(name, status, false), version)) {
+    throw file_changed("the file changed while it was read");
+  }
+  return std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status.size_bytes, {}});
+}
+
+// `open(read)` gives the file of a read.
+template <class Open>
+void read_by_file(const Read* reads, std::size_t count, Open&& open) {
+  for (std::size_t first = 0, last = 0; first < count; first = last) {
+    while (last < count && reads[last].file() == reads[first].file()) ++last;
+    const auto file = open(reads[first]);
+    read_ranges(file->descriptor.number(), file->size_bytes, reads + first, last - first);
+  }
+}
+
 class LocalStorage final : public Storage {
  public:
   ~LocalStorage() override { OpenFiles::instance().close(this); }
 
-  Version version(const std::string& name) override {
-    const std::uint64_t era = os::kOpenFilesStay ? OpenFiles::instance().era() : 0;
-    return era ? recent_version_at(name, era) : version_at(name);
-  }
+  Version version(const std::string& name) override { return present_version(name); }
 
   void prove_absent(const std::string& name, const std::string& witness, Version known) override {
     if (!have_same_stamps(version(witness), known)) {
@@ -155,11 +217,7 @@ class LocalStorage final : public Storage {
   }
 
   void read(Read* reads, std::size_t count) override {
-    for (std::size_t first = 0, last = 0; first < count; first = last) {
-      while (last < count && reads[last].file() == reads[first].file()) ++last;
-      const auto file = open(reads[first]);
-      read_ranges(file->descriptor.number(), file->size_bytes, reads + first, last - first);
-    }
+    read_by_file(reads, count, [this](const Read& first) { return open(first); });
   }
 
   std::uint64_t file_bytes(const std::string& name, Version version) override {
@@ -174,21 +232,11 @@ class LocalStorage final : public Storage {
     auto& files = OpenFiles::instance();
     const bool is_versioned = read.version != kAnyVersion;
     if (auto file = is_versioned ? files.find(read.version) : nullptr) return file;
-    os::Descriptor descriptor;
-    try {
-      descriptor = os::open_to_read(*read.name);
-    } catch (const std::system_error& error) {
-      if (error.code() != std::errc::too_many_files_open) throw;
-      files.close(nullptr);
-      descriptor = os::open_to_read(*read.name);
+    auto file = open_anew(*read.name, read.version);
+    if (is_versioned && !read.whole) {
+      file->name = *read.name;
+      files.keep(read.version, this, file);
     }
-    if (!descriptor) throw file_changed("the file was removed");
-    const auto status = os::status_of(descriptor.number());
-    if (is_versioned && !have_same_stamps(version_of(*read.name, status, false), read.version)) {
-      throw file_changed("the file changed while it was read");
-    }
-    auto file = std::make_shared<OpenFile>(OpenFile{std::move(descriptor), status.size_bytes});
-    if (is_versioned && !read.whole) files.keep(read.version, this, file);
     return file;
   }
 };
@@ -212,12 +260,25 @@ Read Read::resolved(std::uint64_t actual_bytes) const {
   return {name, version, static_cast<std::int64_t>(start), size_bytes, into};
 }
 
-PassOverFiles::PassOverFiles() {
-  if (os::kOpenFilesStay) OpenFiles::instance().count_pass(1);
+PassOverFiles::PassOverFiles() { OpenFiles::instance().count_pass(1); }
+
+PassOverFiles::~PassOverFiles() { OpenFiles::instance().count_pass(-1); }
+
+Version LibraryFiles::version(const std::string& name) {
+  return name == opened_ ? version_ : present_version(name);
 }
 
-PassOverFiles::~PassOverFiles() {
-  if (os::kOpenFilesStay) OpenFiles::instance().count_pass(-1);
+void LibraryFiles::read(Read* reads, std::size_t count) {
+  constexpr std::uint64_t kUnknownBytes = std::uint64_t{1} << 62;  // A short read still fails.
+  if (const int borrowed = borrowed_; borrowed >= 0) {
+    return read_ranges(borrowed, kUnknownBytes, reads, count);
+  }
+  read_by_file(reads, count,
+               [](const Read& first) { return open_anew(*first.name, first.version); });
+}
+
+std::uint64_t LibraryFiles::file_bytes(const std::string& name, Version version) {
+  return open_anew(name, version)->size_bytes;
 }
 
 std::shared_ptr<Storage> local_storage() { return std::make_shared<LocalStorage>(); }

@@ -1,6 +1,7 @@
 // Where bytes come from: named files, read by position.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -65,8 +66,8 @@ class Storage {
   virtual bool is_slow() const { return false; }
 };
 
-// Where an open file cannot be replaced, files stay open between reads only while one of these
-// lives. The end of any closes them all.
+// The end of any of these closes the files that were kept open between reads. Where an open file
+// cannot be replaced, they are kept only while one lives.
 class PassOverFiles {
  public:
   PassOverFiles();
@@ -76,5 +77,30 @@ class PassOverFiles {
 
 // Names are paths. All of these in a process share one bounded set of open descriptors.
 std::shared_ptr<Storage> local_storage();
+
+// For a shortcut, which asks the file system no more than its library would, and keeps no file
+// open. The library has opened one file, and goes by what it found then. So does this.
+class LibraryFiles final : public Storage {
+ public:
+  // On Windows a read moves the file's offset, on which the library may rely.
+  static constexpr bool kCanBorrow = !os::kOpenFilesStay;
+
+  LibraryFiles(std::string opened, Version version)
+      : opened_(std::move(opened)), version_(version) {}
+
+  // The library's descriptor of that file. The caller keeps it open until its reads have ended.
+  void borrow(int descriptor) { borrowed_ = descriptor; }
+
+  Version version(const std::string& name) override;
+  // The library takes a missing file for a chunk that was never written.
+  void prove_absent(const std::string&, const std::string&, Version) override {}
+  void read(Read* reads, std::size_t count) override;
+  std::uint64_t file_bytes(const std::string& name, Version version) override;
+
+ private:
+  std::string opened_;
+  Version version_;
+  std::atomic<int> borrowed_{-1};
+};
 
 }  // namespace fastloader::read

@@ -52,7 +52,7 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
         stored_bytes, budget_bytes = costly.stored_bytes, costly.budget_bytes
     else:
         stored_bytes, budget_bytes = shuffle_cost.stored_and_budget(
-            [reader._chunking() for reader in readers_in(loader.dataset)]
+            [reader._chunking(is_rough=True) for reader in readers_in(loader.dataset)]
         )
     if not budget_bytes < min(stored_bytes, evidence.totals.reads["bytes_decoded"]):
         return None  # The cache is only filling.
@@ -69,7 +69,8 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
         return Remedy(finding, f"FASTLOADER_CACHE={size}", "environment", gain)
     if not shuffle_cost.shuffled_batch_size(order_of(loader)):
         return None
-    if not all(map(held_arrays.chunkings_of, unwrap(loader.dataset).leaves())):
+    leaves = unwrap(loader.dataset).leaves()
+    if not all(held_arrays.chunkings_of(leaf, is_rough=True) for leaf in leaves):
         return None
     line = "shuffle=False, sampler=fastloader.ChunkShuffleSampler(dataset)"
     condition = "If a shuffle of some chunks at a time is random enough"

@@ -11,7 +11,7 @@ from fastloader.datasets.array import check_joinable
 from fastloader.formats import converted, detect, key_globs, sparse
 from fastloader.formats.part import Part, Shape, native_order
 from fastloader.readers import plan_native
-from fastloader.sampling.chunking import chunk_row_bytes, need_in_order
+from fastloader.sampling.chunking import chunk_row_bytes, need_in_any_order
 from fastloader.sampling.shuffle_cost import WASTEFUL, shuffle_cost
 from fastloader.storage.cache import default_bytes
 from fastloader.storage.stores import Store
@@ -153,7 +153,7 @@ def describe_parts(
             sum(part.grid[0] for part in chunked),
             max(map(chunk_row_bytes, decoded)),
             entry.size_bytes // entry.shape[0],
-            default_bytes(need_in_order(parts)),
+            default_bytes(need_in_any_order(parts)),
             loading,
         )
     return Described(entry, given, keys)

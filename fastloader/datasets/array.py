@@ -13,6 +13,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.compat.frames import users_stack_level
+from fastloader.datasets.budgets import budget_of, cache_names
 from fastloader.datasets.indexing import Selection, select
 from fastloader.datasets.reopening import reopening_on_change
 from fastloader.datasets.tiling import Tiling
@@ -21,11 +22,11 @@ from fastloader.formats.meaning import Meaning
 from fastloader.formats.part import Part, Shape, native_order
 from fastloader.indices import in_range
 from fastloader.readers import Reader
-from fastloader.sampling.chunking import Chunking, chunking_of, need_in_order
+from fastloader.sampling.chunking import Chunking, chunking_of, need_in_any_order
 from fastloader.sampling.held_arrays import rows_read_by
 from fastloader.sampling.timeline import Timeline
 from fastloader.sampling.tracks import Runs
-from fastloader.storage.cache import Cache, default_bytes, default_cache
+from fastloader.storage.cache import Cache, default_cache
 from fastloader.storage.counters import SharedCounters
 from fastloader.storage.sizes import format_size
 
@@ -87,11 +88,15 @@ class Array(Reader):
             if part.obstacle or part.format == "memory" or self._is_direct or not part.is_settled
         ]
         if not self._has_own_cache and any(part.format != "memory" for part in filled):
-            self._cache = default_cache(self, need_in_order(self._parts))
+            self._hold_default_cache()
         self._awaiting_index = [part for part in filled if not part.is_indexed]
         self._joined: _core.JoinedArray | None = None
         self._rows: _core.ArraySource | None = None
         self._singles: dict[int, Array] = {}
+
+    def _hold_default_cache(self) -> None:
+        is_user = any(part.is_cached for part in self._parts)
+        self._cache = default_cache(self, need_in_any_order(self._parts), lambda: is_user)
 
     @property
     def shape(self) -> Shape:
@@ -186,7 +191,7 @@ class Array(Reader):
         if self._has_warned or len(selection.rows) < 2:
             return selection
         size_bytes = len(selection.rows) * math.prod(selection.shape) * self.dtype.itemsize
-        budgets = [array._cache.memory for array in self._stored_arrays() if array._cache]
+        budgets = [budget_of([array]) for array in self._stored_arrays() if array._cache]
         if budgets and size_bytes > max(budgets):
             self._has_warned = True
             warnings.warn(
@@ -351,11 +356,11 @@ class Array(Reader):
         parts = (part for array in self._stored_arrays() for part in array._parts)
         return next((f"{part.label}: {part.obstacle}" for part in parts if part.obstacle), None)
 
-    def _chunking(self) -> Chunking | None:
-        found = bool(self.shape) and self._chunking_under(len(self))
+    def _chunking(self, is_rough: bool = False) -> Chunking | None:
+        found = bool(self.shape) and self._chunking_under(len(self), is_rough)
         return found if isinstance(found, Chunking) else None
 
-    def _chunking_under(self, length: int) -> Chunking | bool:
+    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | bool:
         stored, row_bytes = self._stored_arrays(), math.prod(self.shape[1:]) * self.dtype.itemsize
         budget_bytes = budget_of(stored)
         reach = rows_read_by(length, len(self), row_bytes, budget_bytes) if self.shape else None
@@ -369,7 +374,8 @@ class Array(Reader):
             self._tiling().tracks(0, reach),
             Timeline.within(np.array([length]), 0, 0),
             budget_bytes=budget_bytes,
-            cache=stored[0]._cache,
+            caches=cache_names(stored),
+            is_rough=is_rough,
             sample_bytes=row_bytes,
         )
         return chunking._replace(is_foreseen=not reach) if chunking else True
@@ -389,20 +395,9 @@ class Array(Reader):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._cache is not None and not self._has_own_cache and not self._counters.is_received:
-            self._cache = default_cache(self, need_in_order(self._parts))
+            self._hold_default_cache()
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         self._begin_pass()
         signature = [(id(part), part.version, part.shape) for part in self._parts]
         return signature, [held for part in self._parts for held in part.held()]
-
-
-def budget_of(arrays: Sequence[Array]) -> int:
-    """The budget that these arrays can count on, whatever else the process has opened."""
-    cached = [a for a in arrays if any(part.is_cached for part in a._parts)] or arrays
-    budgets = [a._cache.memory for a in cached if a._cache is not None and a._has_own_cache]
-    sharing = [array for array in cached if not array._has_own_cache]
-    if sharing:
-        wanted = default_bytes(sum(need_in_order(array._parts) for array in sharing))
-        budgets.append(min([wanted, *(a._cache.memory for a in sharing if a._cache is not None)]))
-    return min(budgets)

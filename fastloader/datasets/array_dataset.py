@@ -156,8 +156,8 @@ class ArrayDataset(NativeDataset):
     def _has_images(self) -> bool:
         return bool(self._current().images)
 
-    def _chunking(self) -> Chunking | None:
-        return self._current().chunking()
+    def _chunking(self, is_rough: bool = False) -> Chunking | None:
+        return self._current().chunking(is_rough)
 
     def _chunk_user(self) -> _core.ArraySource | _core.SelectionSource:
         return self._current().source

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastloader import _core
-from fastloader.datasets.array import Array, budget_of
+from fastloader.datasets.array import Array
+from fastloader.datasets.budgets import budget_of, cache_names
 from fastloader.datasets.encoded_images import OnImage, as_file
 from fastloader.datasets.operations import make_chain, split_transform
 from fastloader.datasets.sample_layout import SampleLayout
@@ -138,7 +139,7 @@ class ArraySamples:
             rows = (dict(zip(self.keys, row, strict=True)) for row in rows)
         return list(rows if self.transform is None else map(self.transform, rows))
 
-    def chunking(self) -> Chunking | None:
+    def chunking(self, is_rough: bool) -> Chunking | None:
         layout = self.layout
         reaches = zip(self.arrays, layout.reaches, strict=True)
         sizes = zip(layout.boxes, self.arrays, strict=True)
@@ -147,7 +148,8 @@ class ArraySamples:
             layout.timeline,
             samples_per_time=math.prod(layout.counts[1:]),
             budget_bytes=budget_of(self.stored),
-            cache=frozenset(array._cache for array in self.stored if array._cache),
+            caches=cache_names(self.stored),
+            is_rough=is_rough,
             sample_bytes=sum(math.prod(box) * array.dtype.itemsize for box, array in sizes),
         )
         return chunking and chunking._replace(is_foreseen=not layout.random_window)

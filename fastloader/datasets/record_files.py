@@ -94,7 +94,7 @@ class RecordFiles:
         if not grouping.needs_whole_groups:  # A true shuffle wastes nothing.
             sample_bytes = grouping.largest_bytes
         sizes = grouping.largest_bytes, self._budget_bytes, sample_bytes
-        return Chunking(starts, *sizes, cache=self.cache)
+        return Chunking(starts, *sizes, caches=frozenset({self.cache._name}))
 
     @cached_property
     def stored_fields(self) -> dict[str, Form | Varying] | str:

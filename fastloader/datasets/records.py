@@ -171,7 +171,7 @@ class RecordDataset(NativeDataset):
             _core.RecordSource(files.reader, fields), outputs, files.size, keys, remark
         )
 
-    def _chunking(self) -> Chunking | None:
+    def _chunking(self, is_rough: bool = False) -> Chunking | None:
         return self._files.chunking
 
     def _chunk_user(self) -> _core.RecordReader:

@@ -116,6 +116,7 @@ class Part:
     is_stored_form = True  # False if its library has already applied what its attributes say.
     # Whether it is to be unpacked, should its file come to ask for that. See converted.unpacked.
     awaits_packing = False
+    has_even_slabs = True  # Whether `slabs` follows from the grid alone.
     continues_last = False  # Whether it and the part before it are one array to the user.
 
     store: Store | None = None

@@ -96,6 +96,8 @@ class SparsePart(Part):
             self._starts = starts
         return self._starts
 
+    has_even_slabs = False
+
     def slabs(self, axis: int) -> Slabs:
         cached = [part for part in self._members[:2] if part.is_cached]
         if axis or not cached:

@@ -290,13 +290,13 @@ class ZarrPart(Part):
                 ) from None
         return opened[1]
 
-    def chunk_map(self) -> _core.ChunkMap:
+    def chunk_map(self, storage: _core.Storage | None = None) -> _core.ChunkMap:
         metadata = self.metadata
         codecs.load_libraries()
         prefix = self.naming.prefix if self.shape else self.naming.scalar_key
         return _core.zarr_map(
             layout=self.layout(metadata.stages, fill=metadata.fill, axis_order=metadata.axis_order),
-            storage=self.store.core,
+            storage=storage or self.store.core,
             metadata_file=os.fsencode(self.file),
             version=self.version,
             prefix=os.fsencode(f"{self.folder}/{prefix}"),

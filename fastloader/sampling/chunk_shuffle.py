@@ -13,6 +13,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from fastloader.compat import accelerate_internals
 from fastloader.compat.frames import users_stack_level
+from fastloader.sampling import sharing
 from fastloader.sampling.blocks import BlockMix
 from fastloader.sampling.held_arrays import chunkings_of, chunkings_of_version_1
 from fastloader.sampling.layout import ChunkGroups, group_by_chunk
@@ -57,7 +58,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             longer. Any other gets a plain shuffle, and a warning.
         seed: The same on every rank.
         buffer_chunks: How many chunks are mixed at a time. By default, what the dataset's cache
-            holds beside its read-ahead.
+            holds beside its read-ahead, and beside the chunks of other samplers in mid-pass.
         num_replicas, rank: By default those of `torch.distributed` when the pass begins, or a
             single rank. Each rank gets `ceil(len(dataset) / num_replicas)` samples.
     """
@@ -122,9 +123,12 @@ class ChunkShuffleSampler(DistributedSampler[int]):
 
     @property
     def buffer_chunks(self) -> int:
+        return self._buffer_in(self._groups.chunks_in_budget)
+
+    def _buffer_in(self, held: int | None) -> int:
         if self._given_buffer is not None:
             return self._given_buffer
-        chunks, held = len(self._groups.edges) - 1, self._groups.chunks_in_budget
+        chunks = len(self._groups.edges) - 1
         if held is None or held >= chunks:
             return max(1, chunks)
         # The rest of the budget takes the chunks that are being read ahead.
@@ -136,7 +140,9 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         position = self._running = self._next_position()
         self._resumed = None
         self._unsteered_passes += not self._is_steered
-        yield from read_ahead(self.dataset, self._blocks(position))
+        leg = position.legs[-1]
+        indices = read_ahead(self.dataset, self._blocks(position))
+        yield from sharing.claiming(self, self._groups.room, leg.buffer_chunks, leg.ranks, indices)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._is_steered, self._unsteered_passes = epoch, True, 0
@@ -241,8 +247,11 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     def _next_position(self) -> _Position:
         if len(self.dataset) != self._groups.edges[-1]:  # type: ignore[arg-type]
             self._groups, self._resumed = group_by_chunk(self.dataset), None
-        is_tight = self._given_buffer is None and self._groups.chunks_in_budget == 2
-        fresh = _Leg(self.num_replicas, self.buffer_chunks, 0, int(is_tight))
+        held = self._groups.chunks_in_budget
+        left = sharing.chunks_left(self, self._groups.room, self.num_replicas)
+        held = held if held is None or left is None else min(held, left)
+        is_tight = self._given_buffer is None and held == 2
+        fresh = _Leg(self.num_replicas, self._buffer_in(held), 0, int(is_tight))
         if self._resumed is None or self._resumed.epoch != self.epoch:
             passes = 0 if self._is_steered else self._unsteered_passes
             # Ranks may count differently, so the count must not decide who gets which samples.

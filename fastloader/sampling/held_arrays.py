@@ -16,7 +16,7 @@ from fastloader.readers import Reader, held_values
 from fastloader.sampling.chunking import Chunking, chunking_of, need_in_order
 from fastloader.sampling.timeline import Timeline
 from fastloader.sampling.tracks import Track
-from fastloader.storage.cache import default_bytes
+from fastloader.storage.cache import DEFAULT_NAME, default_bytes
 
 _LISTED_MEMBERS = 64  # Of a group.
 _LONGEST_WINDOW = 64  # In rows. A dataset that is shorter by more is taken to be a split.
@@ -43,7 +43,7 @@ class LibraryArray(Reader):
     def __init__(self, parts: Sequence[Part], budget_bytes: int) -> None:
         self._parts, self._budget_bytes = parts, budget_bytes
 
-    def _chunking_under(self, length: int) -> Chunking | bool:
+    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | bool:
         first = self._parts[0]
         rows, row_bytes = sum(p.shape[0] for p in self._parts), math.prod(first.shape[1:])
         row_bytes *= first.dtype.itemsize
@@ -54,13 +54,14 @@ class LibraryArray(Reader):
             Timeline.within(np.array([length]), 0, 0),
             budget_bytes=self._budget_bytes,
             sample_bytes=row_bytes,
-            cache=LibraryArray,
+            caches=frozenset({DEFAULT_NAME}),
+            is_rough=is_rough,
         )
         return chunking._replace(is_foreseen=False) if chunking else True
 
     def as_sampled(self, length: int) -> Chunking | None:
         """With the largest sample that fits the lengths, so that no cost is overstated."""
-        if not isinstance(chunking := self._chunking_under(length), Chunking):
+        if not isinstance(chunking := self._chunking_under(length, is_rough=True), Chunking):
             return None
         rows = most_rows(length, sum(part.shape[0] for part in self._parts))
         return chunking._replace(sample_bytes=chunking.sample_bytes * rows)
@@ -100,16 +101,18 @@ def library_arrays(dataset: Any, depth: int = 2) -> list[LibraryArray]:
     return [LibraryArray(parts, budget_bytes) for parts in found]
 
 
-def chunkings_of(dataset: Any, with_libraries: bool = True) -> dict[Reader, Chunking] | None:
+def chunkings_of(
+    dataset: Any, with_libraries: bool = True, is_rough: bool = False
+) -> dict[Reader, Chunking] | None:
     """Sample i of a user's own class is taken to be at row i of the arrays of about its length.
 
     None if nothing is known of how it is stored.
     """
     if isinstance(dataset, Reader):
-        return {dataset: chunking} if (chunking := dataset._chunking()) else {}
+        return {dataset: chunking} if (chunking := dataset._chunking(is_rough)) else {}
     readers = [value for value in held_values(dataset) if issubclass(type(value), Reader)]
     readers += library_arrays(dataset) if with_libraries else []
-    found = {reader: reader._chunking_under(len(dataset)) for reader in readers}
+    found = {reader: reader._chunking_under(len(dataset), is_rough) for reader in readers}
     if not any(found.values()):
         return None
     return {

@@ -12,6 +12,8 @@ import numpy as np
 from fastloader.readers import Reader
 from fastloader.sampling.chunking import Chunking
 from fastloader.sampling.held_arrays import chunkings_of
+from fastloader.sampling.sharing import Room
+from fastloader.sampling.tracks import distinct
 from fastloader.wrappers import Nest, unwrap
 
 # Data without chunks is cut into this many runs at most, to bound the sampler's memory.
@@ -27,6 +29,7 @@ class ChunkGroups:
     chunks_in_budget: int | None  # None: no limit.
     unknown: tuple[str, ...] = ()  # The classes in it of whose storage nothing is known.
     widths: tuple[int, ...] = ()  # For each dataset in it: how many rows of chunks count as one.
+    room: Room = Room()  # noqa: RUF009 - it is a tuple
 
     @cached_property
     def checksum(self) -> int:
@@ -51,8 +54,8 @@ def group_by_chunk(
     size = len(dataset)
     held = min(numbering.chunks_in_budget, default=None)
     edges = np.append(starts, size)
-    rest = held, tuple(sorted(numbering.unknown)), tuple(numbering.widths)
-    if len(np.unique(chunks)) == len(chunks):
+    rest = held, tuple(sorted(numbering.unknown)), tuple(numbering.widths), numbering.room
+    if len(distinct(chunks)) == len(chunks):
         return ChunkGroups(edges, None, *rest)
     chunk_of_sample = np.repeat(chunks, np.diff(edges))
     order = np.argsort(chunk_of_sample, kind="stable")
@@ -63,6 +66,18 @@ def _run_starts(labels: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(labels, prepend=-1))
 
 
+def _room_for(chunkings: list[Chunking], group_bytes: int) -> Room:
+    decoded = [chunking for chunking in chunkings if chunking.is_decoded]
+    stored_bytes = sum(c.total_bytes for c in decoded)
+    # Each of several arrays that a user's class holds has planned as if it were alone.
+    together_bytes = min(2 * sum(c.chunk_bytes for c in decoded), stored_bytes)
+    budget_bytes = max(together_bytes, *(c.budget_bytes for c in decoded))
+    caches = frozenset[str]().union(*(c.caches for c in decoded))
+    return Room(
+        caches, budget_bytes, group_bytes, stored_bytes, all(c.is_foreseen for c in decoded)
+    )
+
+
 class _Numbering:
     """Numbers the chunks of all the datasets in a nest, each dataset once."""
 
@@ -71,6 +86,7 @@ class _Numbering:
         self.widths: list[int] = []
         self.unknown: set[str] = set()
         self.chunks_in_budget: list[int] = []
+        self.room = Room()
         self._leaves: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._chunk_count = 0
 
@@ -109,13 +125,14 @@ class _Numbering:
             largest = max(chunkings, key=lambda chunking: chunking.chunk_bytes)
             self.widths.append(width := next(self._given_widths, largest.width))
             starts, labels = np.asarray(largest.starts, np.int64), largest.labels
-            starts = np.unique(starts[starts < size])[:: width if labels is None else 1]
+            starts = distinct(starts[starts < size])[:: width if labels is None else 1]
             # Each array's runs are of its own length, so the others have widths of their own.
             sizes = [
                 c.group_bytes(width if c is largest else c.width) for c in chunkings if c.is_decoded
             ]
             if sum(sizes):
                 self.chunks_in_budget.append(largest.budget_bytes // sum(sizes))
+                self.room = self.room.plus(_room_for(chunkings, sum(sizes)))
         else:
             starts = np.arange(0, size, math.ceil(size / _MAX_PLAIN_RUNS))
         chunks = (np.arange(len(starts)) if labels is None else labels) + self._chunk_count

@@ -19,16 +19,22 @@ from fastloader.wrappers import Nest, unwrap
 Tickets = list[tuple[Reader, Any, int]]  # Whose samples, who was told of them, and the number.
 # Tickets of passes that ended. Their last batches were still being read then.
 _left_over: weakref.WeakKeyDictionary[Reader, list[tuple[Any, int]]] = weakref.WeakKeyDictionary()
+_last_turn = 0  # Counts the samples announced, so that the cache knows which come first.
 
 
 def _announce(nest: Nest, readers: dict[int, list[Reader]], indices: np.ndarray) -> Tickets:
+    global _last_turn
+    turns = np.arange(len(indices)) + _last_turn + 1
+    _last_turn += len(indices)
     tickets = []
     # It is for the reader of a bad index or file to raise the error, at its turn.
     with suppress(OSError, LookupError, TypeError, ValueError):
-        for leaf, rows, _ in nest.split(indices):
+        for leaf, rows, own_turns in nest.split(indices, turns):
+            assert own_turns is not None
             for reader in readers[id(leaf)]:
                 user = reader._chunk_user()
-                tickets.append((reader, user, user.announce(as_indices(rows, len(leaf)))))
+                number = user.announce(as_indices(rows, len(leaf)), own_turns)
+                tickets.append((reader, user, number))
     return tickets
 
 
@@ -37,9 +43,15 @@ def _retire(tickets: Iterable[tuple[Any, ...]]) -> None:
         user.retire(number)
 
 
-def _slices(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+def _slices(blocks: Iterable[np.ndarray], first_size: int, most: int) -> Iterator[np.ndarray]:
+    """They grow from that size to the most."""
+    given = 0
     for block in blocks:
-        yield from (block[first : first + size] for first in range(0, len(block), size))
+        while len(block):
+            size = min(max(first_size, given // 8), most)
+            given += min(size, len(block))
+            yield block[:size]
+            block = block[size:]
 
 
 def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
@@ -51,7 +63,9 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     found = {
         id(leaf): {
             reader: chunking
-            for reader, chunking in (chunkings_of(leaf, with_libraries=False) or {}).items()
+            for reader, chunking in (
+                chunkings_of(leaf, with_libraries=False, is_rough=True) or {}
+            ).items()
             if chunking.is_decoded and chunking.is_foreseen
         }
         for leaf in nest.leaves()
@@ -61,7 +75,7 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     for reader in itertools.chain(*readers.values()):
         _retire(_left_over.pop(reader, []))
     if not chunkings:
-        for block in _slices(blocks, 1 << 16):
+        for block in _slices(blocks, 1 << 12, 1 << 16):
             yield from block.tolist()
         return
 
@@ -76,14 +90,15 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     step = min(step, max(horizon // 4, 1))
     in_flight = 1 << 16  # More samples than workers are behind the sampler.
 
-    upcoming = _slices(blocks, step)
+    first_step = min(step, 4096)
+    upcoming = _slices(blocks, first_step, step)
     ahead: deque[np.ndarray] = deque()
     announced: deque[tuple[int, Tickets]] = deque()
     yielded_count = announced_count = 0
     try:
         while True:
             # The distance grows over the first steps, so that the first batch need not wait.
-            distance = min(horizon, 8 * (step + yielded_count)) + step
+            distance = min(horizon + step, 9 * first_step + 8 * yielded_count)
             while announced_count < yielded_count + distance:
                 if (indices := next(upcoming, None)) is None:
                     break

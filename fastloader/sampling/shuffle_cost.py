@@ -14,6 +14,7 @@ from fastloader.readers import Reader, held_values
 from fastloader.sampling.chunking import Chunking
 from fastloader.sampling.held_arrays import library_arrays, most_rows
 from fastloader.stats.recorder import Recorder
+from fastloader.storage.cache import DEFAULT_NAME, cache_named, default_bytes
 from fastloader.storage.sizes import format_size
 from fastloader.wrappers import unwrap
 
@@ -90,7 +91,7 @@ def warn_if_costly(dataset: object, readers: Iterable[Reader], sampler: object) 
 
 def _as_sampled(reader: Any, length: int | None) -> Chunking | None:
     """`length` is that of the user's class that holds it, whose samples may be several rows."""
-    chunking: Chunking | None = reader._chunking()
+    chunking: Chunking | None = reader._chunking(is_rough=True)
     if chunking is None or not length:
         return chunking
     return chunking._replace(sample_bytes=chunking.sample_bytes * most_rows(length, len(reader)))
@@ -113,8 +114,12 @@ def stored_and_budget(found: Iterable[Chunking | None]) -> tuple[int, int]:
     Concatenated datasets may each fit in the cache that they share, and not all together.
     """
     chunkings = [c for c in found if c and c.is_decoded]
-    total_bytes = sum(c.stored_bytes or c.chunk_bytes * c.group_count for c in chunkings)
-    return total_bytes, sum({c.cache: c.budget_bytes for c in chunkings}.values())
+    budgets = {c.caches: c.budget_bytes for c in chunkings}
+    if (only_default := frozenset({DEFAULT_NAME})) in budgets:  # A shuffle does not make it grow.
+        cache = cache_named(DEFAULT_NAME)
+        present_bytes = default_bytes() if cache is None else cache.memory
+        budgets[only_default] = min(budgets[only_default], present_bytes)
+    return sum(c.total_bytes for c in chunkings), sum(budgets.values())
 
 
 def _judge(found: Iterable[Chunking | None], batch_size: int, remedy: str) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,12 @@ from fastloader.formats.part import Part, Shape
 
 # As in csrc/sources/arrays/runs.h. Each row is a place, a count, a position and a step.
 Runs = np.ndarray
+
+
+def distinct(*some: Any) -> np.ndarray:
+    """As `np.unique` of them all, which hashes, and takes seconds for a million sorted numbers."""
+    values = np.sort(np.concatenate(some), kind="stable")
+    return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
 
 
 def expanded(runs: Runs) -> tuple[np.ndarray, np.ndarray]:
@@ -74,6 +80,19 @@ class Track(NamedTuple):
         return tuple(found)
 
 
+def shares_met(tracks: Sequence[Track]) -> Iterator[tuple[Part, float]]:
+    """Each part along the tracks of one stored array, and the share of a slab that they meet."""
+    axis = tracks[0].axes[0]
+    shares: dict[tuple[Shape, Shape], float] = {}
+    for number, part in enumerate(tracks[0].parts[:1] if axis else tracks[0].parts):
+        form = part.chunk_shape, part.grid[1:]
+        if form not in shares:
+            met = {track.chunks_across(track.parts[number]) for track in tracks}
+            across = math.prod(part.grid) // part.grid[axis]
+            shares[form] = min(1, sum(math.prod(n for *_, n in m) for m in met) / across)
+        yield part, shares[form]
+
+
 class Cut:
     """One stored array, as slabs of chunks along the axis that its tracks follow."""
 
@@ -81,17 +100,11 @@ class Cut:
         axis = tracks[0].axes[0]
         bounds, before, through = [], [], []
         first_row, total = 0, 0.0
-        shares: dict[tuple[Shape, Shape], float] = {}
-        for number, part in enumerate(tracks[0].parts[:1] if axis else tracks[0].parts):
-            form = part.chunk_shape, part.grid[1:]
-            if form not in shares:
-                met = {track.chunks_across(track.parts[number]) for track in tracks}
-                across = math.prod(part.grid) // part.grid[axis]
-                shares[form] = min(1, sum(math.prod(n for *_, n in m) for m in met) / across)
+        for part, share in shares_met(tracks):
             slabs = part.slabs(axis)
             bounds.append(slabs.starts + first_row)
-            before.append(slabs.before * shares[form] + total)
-            through.append(slabs.through * shares[form] + total)
+            before.append(slabs.before * share + total)
+            through.append(slabs.through * share + total)
             first_row, total = first_row + part.shape[axis], through[-1][-1]
         self._bounds, self._before, self._through = map(np.concatenate, (bounds, before, through))
         self.total_bytes = total
@@ -111,7 +124,7 @@ class Cut:
             distances = self._bounds - first if step > 0 else first + 1 - self._bounds
             places = -(-distances // max(1, abs(step)))
             inner = to + places[(places > 0) & (places < count) & (step != 0)]
-        return np.union1d(inner, [track.rows.start, track.rows.stop])
+        return distinct(inner, [track.rows.start, track.rows.stop])
 
     def bytes_between(self, first_times: np.ndarray, last_times: np.ndarray) -> np.ndarray:
         apart, high = np.zeros((2, len(first_times)))

@@ -11,7 +11,6 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.formats.part import Part, Shape, native_order, tiled
-from fastloader.sampling.chunking import need_in_order
 from fastloader.sampling.shuffle_cost import CostlyReads
 from fastloader.shortcuts.base import Plan, Witness
 from fastloader.storage.cache import Cache, default_cache
@@ -83,12 +82,18 @@ def parse(key: tuple[Any, ...], shape: Shape, rules: Rules) -> tuple[list[Any], 
     return picks, [*extents, *shape[len(picks) :]]
 
 
+def _has_used_cache(counters: SharedCounters) -> bool:
+    totals = counters.totals()
+    return totals["cache_hits"] + totals["cache_misses"] > 0
+
+
 class SharedReads:
     """One loader's: what its workers have in common."""
 
     def __init__(self) -> None:
-        self.cache = default_cache(self, 0)
-        self.counters = SharedCounters()
+        self.counters = counters = SharedCounters()
+        # Most loaders hold it only in case a worker opens an array.
+        self.cache = default_cache(self, 0, lambda: _has_used_cache(counters))
         # By what has been compared with the library in this worker: whether it gave a scalar.
         self.checked: dict[object, bool] = {}
         self.stored_bytes: dict[str, int] = {}  # Of each array that this worker has met.
@@ -147,15 +152,10 @@ class Server:
 
     def __init__(self, shared: SharedReads, witness: Witness) -> None:
         self._shared, self._witness = shared, witness
-        self._needs: dict[str, int] = {}
         self._reads_to_look = _READS_BETWEEN_LOOKS
         self._when_full: dict[str, int] | None = None
 
-    def selector(self, part: Part, chunks: _core.ChunkMap, name: str, dtype: np.dtype) -> Selector:
-        """Arrays of one name, in several groups or files, are taken to be read one at a time."""
-        if (need_bytes := need_in_order([part])) > self._needs.get(name, 0):
-            self._needs[name] = need_bytes
-            self._shared.cache._core.grow_budget(min(sum(self._needs.values()), 1 << 62))
+    def selector(self, part: Part, chunks: _core.ChunkMap, dtype: np.dtype) -> Selector:
         if part.is_cached:
             self._shared.stored_bytes[part.label] = math.prod(part.grid) * part.chunk_bytes
         return Selector(part, chunks, dtype, self._shared.cache, self._shared.counters.core)

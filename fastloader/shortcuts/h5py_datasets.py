@@ -39,6 +39,30 @@ def file_version(member: Any) -> int | None:
     return version_of(descriptor, _path_of(member, descriptor))
 
 
+class OpenFile(NamedTuple):
+    version: int
+    descriptor: int  # For the extension.
+    is_lent: bool  # If not, the extension opens the file itself, and asks about it at each read.
+
+
+def open_file(member: Any) -> OpenFile | None:
+    """The file of a dataset, if that is plain and read-only."""
+    if (descriptor := descriptor_of(member)) is None:
+        return None
+    version = version_of(descriptor, _path_of(member, descriptor))
+    is_lent = _core.CAN_BORROW_DESCRIPTORS and not _may_have_a_writer(member)
+    return OpenFile(version, system.handle_of(descriptor), is_lent)
+
+
+def _may_have_a_writer(member: Any) -> bool:
+    """HDF5 defines no other change under an open handle than a SWMR writer's, in its new format."""
+    file = h5py.h5i.get_file_id(member.id)
+    if not file.get_intent() & h5py.h5f.ACC_SWMR_READ:
+        return False
+    properties = file.get_create_plist()
+    return not hasattr(properties, "get_version") or properties.get_version()[0] >= 3
+
+
 def _path_of(member: Any, descriptor: int) -> str:
     return path_of(descriptor, os.fsdecode(h5py.h5f.get_name(member.id)))
 

@@ -1,19 +1,18 @@
 """Sends the reads of unchanged h5py code through the engine, in worker processes.
 
 While a worker is in a pass, `h5py.Dataset.__getitem__` is ours. It serves integers, slices and a
-sorted list from a read-only, native dataset, for as long as its file keeps the version that was
-indexed. Anything else, and anything that fails, goes to h5py.
+sorted list from a read-only, native dataset. It reads through h5py's own descriptor, so like h5py
+it goes by the file as it was opened. Anything else, and anything that fails, goes to h5py.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from time import perf_counter
 from typing import Any
 
 import h5py
@@ -22,37 +21,44 @@ import numpy as np
 from fastloader import _core
 from fastloader.compat.checks import patched_method
 from fastloader.formats.hdf5 import Hdf5Part
-from fastloader.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.handles import hdf5
+from fastloader.pass_hooks import at_pass_end
 from fastloader.pool.job import Job
 from fastloader.shortcuts import array_reads
 from fastloader.shortcuts.array_reads import ERRORS, REMEMBERED, Selector, SharedReads
 from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
+from fastloader.shortcuts.h5py_costs import Account, Use
 from fastloader.shortcuts.h5py_datasets import (
     LISTED_MEMBERS,
     Key,
+    OpenFile,
     describe,
     describe_all,
     file_version,
     key_of,
+    open_file,
 )
 
-# A dataset is described once h5py has spent about as long on it as that takes. So one that is
-# read only once costs nothing more.
-_DESCRIBING_S, _LISTING_A_CHUNK_S = 1.6e-3, 0.4e-6
-_LEAST_READ_S = _DESCRIBING_S / 16
 _RULES = array_reads.Rules("h5py", most_lists=1, needs_rising_lists=True)
 
 
 class _Candidate:
     """A dataset that a worker has seen, under one or many Python objects."""
 
-    def __init__(self, key: Key | None, wait_s: float) -> None:
+    def __init__(self, key: Key | None) -> None:
         self.key = key
         self.selector: Selector | None = None
-        self.wait_s = wait_s  # Of reading by h5py, before the next attempt to make a selector.
-        self.last_read_s = 0.0
-        self.has_waited_for_listing = False
+        self.files: _core.LibraryFiles | None = None  # Its storage, if that borrows a descriptor.
+        self.use = Use()
+        self.is_left_to_h5py = False
+
+
+class _Handle:
+    """One of the user's objects."""
+
+    def __init__(self, candidate: _Candidate, file: OpenFile | None) -> None:
+        self.candidate, self.file = candidate, file
+        self.is_new = True
 
 
 # What this worker described by itself, so that it does not list chunks again each epoch.
@@ -75,62 +81,90 @@ def _last_name(dataset: Any) -> str:
 class _Pass:
     def __init__(self, plan: H5pyPlan, witness: Witness) -> None:
         self._parts, self._witness = plan.parts, witness
-        self._server = array_reads.Server(plan.shared, witness)
+        self._server, self._account = array_reads.Server(plan.shared, witness), Account()
         self._storage = _core.local_storage()  # Its descriptors close with the pass.
         # HDF5 never gives out an id or a file's number twice.
-        self._by_id: dict[int, _Candidate] = {}
-        self._versions: dict[tuple[int, int], int | None] = {}
-        self._by_key: dict[Key | None, _Candidate] = {}
-        # The like-named datasets of other groups and files are not left to h5py even once.
-        self._slow_names: set[str] = set()
+        self._by_id: dict[int, _Handle] = {}
+        self._files: dict[tuple[int, int], OpenFile | None] = {}
+        self._by_key: dict[tuple[Key | None, bool], _Candidate] = {}
+        self._known_addresses = {key.address for key in (*self._parts, *_described_here)}
+        self._seen_once: set[int] = set()
+        _passes.add(self)
 
-    def _candidate(self, dataset: Any) -> _Candidate:
+    def forget_files(self) -> None:
+        self._by_id.clear()
+        self._files.clear()
+
+    def _handle(self, dataset: Any) -> _Handle | None:
+        """None at the first sight of a dataset, which may well be the last."""
+        info = h5py.h5g.get_objinfo(dataset.id)
+        place = hash((h5py.h5f.get_name(dataset.id), info.objno))
+        if info.objno not in self._known_addresses and place not in self._seen_once:
+            if len(self._seen_once) > 16 * REMEMBERED:
+                self._seen_once.clear()
+            self._seen_once.add(place)
+            return None
         if len(self._by_id) > REMEMBERED:
-            self._by_id.clear()
-            self._versions.clear()
+            self.forget_files()
             if len(self._by_key) > 4 * REMEMBERED:
                 self._by_key = {key: seen for key, seen in self._by_key.items() if seen.selector}
-        info = h5py.h5g.get_objinfo(dataset.id)
-        if info.fileno not in self._versions:
-            self._versions[info.fileno] = file_version(dataset)
-        version = self._versions[info.fileno]
-        key = None if version is None else Key(version, info.objno)
-        if key not in self._by_key:
-            is_known = key is None or key in self._parts or key in _described_here
-            is_slow = self._slow_names and _last_name(dataset) in self._slow_names
-            self._by_key[key] = _Candidate(key, 0 if is_known or is_slow else _DESCRIBING_S)
-        candidate = self._by_id[dataset.id.id] = self._by_key[key]
-        return candidate
+        if info.fileno not in self._files:
+            self._files[info.fileno] = open_file(dataset)
+        file = self._files[info.fileno]
+        key = None if file is None else Key(file.version, info.objno)
+        if (way := (key, file is not None and file.is_lent)) not in self._by_key:
+            self._by_key[way] = _Candidate(key)
+            if key and info.objno in self._known_addresses and not self._part(key):
+                return None  # It only has the layout of a file that is known.
+        handle = self._by_id[dataset.id.id] = _Handle(self._by_key[way], file)
+        return handle
 
-    def _adopt(self, dataset: Any, candidate: _Candidate) -> None:
-        key, candidate.wait_s = candidate.key, math.inf
-        if key is None:
+    def _part(self, key: Key) -> Hdf5Part | str | None:
+        return self._parts.get(key) or _described_here.get(key)
+
+    def _adopt(self, dataset: Any, candidate: _Candidate, file: OpenFile | None) -> None:
+        key, candidate.is_left_to_h5py = candidate.key, True
+        if key is None or file is None:
             self._witness.gave_way("a file is open for writing, or is not on a disk")
             return
-        if key not in self._parts and key not in _described_here:
-            chunks = (dataset.size or 0) / max(1, math.prod(dataset.chunks or dataset.shape or ()))
-            listing_s = min(chunks, 16 * QUICK_CHUNKS) * _LISTING_A_CHUNK_S
-            if listing_s > _DESCRIBING_S and not candidate.has_waited_for_listing:
-                candidate.has_waited_for_listing, candidate.wait_s = True, listing_s
-                return
-            _remember(key, describe(dataset, key))
-        part = self._parts.get(key) or _described_here[key]
+        if (part := self._part(key)) is None and self._account.pays_for(dataset, candidate.use):
+            _remember(key, part := describe(dataset, key))
         if isinstance(part, str):
             self._witness.gave_way(f"{_last_name(dataset)} is left to h5py: {part}")
-        elif part.shape != dataset.shape or (part.index is not None and part.index.has_failed):
+        elif part and (part.shape != dataset.shape or (part.index and part.index.has_failed)):
             self._witness.gave_way(f"{_last_name(dataset)} has changed, or cannot be indexed")
-        elif not part.is_indexed:
-            candidate.wait_s = 8 * _DESCRIBING_S
+        elif part is None or not part.is_indexed:
+            candidate.is_left_to_h5py = False  # Not yet.
         elif passes_fixed_cases(_agrees_on_fixed_cases, self._witness):
-            name = _last_name(dataset)
-            candidate.selector = self._server.selector(
-                part, part.chunk_map(self._storage), name, part.dtype
-            )
-            if part.is_decoded and candidate.last_read_s > 2 * _DESCRIBING_S:
-                self._slow_names.add(name)
+            candidate.use.study(dataset)
+            if file.is_lent:
+                candidate.files = _core.LibraryFiles(os.fsencode(part.file), part.version)
+            chunks = part.chunk_map(candidate.files or self._storage)
+            candidate.selector = self._server.selector(part, chunks, part.dtype)
+
+    def _serve(self, dataset: Any, handle: _Handle, key: Any, by_h5py: Callable[[], Any]) -> Any:
+        """None if h5py must read."""
+        candidate = handle.candidate
+        if candidate.selector is None and not candidate.is_left_to_h5py:
+            self._adopt(dataset, candidate, handle.file)
+        if (selector := candidate.selector) is None:
+            return None
+        if candidate.files is None or handle.file is None:
+            return self._server.read(selector, key, _RULES, by_h5py)
+        with h5py._objects.phil:  # As in h5py's own reads, so that no thread closes the file.
+            if not dataset.id.id:
+                return None
+            candidate.files.borrow(handle.file.descriptor)
+            return self._server.read(selector, key, _RULES, by_h5py)
+
+    def _count(self, handle: _Handle | None, values: Any, is_served: bool) -> None:
+        if handle is not None:
+            cost_us = handle.candidate.use.add(getattr(values, "nbytes", 0), handle.is_new)
+            self._account.earn(cost_us, is_served)
+            handle.is_new = False
 
     def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        witness, read = self._witness, self._server.read
+        witness = self._witness
 
         @functools.wraps(original)
         def getitem(dataset: Any, args: Any, *more: Any, **options: Any) -> Any:
@@ -139,28 +173,34 @@ class _Pass:
             if h5py.Dataset.__getitem__ is not getitem:  # By a worker_init_fn, say.
                 witness.gave_way("Dataset.__getitem__ has been replaced")
                 return original(dataset, args)
-            candidate = None
+            handle = None
             try:
-                candidate = self._by_id.get(dataset.id.id) or self._candidate(dataset)
-                if candidate.selector is None and candidate.wait_s <= 0:
-                    self._adopt(dataset, candidate)
-                if candidate.selector is not None:
+                if handle := self._by_id.get(dataset.id.id) or self._handle(dataset):
                     by_h5py = functools.partial(_on_a_copy, original, dataset, args)
-                    if (values := read(candidate.selector, args, _RULES, by_h5py)) is not None:
+                    if (values := self._serve(dataset, handle, args, by_h5py)) is not None:
+                        if handle.is_new:
+                            self._count(handle, values, is_served=True)
                         return values
             except ERRORS as error:
                 witness.gave_way(f"a read failed with {type(error).__name__}")
                 # The file changed, or is damaged. h5py decides what the user sees.
-                if candidate is not None:
-                    candidate.selector, candidate.wait_s = None, math.inf
-            started = perf_counter()
+                if handle is not None:
+                    handle.candidate.selector, handle.candidate.is_left_to_h5py = None, True
             values = original(dataset, args)
-            if candidate is not None:
-                candidate.last_read_s = perf_counter() - started
-                candidate.wait_s -= max(candidate.last_read_s, _LEAST_READ_S)
+            self._count(handle, values, is_served=False)
             return values
 
         return getitem
+
+
+_passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+
+
+@at_pass_end
+def _forget_files() -> None:
+    """A persistent worker has one _Pass for good, and its files may change between passes."""
+    for each in list(_passes):
+        each.forget_files()
 
 
 def _on_a_copy(h5pys_read: Callable[..., Any], dataset: Any, selection: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import pickle
 import tempfile
 import threading
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 
-from fastloader import system
+from fastloader import _core, system
 from fastloader.compat.checks import PatchWatch, find, patched_method
 from fastloader.formats import zarr as zarr_format
 from fastloader.formats.part import MAX_AXES, Part
@@ -56,7 +57,7 @@ def _form(array: Any) -> object:
     return array.shape, array.chunks, array.dtype.name, filled.astype(array.dtype.name).tobytes()
 
 
-def _describe(array: Any, folder: str, store: LocalStore) -> Part | str:
+def _describe(array: Any, folder: str, store: LocalStore) -> zarr_format.ZarrPart | str:
     node = zarr_format.find_node(store, folder)
     if node is None or not node.is_array:
         return "it is no longer in its folder"
@@ -124,7 +125,7 @@ class _Known:
 class _Pass:
     def __init__(self, shared: SharedReads, witness: Witness) -> None:
         self._server, self._witness = array_reads.Server(shared, witness), witness
-        self._store = LocalStore()  # Its descriptors close with the pass.
+        self._store = LocalStore()
         self._by_id: dict[int, _Known] = {}
         self._by_folder: dict[str, tuple[object, Part | str, Selector | None]] = {}
         self._members: dict[object, _Member] = {}
@@ -160,10 +161,11 @@ class _Pass:
             or not (isinstance(known[1], str) or known[1].is_current())
         ):
             part, selector = _describe(array, folder, self._store), None
-            if isinstance(part, Part) and passes_fixed_cases(_agrees_on_fixed_cases, self._witness):
-                selector = self._server.selector(
-                    part, part.chunk_map(), array.basename, array.dtype
-                )
+            if not isinstance(part, str) and passes_fixed_cases(
+                _agrees_on_fixed_cases, self._witness
+            ):
+                files = _core.LibraryFiles(os.fsencode(part.file), part.version)
+                selector = self._server.selector(part, part.chunk_map(files), array.dtype)
             known = self._by_folder[folder] = form, part, selector
         return known[2] or (known[1] if isinstance(known[1], str) else "its self-check failed")
 

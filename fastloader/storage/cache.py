@@ -8,6 +8,8 @@ import os
 import shutil
 import uuid
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,22 @@ from fastloader.storage.shared_memory import SharedBlock, is_pickling_for_worker
 from fastloader.storage.sizes import format_size, memory_share_bytes, parse_size
 
 _DEFAULT_BYTES = 256 << 20
+DEFAULT_NAME = "default"
 
 _live: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
 
 atexit.register(_core.stop_reading_ahead)
 
 
+def _given_bytes() -> int | None:
+    given = os.environ.get("FASTLOADER_CACHE")
+    return parse_size(given, "FASTLOADER_CACHE", memory_share_bytes) if given else None
+
+
 def default_bytes(need_bytes: int = 0) -> int:
-    """The budget of the default cache, for arrays that need so much to be read in order."""
-    if given := os.environ.get("FASTLOADER_CACHE"):
-        return max(parse_size(given, "FASTLOADER_CACHE", memory_share_bytes), need_bytes)
-    return max(_DEFAULT_BYTES, need_bytes)
+    """The budget of the default cache, once arrays that need so much are read in order."""
+    given_bytes = _given_bytes()
+    return max(_DEFAULT_BYTES, need_bytes) if given_bytes is None else given_bytes
 
 
 def nearest_existing(path: Path) -> Path:
@@ -74,6 +81,8 @@ class Cache:
         self._memory = memory_bytes
         self._allocate(min(memory_bytes, 4 * memory_limit_bytes()), uuid.uuid4().hex)
         self._core.grow_budget(memory_bytes)
+        # A fork that has no use for it may still have it mapped.
+        weakref.finalize(self, _clear_in, os.getpid(), self._core, memory_bytes).atexit = False
 
     def _allocate(self, capacity_bytes: int, identity: str) -> None:
         capacity_bytes = max(1, capacity_bytes)
@@ -87,6 +96,11 @@ class Cache:
         """The budget, in bytes."""
         return self._memory
 
+    @property
+    def _name(self) -> str:
+        """For `cache_named`, in any process."""
+        return self._identity
+
     def __repr__(self) -> str:
         staging = f", directory={str(self.directory)!r}, disk={self.disk}" if self.directory else ""
         return f"Cache({format_size(self.memory)!r}{staging})"
@@ -97,6 +111,11 @@ class Cache:
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         return (self._identity, self.directory, self.disk), []
+
+
+def _clear_in(pid: int, core: _core.ChunkCache, budget_bytes: int) -> None:
+    if pid == os.getpid():
+        core.clear(min(budget_bytes, 1 << 62))
 
 
 def _restore(
@@ -125,16 +144,17 @@ def _restore(
 
 
 class _DefaultCache(Cache):
-    """For arrays opened without a cache. It grows with what they need to be read in order."""
-
-    _needed_bytes = 0
+    """For arrays opened without a cache. Unless the user has set its size, it can grow."""
 
     def __init__(self) -> None:
         self.directory = self.disk = None
+        self._pid, self._least_bytes = os.getpid(), default_bytes()
+        self._needed_bytes = 0
+        self._holders: dict[object, Callable[[], bool]] = {}
         # It is all mapped at once.
         capacity_bytes = min(memory_share_bytes() // 4, system.address_limit_bytes() // 16)
-        if os.environ.get("FASTLOADER_CACHE"):
-            capacity_bytes = max(capacity_bytes, default_bytes())
+        if _given_bytes() is not None:
+            capacity_bytes = min(self._least_bytes, 4 * memory_limit_bytes())
         while True:
             try:
                 self._allocate(capacity_bytes, uuid.uuid4().hex)
@@ -143,16 +163,28 @@ class _DefaultCache(Cache):
                 if capacity_bytes <= _DEFAULT_BYTES // 4:
                     raise
                 capacity_bytes //= 4
-        self._core.grow_budget(default_bytes())
+        self._core.grow_budget(self._least_bytes)
 
     @property
     def memory(self) -> int:
         return self._core.budget_bytes
 
-    def add_need(self, size_bytes: int) -> None:
-        self._needed_bytes += size_bytes
-        if size_bytes > 0:
-            self._core.grow_budget(min(self._needed_bytes, 1 << 62))
+    @property
+    def _name(self) -> str:
+        return DEFAULT_NAME
+
+    def hold(self, owner: object, need_bytes: int, is_user: Callable[[], bool]) -> None:
+        self._holders[key := object()] = is_user
+        self._needed_bytes += need_bytes
+        self._core.grow_budget(min(self._needed_bytes, 1 << 62))
+        weakref.finalize(owner, self._let_go, key, need_bytes).atexit = False
+
+    def _let_go(self, key: object, need_bytes: int) -> None:
+        del self._holders[key]
+        self._needed_bytes -= need_bytes
+        with suppress(RuntimeError):  # A holder has come or gone meanwhile.
+            if not any(is_user() for is_user in self._holders.values()):
+                _clear_in(self._pid, self._core, max(self._least_bytes, self._needed_bytes))
 
 
 _default: weakref.WeakValueDictionary[None, _DefaultCache] = weakref.WeakValueDictionary()
@@ -165,12 +197,20 @@ def _the_default() -> _DefaultCache:
     return cache
 
 
-def default_cache(owner: object, need_bytes: int) -> Cache:
-    """The cache of this process and its workers, with room for `need_bytes` while `owner` lives."""
+def default_cache(
+    owner: object, need_bytes: int, is_user: Callable[[], bool] = lambda: True
+) -> Cache:
+    """The cache of this process and its workers, with room for `need_bytes` while `owner` lives.
+
+    It is emptied when no owner is left that is a user. `is_user` must not refer to the owner.
+    """
     cache = _the_default()
-    cache.add_need(need_bytes)
-    weakref.finalize(owner, cache.add_need, -need_bytes).atexit = False
+    cache.hold(owner, need_bytes, is_user)
     return cache
+
+
+def cache_named(name: str) -> Cache | None:
+    return _default.get(None) if name == DEFAULT_NAME else _live.get(name)
 
 
 def check_cache(cache: object) -> None:

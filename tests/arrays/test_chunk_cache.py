@@ -76,8 +76,7 @@ def test_reading_in_order_decodes_each_chunk_once(path, chunks, transform):
     array = fastloader.open(path, cache=chunks and Cache(chunks * CHUNK_BYTES))
     dataset = ArrayDataset(array, transform=transform)
     assert rows_of(fastloader.DataLoader(dataset, 16, num_workers=2)) == list(range(1200))
-    late_chunks = 3 if chunks else 0  # A worker that the system holds up may find its chunk gone.
-    assert VALUES.nbytes <= decoded_bytes(dataset) <= VALUES.nbytes + late_chunks * CHUNK_BYTES
+    assert decoded_bytes(dataset) == VALUES.nbytes
 
 
 def test_slices_in_order_are_read_ahead(path):

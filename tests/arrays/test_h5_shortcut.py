@@ -147,7 +147,7 @@ def test_the_index_is_built_once_for_each_version_of_the_file(tmp_path):
 
 
 @pytest.mark.posix
-def test_writable_closed_replaced_and_changed_files_are_left_to_h5py(tmp_path, library_reads):
+def test_writable_closed_and_replaced_files_give_what_h5py_gives(tmp_path, library_reads):
     path = write_chunked(tmp_path / "a.h5", VALUES, 1)
     with h5py.File(path, "r+") as file, shortcut_for([file["x"]]):
         for value in range(40):
@@ -159,7 +159,7 @@ def test_writable_closed_replaced_and_changed_files_are_left_to_h5py(tmp_path, l
             assert_same(dataset[1], VALUES[1])
             os.replace(write_chunked(tmp_path / "new.h5", VALUES + 1, 2), path)
             assert_same(dataset[2], VALUES[2])  # An open file stays the old one, as in h5py.
-            assert library_reads[-1] == 2
+            assert 2 not in library_reads  # It is read through h5py's own descriptor.
     with h5py.File(path) as file:
         dataset = file["x"]
         with shortcut_for([dataset]):

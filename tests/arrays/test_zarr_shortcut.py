@@ -186,11 +186,7 @@ def test_workers_share_one_cache(tmp_path, library, start_method):
             assert_same_batch(list(loader), list(torch.utils.data.DataLoader(expected, 4)))
     stats = loader.stats()
     assert stats.shortcuts[name].startswith("used") and stats.read_amplification < 1
-    chunks = len(VALUES) // 8
-    # h5py itself serves a pass's first reads, for a time, so C++ may never see the first chunks.
-    fewest = chunks // 2 if name == "h5py" else chunks
-    assert fewest <= stats.cache_misses <= chunks
-    assert stats.cache_hits > 2 * len(dataset) * fewest // chunks
+    assert stats.cache_misses == len(VALUES) // 8 and stats.cache_hits > 2 * len(dataset)
 
 
 def test_without_workers_it_says_why_not(tmp_path):

@@ -47,7 +47,6 @@ class Case:
     lane, workers = "process", 2
     library = None  # Whose code it spares.
     is_random = False
-    stats_a_sample = 0  # How many more calls of `stat` it makes than torch.
 
     def __init__(self, folder):
         self.folder = folder
@@ -78,7 +77,7 @@ class Call(Case):
 
 
 class H5py(Call):
-    shortcut, library, stats_a_sample = "h5py", h5py, 1
+    shortcut, library = "h5py", h5py
 
     def make(self):
         with h5py.File(self.folder / "a.h5", "w") as file:
@@ -100,7 +99,7 @@ class H5py(Call):
 
 
 class Zarr(Call):
-    shortcut, library, stats_a_sample = "zarr", zarr, 0
+    shortcut, library = "zarr", zarr
 
     def make(self):
         group = zarr.open_group(self.folder, mode="w").create_group("a")

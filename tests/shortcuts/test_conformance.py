@@ -276,5 +276,5 @@ def file_calls(tmp_path_factory):
 def test_slow_storage_costs_it_little_more_than_torch(kind, file_calls):
     (torchs_stats, torchs_bytes), (our_stats, our_bytes) = file_calls[kind.__name__]
     assert file_calls["Folder"][0][0] >= LENGTH, "nothing is counted"
-    assert our_stats <= torchs_stats + kind.stats_a_sample * LENGTH + 32
+    assert our_stats <= torchs_stats + 32
     assert our_bytes <= 1.1 * torchs_bytes + 4096

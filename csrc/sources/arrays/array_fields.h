@@ -1,7 +1,7 @@
 // What the sources of arrays do alike for each field.
 #pragma once
 
-#include <map>
+#include <algorithm>
 #include <vector>
 
 #include "cache/read_ahead.h"
@@ -29,15 +29,16 @@ void gather_and_run(const Chain& chain, std::size_t done, const BatchRequest& re
   }
 }
 
-// `chunks_of(field)` gives each chunk with the first sample that needs it.
+// Those that `chunks_of(field)` gives for each field, together.
 template <class Fields, class ChunksOf>
 std::vector<Upcoming> by_first_use(const Fields& fields, ChunksOf&& chunks_of) {
-  std::multimap<std::size_t, Upcoming> sorted;
-  for (const auto& field : fields) {
-    for (auto& chunk : chunks_of(field)) sorted.insert(std::move(chunk));
-  }
   std::vector<Upcoming> chunks;
-  for (auto& [first_use, chunk] : sorted) chunks.push_back(std::move(chunk));
+  for (const auto& field : fields) {
+    for (Upcoming& chunk : chunks_of(field)) chunks.push_back(std::move(chunk));
+  }
+  std::stable_sort(chunks.begin(), chunks.end(), [](const Upcoming& a, const Upcoming& b) {
+    return a.first_sample < b.first_sample;
+  });
   return chunks;
 }
 

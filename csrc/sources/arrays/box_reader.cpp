@@ -84,6 +84,40 @@ std::size_t JoinedArray::part_of(std::int64_t row) const {
   return std::upper_bound(first_rows.begin(), first_rows.end(), row) - first_rows.begin() - 1;
 }
 
+void JoinedArray::watch_order(const Boxes& boxes) {
+  // One row of chunks is in use, one is kept for slower workers, and two are read ahead.
+  constexpr std::int64_t kChunkRows = 4;
+  constexpr std::size_t kWatchedBoxes = 8, kTooSmallToMatterBytes = 256 << 10;
+  if (!cache || boxes.count == 0 || !cache->can_grow()) return;
+  const ChunkMap& map = *parts[part_of(boxes.starts[0])];
+  if (map.is_read_in_place()) return;
+  const auto& chunk_shape = map.layout().chunk_shape;
+  const auto chunk_bytes = static_cast<double>(map.chunk_bytes());
+  const double row_bytes = chunk_bytes * static_cast<double>(map.chunk_count() / map.grid()[0]);
+  if (row_bytes < kTooSmallToMatterBytes) return;
+
+  double wanted_bytes = 0;
+  for (std::size_t box = 0; box < std::min(boxes.count, kWatchedBoxes); ++box) {
+    std::uint64_t across = 0;
+    double under_box_bytes = chunk_bytes;
+    for (std::size_t axis = 1; axis < shape_.size(); ++axis) {
+      const Line line(boxes, box, axis);
+      across = mix(across, static_cast<std::uint64_t>(line.first / chunk_shape[axis]));
+      const std::int64_t last = line.end() - line.step;
+      under_box_bytes *= static_cast<double>(
+          std::min(line.count, last / chunk_shape[axis] - line.first / chunk_shape[axis] + 1));
+    }
+    const Line rows(boxes, box, 0);
+    const OrderWatch::Order order = order_.note(rows.first, rows.count, across);
+    if (order == OrderWatch::Order::kNone) continue;
+    wanted_bytes = order == OrderWatch::Order::kSweeping ? row_bytes : under_box_bytes;
+  }
+  if (wanted_bytes == 0) return;
+  const std::int64_t rows = parts.size() > 1 ? kChunkRows : std::min(kChunkRows, map.grid()[0]);
+  wanted_bytes = std::min(wanted_bytes * static_cast<double>(rows), 0x1p50);
+  cache->grow_for(this, static_cast<std::size_t>(wanted_bytes));
+}
+
 Boxes BoxList::boxes(std::vector<std::int64_t> output_strides, std::byte* output) const {
   if (offsets.size() >> 32) throw std::invalid_argument("too many pieces at once");
   std::vector<std::int64_t> shape(output_strides.size());
@@ -218,6 +252,7 @@ void BoxReader::read(const std::int64_t* starts, std::size_t count, std::byte* o
                      Counters& counters, const std::atomic<bool>* cancelled) const {
   constexpr std::size_t kFewRows = 8;
   Boxes wanted = boxes(starts, count, output);
+  array_->watch_order(wanted);
   const std::size_t rank = shape_.size();
   // Rows in order are one box, which may use up chunks that no single row does.
   bool is_one_run = shape_[0] == 1 && wanted.count >= kFewRows;
@@ -236,16 +271,15 @@ void BoxReader::read(const std::int64_t* starts, std::size_t count, std::byte* o
                               array_->stored_element_bytes();
 }
 
-std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
-    const std::int64_t* starts, std::size_t count,
-    const std::shared_ptr<Counters>& counters) const {
+std::vector<Upcoming> BoxReader::upcoming(const std::int64_t* starts, std::size_t count,
+                                          const std::shared_ptr<Counters>& counters) const {
   return upcoming(boxes(starts, count, nullptr), counters);
 }
 
-std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
-    const Boxes& wanted, const std::shared_ptr<Counters>& counters) const {
+std::vector<Upcoming> BoxReader::upcoming(const Boxes& wanted,
+                                          const std::shared_ptr<Counters>& counters) const {
   constexpr auto kNotCached = ~std::size_t{0};
-  std::vector<std::pair<std::size_t, Upcoming>> chunks;
+  std::vector<Upcoming> chunks;
   std::map<std::pair<std::uint32_t, std::uint64_t>, std::size_t> positions;
   Lookup lookup;
   const auto pieces = cut_into_pieces(*array_, wanted);
@@ -269,15 +303,19 @@ std::vector<std::pair<std::size_t, Upcoming>> BoxReader::upcoming(
       if (chunk->stored.kind == Stored::Kind::kUnwritten) continue;
       const bool is_only_kept = chunk->stored.kind == Stored::Kind::kFromLibrary;
       known->second = chunks.size();
-      chunks.emplace_back(piece.box, Upcoming{array_->cache, chunk, counters, 0, is_only_kept});
+      chunks.push_back({array_->cache, chunk, counters, 0, is_only_kept, piece.box});
     }
     if (known->second != kNotCached) {
-      chunks[known->second].second.uses += static_cast<std::uint32_t>(placement.counts[0]);
+      Upcoming& upcoming = chunks[known->second];
+      upcoming.uses += static_cast<std::uint32_t>(placement.counts[0]);
+      upcoming.last_sample = piece.box;
     }
   }
   for (const auto& [part, rows_and_boxes] : sparse) {
-    for (auto& [i, chunk] : array_->sparse(part)->upcoming(rows_and_boxes.first, counters)) {
-      chunks.emplace_back(rows_and_boxes.second[i], std::move(chunk));
+    const auto& box_of_row = rows_and_boxes.second;
+    for (Upcoming& chunk : array_->sparse(part)->upcoming(rows_and_boxes.first, counters)) {
+      chunk.renumber([&](std::size_t i) { return box_of_row[i]; });
+      chunks.push_back(std::move(chunk));
     }
   }
   return chunks;
@@ -316,7 +354,7 @@ void BoxReader::guess_after(const std::int64_t* start, int depth,
   one_row.shape[0] = 1;
   for (; depth > 0 && ahead[0] < array_->shape()[0]; --depth) {
     try {
-      for (auto& [box, chunk] : upcoming(one_row, counters)) {
+      for (Upcoming& chunk : upcoming(one_row, counters)) {
         if (!chunk.is_only_kept) array_->guesses.guess(std::move(chunk));
       }
     } catch (const std::runtime_error&) {

@@ -7,10 +7,12 @@
 
 #include "cache/read_ahead.h"
 #include "sources/arrays/chunk_map.h"
+#include "sources/arrays/order_watch.h"
 
 namespace fastloader::read {
 
 class SparseRows;
+struct Boxes;
 
 // Chunk maps joined along axis 0, with their cache.
 class JoinedArray {
@@ -26,6 +28,8 @@ class JoinedArray {
   bool converts() const { return converts_; }  // Whether a part has a converter of its own.
   // Not null for a part that is sparse.
   const SparseRows* sparse(std::size_t part) const { return sparse_[part].get(); }
+  // Lets a cache that can grow do so, if these boxes and the last show reading in order.
+  void watch_order(const Boxes& boxes);
 
   const std::vector<std::shared_ptr<ChunkMap>> parts;
   const std::shared_ptr<ChunkCache> cache;  // May be null if all parts are in memory.
@@ -41,6 +45,7 @@ class JoinedArray {
   Element element_;
   bool converts_ = false;
   std::vector<std::shared_ptr<const SparseRows>> sparse_;
+  OrderWatch order_;
 };
 
 struct BoxList;
@@ -111,12 +116,11 @@ class BoxReader {
   void read(const std::int64_t* starts, std::size_t count, std::byte* output, Counters& counters,
             const std::atomic<bool>* cancelled) const;
 
-  // The cached chunks that read() would use, each with the first box that needs it.
-  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
-      const std::int64_t* starts, std::size_t count,
-      const std::shared_ptr<Counters>& counters) const;
-  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
-      const Boxes& boxes, const std::shared_ptr<Counters>& counters) const;
+  // The cached chunks that read() would use. Each box counts as a sample.
+  std::vector<Upcoming> upcoming(const std::int64_t* starts, std::size_t count,
+                                 const std::shared_ptr<Counters>& counters) const;
+  std::vector<Upcoming> upcoming(const Boxes& boxes,
+                                 const std::shared_ptr<Counters>& counters) const;
 
   // Decodes up to `depth` rows of chunks beyond the box at `start` in the background.
   void guess_after(const std::int64_t* start, int depth,

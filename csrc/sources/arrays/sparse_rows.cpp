@@ -105,17 +105,18 @@ void SparseRows::read(const std::vector<std::int64_t>& rows, Counters& counters,
   for (Buffer* buffer : {&values, &columns, &dense}) buffer->release_if_large();
 }
 
-std::vector<std::pair<std::size_t, Upcoming>> SparseRows::upcoming(
-    const std::vector<std::int64_t>& rows, const std::shared_ptr<Counters>& counters) const {
+std::vector<Upcoming> SparseRows::upcoming(const std::vector<std::int64_t>& rows,
+                                           const std::shared_ptr<Counters>& counters) const {
   std::vector<std::size_t> filled;
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (entries_in(rows[i]) > 0) filled.push_back(i);
   }
   const BoxList list = boxes(rows.data(), rows.size(), 0);
-  std::vector<std::pair<std::size_t, Upcoming>> chunks;
+  std::vector<Upcoming> chunks;
   for (const BoxReader* reader : {&values_, &columns_}) {
-    for (auto& [box, chunk] : reader->upcoming(list.boxes({0}, nullptr), counters)) {
-      chunks.emplace_back(filled[box], std::move(chunk));
+    for (Upcoming& chunk : reader->upcoming(list.boxes({0}, nullptr), counters)) {
+      chunk.renumber([&](std::size_t box) { return filled[box]; });
+      chunks.push_back(std::move(chunk));
     }
   }
   return chunks;

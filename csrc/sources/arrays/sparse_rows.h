@@ -21,8 +21,8 @@ class SparseRows {
             const std::function<void(std::size_t, const std::byte*)>& use) const;
 
   // The cached chunks that read() would use, each with the first i that needs it.
-  std::vector<std::pair<std::size_t, Upcoming>> upcoming(
-      const std::vector<std::int64_t>& rows, const std::shared_ptr<Counters>& counters) const;
+  std::vector<Upcoming> upcoming(const std::vector<std::int64_t>& rows,
+                                 const std::shared_ptr<Counters>& counters) const;
 
  private:
   std::int64_t entries_in(std::int64_t row) const { return starts_[row + 1] - starts_[row]; }

@@ -131,20 +131,25 @@ Boxes TiledArray::Request::boxes(std::size_t number, const BoxList& list, std::b
 void TiledArray::Request::read(std::byte* output, Counters& counters,
                                const std::atomic<bool>* cancelled) const {
   for (const auto& [reader, list] : by_reader_) {
-    gather(array_.readers_[reader].boxes, boxes(reader, list, output), counters, cancelled);
+    const BoxReader& boxes_reader = array_.readers_[reader].boxes;
+    const Boxes wanted = boxes(reader, list, output);
+    boxes_reader.array().watch_order(wanted);
+    gather(boxes_reader, wanted, counters, cancelled);
   }
   if (by_reader_.empty()) return;
   counters.bytes_delivered += count_ * selection_bytes_ / array_.element_bytes_ *
                               array_.tiles_[0].array->stored_element_bytes();
 }
 
-std::vector<std::pair<std::size_t, Upcoming>> TiledArray::Request::upcoming(
+std::vector<Upcoming> TiledArray::Request::upcoming(
     const std::shared_ptr<Counters>& counters) const {
-  std::vector<std::pair<std::size_t, Upcoming>> chunks;
+  std::vector<Upcoming> chunks;
   for (const auto& [reader, list] : by_reader_) {
     const BoxReader& boxes_reader = array_.readers_[reader].boxes;
-    for (auto& [box, chunk] : boxes_reader.upcoming(boxes(reader, list, nullptr), counters)) {
-      chunks.emplace_back(list.offsets[box] / selection_bytes_, std::move(chunk));
+    const auto& offsets = list.offsets;
+    for (Upcoming& chunk : boxes_reader.upcoming(boxes(reader, list, nullptr), counters)) {
+      chunk.renumber([&](std::size_t box) { return offsets[box] / selection_bytes_; });
+      chunks.push_back(std::move(chunk));
     }
   }
   return chunks;

@@ -40,8 +40,7 @@ class TiledArray {
     // Writes the selections end to end, each in C order.
     void read(std::byte* output, Counters& counters, const std::atomic<bool>* cancelled) const;
     // The cached chunks that read() would use, each with the first selection that needs it.
-    std::vector<std::pair<std::size_t, Upcoming>> upcoming(
-        const std::shared_ptr<Counters>& counters) const;
+    std::vector<Upcoming> upcoming(const std::shared_ptr<Counters>& counters) const;
 
    private:
     void add(std::size_t tile, const Selection& selection);

@@ -65,7 +65,8 @@ std::vector<Upcoming> RecordReader::upcoming(const std::vector<std::int64_t>& in
   std::vector<Upcoming> chunks;
   std::vector<const Shard*> shards;
   std::map<std::pair<std::size_t, std::size_t>, std::size_t> position_of_group;
-  for (const std::int64_t index : indices) {
+  for (std::size_t sample = 0; sample < indices.size(); ++sample) {
+    const std::int64_t index = indices[sample];
     const std::size_t number = shard_of(index);
     const Shard& shard = *shards_[number];
     const std::size_t group = shard.group_of(index - starts_[number]);
@@ -76,10 +77,11 @@ std::vector<Upcoming> RecordReader::upcoming(const std::vector<std::int64_t>& in
     if (is_new) {
       const auto chunk = std::make_shared<UnitChunk>(shards_[number], OpenFile{}, group);
       chunk->unit = *unit;
-      chunks.push_back({cache_, chunk, counters_});
+      chunks.push_back({cache_, chunk, counters_, 0, false, sample});
       shards.push_back(&shard);
     }
     ++chunks[entry->second].uses;
+    chunks[entry->second].last_sample = sample;
   }
   const std::vector<OpenFile> files = open_all(shards);
   for (std::size_t i = 0; i < files.size(); ++i) {

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from fastloader.readers import Form, NativePlan, Transformed, Varying, image_sou
 from fastloader.shortcuts.base import Witness
 from fastloader.shortcuts.images import checks, habits, known_datasets
 from fastloader.shortcuts.images.fused import Fused
+from fastloader.shortcuts.images.narrowing import narrowed
 from fastloader.shortcuts.images.pipeline import (
     Pipeline,
     left_to_pillow,
@@ -27,6 +29,7 @@ from fastloader.shortcuts.images.pipeline import (
     signature_of,
 )
 from fastloader.transport.stacking import TORCH_DTYPES
+from fastloader.wrappers import Nest
 
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _LABEL = Form(np.dtype(np.int64), ())
@@ -35,6 +38,9 @@ _TRIED_SAMPLES = 8
 # Few enough that a group of files stays in the processor's cache, and a first batch is shared
 # evenly.
 _FILES_IN_A_GROUP = 4
+
+# By the id of a folder's samples and the working directory. All loaders over it share one.
+_lists: weakref.WeakValueDictionary[object, _core.LabelledFiles] = weakref.WeakValueDictionary()
 
 
 class _Obstacle(Exception):
@@ -121,16 +127,19 @@ class Planner:
     """One loader's. See `readers.ImagePlanner`."""
 
     def __init__(self) -> None:
-        self._lists: dict[tuple[int, bytes], _core.LabelledFiles] = {}
+        self._lists: list[_core.LabelledFiles] = []  # Kept for the next pass.
         self._last_lists = self._lists
         self._checked: set[Hashable] = set()
 
     def begin(self, witness: Witness) -> None:
         self._witness, self._pipeline = witness, Pipeline(witness)
-        self._last_lists, self._lists = self._lists, {}
+        self._last_lists, self._lists = self._lists, []
 
     def knows(self, dataset: Any) -> bool:
         return known_datasets.base_of(dataset) is not None
+
+    def narrowed(self, nest: Nest) -> Nest:
+        return narrowed(nest)
 
     def plan(self, dataset: Any) -> NativePlan | str:
         base = known_datasets.base_of(dataset)
@@ -155,10 +164,10 @@ class Planner:
             raise _Obstacle("its loader is not torchvision's own for Pillow")
         if type(samples) is not list:
             raise _Obstacle("its samples are not a list")
-        listed = self._last_lists.get(key := (id(samples), start))
+        listed = _lists.get(key := (id(samples), start))
         if listed is None or not listed.is_of(samples):
-            listed = _core.LabelledFiles(samples, start)
-        self._lists[key] = listed
+            listed = _lists[key] = _core.LabelledFiles(samples, start)
+        self._lists.append(listed)
         return _FrozenLoader(listed, start, folder.pil_loader)
 
     def _plan_files(self, dataset: Any) -> NativePlan:
