@@ -22,7 +22,7 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not
 
 }  // namespace
 
-// An entry for each 2 KiB: the table is then under 4% of the budget, and only for tiny chunks.
+// An entry for each 2 KiB: the table is then under 6% of the budget, and only for tiny chunks.
 CacheTable::Index CacheTable::entry_limit(std::size_t capacity_bytes) {
   return static_cast<Index>(std::clamp<std::size_t>(capacity_bytes >> 12, 1 << 12, 1 << 21) * 2);
 }
@@ -118,7 +118,10 @@ void CacheTable::evict(Index index) {
 bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
   const bool is_due_later =
       entry.turns.first > victims.due_after_turn && (victims.begun || !entry.is_begun);
-  return entry.pins == 0 && (entry.uses == 0 || victims.expected || is_due_later) &&
+  const bool is_in_use = entry.key.chunk >= victims.in_use.first_chunk &&
+                         entry.key.array == victims.in_use.array &&
+                         entry.last_used_s > victims.in_use.since_s;
+  return entry.pins == 0 && !is_in_use && (entry.uses == 0 || victims.expected || is_due_later) &&
          entry.last_used_s <= victims.used_before_s;
 }
 

@@ -58,6 +58,11 @@ class CacheTable {
     double used_before_s;
     std::uint64_t due_after_turn = ~std::uint64_t{0};  // These do, even if they are expected,
     bool begun = false;                                // but once they are begun only with this.
+    // These do not: an array's chunks from one on, if they were used since then.
+    struct {
+      std::uint64_t array, first_chunk;
+      double since_s;
+    } in_use = {0, ~std::uint64_t{0}, 0};
   };
 
   static std::size_t block_bytes(std::size_t capacity_bytes);

@@ -22,6 +22,7 @@ class CacheTable;
 struct CacheKey {
   std::uint64_t source;  // Must change with the contents: mix a Version into it.
   std::uint64_t chunk;
+  std::uint64_t array = 0;  // Equal for chunks whose numbers are in one order. It is not compared.
   bool operator==(const CacheKey& other) const {
     return source == other.source && chunk == other.chunk;
   }
@@ -89,9 +90,11 @@ class ChunkCache {
   // While several samplers need all the room that there is, nothing is read ahead for them.
   void set_crowded(bool is_crowded);
 
-  // A key always goes with the same size. `no_room` tells why a lease is empty.
+  // A key always goes with the same size. `no_room` tells why a lease is empty. Reading in
+  // order, the chunks of the key's array from `first_in_use` on do not give way to a guess.
   Lease acquire(CacheKey key, std::size_t size_bytes, Mode mode, bool* no_room = nullptr,
-                const std::atomic<bool>* cancelled = nullptr);
+                const std::atomic<bool>* cancelled = nullptr,
+                std::uint64_t first_in_use = ~std::uint64_t{0});
   // How often a reader has waited for room in vain.
   std::uint64_t waits_given_up() const;
   // Called every so often by a thread that waits in acquire(). It may throw. Set it only at load.

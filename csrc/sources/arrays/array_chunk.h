@@ -17,7 +17,9 @@ class ArrayChunk : public Chunk {
   File file() const;
 
   std::string describe() const override;
-  CacheKey key() const override { return {mix(map->layout().identity, stored.version), number}; }
+  CacheKey key() const override {
+    return {mix(map->layout().identity, stored.version), number, map->layout().identity};
+  }
   std::size_t size_bytes() const override { return map->chunk_bytes(); }
   bool is_slow() const override { return map->is_slow(); }
   void request(ReadBatch& reads, Counters& counters) override;

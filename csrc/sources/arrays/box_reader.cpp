@@ -332,7 +332,7 @@ std::size_t BoxReader::chunk_row_bytes(std::int64_t row) const {
   return static_cast<std::size_t>(std::min(size_bytes, 0x1p50));
 }
 
-void BoxReader::guess_after(const std::int64_t* start, int depth,
+void BoxReader::guess_after(const std::int64_t* start, int depth, int rows_behind,
                             const std::shared_ptr<Counters>& counters) const {
   const auto next_chunk_row = [&](std::int64_t row) {
     const std::size_t part = array_->part_of(row);
@@ -353,8 +353,16 @@ void BoxReader::guess_after(const std::int64_t* start, int depth,
   one_row.starts = ahead.data();
   one_row.shape[0] = 1;
   for (; depth > 0 && ahead[0] < array_->shape()[0]; --depth) {
+    const std::size_t part = array_->part_of(ahead[0]);
+    const ChunkMap& map = *array_->parts[part];
+    const std::int64_t chunk_row =
+        (start[0] - array_->first_rows[part]) / map.layout().chunk_shape[0];
+    const auto first_in_use =
+        static_cast<std::uint64_t>(std::max<std::int64_t>(0, chunk_row - rows_behind)) *
+        (map.chunk_count() / map.grid()[0]);
     try {
       for (Upcoming& chunk : upcoming(one_row, counters)) {
+        chunk.first_in_use = first_in_use;
         if (!chunk.is_only_kept) array_->guesses.guess(std::move(chunk));
       }
     } catch (const std::runtime_error&) {

@@ -122,8 +122,9 @@ class BoxReader {
   std::vector<Upcoming> upcoming(const Boxes& boxes,
                                  const std::shared_ptr<Counters>& counters) const;
 
-  // Decodes up to `depth` rows of chunks beyond the box at `start` in the background.
-  void guess_after(const std::int64_t* start, int depth,
+  // Decodes up to `depth` rows of chunks beyond the box at `start` in the background. They
+  // replace none from `rows_behind` rows of chunks before that box on.
+  void guess_after(const std::int64_t* start, int depth, int rows_behind,
                    const std::shared_ptr<Counters>& counters) const;
   // What a row of chunks under this box takes in the cache.
   std::size_t chunk_row_bytes(std::int64_t row) const;
