@@ -125,6 +125,7 @@ class Selector:
         self._read = tiled(array, part.shape, part.dtype).read
         self._counters = counters
         self._shape, self._dtype, self._delivered = part.shape, dtype, native_order(dtype)
+        self._is_swapped = self._delivered != dtype or dtype.metadata is not None
         self.layout = part.format, part.dtype, part.chunks, part.codecs, len(part.shape)
 
     def read(self, key: tuple[Any, ...], rules: Rules) -> np.ndarray | None:
@@ -132,7 +133,7 @@ class Selector:
             return None
         values = np.empty(parsed[1], self._delivered)
         self._read(parsed[0], values, self._counters)
-        return values.astype(self._dtype, copy=False)
+        return values.astype(self._dtype) if self._is_swapped else values
 
 
 def _are_same(values: Any, wanted: Any) -> bool:
@@ -153,6 +154,7 @@ class Server:
     def __init__(self, shared: SharedReads, witness: Witness) -> None:
         self._shared, self._witness = shared, witness
         self._reads_to_look = _READS_BETWEEN_LOOKS
+        self._has_served = False
         self._when_full: dict[str, int] | None = None
 
     def selector(self, part: Part, chunks: _core.ChunkMap, dtype: np.dtype) -> Selector:
@@ -177,7 +179,9 @@ class Server:
                 self._witness.differed("on your data")
                 return wanted
             self._shared.checked[kind] = is_scalar
-        self._witness.used()
+        if not self._has_served:
+            self._has_served = True
+            self._witness.used()
         self._reads_to_look -= 1
         if not self._reads_to_look:
             self._look_for_waste()

@@ -19,6 +19,8 @@ _H5PYS_CHUNK_CACHE_BYTES = 8 << 20
 _GUESSING_SHARE, _FIRST_GUESSES = 0.05, 8
 _SAVED_SHARE = 0.5  # Of h5py's work, when C++ reads in its place.
 _READS_OF_A_HABIT = 4
+# Decoding this much takes h5py about as long as describing a dataset.
+_LARGE_READ_BYTES, _DATASETS_OF_A_SAMPLE = 512 << 10, 3
 
 
 class Use:
@@ -65,6 +67,16 @@ class Account:
 
     def __init__(self) -> None:
         self._credit_us: float = _FIRST_GUESSES * _DESCRIBING_US
+        self._eager_for = 0
+
+    def note_size(self, read_bytes: int) -> None:
+        if read_bytes >= _LARGE_READ_BYTES:
+            self._eager_for = _DATASETS_OF_A_SAMPLE
+
+    def expects_large_read(self) -> bool:
+        """Asked once for each object. After a large read, the next few are likely to be large."""
+        self._eager_for -= 1
+        return self._eager_for >= 0
 
     def earn(self, cost_us: float, is_served: bool) -> None:
         self._credit_us += cost_us * (_SAVED_SHARE if is_served else _GUESSING_SHARE)

@@ -58,6 +58,7 @@ class _Handle:
 
     def __init__(self, candidate: _Candidate, file: OpenFile | None) -> None:
         self.candidate, self.file = candidate, file
+        self.descriptor = -1 if file is None else file.descriptor
         self.is_new = True
 
 
@@ -99,7 +100,8 @@ class _Pass:
         """None at the first sight of a dataset, which may well be the last."""
         info = h5py.h5g.get_objinfo(dataset.id)
         place = hash((h5py.h5f.get_name(dataset.id), info.objno))
-        if info.objno not in self._known_addresses and place not in self._seen_once:
+        is_eager = self._account.expects_large_read()
+        if not (is_eager or info.objno in self._known_addresses or place in self._seen_once):
             if len(self._seen_once) > 16 * REMEMBERED:
                 self._seen_once.clear()
             self._seen_once.add(place)
@@ -114,7 +116,7 @@ class _Pass:
         key = None if file is None else Key(file.version, info.objno)
         if (way := (key, file is not None and file.is_lent)) not in self._by_key:
             self._by_key[way] = _Candidate(key)
-            if key and info.objno in self._known_addresses and not self._part(key):
+            if key and not (is_eager or place in self._seen_once or self._part(key)):
                 return None  # It only has the layout of a file that is known.
         handle = self._by_id[dataset.id.id] = _Handle(self._by_key[way], file)
         return handle
@@ -142,29 +144,16 @@ class _Pass:
             chunks = part.chunk_map(candidate.files or self._storage)
             candidate.selector = self._server.selector(part, chunks, part.dtype)
 
-    def _serve(self, dataset: Any, handle: _Handle, key: Any, by_h5py: Callable[[], Any]) -> Any:
-        """None if h5py must read."""
-        candidate = handle.candidate
-        if candidate.selector is None and not candidate.is_left_to_h5py:
-            self._adopt(dataset, candidate, handle.file)
-        if (selector := candidate.selector) is None:
-            return None
-        if candidate.files is None or handle.file is None:
-            return self._server.read(selector, key, _RULES, by_h5py)
-        with h5py._objects.phil:  # As in h5py's own reads, so that no thread closes the file.
-            if not dataset.id.id:
-                return None
-            candidate.files.borrow(handle.file.descriptor)
-            return self._server.read(selector, key, _RULES, by_h5py)
-
     def _count(self, handle: _Handle | None, values: Any, is_served: bool) -> None:
+        self._account.note_size(read_bytes := getattr(values, "nbytes", 0))
         if handle is not None:
-            cost_us = handle.candidate.use.add(getattr(values, "nbytes", 0), handle.is_new)
+            cost_us = handle.candidate.use.add(read_bytes, handle.is_new)
             self._account.earn(cost_us, is_served)
             handle.is_new = False
 
     def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        witness = self._witness
+        witness, read, by_id = self._witness, self._server.read, self._by_id
+        h5pys_lock = h5py._objects.phil
 
         @functools.wraps(original)
         def getitem(dataset: Any, args: Any, *more: Any, **options: Any) -> Any:
@@ -173,14 +162,22 @@ class _Pass:
             if h5py.Dataset.__getitem__ is not getitem:  # By a worker_init_fn, say.
                 witness.gave_way("Dataset.__getitem__ has been replaced")
                 return original(dataset, args)
-            handle = None
+            handle = values = None
             try:
-                if handle := self._by_id.get(dataset.id.id) or self._handle(dataset):
-                    by_h5py = functools.partial(_on_a_copy, original, dataset, args)
-                    if (values := self._serve(dataset, handle, args, by_h5py)) is not None:
-                        if handle.is_new:
-                            self._count(handle, values, is_served=True)
-                        return values
+                with h5pys_lock:  # As in h5py's own reads, so that no thread closes the file.
+                    if handle := by_id.get(dataset.id.id) or self._handle(dataset):
+                        candidate = handle.candidate
+                        if candidate.selector is None and not candidate.is_left_to_h5py:
+                            self._adopt(dataset, candidate, handle.file)
+                        if candidate.files is not None:
+                            candidate.files.borrow(handle.descriptor)
+                        if candidate.selector is not None:
+                            by_h5py = functools.partial(_on_a_copy, original, dataset, args)
+                            values = read(candidate.selector, args, _RULES, by_h5py)
+                if values is not None:
+                    if handle and handle.is_new:
+                        self._count(handle, values, is_served=True)
+                    return values
             except ERRORS as error:
                 witness.gave_way(f"a read failed with {type(error).__name__}")
                 # The file changed, or is damaged. h5py decides what the user sees.

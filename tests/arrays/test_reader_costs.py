@@ -188,7 +188,7 @@ def test_few_datasets_are_indexed_on_a_guess(tmp_path, monkeypatch, reads_of_eac
     with h5py.File(tmp_path / "a.h5") as file, plan.patches(Witness("h5py", lambda _: None)):
         for name in ["slow", "slow", *np.repeat(range(200), reads_of_each)]:
             file[f"{name}/x"][...]
-    assert len(listed) <= (3 if reads_of_each == 1 else 12)  # Two are its self-check's.
+    assert len(listed) <= (6 if reads_of_each == 1 else 13)  # Two are its self-check's.
 
 
 def test_a_dataset_is_served_once_it_is_read_often_whatever_the_guesses_cost(tmp_path):
