@@ -129,7 +129,7 @@ def test_random_patches(compare, library, side):
         epochs(lambda: Samples(volume(library, side), random_patch, 128), 4, clock, name)
 
     size = f"{512 * side * side * 4 / 2**30:.1f} GiB"
-    compare(f"Random 64³ patches of {size} in {library}, a cache of 64 MiB", (run, BOTH), rounds=3)
+    compare(f"Random 64³ patches of {size} in {library}, a cache of 64 MiB", (run, BOTH), rounds=2)
 
 
 def photograph():
@@ -159,7 +159,7 @@ def test_small_subsets_of_a_large_folder(compare, files):
         loaders = [loader_of(name, Subset(images, range(n, 32_000, 1000)), 8) for n in range(10)]
         measure(clock, lambda: [*map(drain, loaders)])
 
-    compare(f"Ten Subsets of 32 images, of an ImageFolder of {files:,}", (run, BOTH), rounds=3)
+    compare(f"Ten Subsets of 32 images, of an ImageFolder of {files:,}", (run, BOTH), rounds=2)
 
 
 def test_a_mean_image(compare):
@@ -167,7 +167,7 @@ def test_a_mean_image(compare):
         steps = pytest.importorskip("torchvision").transforms
         return folder(128, steps.Normalize(torch.rand(3, 224, 224), 0.25))
 
-    compare("Normalize with a whole mean image", (partial(epochs, dataset, 8), BOTH), rounds=3)
+    compare("Normalize with a whole mean image", (partial(epochs, dataset, 8), BOTH), rounds=2)
 
 
 class Shards(torch.utils.data.IterableDataset):
@@ -185,7 +185,7 @@ class Shards(torch.utils.data.IterableDataset):
 
 def test_a_stream_of_shards(compare):
     workload = "A stream that reads 40 HDF5 shards and deletes each"
-    compare(workload, (partial(epochs, Shards, 50), BOTH), rounds=3)
+    compare(workload, (partial(epochs, Shards, 50), BOTH), rounds=2)
 
 
 def groups(count):
@@ -210,13 +210,13 @@ def read_group_twice(file, index):
     return rows[:4], rows[4:]
 
 
-@pytest.mark.parametrize("count", [1000, 10_000])
+@pytest.mark.parametrize("count", [500, 5000])
 @pytest.mark.parametrize(
     ("how", "read"), [("one slow dataset", read_group), ("each dataset", read_group_twice)]
 )
 def test_a_group_for_each_sample(compare, how, read, count):
     run = partial(epochs, lambda: Samples(groups(count), read, count), 32)
-    compare(f"{count:,} HDF5 groups, {how} read twice", (run, BOTH), rounds=3)
+    compare(f"{count:,} HDF5 groups, {how} read twice", (run, BOTH), rounds=2)
 
 
 def unwritten(chunks):
@@ -275,7 +275,7 @@ def test_two_chunk_shuffles_on_one_cache(compare):
 
         measure(clock, lambda: drain(zip(*loaders, strict=True)), amplification)
 
-    compare("zip of two chunk shuffles on one cache", (run, BOTH), rounds=3)
+    compare("zip of two chunk shuffles on one cache", (run, BOTH), rounds=2)
 
 
 def test_a_range_of_files_that_do_not_exist(compare):
