@@ -200,7 +200,7 @@ def groups(count):
 
 
 def read_group(file, index):
-    if index % 1000 < 64 and index % 32 < 2:  # In each worker.
+    if index < 64 and index % 32 < 2:  # In each worker.
         file["slow/x"][...]
     return file[f"{index}/x"][...]
 
@@ -215,8 +215,12 @@ def read_group_twice(file, index):
     ("how", "read"), [("one slow dataset", read_group), ("each dataset", read_group_twice)]
 )
 def test_a_group_for_each_sample(compare, how, read, count):
-    run = partial(epochs, lambda: Samples(groups(count), read, count), 32)
-    compare(f"{count:,} HDF5 groups, {how} read twice", (run, BOTH), rounds=2)
+    def run(clock, name):  # Kept workers would have described the datasets in an earlier round.
+        dataset = Samples(groups(count), read, count)
+        measure(clock, lambda: drain(loader_of(name, dataset, 32)))
+
+    workload = f"{count:,} HDF5 groups, {how} read twice: a new loader's epoch"
+    compare(workload, (run, BOTH), rounds=2)
 
 
 def unwritten(chunks):

@@ -26,7 +26,7 @@ from fastloader.sampling.chunking import Chunking, chunking_of, need_in_any_orde
 from fastloader.sampling.held_arrays import rows_read_by
 from fastloader.sampling.timeline import Timeline
 from fastloader.sampling.tracks import Runs
-from fastloader.storage.cache import Cache, default_cache
+from fastloader.storage.cache import Cache, default_cache, the_default
 from fastloader.storage.counters import SharedCounters
 from fastloader.storage.sizes import format_size
 
@@ -95,8 +95,10 @@ class Array(Reader):
         self._singles: dict[int, Array] = {}
 
     def _hold_default_cache(self) -> None:
-        is_user = any(part.is_cached for part in self._parts)
-        self._cache = default_cache(self, need_in_any_order(self._parts), lambda: is_user)
+        if any(part.is_cached for part in self._parts):
+            self._cache = default_cache(self, need_in_any_order(self._parts))
+        else:  # It may keep the index of a shard there, which is no reason to keep all else.
+            self._cache = the_default()
 
     @property
     def shape(self) -> Shape:

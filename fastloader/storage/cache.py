@@ -130,7 +130,7 @@ def _restore(
     if (cache := _live.get(identity)) is not None:
         return cache
     if block is None and kind is _DefaultCache:
-        return _the_default()
+        return the_default()
     cache = object.__new__(kind)
     cache._memory, cache.directory, cache.disk = memory_bytes, directory, disk
     if block is None:
@@ -190,7 +190,7 @@ class _DefaultCache(Cache):
 _default: weakref.WeakValueDictionary[None, _DefaultCache] = weakref.WeakValueDictionary()
 
 
-def _the_default() -> _DefaultCache:
+def the_default() -> _DefaultCache:
     cache = _default.get(None)
     if cache is None:
         cache = _default[None] = _DefaultCache()
@@ -204,7 +204,7 @@ def default_cache(
 
     It is emptied when no owner is left that is a user. `is_user` must not refer to the owner.
     """
-    cache = _the_default()
+    cache = the_default()
     cache.hold(owner, need_bytes, is_user)
     return cache
 
