@@ -22,7 +22,7 @@ static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not
 
 }  // namespace
 
-// An entry for each 2 KiB: the table is then under 4% of the budget, and only for tiny chunks.
+// An entry for each 2 KiB: the table is then under 6% of the budget, and only for tiny chunks.
 CacheTable::Index CacheTable::entry_limit(std::size_t capacity_bytes) {
   return static_cast<Index>(std::clamp<std::size_t>(capacity_bytes >> 12, 1 << 12, 1 << 21) * 2);
 }
@@ -116,8 +116,12 @@ void CacheTable::evict(Index index) {
 }
 
 bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
-  const bool is_due_later = entry.turn > victims.due_after_turn;
-  return entry.pins == 0 && (entry.uses == 0 || victims.expected || is_due_later) &&
+  const bool is_due_later =
+      entry.turns.first > victims.due_after_turn && (victims.begun || !entry.is_begun);
+  const bool is_in_use = entry.key.chunk >= victims.in_use.first_chunk &&
+                         entry.key.array == victims.in_use.array &&
+                         entry.last_used_s > victims.in_use.since_s;
+  return entry.pins == 0 && !is_in_use && (entry.uses == 0 || victims.expected || is_due_later) &&
          entry.last_used_s <= victims.used_before_s;
 }
 
@@ -220,6 +224,21 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
   --header_->ghosts;
   link_after(before, index);
   return header_->last_placed = index;
+}
+
+bool CacheTable::frees_room_before(std::uint64_t turn) const {
+  Index index = entries_[0].next;
+  while (index && entries_[index].turns.last >= turn) index = entries_[index].next;
+  return index != 0;
+}
+
+std::uint64_t CacheTable::evict_unpinned() {
+  for (Index index = entries_[0].next; index;) {
+    const Index next = entries_[index].next;
+    if (entries_[index].pins == 0) evict(index);
+    index = next;
+  }
+  return end_of(entries_[0].previous);
 }
 
 CacheTable::Index CacheTable::pin(Index entry, int pid) {
