@@ -17,6 +17,12 @@ constexpr std::size_t kLargestPageBytes = 64 << 10;
 
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
 
+// The bits above these number the pass of a sampler, as in sampling/read_ahead.py.
+constexpr int kTurnBits = 40;
+bool are_of_one_pass(std::uint64_t turn, std::uint64_t other) {
+  return (turn ^ other) >> kTurnBits == 0;
+}
+
 static_assert(sizeof(CacheTable::Header) <= kHeaderBytes);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "a lock would not cross processes");
 
@@ -117,7 +123,9 @@ void CacheTable::evict(Index index) {
 
 bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
   const bool is_due_later =
-      entry.turns.first > victims.due_after_turn && (victims.begun || !entry.is_begun);
+      entry.turns.first > victims.due_after_turn &&
+      (!entry.is_begun ||
+       (victims.begun && are_of_one_pass(entry.turns.first, victims.due_after_turn)));
   const bool is_in_use = entry.key.chunk >= victims.in_use.first_chunk &&
                          entry.key.array == victims.in_use.array &&
                          entry.last_used_s > victims.in_use.since_s;
@@ -227,9 +235,12 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
 }
 
 bool CacheTable::frees_room_before(std::uint64_t turn) const {
-  Index index = entries_[0].next;
-  while (index && entries_[index].turns.last >= turn) index = entries_[index].next;
-  return index != 0;
+  // Another sampler's entries may stay for as long as the loop waits for this one's batch.
+  for (Index index = entries_[0].next; index; index = entries_[index].next) {
+    const std::uint64_t last = entries_[index].turns.last;
+    if (last == 0 || (last < turn && are_of_one_pass(last, turn))) return true;
+  }
+  return false;
 }
 
 std::uint64_t CacheTable::evict_unpinned() {

@@ -19,13 +19,15 @@ from fastloader.wrappers import Nest, unwrap
 Tickets = list[tuple[Reader, Any, int]]  # Whose samples, who was told of them, and the number.
 # Tickets of passes that ended. Their last batches were still being read then.
 _left_over: weakref.WeakKeyDictionary[Reader, list[tuple[Any, int]]] = weakref.WeakKeyDictionary()
-_last_turn = 0  # Counts the samples announced, so that the cache knows which come first.
+# A sample's turn is the number of its pass in the bits above these, and then its place in that.
+_TURN_BITS = 40
+_pass_numbers = itertools.count()
 
 
-def _announce(nest: Nest, readers: dict[int, list[Reader]], indices: np.ndarray) -> Tickets:
-    global _last_turn
-    turns = np.arange(len(indices)) + _last_turn + 1
-    _last_turn += len(indices)
+def _announce(
+    nest: Nest, readers: dict[int, list[Reader]], indices: np.ndarray, first_turn: int
+) -> Tickets:
+    turns = np.arange(len(indices), dtype=np.int64) + first_turn
     tickets = []
     # It is for the reader of a bad index or file to raise the error, at its turn.
     with suppress(OSError, LookupError, TypeError, ValueError):
@@ -95,6 +97,7 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     ahead: deque[np.ndarray] = deque()
     announced: deque[tuple[int, Tickets]] = deque()
     yielded_count = announced_count = 0
+    first_turn = (next(_pass_numbers) % (1 << 22) << _TURN_BITS) + 1
     try:
         while True:
             # The distance grows over the first steps, so that the first batch need not wait.
@@ -102,8 +105,9 @@ def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
             while announced_count < yielded_count + distance:
                 if (indices := next(upcoming, None)) is None:
                     break
+                tickets = _announce(nest, readers, indices, first_turn + announced_count)
                 announced_count += len(indices)
-                announced.append((announced_count, _announce(nest, readers, indices)))
+                announced.append((announced_count, tickets))
                 ahead.append(indices)
             if not ahead:
                 break
