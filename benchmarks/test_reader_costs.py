@@ -1,17 +1,13 @@
 """Programs in which a reader or a shortcut could cost more than torch, in memory or in CPU time.
 
-Each row's note has its peak of memory. Those that could grow with the data come in two sizes.
+Those that could grow with the data come in two sizes.
 """
 
-import contextlib
 import os
-import threading
 from functools import partial
-from pathlib import Path
 
 import h5py
 import numpy as np
-import psutil
 import pytest
 import torch
 from harness import AS_RUN, WORKERS, data_path, drain, generated
@@ -26,52 +22,13 @@ BOTH = ["fastloader", AS_RUN]
 CACHE_BYTES = 64 << 20
 
 
-def rollup_bytes(pid, field):
-    words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
-    return 1024 * int(words[words.index(field) + 1]) if words else 0
-
-
-def tree_bytes():
-    """Each private page and shared-memory file once, of pytest and all that it has started."""
-    size_bytes, files, root = 0, {}, psutil.Process().parent()
-    for process in [root, *root.children(recursive=True)]:
-        with contextlib.suppress(OSError):
-            size_bytes += rollup_bytes(process.pid, "Pss_Anon:")
-            for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                if os.readlink(link).startswith(("/memfd:", "/dev/shm/")):
-                    status = link.stat()
-                    files[status.st_ino] = 512 * status.st_blocks
-    return size_bytes + sum(files.values())
-
-
-def measure(clock, run, say=lambda: ""):
-    """Memory is watched in a run of its own, since that takes CPU time."""
-    own_bytes = rollup_bytes("self", "Anonymous:")  # The other contenders are idle meanwhile.
-    sizes, is_done = [tree_bytes()], threading.Event()
-
-    def watch():
-        while not is_done.wait(0.05):
-            sizes.append(tree_bytes())
-
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        run()
-        sizes.append(tree_bytes())
-    finally:
-        is_done.set()
-        watcher.join()
-    clock.measure(run, warmup=0)
-    added_bytes = max(sizes) - sizes[0]
-    clock.note(f"{own_bytes + added_bytes >> 20:,} MiB, {added_bytes >> 20:,} of them added{say()}")
-
-
 def loader_of(name, *args, **options):
     kind = fastloader.DataLoader if name == "fastloader" else torch.utils.data.DataLoader
     return kind(*args, num_workers=WORKERS, **options)
 
 
 def epochs(make_dataset, batch_size, clock, name, **options):
-    measure(clock, partial(drain, loader_of(name, make_dataset(), batch_size, **options)))
+    clock.measure(partial(drain, loader_of(name, make_dataset(), batch_size, **options)))
 
 
 class Samples(torch.utils.data.Dataset):
@@ -157,7 +114,7 @@ def test_small_subsets_of_a_large_folder(compare, files):
     def run(clock, name):
         images = folder(files)
         loaders = [loader_of(name, Subset(images, range(n, 32_000, 1000)), 8) for n in range(10)]
-        measure(clock, lambda: [*map(drain, loaders)])
+        clock.measure(lambda: [*map(drain, loaders)])
 
     compare(f"Ten Subsets of 32 images, of an ImageFolder of {files:,}", (run, BOTH), rounds=2)
 
@@ -217,7 +174,7 @@ def read_group_twice(file, index):
 def test_a_group_for_each_sample(compare, how, read, count):
     def run(clock, name):  # Kept workers would have described the datasets in an earlier round.
         dataset = Samples(groups(count), read, count)
-        measure(clock, lambda: drain(loader_of(name, dataset, 32)))
+        clock.measure(lambda: drain(loader_of(name, dataset, 32)))
 
     workload = f"{count:,} HDF5 groups, {how} read twice: a new loader's epoch"
     compare(workload, (run, BOTH), rounds=2)
@@ -236,7 +193,7 @@ def test_the_first_batch_of_many_chunks(compare, chunks):
         rows = zarr.open_array(unwritten(chunks), mode="r")
         dataset = Samples(rows, lambda rows, index: rows[index], 4 * chunks)
         order = torch.utils.data.RandomSampler(dataset, replacement=True)
-        measure(clock, lambda: next(iter(loader_of(name, dataset, 8, sampler=order))))
+        clock.measure(lambda: next(iter(loader_of(name, dataset, 8, sampler=order))))
 
     compare(f"A shuffled zarr class of {chunks:,} chunks: a new loader's first batch", (run, BOTH))
 
@@ -249,7 +206,7 @@ def test_the_start_of_a_chunk_shuffle(compare, chunks):
         is_ours = name == "fastloader"
         kind = fastloader.ChunkShuffleSampler if is_ours else torch.utils.data.RandomSampler
         sampler = kind(dataset)
-        measure(clock, lambda: next(iter(sampler)))
+        clock.measure(lambda: next(iter(sampler)))
 
     compare(f"ChunkShuffleSampler over {chunks:,} chunks: a pass's first index", (run, BOTH))
 
@@ -271,13 +228,10 @@ def test_two_chunk_shuffles_on_one_cache(compare):
             else:
                 loaders.append(loader_of(name, h5py.File(path)[key], 16, shuffle=True))
 
-        def amplification():
-            if name != "fastloader":
-                return ""
+        clock.measure(lambda: drain(zip(*loaders, strict=True)))
+        if name == "fastloader":
             mean = sum(loader.stats().read_amplification for loader in loaders) / 2
-            return f"; it decodes {mean:.2f}x what it delivers"
-
-        measure(clock, lambda: drain(zip(*loaders, strict=True)), amplification)
+            clock.note(f"it decodes {mean:.2f}x what it delivers")
 
     compare("zip of two chunk shuffles on one cache", (run, BOTH), rounds=2)
 
@@ -288,4 +242,4 @@ def test_a_range_of_files_that_do_not_exist(compare):
             fastloader.RecordDataset(data_path("no{0..9999999}.tar"))
 
     workload = "no{0..9999999}.tar, none of which exists: the error"
-    compare(workload, (lambda clock, _: measure(clock, fail), "fastloader"), rounds=1)
+    compare(workload, (lambda clock, _: clock.measure(fail), "fastloader"), rounds=1)
