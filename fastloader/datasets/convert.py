@@ -14,6 +14,7 @@ from fastloader.datasets.operations import Operation, make_chain
 from fastloader.formats.part import Shape, element_of, native_order, numpy_dtype
 from fastloader.readers import Form
 
+_MOST_COLOURS = 4
 _FACTORS = ("scale", "offset")
 Factors = float | tuple[float, ...] | None
 
@@ -216,7 +217,9 @@ def _looks_like_labels(form: Form, main: Form) -> bool:
         has_one_channel = form.shape[-1:] == (1,) != main.shape[-1:]
         return has_one_channel or (len(form.shape), form.dtype) != (len(main.shape), main.dtype)
     # Floats beside pixels, or a mask or a window of single numbers beside images.
-    is_flatter = len(main.shape) > 2 and form.shape in (main.shape[:-1], main.shape[1:])
+    is_flatter = (
+        len(main.shape) > 2 and main.shape[-1] <= _MOST_COLOURS and form.shape == main.shape[:-1]
+    )
     return main.dtype.kind in "biu" or is_flatter or (len(form.shape) == 1 and len(main.shape) > 2)
 
 

@@ -37,6 +37,7 @@ _READS = [
     Rules("get_orthogonal_selection", most_lists=MAX_AXES),
 ]
 _WRITES = [f"set_{kind}_selection" for kind in "basic orthogonal coordinate mask block".split()]  # noqa: SIM905
+_WRITES += ["resize", "append"]
 _FILES_OF_A_NODE = (*zarr_format.METADATA_FILES, ".zattrs")
 # The attributes that lead from an array or group to its `attrs`, in zarr 2 and 3.
 _ON_THE_WAY = frozenset({"_async_array", "_async_group", "metadata", "_attrs"})
