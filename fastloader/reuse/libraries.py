@@ -202,6 +202,8 @@ TRUSTED: dict[str, Library] = {
         },
     ),
 }
+# Functions of other libraries that run in any process, and cannot show in a batch.
+HOUSEKEEPING = frozenset({("jax._src.lib", "_xla_gc_callback")})
 
 
 @functools.cache

@@ -11,7 +11,7 @@ REASON = "the parent had freed or rewritten memory that the workers kept alive"
 _FREED_BYTES, _FREED_SHARE = 128 << 20, 1 / 8
 # Higher, since a parent that trains on the CPU rewrites its whole model, whenever it forks.
 _REPLACED_BYTES, _REPLACED_SHARE = 1 << 30, 1 / 3
-_COPIED_BYTES, _COPIED_SHARE = 24 << 20, 1 / 32
+_COPIED_BYTES, _COPIED_SHARE = 32 << 20, 1 / 32
 _LOOK_AGAIN_S = 30.0
 
 

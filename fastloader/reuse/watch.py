@@ -21,7 +21,7 @@ from fastloader.reuse import names, origin, settings
 from fastloader.reuse.code import add_name
 from fastloader.reuse.imports import UsersImports
 from fastloader.reuse.leftovers import Baseline, new_finalizer
-from fastloader.reuse.libraries import ignored_in
+from fastloader.reuse.libraries import HOUSEKEEPING, ignored_in
 from fastloader.reuse.names import WHOLE, Namespace
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import Snapshot
@@ -129,7 +129,7 @@ class Watch:
 
     def _on_first_call(self, code: CodeType, namespace: Namespace) -> None:
         title = names.title_of(namespace)
-        if _is_ignored(title):
+        if _is_ignored(title) or (title, code.co_name) in HOUSEKEEPING:
             return
         self.has_sought |= not _SEEKS.isdisjoint(code.co_names)
         key = hash((code.co_filename, code.co_firstlineno, code.co_names))

@@ -46,3 +46,10 @@ def test_batches_reach_jax_and_stay_valid_there(lane):
         expected = VALUES[np.asarray(on_device["index"])]
         np.testing.assert_array_equal(on_device["x"], expected)
         np.testing.assert_array_equal(result, expected.max(axis=(1, 2)))
+
+
+def test_a_collection_in_a_worker_does_not_end_it():
+    dataset = Calls(lambda _: len([[] for _ in range(20_000)]), 2)
+    with fastloader.DataLoader(dataset, num_workers=1) as loader:
+        assert list(loader) == list(loader)
+        assert loader.stats().pass_starts[-1].way == "kept"

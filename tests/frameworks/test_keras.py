@@ -41,7 +41,9 @@ def test_fit_gives_torchs_weights_and_starts_workers_once(start_method):
         torch.manual_seed(0)
         results.append(trained(train, validation_data=val, shuffle=False)[1])
     assert results[1] == results[0]
-    assert (train.stats().worker_starts, val.stats().worker_starts) == (1, 1)
+    assert (train.stats().worker_starts, val.stats().worker_starts) == (1, 1), (
+        train.stats().refreshes
+    )
 
 
 class Batches(keras.utils.PyDataset):
