@@ -59,6 +59,7 @@ void bind_reuse(nb::module_& module) {
           .def("allow", &Tape::allow, "seconds"_a)
           .def("renew", &Tape::renew, "entry"_a)
           .def("release", &Tape::release)
+          .def("retake", &Tape::retake)
           .def("mark", &Tape::mark, "node"_a)
           .def("reach", &Tape::reach, "entry"_a, "is_strict"_a)
           .def("glance", &Tape::glance, "entry"_a)

@@ -122,18 +122,36 @@ Tape::Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, doubl
 
 Tape::~Tape() {
   for (std::size_t i = 0; i < items_.size(); ++i) {
-    if (owns_nodes_ || targets_[i] == kConstant) Py_DECREF(items_[i]);
+    if (owners_ != 0 || targets_[i] == kConstant) Py_DECREF(items_[i]);
   }
 }
 
-void Tape::release() {
-  if (!std::exchange(owns_nodes_, false)) return;
-  numbers_ = {};
+template <class Action>
+void Tape::for_each_named_node(Action action) {
   for (const Entry& entry : entries_) {
     for (std::size_t i = entry.first; entry.has_nodes && i < entry.first + entry.count; ++i) {
-      if (targets_[i] != kConstant) Py_DECREF(items_[i]);
+      if (targets_[i] != kConstant) action(items_[i], targets_[i]);
     }
   }
+}
+
+bool Tape::release() {
+  if (owners_ == 0 || --owners_ != 0) return false;
+  numbers_ = {};
+  for_each_named_node([](PyObject* object, std::uint32_t) { Py_DECREF(object); });
+  return true;
+}
+
+bool Tape::retake() {
+  std::vector<nb::object> held;
+  if (check(0, 0, 0, &held, true)) return false;
+  if (owners_++ != 0) return true;
+  numbers_.reserve(nodes_.size());
+  for_each_named_node([&](PyObject* object, std::uint32_t node) {
+    Py_INCREF(object);
+    numbers_.emplace(object, node);
+  });
+  return true;
 }
 
 const Plan& Tape::plan_for(PyTypeObject* type) {
@@ -316,7 +334,7 @@ void Tape::record(Entry entry, nb::handle followed) {
 }
 
 std::vector<std::uint32_t> Tape::advance() {
-  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  if (owners_ == 0) throw std::logic_error("the tape has released its nodes");
   const CollectorPause pause;
   std::vector<std::uint32_t> for_python;
   while (next_node_ < nodes_.size()) {
@@ -335,7 +353,7 @@ std::vector<std::uint32_t> Tape::advance() {
 
 std::size_t Tape::add(std::uint32_t node, Aspect aspect, nb::object read, std::uint8_t flags,
                       nb::handle followed) {
-  if (!owns_nodes_ || aspect <= Aspect::kHeld || node >= next_node_ ||
+  if (owners_ == 0 || aspect <= Aspect::kHeld || node >= next_node_ ||
       (node != 0 && !nodes_[node].plan->is_visited)) {
     throw std::logic_error("this entry could not be checked safely");
   }
@@ -355,7 +373,7 @@ std::size_t Tape::add(std::uint32_t node, Aspect aspect, nb::object read, std::u
 }
 
 std::size_t Tape::renew(std::size_t number) {
-  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  if (owners_ == 0) throw std::logic_error("the tape has released its nodes");
   const Entry old = entry(number);
   nb::list followed;
   for (std::size_t i = old.first; old.is_shallow && i < old.first + old.count; ++i) {
@@ -390,7 +408,7 @@ std::vector<std::pair<std::uint32_t, bool>> Tape::reach(std::size_t start, bool 
 }
 
 std::uint64_t Tape::glance(std::size_t number) const {
-  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  if (owners_ == 0) throw std::logic_error("the tape has released its nodes");
   if (entry(number).aspect == Aspect::kValue) return 0;  // Each reading makes a new object.
   Items now;
   read(entry(number), now);
@@ -452,11 +470,19 @@ bool Tape::matches(const Entry& entry, const Items& now) const {
 
 std::optional<std::size_t> Tape::next_change(std::size_t start, std::uint8_t skipped_flags,
                                              std::uint8_t required_flags) {
-  if (!owns_nodes_ && (start != 0 || required_flags || skipped_flags & ~kSlow)) {
+  const bool is_whole = start == 0 && !required_flags && !(skipped_flags & ~kSlow);
+  if (owners_ == 0 && !is_whole) {
     throw std::logic_error("only a whole check proves that released nodes are alive");
   }
-  const CollectorPause pause;
+  // Also while they are owned, since another thread may release them meanwhile.
   std::vector<nb::object> held;
+  return check(start, skipped_flags, required_flags, is_whole ? &held : nullptr, false);
+}
+
+std::optional<std::size_t> Tape::check(std::size_t start, std::uint8_t skipped_flags,
+                                       std::uint8_t required_flags, std::vector<nb::object>* held,
+                                       bool holds_all) {
+  const CollectorPause pause;
   Items now;
   for (std::size_t number = start; number < entries_.size(); ++number) {
     const Entry& entry = entries_[number];
@@ -473,11 +499,11 @@ std::optional<std::size_t> Tape::next_change(std::size_t start, std::uint8_t ski
     } catch (const nb::builtin_exception&) {
       return number;
     }
-    if (owns_nodes_) continue;
-    if (entry.aspect == Aspect::kHeld) held.push_back(nb::borrow(node.object));
-    for (std::size_t i = 0; entry.aspect > Aspect::kHeld && entry.has_nodes && i < entry.count;
-         ++i) {
-      if (targets_[entry.first + i] != kConstant) held.push_back(nb::borrow(now.data[i]));
+    if (!held) continue;
+    if (entry.aspect == Aspect::kHeld) held->push_back(nb::borrow(node.object));
+    const bool holds_items = entry.has_nodes && (holds_all || entry.aspect > Aspect::kHeld);
+    for (std::size_t i = 0; holds_items && i < entry.count; ++i) {
+      if (targets_[entry.first + i] != kConstant) held->push_back(nb::borrow(now.data[i]));
     }
     now.result.reset();
   }
@@ -505,7 +531,7 @@ std::optional<std::size_t> Tape::first_difference(const Tape& other) const {
 }
 
 nb::list Tape::items(std::size_t number, bool with_nodes) const {
-  if (with_nodes && !owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  if (with_nodes && owners_ == 0) throw std::logic_error("the tape has released its nodes");
   const Entry& listed = entry(number);
   nb::list result;
   for (std::size_t i = listed.first; i < listed.first + listed.count; ++i) {
@@ -526,7 +552,7 @@ nb::object Tape::item_constant(std::size_t number, std::size_t place) const {
 }
 
 nb::object Tape::object(std::uint32_t node) const {
-  if (!owns_nodes_) throw std::logic_error("the tape has released its nodes");
+  if (owners_ == 0) throw std::logic_error("the tape has released its nodes");
   return nb::borrow(nodes_.at(node).object);
 }
 

@@ -9,6 +9,7 @@
 // entries are in order of discovery: an entry that matches proves that the nodes it names are
 // alive. Python code may free them again, so any node that must outlast a call into Python is held
 // first. A new object at the address of an old one does no harm, as its content is checked too.
+// By the same proof, retake() can own them again.
 //
 // Everything here needs the GIL. reuse/snapshot.py is the only user.
 #pragma once
@@ -91,7 +92,10 @@ class Tape {
   void allow(double seconds) { budget_s_ = cost_s_ + seconds; }
   // Records an entry again, as it is now. Returns the number of the entry that replaces it.
   std::size_t renew(std::size_t entry);
-  void release();
+  // Returns whether that was the last owner.
+  bool release();
+  // Adds an owner, if a whole check finds no change.
+  bool retake();
 
   void mark(std::uint32_t node) { nodes_.at(node).is_marked = true; }
   // The marked nodes that the entry leads to, each with whether the way to it was strict. A node
@@ -153,10 +157,16 @@ class Tape {
   void read(const Entry& entry, Items& into) const;
   void record(Entry entry, nb::handle followed);
   bool matches(const Entry& entry, const Items& now) const;
+  // `held` takes the nodes that must outlast calls into Python, or all of them.
+  std::optional<std::size_t> check(std::size_t start, std::uint8_t skipped_flags,
+                                   std::uint8_t required_flags, std::vector<nb::object>* held,
+                                   bool holds_all);
+  template <class Action>
+  void for_each_named_node(Action action);
 
   nb::object plan_of_, bookkeeping_, missing_;
   double budget_s_, most_nodes_, cost_s_ = 0;
-  bool owns_nodes_ = true;
+  std::size_t owners_ = 1;  // Of the nodes.
 
   std::vector<Entry> entries_;
   std::vector<PyObject*> items_;

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
@@ -11,7 +12,7 @@ from fastloader import resources
 from fastloader.reuse import names, origin, settings
 from fastloader.reuse.code import add_name
 from fastloader.reuse.origin import CodeOwner
-from fastloader.reuse.snapshot import MISSING, Scope, Snapshot, Spot, Uncomparable
+from fastloader.reuse.snapshot import MISSING, Identity, Scope, Snapshot, Spot, Uncomparable
 from fastloader.reuse.walk import raise_if_unseen, take_snapshot, walk_on
 from fastloader.reuse.watch import Findings, Name
 
@@ -63,11 +64,14 @@ class Original:
     def __init__(self, graph: Snapshot) -> None:
         self.graph = graph  # The job, and what the user's code in it names.
         self.signals: set[int] = set()  # Those whose handlers the graph covers.
+        self.handlers = {it: Identity(signal.getsignal(it)) for it in settings.handled_signals()}
         # What else was named by the functions that ran, in the order in which it was learnt.
         self.learnt: list[tuple[list[Name], Snapshot]] = []
 
     def size_bytes(self) -> int:
-        return self.graph.tape.size_bytes + sum(it.tape.size_bytes for _, it in self.learnt)
+        sharers = max(1, sum(other.graph is self.graph for other in _live_originals()))
+        learnt_bytes = sum(it.tape.size_bytes for _, it in self.learnt)
+        return self.graph.tape.size_bytes // sharers + learnt_bytes
 
     def cover(self, wanted: Mapping[Name, bool], ask_fork: AskFork | None = None) -> str | None:
         """Compare these from now on. Raises Uncomparable.
@@ -103,6 +107,32 @@ class Original:
                 now.release()
                 self.learnt[place] = wanted, now
         return change and f"{change} changed"
+
+
+_originals: "weakref.WeakValueDictionary[int, Original]" = weakref.WeakValueDictionary()
+
+
+def _live_originals() -> list[Original]:
+    return [original for reference in _originals.valuerefs() if (original := reference())]
+
+
+def _share_graph(roots: Roots) -> Original | None:
+    """Another loader's record of the same objects serves, for as long as they are unchanged."""
+    for graph, other in {id(it.graph): (it.graph, it) for it in _live_originals()}.values():
+        original = Original(graph)
+        if original.handlers == other.handlers and not graph.unseen and graph.retake(roots):
+            original.signals = other.signals
+            return original
+    return None
+
+
+def _record_graph(roots: Roots, workers: int) -> Original:
+    forks = min(max(workers, _FEWEST_FORKS), _MOST_FORKS)
+    parent_bytes = resources.anonymous_bytes(os.getpid())
+    most_nodes = math.inf if parent_bytes is None else parent_bytes / _PARENTS_BYTES_A_NODE
+    original = Original(take_snapshot(roots, Scope(forks * fork_cost_s(), most_nodes)))
+    _cover_handlers(original)
+    return original
 
 
 def _difference(snapshot: Snapshot, at_fork: list[int] | None) -> str | None:
@@ -146,18 +176,18 @@ class Examiner:
         if self.unseen or self._rest:
             self._rest -= bool(self._rest)
             raise Uncomparable(self.unseen or self._last_failure)
-        forks = min(max(workers, _FEWEST_FORKS), _MOST_FORKS)
-        parent_bytes = resources.anonymous_bytes(os.getpid())
-        most_nodes = math.inf if parent_bytes is None else parent_bytes / _PARENTS_BYTES_A_NODE
+        original = _share_graph(roots)
         try:
-            original = Original(take_snapshot(roots, Scope(forks * fork_cost_s(), most_nodes)))
-            _cover_handlers(original)
+            original = original or _record_graph(roots, workers)
             if before and not any(snapshot.unseen for _, snapshot in before.learnt):
                 original.learnt = before.learnt
             original.cover(self.names)
         except Uncomparable as uncomparable:
+            if original:
+                original.graph.release()
             self.note_failure(str(uncomparable), uncomparable.cost_s)
             raise
+        _originals[id(original)] = original
         self.news = {}
         return original
 

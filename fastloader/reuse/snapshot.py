@@ -7,6 +7,7 @@ visitor's functions take the object as their argument, and must not close over i
 
 import enum
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ BOOKKEEPING = frozenset(
 )
 TOO_LARGE = "is too large to compare"
 _NAMED_ITEMS = 10_000  # In a larger container, finding which item changed is not worth the time.
+
+_asked = threading.local()  # Loaders on several threads may check one snapshot at once.
 
 Read = Callable[[Any], Any]
 Write = Callable[[Any, Any], object]
@@ -101,6 +104,14 @@ def slots_of(kind: type) -> tuple[Any, ...]:
     )
 
 
+def _with_roots(roots: Mapping[str, object], check: Callable[[], Any]) -> Any:
+    _asked.roots = [*roots, *roots.values()]
+    try:
+        return check()
+    finally:
+        del _asked.roots
+
+
 class Snapshot:
     def __init__(self, scope: Scope, plan_of: Callable[[type], _core.Plan]) -> None:
         self.scope = scope
@@ -117,20 +128,33 @@ class Snapshot:
         self.data_entries = 0  # Those before this one have nothing to do with code.
         self.updated_files: set[int] = set()  # Descriptors that are open for reading and writing.
         self.has_slow_entries = False
+        self.is_outdated = False  # It was seen to have changed.
         self.scratch: dict[object, Any] = {}  # For visitors, while the walk lasts.
 
+    def add_roots(self, roots: Mapping[str, object]) -> int:
+        held = self.roots
+        held += [*roots, *roots.values()]
+        return Spot(self, 0).track(
+            lambda _: vars(_asked).get("roots", held), layout="attributes", title=""
+        )
+
     def release(self) -> None:
-        """Let go of the objects. After this it can only be compared."""
-        self.tape.release()
-        self.roots.clear()
+        """Let go of the objects. After this it can only be compared, or retaken."""
+        if self.tape.release():
+            self.roots.clear()
+
+    def retake(self, roots: Mapping[str, object]) -> bool:
+        """Hold the objects until another `release`, if they are unchanged."""
+        if self.is_outdated or not _with_roots(roots, self.tape.retake):
+            return False
+        self.roots[:] = [*roots, *roots.values()]
+        return True
 
     def is_unchanged(self, roots: Mapping[str, object]) -> bool:
         """False also if an object was replaced by an equal one, which `first_difference` allows."""
-        self.roots[:] = [*roots, *roots.values()]
-        try:
-            return self.tape.next_change(0, 0, 0) is None
-        finally:
-            self.roots.clear()
+        entry = _with_roots(roots, lambda: self.tape.next_change(0, 0, 0))
+        self.is_outdated |= bool(entry)  # The first has only the roots.
+        return entry is None
 
     def first_difference(self, earlier: "Snapshot") -> str | None:
         """The name of something that has changed since, if anything has."""

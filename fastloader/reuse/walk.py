@@ -80,9 +80,7 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 def take_snapshot(roots: Mapping[str, object], scope: Scope) -> Snapshot:
     """Raises Uncomparable if the roots themselves lead to what cannot be compared."""
     snapshot = Snapshot(scope, _plan_of)
-    held = snapshot.roots
-    held += [*roots, *roots.values()]
-    entry = Spot(snapshot, 0).track(lambda _: held, layout="attributes", title="")
+    entry = snapshot.add_roots(roots)
     snapshot.data_entries = _walk_objects(snapshot)
     if not scope.is_lenient:
         snapshot.reach(entry)

@@ -1,6 +1,7 @@
 """Idle loaders share one budget, so a job that fits under torch's loader fits under ours."""
 
 import sys
+import weakref
 
 import numpy as np
 import psutil
@@ -69,6 +70,29 @@ def test_loaders_that_take_turns_share_their_slots():
         assert [int(batch[0, -1]) for batch in second] == [*range(16)] and not held.any()
 
 
+class Rows:
+    def __init__(self):
+        self.rows = [[row] for row in range(4000)]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.rows[index][0]
+
+
+def test_loaders_over_one_dataset_share_its_snapshot_and_each_sees_a_change():
+    dataset = Rows()
+    loaders = [DataLoader(dataset, 4, num_workers=1) for _ in range(3)]
+    list(loaders[0])
+    alone_bytes = loaders[0].stats().held_bytes["snapshot"]
+    for first in (0, 0, 7, 7):
+        dataset.rows[0][0] = first
+        assert [next(iter(loader)).tolist() for loader in loaders] == [[first, 1, 2, 3]] * 3
+        assert sum(it.stats().held_bytes["snapshot"] for it in loaders) < 1.5 * alone_bytes
+    assert [ways_of(loader)[-4:] for loader in loaders[1:]] == [["new", "kept"] * 2] * 2
+
+
 def churn(index):
     np.concatenate([np.ones(1 << 20, "u1") for _ in range(16)])
     return own_pid(index)
@@ -108,6 +132,22 @@ def test_one_that_has_copied_much_of_the_parent_gives_way_to_a_spare(monkeypatch
         assert eventually(lambda: not is_running(pid)) and pids_of(loader) != {pid}
         assert loader.stats().pass_starts[-1].way == "spares"
         assert "copied much" in loader.stats().pass_starts[-1].why
+
+
+def test_a_shared_snapshot_keeps_nothing_alive_and_undoes_a_pass():
+    class Counting(Rows):
+        def __getitem__(self, index):
+            self.rows[0][0] += 1
+            return self.rows[0][0]
+
+    dataset = Counting()
+    dataset.part = Rows()
+    part = weakref.ref(dataset.part)
+    loaders = [DataLoader(dataset, 4, num_workers=1) for _ in range(2)]
+    assert [[*loader][0].tolist() for loader in loaders * 2] == [[1, 2, 3, 4]] * 4
+    assert [*map(ways_of, loaders)] == [["new", "kept"]] * 2
+    del dataset.part
+    assert part() is None
 
 
 def test_stats_say_what_is_held_and_too_much_of_it_goes(monkeypatch):

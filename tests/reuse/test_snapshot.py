@@ -117,6 +117,24 @@ def test_edits_are_put_back(seed):
         assert flatten(root)[1] == form
 
 
+@pytest.mark.parametrize("seed", range(10 * ROUNDS))
+def test_a_retaken_snapshot_is_as_good_as_new(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        roots = {"x": random_graph(rng)}
+        form, snapshot = flatten(roots["x"])[1], take_snapshot(roots, SCOPE)
+        snapshot.release()
+        assert not snapshot.retake({"x": []})
+        assert snapshot.retake(roots) and snapshot.retake(roots)
+        snapshot.release()
+        for _ in range(5):
+            edit(rng, roots["x"])
+        assert snapshot.restore() is None and flatten(roots["x"])[1] == form
+        snapshot.release()
+        edit(rng, roots["x"])
+        assert flatten(roots["x"])[1] == form or not snapshot.retake(roots)
+
+
 def test_a_released_snapshot_keeps_nothing_alive():
     holder = types.SimpleNamespace(parts=[np.zeros(3), random.Random(), lambda: holder])
     watchers = [*map(weakref.ref, holder.parts)]
