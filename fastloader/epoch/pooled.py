@@ -141,7 +141,7 @@ class PooledIterator(Iterator):
         job.shipments, self._deferred = ship(job, self._plan.num_workers), True
 
     def _lease(self) -> Pool:
-        self._pool = pool = self._session.keeper.lease(self._lane.spec, self)
+        self._pool = pool = self._session.keeper.lease(self._lane.spec, self, self._is_persistent)
         self._unproven = set(range(pool.size))
         had_guessed = pool.guess is not None
         was_right = pool.open(self._lane.job, Opening(self._plan, self._schedule.assignments()))
@@ -248,10 +248,11 @@ class PooledIterator(Iterator):
                 self._session.watch_memory(self._pool)
                 if not self._yielded:  # Not sooner, or they would hold up the first batch.
                     idle.ask_others_to_rest(self._pool)
-                if self._forecast and self._order.is_exhausted():
-                    # The sooner this pass lets go, the sooner the next starts.
-                    self._pool.collect(0)
-                    self._absorb(self._pool)
+                if self._order.is_exhausted():
+                    self._pool.note_last_task()
+                    if self._forecast:  # The sooner this pass lets go, the sooner the next starts.
+                        self._pool.collect(0)
+                        self._absorb(self._pool)
                 self._release_if_idle()
             if idle.resting:
                 idle.hear_the_resting()

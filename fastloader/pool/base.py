@@ -177,6 +177,9 @@ class Pool(ABC):
         """Any thread may call this. Returns whether the workers will say what they hold."""
         return False
 
+    def note_last_task(self) -> None:  # noqa: B027
+        """Called at each batch, once the pass has no more to send."""
+
     def hear_of_rest(self) -> bool:
         """For an idle pool. Returns whether they have said it."""
         return True

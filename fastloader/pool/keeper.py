@@ -50,15 +50,19 @@ class PoolKeeper:
         self._finalizer = weakref.finalize(self, _close_all, self._idle)
         self._finalizer.atexit = False
 
-    def lease(self, spec: Spec, holder: Any) -> Pool:
+    def lease(self, spec: Spec, holder: Any, must_keep: bool) -> Pool:
         exit.end_daemon_thread()
         self._adopt(spec)
         try:
-            idle.forget(pool := self._idle.pop())
+            idle.note_reuse(pool := self._idle.pop())
         except IndexError:
+            reason, self._why_none = self._why_none, None
+            idle.make_room(self, spec.capacity + 1 if spec.has_own_copies else 1)
+            may_forgo = spec.lane == "fork" and spec.keeps and not (must_keep or spec.is_promised)
+            if may_forgo and idle.would_keep_in_vain(self):
+                spec, self._why_none = dataclasses.replace(spec, keeps=False), idle.IN_VAIN
             pool = _create(spec, self._listener)
-            pool.start_reason, self._why_none = self._why_none or pool.start_reason, None
-            idle.make_room(self)
+            pool.start_reason = reason or pool.start_reason
         self._leased[pool] = weakref.ref(holder)
         if spec.keeps:
             self._to_keep.add(pool)
@@ -73,7 +77,7 @@ class PoolKeeper:
         return not self._idle and bool(self._to_keep)
 
     def start(self, spec: Spec, job: Job, size: int, wait: bool) -> None:
-        pool = self.lease(spec, self)
+        pool = self.lease(spec, self, must_keep=True)
         self._to_keep.add(pool)
         try:
             if pool.guess is None:

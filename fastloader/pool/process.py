@@ -121,6 +121,7 @@ class ProcessPool(Pool):
         self._doubted_passes = 0  # In a row.
         self._task_cpu_s = 0.0
         self._may_rest = False  # They have worked since they were last asked to.
+        self._takes_turns = True  # Another loader followed their last pass, or that is unknown.
         self._own_bytes: int | None = None  # What one of them said that it held.
 
     # Spares
@@ -183,9 +184,15 @@ class ProcessPool(Pool):
     def ask_to_rest(self) -> bool:
         may_rest, self._may_rest = self._may_rest and bool(self.size), False
         if may_rest:
-            self._own_bytes = None
+            self._own_bytes, self._takes_turns = None, True
             self._dispatcher.ask_to_rest()
         return may_rest
+
+    def note_last_task(self) -> None:
+        # So that their heaps are gone before the next loader's workers grow theirs.
+        if self._takes_turns:
+            self._takes_turns = False
+            self._dispatcher.ask_to_rest()
 
     def hear_of_rest(self) -> bool:
         if self.guess is None:  # Or this would take in its batches.

@@ -29,6 +29,17 @@ def test_the_longest_unused_goes_first():
     assert loaders[1].stats().pass_starts[-1] == ("new", idle.TOO_MANY)
 
 
+def test_workers_that_would_be_kept_in_vain_exit_until_a_loader_comes_back():
+    loaders = [DataLoader(Calls(own_pid), num_workers=4) for _ in range(6)]
+    pids = [*map(pids_of, loaders)]
+    assert not any(map(is_running, pids[4] | pids[5]))
+    assert eventually(lambda: not any(map(is_running, pids[0] | pids[1])))
+    with DataLoader(Calls(own_pid), num_workers=1, persistent_workers=True) as persistent:
+        assert pids_of(persistent) == pids_of(persistent)
+    assert pids_of(loaders[5]) == pids_of(loaders[5])
+    assert loaders[5].stats().pass_starts[1] == ("new", idle.IN_VAIN)
+
+
 def test_the_three_latest_stay_however_many_workers_they_have():
     loaders = [DataLoader(range(6), num_workers=6) for _ in range(3)]
     for loader in loaders * 2:
@@ -101,11 +112,12 @@ def churn(index):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_idle_workers_give_their_heaps_back_while_another_loader_runs(persistent):
     with DataLoader(Calls(churn, 2), num_workers=1, persistent_workers=persistent) as first:
-        (pid,) = pids_of(first)
+        (pid,) = pids_of(first) | pids_of(first) | pids_of(first)
         before = system.private_bytes(pid)
         list(DataLoader(range(2), num_workers=1))
         assert eventually(lambda: system.private_bytes(pid) < before - (16 << 20))
-        assert pids_of(first) == {pid}
+        assert pids_of(first) == {pid}  # They now expect the other loader, and do not wait for it.
+        assert eventually(lambda: system.private_bytes(pid) < before - (16 << 20))
 
 
 PAGES = np.zeros(1, "u1")
@@ -144,7 +156,7 @@ def test_a_shared_snapshot_keeps_nothing_alive_and_undoes_a_pass():
     dataset.part = Rows()
     part = weakref.ref(dataset.part)
     loaders = [DataLoader(dataset, 4, num_workers=1) for _ in range(2)]
-    assert [[*loader][0].tolist() for loader in loaders * 2] == [[1, 2, 3, 4]] * 4
+    assert [batch.tolist() for loader in loaders * 2 for batch in loader] == [[1, 2, 3, 4]] * 4
     assert [*map(ways_of, loaders)] == [["new", "kept"]] * 2
     del dataset.part
     assert part() is None
