@@ -126,9 +126,9 @@ bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
       entry.turns.first > victims.due_after_turn &&
       (!entry.is_begun ||
        (victims.begun && are_of_one_pass(entry.turns.first, victims.due_after_turn)));
-  const bool is_in_use = entry.key.chunk >= victims.in_use.first_chunk &&
-                         entry.key.array == victims.in_use.array &&
-                         entry.last_used_s > victims.in_use.since_s;
+  const bool is_in_use = entry.key.array == victims.array &&
+                         entry.key.chunk >= victims.in_use.first &&
+                         entry.key.chunk < victims.in_use.end;
   return entry.pins == 0 && !is_in_use && (entry.uses == 0 || victims.expected || is_due_later) &&
          entry.last_used_s <= victims.used_before_s;
 }

@@ -58,11 +58,9 @@ class CacheTable {
     double used_before_s;
     std::uint64_t due_after_turn = ~std::uint64_t{0};  // These do, even if they are expected,
     bool begun = false;                                // but once they are begun only with this.
-    // These do not: an array's chunks from one on, if they were used since then.
-    struct {
-      std::uint64_t array, first_chunk;
-      double since_s;
-    } in_use = {0, ~std::uint64_t{0}, 0};
+    // These chunks of one array do not.
+    std::uint64_t array = 0;
+    ChunkRange in_use = {};
   };
 
   static std::size_t block_bytes(std::size_t capacity_bytes);

@@ -17,8 +17,6 @@ constexpr double kLivenessCheckS = 0.05;
 constexpr double kStalledS = 10;
 // A guess leaves a chunk alone that was used this recently: a neighbouring batch may still come.
 constexpr double kStillWarmS = 0.002;
-// A chunk further on that was used longer ago than this is left from an earlier pass.
-constexpr double kThisPassS = 1;
 // A chunk that was read ahead counts as used this far in the future, until it really is.
 constexpr double kAwaitedS = 60;
 // A chunk whose turn has come waits this much longer for room, as a worker with earlier batches
@@ -224,7 +222,7 @@ ChunkCache::Lease ChunkCache::lease_to_fill(std::uint32_t pin, std::size_t size_
 
 ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode mode,
                                       bool* no_room, const std::atomic<bool>* cancelled,
-                                      std::uint64_t first_in_use) {
+                                      ChunkRange in_use) {
   const bool is_ahead = mode == Mode::kAhead || mode == Mode::kExpected;
   const bool may_wait = mode == Mode::kIfIdle || mode == Mode::kWait;
   const auto without_room = [&] {
@@ -265,7 +263,8 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
       const double used_before_s = mode == Mode::kAhead ? now_s - kStillWarmS : kAnyTime;
       const std::uint64_t turn = index ? table_->entry(index).turns.first : 0;
       CacheTable::Victims victims{stalled, used_before_s};
-      victims.in_use = {key.array, first_in_use, now_s - kThisPassS};
+      victims.array = key.array;
+      victims.in_use = in_use;
       index = table_->place(key, size_bytes, victims);
       // A chunk left from the last epoch may be expected too, but only after this one.
       // The turns of several samplers say nothing about which of them reads first.

@@ -19,6 +19,10 @@ namespace fastloader::read {
 
 class CacheTable;
 
+struct ChunkRange {
+  std::uint64_t first = 0, end = 0;
+};
+
 struct CacheKey {
   std::uint64_t source;  // Must change with the contents: mix a Version into it.
   std::uint64_t chunk;
@@ -91,10 +95,9 @@ class ChunkCache {
   void set_crowded(bool is_crowded);
 
   // A key always goes with the same size. `no_room` tells why a lease is empty. Reading in
-  // order, the chunks of the key's array from `first_in_use` on do not give way to a guess.
+  // order, the chunks of the key's array that are `in_use` do not give way to a guess.
   Lease acquire(CacheKey key, std::size_t size_bytes, Mode mode, bool* no_room = nullptr,
-                const std::atomic<bool>* cancelled = nullptr,
-                std::uint64_t first_in_use = ~std::uint64_t{0});
+                const std::atomic<bool>* cancelled = nullptr, ChunkRange in_use = {});
   // How often a reader has waited for room in vain.
   std::uint64_t waits_given_up() const;
   // Called every so often by a thread that waits in acquire(). It may throw. Set it only at load.

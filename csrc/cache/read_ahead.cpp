@@ -101,7 +101,7 @@ struct ReadAhead::State : std::enable_shared_from_this<State> {
       const auto seen = cache.changes();
       bool no_room = false;
       auto lease = cache.acquire(job.next.chunk->key(), job.next.chunk->size_bytes(), mode,
-                                 &no_room, nullptr, job.next.first_in_use);
+                                 &no_room, nullptr, job.next.in_use);
       if (!no_room) return lease;
       cache.wait_for_change(seen, job.is_guess ? 0.001 : 0.25);
     }

@@ -17,8 +17,8 @@ struct Upcoming {
   std::shared_ptr<Counters> counters;
   std::uint32_t uses = 0;     // What readers will pass to Lease::used(), in all.
   bool is_only_kept = false;  // Until its last use. It is not loaded ahead.
-  std::size_t first_sample = 0, last_sample = 0;   // Those that use it, of the ones announced.
-  std::uint64_t first_in_use = ~std::uint64_t{0};  // For a guess. See ChunkCache::acquire().
+  std::size_t first_sample = 0, last_sample = 0;  // Those that use it, of the ones announced.
+  ChunkRange in_use = {};                         // For a guess. See ChunkCache::acquire().
 
   template <class SampleOf>
   void renumber(SampleOf&& sample_of) {

@@ -93,7 +93,7 @@ void ArraySource::guess_if_in_order(const std::vector<std::int64_t>& indices, bo
     const std::int64_t depth = is_native_lane && held == 2 ? 1 : std::min(held - 2, kMaxDepth);
     if (depth < 1) continue;
     field.guess_after(starts(field, {indices.back()}).data(), static_cast<int>(depth), held > 2,
-                      counters_);
+                      kBatchesInFlight * rows, counters_);
   }
 }
 

@@ -333,6 +333,7 @@ std::size_t BoxReader::chunk_row_bytes(std::int64_t row) const {
 }
 
 void BoxReader::guess_after(const std::int64_t* start, int depth, int rows_behind,
+                            std::int64_t lead_rows,
                             const std::shared_ptr<Counters>& counters) const {
   const auto next_chunk_row = [&](std::int64_t row) {
     const std::size_t part = array_->part_of(row);
@@ -352,17 +353,21 @@ void BoxReader::guess_after(const std::int64_t* start, int depth, int rows_behin
   Boxes one_row = boxes(start, 1, nullptr);
   one_row.starts = ahead.data();
   one_row.shape[0] = 1;
-  for (; depth > 0 && ahead[0] < array_->shape()[0]; --depth) {
+  for (int left = depth; left > 0 && ahead[0] < array_->shape()[0]; --left) {
     const std::size_t part = array_->part_of(ahead[0]);
     const ChunkMap& map = *array_->parts[part];
-    const std::int64_t chunk_row =
-        (start[0] - array_->first_rows[part]) / map.layout().chunk_shape[0];
-    const auto first_in_use =
-        static_cast<std::uint64_t>(std::max<std::int64_t>(0, chunk_row - rows_behind)) *
-        (map.chunk_count() / map.grid()[0]);
+    const auto chunk_of = [&](std::int64_t row, std::int64_t more_chunk_rows) {
+      const std::int64_t chunk_row =
+          (row - array_->first_rows[part]) / map.layout().chunk_shape[0] + more_chunk_rows;
+      return static_cast<std::uint64_t>(std::max<std::int64_t>(0, chunk_row)) *
+             (map.chunk_count() / map.grid()[0]);
+    };
+    // Chunks beyond what the fastest reader can have guessed are left from an earlier pass.
+    const ChunkRange in_use{chunk_of(start[0], -rows_behind),
+                            chunk_of(start[0] + lead_rows, depth + 1)};
     try {
       for (Upcoming& chunk : upcoming(one_row, counters)) {
-        chunk.first_in_use = first_in_use;
+        chunk.in_use = in_use;
         if (!chunk.is_only_kept) array_->guesses.guess(std::move(chunk));
       }
     } catch (const std::runtime_error&) {

@@ -123,8 +123,9 @@ class BoxReader {
                                  const std::shared_ptr<Counters>& counters) const;
 
   // Decodes up to `depth` rows of chunks beyond the box at `start` in the background. They
-  // replace none from `rows_behind` rows of chunks before that box on.
-  void guess_after(const std::int64_t* start, int depth, int rows_behind,
+  // replace none from `rows_behind` rows of chunks before that box, up to what a reader has
+  // guessed that is `lead_rows` ahead.
+  void guess_after(const std::int64_t* start, int depth, int rows_behind, std::int64_t lead_rows,
                    const std::shared_ptr<Counters>& counters) const;
   // What a row of chunks under this box takes in the cache.
   std::size_t chunk_row_bytes(std::int64_t row) const;
