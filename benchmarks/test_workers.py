@@ -72,6 +72,8 @@ def cost_of_stats(clock, _):
     dataset, timing, indices = inputs.small_dicts(320_000), _core.Timing(), list(range(64))
 
     class Bare(Iterator):
+        _has_marks = False
+
         def __init__(self):
             self._recorder, self._returned_at, self._yielded = Recorder(), None, 1
             self._reported_length, self._session, self._progress = None, Session(), Progress()

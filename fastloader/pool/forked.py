@@ -267,6 +267,7 @@ class ForkedPool(ProcessPool):
 
     def _start_spares(self, crew: Crew, count: int, doubt: str | None) -> None:
         at_fork, helper = self._at_fork, self._helper
+        doubt = None if doubt == _ADDED_LATE else doubt  # That says nothing about the next pass.
         if at_fork and helper and helper.can_fork(count):
             if self._examiner.unseen or at_fork.change or doubt == stale_memory.REASON:
                 return
