@@ -20,6 +20,13 @@ def _idle_threads() -> tuple[str, ...]:
     return tuple(prefix for library in imported for prefix in library.threads.split())
 
 
+def _exit_hook_count() -> int:
+    """Without the one that dask registers for each of its pools, which only ends idle threads."""
+    dask = origin.members_of(sys.modules.get("dask.threaded"))
+    pools = bool(dask.get("default_pool")) + sum(map(len, [*dask.get("pools", {}).values()]))
+    return cpython.exit_hook_count() - pools
+
+
 def new_finalizer() -> str | None:
     """Putting objects back drops those that a pass made. torch's forked worker never does."""
     for kind in {*map(type, gc.get_objects())}:  # Everything older than the pass is frozen.
@@ -42,7 +49,7 @@ class Baseline:
     def __init__(self) -> None:
         self._open_numbers = set(system.open_files())
         self._threads = set(threading.enumerate())
-        self._exit_hooks = cpython.exit_hook_count()
+        self._exit_hooks = _exit_hook_count()
         self._finalizers = set(cpython.live_finalizers())
         self._is_first_pass = True
         self.settings = settings.inherited_by_fork()
@@ -51,7 +58,7 @@ class Baseline:
     def accepting(self) -> Iterator[None]:
         """For a library's import, whose threads, hooks and files a new worker would have too."""
         numbers, threads = system.open_files(self._open_numbers), threading.enumerate()
-        exit_hooks, before = cpython.exit_hook_count(), settings.of_libraries()
+        exit_hooks, before = _exit_hook_count(), settings.of_libraries()
         finalizers = cpython.live_finalizers()
         try:
             yield
@@ -59,7 +66,7 @@ class Baseline:
             self._finalizers |= set(cpython.live_finalizers()).difference(finalizers)
             self._open_numbers |= system.open_files(self._open_numbers).keys() - numbers
             self._threads |= set(threading.enumerate()).difference(threads)
-            self._exit_hooks += cpython.exit_hook_count() - exit_hooks
+            self._exit_hooks += _exit_hook_count() - exit_hooks
             for name, value in settings.of_libraries().items():
                 if before.get(name) == self.settings.get(name):
                     self.settings[name] = value
@@ -70,7 +77,7 @@ class Baseline:
             harmless = ("fastloader", "multiprocessing.resource_sharer", *_idle_threads())
             if not any(name.startswith(harmless) for name in cpython.names_of(thread)):
                 return f"a worker left the thread {thread.name!r} running"
-        if cpython.exit_hook_count() > self._exit_hooks:
+        if _exit_hook_count() > self._exit_hooks:
             return "a worker registered an exit hook"
         if any(map(_does_work, set(cpython.live_finalizers()) - self._finalizers)):
             return "a worker left a finalizer that has yet to run"

@@ -134,7 +134,7 @@ TRUSTED: dict[str, Library] = {
     **dict.fromkeys(
         ("cloudpickle", "scipy", "soundfile", "timm", "toolz", "torchaudio"), Library()
     ),
-    **dict.fromkeys(("torchvision", "transformers", "xarray"), Library()),
+    **dict.fromkeys(("packaging", "torchvision", "transformers", "xarray"), Library()),
     # It only mixes the pid into seeds that also have the clock.
     "webdataset": Library(
         ignored={"webdataset.filters": "getpid", "webdataset.shardlists": "getpid"}
@@ -197,7 +197,7 @@ TRUSTED: dict[str, Library] = {
     "dask": Library(
         threads="dask.",
         ignored={
-            "dask.threaded": "default_pool pools main_thread",
+            "dask.threaded": "default_pool pools main_thread register",
             "dask._task_spec": "_anom_count",
         },
     ),

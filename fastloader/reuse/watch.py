@@ -153,7 +153,9 @@ class Watch:
                 if type(path) is str and _OWN_FILES.match(path):
                     self.give_up(f"{title}.{code.co_name} names {path}, which tells of the process")
         elif (
-            self.snapshot.scope.is_spawned and origin.package_of(title) in self._unwatched_packages
+            self.snapshot.scope.is_spawned
+            and origin.package_of(title) in self._unwatched_packages
+            and not _is_asked_as_a_finder(code)
         ):
             self.give_up(f"a worker ran {title}, whose import was not watched")
 
@@ -356,6 +358,11 @@ def _is_a_librarys(snapshot: Snapshot, entry: int) -> bool:
 
 def _is_ignored(title: str) -> bool:
     return WHOLE in ignored_in(title) and origin.of_module(title) is CodeOwner.TRUSTED
+
+
+def _is_asked_as_a_finder(code: CodeType) -> bool:
+    """Every finder is asked about a module that is missing. One that it finds counts by itself."""
+    return code.co_name == "find_spec"
 
 
 def _is_asked_for_by_a_known_library(running: list[tuple[CodeType, Namespace]]) -> bool:

@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -409,6 +410,15 @@ def dask_chunk_size(setting, da):
     return lambda i: da.zeros(9999).npartitions, lambda: config.set({"array.chunk-size": "1KiB"})
 
 
+@objects("packaging.version")
+def least_version(setting, version):
+    return (
+        lambda: [version.Version("1.0")],
+        lambda s: max(s[0], version.parse("1.5")).public,
+        lambda s: s.__setitem__(0, version.Version(f"{s[0].major + 1}.0")),
+    )
+
+
 @objects("tqdm")
 def progress_bar(setting, tqdm):
     return lambda: [1], lambda s: sum(tqdm.tqdm(s, disable=True)), lambda s: s.append(1)
@@ -620,6 +630,27 @@ def test_a_replaced_pil_loader_is_seen(setting, monkeypatch, lane, is_torchvisio
         return [*epochs, list(loader)]
 
     same_as_torch(program, worker_mode="auto" if lane == "native" else lane).close()
+
+
+ON_DASKS_THREADS = """
+import atexit, xarray
+def sample(maps, index): return maps[index : index + 2].fillna(0).values.sum()
+def with_a_hook(maps, index): return atexit.register(int) and sample(maps, index)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_exit_hook_of_dasks_pool_does_not_end_a_worker(tmp_path, monkeypatch, method):
+    require("xarray", "dask")
+    (tmp_path / f"maps_{method}.py").write_text(ON_DASKS_THREADS)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module(f"maps_{method}")
+    maps = module.xarray.DataArray(np.arange(4.0)).chunk(1)
+    options = {"num_workers": 1, "multiprocessing_context": method}
+    for sample, way in [(module.sample, "kept"), (module.with_a_hook, "spares")]:
+        with fastloader.DataLoader(Calls(partial(sample, maps), 2), None, **options) as loader:
+            assert [*loader, *loader] == [1, 3] * 2
+            assert ways_of(loader) == ["new", way], loader.stats().pass_starts
 
 
 NUMBA = """
