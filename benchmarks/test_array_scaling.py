@@ -98,24 +98,20 @@ def peak_memory(clock, contender):
     transform = "None" if lane == "native" else "tuple"
     source = EPOCH.format(budget=BUDGET, transform=transform, workers=WORKERS)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with psutil.Popen([sys.executable, "-c", source, path], **pipes) as script:
-        script.stdout.readline()
-        sizes = []
-
-        def start_cold():
+    for _ in clock.rounds():
+        with psutil.Popen([sys.executable, "-c", source, path], **pipes) as script:
+            script.stdout.readline()
             evict(path)
-            sizes.append(tree_bytes(script))
-
-        def epoch():
+            sizes = [tree_bytes(script)]
+            clock.start()
             script.stdin.write(b"\n")
             while not select.select([script.stdout], [], [], 0.1)[0]:
                 sizes.append(tree_bytes(script))
             sizes.append(tree_bytes(script))
-
-        clock.measure(epoch, samples=chunks * CHUNK_ROWS, setup=start_cold, warmup=0)
-        allowed, grown = BUDGET + int(script.stdout.readline()), max(sizes) - sizes[0]
-        script.stdin.write(b"\n")
-    assert script.returncode == 0
+            clock.stop(chunks * CHUNK_ROWS)
+            allowed, grown = BUDGET + int(script.stdout.readline()), max(sizes) - sizes[0]
+            script.stdin.write(b"\n")
+        assert script.returncode == 0
     clock.note(
         f"{grown >> 20} MiB above the {sizes[0] >> 20} MiB of the imports: "
         f"{grown / allowed:.2f}x cache + ring"
