@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import os
-import tracemalloc
 
 import h5py
 import numpy as np
@@ -11,7 +10,7 @@ import psutil
 import pytest
 import torch
 from array_cases import assert_same, decoded_bytes, numbered, write_chunked
-from loader_kit import Calls, eventually, run_script
+from loader_kit import Calls, eventually, peak_bytes, run_script
 
 import fastloader
 from fastloader import ArrayDataset, Cache, ChunkShuffleSampler, DataLoader
@@ -209,15 +208,6 @@ def unwritten(path, chunks):
     zarr = pytest.importorskip("zarr")
     zarr.open_array(path, mode="w", shape=(16 * chunks, 64), chunks=(16, 64), dtype="f4")
     return zarr.open_array(path, mode="r")
-
-
-def peak_bytes(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("kind", ["library's", "held", "dataset"])

@@ -1,11 +1,9 @@
 """The shortcut for torchvision describes no more than a loader uses."""
 
-import tracemalloc
-
 import pytest
 import torch
 from image_kit import jpegs, training, write_folder
-from loader_kit import same_as_torch
+from loader_kit import peak_bytes, same_as_torch
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets, transforms
 
@@ -23,15 +21,6 @@ def folder(tmp_path_factory):
     )
     images.samples = [(images.samples[n % 7][0], n) for n in range(FILES)]
     return images
-
-
-def peak_bytes(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("length", "lists"), [(16, 0), (FILES // 10, 1)])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import tracemalloc
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -152,6 +153,16 @@ def run_script(folder, source, *, fresh=False, **options):
             process.kill()
     assert process.returncode == 0, errors
     return out
+
+
+def peak_bytes(action):
+    """Of what Python and NumPy allocate meanwhile."""
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def ring_bytes_mapped():

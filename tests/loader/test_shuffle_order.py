@@ -3,11 +3,10 @@
 import itertools
 import os
 import random
-import tracemalloc
 
 import pytest
 import torch
-from loader_kit import same_as_torch
+from loader_kit import peak_bytes, same_as_torch
 from torch.utils.data import DistributedSampler, RandomSampler
 
 import fastloader
@@ -54,12 +53,7 @@ def test_a_torch_that_shuffles_otherwise_is_followed(monkeypatch):
 
 def assert_torchs_with_no_list(first_batch):
     same_as_torch(first_batch)
-    tracemalloc.start()
-    try:
-        first_batch(fastloader.DataLoader)
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
-    finally:
-        tracemalloc.stop()
+    assert peak_bytes(lambda: first_batch(fastloader.DataLoader)) < 2 << 20
 
 
 def test_the_first_batch_of_millions_is_torchs_and_builds_no_list():

@@ -5,12 +5,11 @@ import itertools
 import multiprocessing
 import random
 import time
-import tracemalloc
 
 import pytest
 import resume_kit as kit
 import torch
-from loader_kit import seed_all
+from loader_kit import peak_bytes, seed_all
 from resume_kit import listed, through_a_file
 from torch.utils.data import IterableDataset, Sampler, get_worker_info
 
@@ -168,9 +167,8 @@ def test_resuming_a_shuffle_of_millions_builds_no_list():
     (resumed := DataLoader(range(3_000_000), 1000, shuffle=True)).load_state_dict(
         loader.state_dict()
     )
-    tracemalloc.start()
-    try:
+
+    def go_on():
         assert torch.equal(next(iter(resumed)), next(batches))
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
-    finally:
-        tracemalloc.stop()
+
+    assert peak_bytes(go_on) < 2 << 20

@@ -1,13 +1,13 @@
 import itertools
 import pickle
 import random
-import tracemalloc
 from collections import Counter
 
 import h5py
 import numpy as np
 import pytest
 import torch
+from loader_kit import peak_bytes
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset, random_split
 
 import fastloader
@@ -106,13 +106,13 @@ def test_a_buffer_of_every_chunk_is_a_uniform_shuffle(tmp_path):
 def test_a_billion_samples_take_little_memory(tmp_path):
     rows = chunked(tmp_path, 10**9, 10**5, written=False)
     dataset = ConcatDataset([Subset(ArrayDataset(rows), range(5, 10**9)), range(5)])
-    tracemalloc.start()
-    sampler = ChunkShuffleSampler(dataset, buffer_chunks=1000, num_replicas=2, rank=1)
-    assert len(set(itertools.islice(sampler, 30_000))) == 30_000
-    peak_bytes = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert len(sampler) == 5 * 10**8
-    assert peak_bytes < 100 << 20
+
+    def draw():
+        sampler = ChunkShuffleSampler(dataset, buffer_chunks=1000, num_replicas=2, rank=1)
+        assert len(set(itertools.islice(sampler, 30_000))) == 30_000
+        assert len(sampler) == 5 * 10**8
+
+    assert peak_bytes(draw) < 100 << 20
 
 
 def test_it_sees_through_subsets_and_concatenations(tmp_path):
