@@ -96,8 +96,11 @@ class Array(Reader):
         self._rows: _core.ArraySource | None = None
         self._singles: dict[int, Array] = {}
 
+    def _caches_chunks(self) -> bool:
+        return any(part.is_cached for part in self._parts)
+
     def _hold_default_cache(self) -> None:
-        if any(part.is_cached for part in self._parts):
+        if self._caches_chunks():
             self._cache = default_cache(self, need_in_any_order(self._parts))
         else:  # It may keep the index of a shard there, which is no reason to keep all else.
             self._cache = the_default()

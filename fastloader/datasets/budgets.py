@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def budget_of(arrays: Sequence[Array]) -> int:
     """The budget that these arrays can count on in order, whatever else the process has opened."""
-    cached = [a for a in arrays if any(part.is_cached for part in a._parts)] or arrays
+    cached = [array for array in arrays if array._caches_chunks()] or arrays
     budgets = [a._cache.memory for a in cached if a._cache is not None and a._has_own_cache]
     sharing = [array for array in cached if not array._has_own_cache]
     if sharing:
@@ -25,5 +25,5 @@ def budget_of(arrays: Sequence[Array]) -> int:
 
 
 def cache_names(arrays: Sequence[Array]) -> frozenset[str]:
-    cached = (array for array in arrays if any(part.is_cached for part in array._parts))
+    cached = (array for array in arrays if array._caches_chunks())
     return frozenset(array._cache._name for array in cached if array._cache is not None)

@@ -58,13 +58,17 @@ def digests_of(wanted: list[Name]) -> list[int]:
     return _snapshot_names(wanted).tape.digests()
 
 
+def _handlers() -> dict[int, Identity]:
+    return {number: Identity(signal.getsignal(number)) for number in settings.handled_signals()}
+
+
 class Original:
     """The parent as workers were forked from it. Each worker has a copy of `graph`."""
 
     def __init__(self, graph: Snapshot) -> None:
         self.graph = graph  # The job, and what the user's code in it names.
         self.signals: set[int] = set()  # Those whose handlers the graph covers.
-        self.handlers = {it: Identity(signal.getsignal(it)) for it in settings.handled_signals()}
+        self.handlers = _handlers()
         # What else was named by the functions that ran, in the order in which it was learnt.
         self.learnt: list[tuple[list[Name], Snapshot]] = []
 
@@ -118,9 +122,10 @@ def _live_originals() -> list[Original]:
 
 def _share_graph(roots: Roots) -> Original | None:
     """Another loader's record of the same objects serves, for as long as they are unchanged."""
-    for graph, other in {id(it.graph): (it.graph, it) for it in _live_originals()}.values():
-        original = Original(graph)
-        if original.handlers == other.handlers and not graph.unseen and graph.retake(roots):
+    handlers = _handlers()
+    for graph, other in {it.graph: it for it in _live_originals()}.items():
+        if other.handlers == handlers and not graph.unseen and graph.retake(roots):
+            original = Original(graph)
             original.signals = other.signals
             return original
     return None

@@ -104,8 +104,12 @@ def slots_of(kind: type) -> tuple[Any, ...]:
     )
 
 
+def _listed(roots: Mapping[str, object]) -> list[Any]:
+    return [*roots, *roots.values()]
+
+
 def _with_roots(roots: Mapping[str, object], check: Callable[[], Any]) -> Any:
-    _asked.roots = [*roots, *roots.values()]
+    _asked.roots = _listed(roots)
     try:
         return check()
     finally:
@@ -133,7 +137,7 @@ class Snapshot:
 
     def add_roots(self, roots: Mapping[str, object]) -> int:
         held = self.roots
-        held += [*roots, *roots.values()]
+        held += _listed(roots)
         return Spot(self, 0).track(
             lambda _: vars(_asked).get("roots", held), layout="attributes", title=""
         )
@@ -147,7 +151,7 @@ class Snapshot:
         """Hold the objects until another `release`, if they are unchanged."""
         if self.is_outdated or not _with_roots(roots, self.tape.retake):
             return False
-        self.roots[:] = [*roots, *roots.values()]
+        self.roots[:] = _listed(roots)
         return True
 
     def is_unchanged(self, roots: Mapping[str, object]) -> bool:
