@@ -24,7 +24,7 @@ import psutil
 import pytest
 
 from fastloader.compat.frames import with_roomy_stack
-from fastloader.resources import anonymous_bytes
+from fastloader.system.resources import anonymous_bytes
 
 WORKERS = 2
 # A contender's name begins with its kind. This one is the only peer whose malloc is not tuned.

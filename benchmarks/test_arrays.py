@@ -15,10 +15,10 @@ import peers
 import pytest
 import torch
 from harness import AS_RUN, WORKERS, drain, generated, settle
+from loader_kit import read_counters
 from torch.utils.data import Subset
 
 import fastloader
-from fastloader.readers import read_counters
 
 SPRITES = "HDF5 sprites, a gzip chunk each, shuffled, batch 128"
 PEEK = "HDF5 sprites: repeated next(iter(loader))"

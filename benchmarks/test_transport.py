@@ -13,7 +13,7 @@ from harness import AS_RUN, WORKERS, drain
 from torch.utils.data import default_collate
 
 import fastloader
-from fastloader import resources
+from fastloader.system import resources
 
 IMAGES = "Ready-made float32 (3,224,224) images, batch 64"
 DICTS = "Ready-made dicts of six 16-float tensors, batch 64"

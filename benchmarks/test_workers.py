@@ -17,8 +17,8 @@ from harness import AS_RUN, WORKERS, drain
 import fastloader
 from fastloader import _core
 from fastloader.epoch.base import Iterator
-from fastloader.epoch.progress import Progress
 from fastloader.epoch.session import Session
+from fastloader.resume.progress import Progress
 from fastloader.stats.clocks import CpuLaps
 from fastloader.stats.recorder import Recorder
 

@@ -9,12 +9,16 @@ if importlib.util.find_spec("fastloader._core") is None:
     # Python was started in the source folder, which hides the copy that pip built from it.
     __path__ = pkgutil.extend_path(__path__, __name__)
 
-from fastloader import moved_modules  # noqa: F401
+from fastloader.compat import old_pickles  # noqa: F401
+from fastloader.epoch import hooks
 from fastloader.handles.lazy import LazyHandle
+from fastloader.handles.packed_list import PackedList
+from fastloader.integrations.hooks import FrameworkHooks
+from fastloader.integrations.patching import patch, unpatch
 from fastloader.loader import DataLoader
-from fastloader.packed_list import PackedList
-from fastloader.patching import patch, unpatch
 from fastloader.transport.structure import numpy_collate
+
+hooks.current = FrameworkHooks()
 
 __all__ = [
     "Array",
@@ -48,20 +52,20 @@ _READERS = {
 }
 
 if TYPE_CHECKING:
-    from fastloader.datasets.array import Array
-    from fastloader.datasets.array_dataset import ArrayDataset
-    from fastloader.datasets.convert import Convert
-    from fastloader.datasets.file_dataset import FileDataset
-    from fastloader.datasets.opening import open, stack
-    from fastloader.datasets.records import RecordDataset
-    from fastloader.sampling.chunk_shuffle import ChunkShuffleSampler
-    from fastloader.storage.cache import Cache
+    from fastloader.readers.datasets.array import Array
+    from fastloader.readers.datasets.array_dataset import ArrayDataset
+    from fastloader.readers.datasets.convert import Convert
+    from fastloader.readers.datasets.file_dataset import FileDataset
+    from fastloader.readers.datasets.opening import open, stack
+    from fastloader.readers.datasets.records import RecordDataset
+    from fastloader.readers.sampling.chunk_shuffle import ChunkShuffleSampler
+    from fastloader.readers.storage.cache import Cache
 else:
 
     def __getattr__(name: str) -> Any:
         if name not in _READERS:
             raise AttributeError(f"module 'fastloader' has no attribute {name!r}")
-        value = getattr(importlib.import_module(f"fastloader.{_READERS[name]}"), name)
+        value = getattr(importlib.import_module(f"fastloader.readers.{_READERS[name]}"), name)
         globals()[name] = value
         return value
 

@@ -187,7 +187,12 @@ class NativeWorker:
     def join(self) -> None: ...
 
 def fetch_samples(
-    dataset: object | None, indices: object | None, samples: list, timing: Timing, port: Port | None
+    dataset: object | None,
+    indices: object | None,
+    samples: list,
+    timing: Timing,
+    port: Port | None,
+    load: object | None = None,
 ) -> bool: ...
 def time_collection(phase: str, info: object) -> None: ...
 def collected_s() -> float: ...
@@ -263,7 +268,7 @@ class Aspect(enum.Enum):
 
     VALUE = 12
 
-class Plan:
+class TypeLayout:
     def __init__(
         self,
         *,
@@ -278,7 +283,7 @@ class Plan:
 class Tape:
     def __init__(
         self,
-        plan_of: object,
+        layout_of: object,
         bookkeeping: object,
         missing: object,
         budget_s: float,
@@ -896,7 +901,7 @@ class RandomCrop:
 class RandomFlip:
     def __init__(self, arg0: bool, arg1: float, /) -> None: ...
 
-class Habits:
+class LibraryTraits:
     def __init__(
         self, vertical_first: PassOrder, uniform_is_fused: bool, uniform_wraps: bool, exp: Callable
     ) -> None: ...
@@ -947,7 +952,7 @@ class ImageRecipe:
         channels: int,
         is_planar: bool,
         table: bytes,
-        habits: Habits,
+        traits: LibraryTraits,
         libjpeg: Libjpeg | None,
         most_pixels: int,
     ) -> None: ...

@@ -1,32 +1,34 @@
 """Imports go one way, in Python and in C++."""
 
 import ast
+import itertools
 import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PACKAGE, ENDS = "fastloader.__init__", ("", ".__init__")
 
 # A layer may import only from those before it.
 PYTHON_LAYERS = [
     {"_core"},
-    {"compat", "generator_states", "indices", "moved_modules"},
-    {"system"},
-    {"pass_hooks", "pass_seed", "reachable", "resources", "wrappers"},
-    {"handles", "packed_list", "readers", "stats", "storage", "transport"},
-    {"formats", "reuse"},
-    {"pool", "sampling"},
-    {"datasets"},
+    {"compat"},
+    {"contract", "randomness", "system"},
+    {"survey"},
+    {"handles", "readers.storage", "resume", "stats", "transport"},
+    {"readers.formats", "reuse"},
+    {"pool", "readers.sampling"},
+    {"readers.datasets"},
     {"shortcuts"},
     {"epoch"},
     {"advice"},
     {"loader"},
-    {"integrations", "patching"},
+    {"integrations"},
     {"cli"},
     {"__init__", "__main__"},
 ]
-READERS = {"storage", "formats", "sampling", "datasets"}
+READERS = {f"readers.{name}" for name in ("storage", "formats", "sampling", "datasets")}
 MACHINERY = {"handles", "transport", "reuse", "pool"}
 CPP_LAYERS = [
     {"os"},
@@ -41,23 +43,30 @@ def depth(layers, name):
     return next(number for number, layer in enumerate(layers) if name in layer)
 
 
-def imports(node):
-    """Those that run: an annotation may name a type from above."""
-    if isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+def python_imports():
+    """Each module with those that it imports, in a function or for an annotation too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in (ROOT / "fastloader").rglob("*.py*")
+        if path.suffix in (".py", ".pyi")
+    }
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                whole = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+                ways = (way + end for way in (whole, whole.rpartition(".")[0]) for end in ENDS)
+                found[name].update(itertools.islice(filter(paths.__contains__, ways), 1))
+    return found
+
+
+def layer_of(module):
+    return re.match(r"fastloader\.((readers\.)?\w+)", module)[1]
 
 
 def python_edges():
-    for path in (ROOT / "fastloader").rglob("*.py"):
-        importer = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for name in imports(ast.parse(path.read_text())):
-            if name.startswith("fastloader."):
-                yield importer, name.split(".")[1]
+    for importer, imported in python_imports().items():
+        yield from ((layer_of(importer), layer_of(name)) for name in imported - {PACKAGE})
 
 
 def cpp_files():
@@ -77,6 +86,11 @@ def test_nothing_imports_from_its_own_layer_or_above(edges, layers):
     across = {(user, used) for user, used in edges() if user != used}
     assert len(across) > 5
     assert [edge for edge in across if depth(layers, edge[0]) <= depth(layers, edge[1])] == []
+
+
+def test_the_root_holds_only_the_loader():
+    names = {path.name for path in (ROOT / "fastloader").glob("*.py")}
+    assert names == {"__init__.py", "__main__.py", "loader.py"}
 
 
 def test_the_readers_and_the_workers_machinery_do_not_know_each_other():

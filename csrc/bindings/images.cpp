@@ -126,14 +126,16 @@ void bind_steps(nb::module_& module) {
   nb::class_<RandomCrop>(module, "RandomCrop")
       .def(nb::init<Library, Size, std::array<std::int64_t, 4>, bool, PadMode, Colour>());
   nb::class_<RandomFlip>(module, "RandomFlip").def(nb::init<bool, float>());
-  nb::class_<Habits>(module, "Habits")
+  nb::class_<LibraryTraits>(module, "LibraryTraits")
       .def(
           "__init__",
-          [](Habits* self, PassOrder order, bool is_fused, bool wraps, const nb::callable& exp) {
-            new (self) Habits{order, is_fused, wraps, [exp = share(exp)](float power) {
-                                return calling_python(
-                                    [&] { return nb::cast<float>(nb::handle(exp.get())(power)); });
-                              }};
+          [](LibraryTraits* self, PassOrder order, bool is_fused, bool wraps,
+             const nb::callable& exp) {
+            new (self) LibraryTraits{order, is_fused, wraps, [exp = share(exp)](float power) {
+                                       return calling_python([&] {
+                                         return nb::cast<float>(nb::handle(exp.get())(power));
+                                       });
+                                     }};
           },
           "vertical_first"_a, "uniform_is_fused"_a, "uniform_wraps"_a, "exp"_a);
 }
@@ -175,12 +177,12 @@ void bind_recipe(nb::module_& module) {
       .def(
           "__init__",
           [](Recipe* self, std::vector<Step> steps, int channels, bool is_planar,
-             const nb::bytes& table, Habits habits, std::shared_ptr<const Libjpeg> libjpeg,
+             const nb::bytes& table, LibraryTraits traits, std::shared_ptr<const Libjpeg> libjpeg,
              std::int64_t most_pixels) {
             new (self) Recipe(std::move(steps), {channels, is_planar, to_string(table)},
-                              std::move(habits), std::move(libjpeg), most_pixels);
+                              std::move(traits), std::move(libjpeg), most_pixels);
           },
-          "steps"_a, "channels"_a, "is_planar"_a, "table"_a, "habits"_a, "libjpeg"_a.none(),
+          "steps"_a, "channels"_a, "is_planar"_a, "table"_a, "traits"_a, "libjpeg"_a.none(),
           "most_pixels"_a)
       .def("read_header", [](const Recipe& self,
                              const nb::bytes& file) { return self.read_header(view_of(file)); })

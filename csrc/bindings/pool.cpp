@@ -56,16 +56,16 @@ void time_collection(nb::str phase, nb::handle /*info*/) {
 
 double clock_without_gc() { return os::monotonic_s() - collected_s; }
 
-// Appends `dataset[index]` for each index, timing each. False if the port was cancelled. The list
-// is the caller's so that its length tells which sample raised.
+// Appends `dataset[index]`, or else `load(index)`, for each index, timing each. False if the port
+// was cancelled. The list is the caller's so that its length tells which sample raised.
 bool fetch_samples(nb::handle dataset, nb::handle indices, nb::list samples, Timing& timing,
-                   Port* port) {
+                   Port* port, nb::handle load) {
   std::int64_t at = 0;
   double before_s = clock_without_gc();
   for (nb::handle index : indices) {
     if (port && port->cancelled()) return false;
     if (port) port->report_sample(at);
-    const auto sample = nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr()));
+    const auto sample = load.is_none() ? nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr())) : load(index);
     if (!sample.is_valid()) throw nb::python_error();
     samples.append(sample);
     const double after_s = clock_without_gc();
@@ -213,7 +213,7 @@ void bind_pool(nb::module_& module) {
   bind_messages(module);
   bind_ends(module);
   module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "samples"_a,
-             "timing"_a, "port"_a.none());
+             "timing"_a, "port"_a.none(), "load"_a = nb::none());
   module.def("time_collection", &time_collection, "phase"_a, "info"_a);
   module.def("collected_s", [] { return collected_s; });
   module.def("clock_without_gc", &clock_without_gc);

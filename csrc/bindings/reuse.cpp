@@ -12,17 +12,17 @@ namespace {
 
 using namespace nb::literals;
 
-void make_plan(Plan* self, bool is_constant, bool is_instance, bool has_dict, bool is_visited,
-               std::optional<Aspect> content, nb::tuple slots) {
-  Plan plan{is_constant, is_instance, has_dict, is_visited, content, {}};
+void make_layout(TypeLayout* self, bool is_constant, bool is_instance, bool has_dict,
+                 bool is_visited, std::optional<Aspect> content, nb::tuple slots) {
+  TypeLayout layout{is_constant, is_instance, has_dict, is_visited, content, {}};
   for (nb::handle slot : slots) {
     const auto* descriptor = reinterpret_cast<PyMemberDescrObject*>(slot.ptr());
     if (Py_TYPE(slot.ptr()) != &PyMemberDescr_Type || descriptor->d_member->type != T_OBJECT_EX) {
       throw nb::type_error("expected the descriptors of __slots__");
     }
-    plan.slot_offsets.push_back(descriptor->d_member->offset);
+    layout.slot_offsets.push_back(descriptor->d_member->offset);
   }
-  new (self) Plan(std::move(plan));
+  new (self) TypeLayout(std::move(layout));
 }
 
 }  // namespace
@@ -43,14 +43,14 @@ void bind_reuse(nb::module_& module) {
       .value("NAMESPACE", Aspect::kNamespace)
       .value("VALUE", Aspect::kValue);
 
-  nb::class_<Plan>(module, "Plan")
-      .def("__init__", &make_plan, nb::kw_only(), "is_constant"_a = false, "is_instance"_a = false,
-           "has_dict"_a = false, "is_visited"_a = false, "content"_a = nb::none(),
-           "slots"_a = nb::tuple());
+  nb::class_<TypeLayout>(module, "TypeLayout")
+      .def("__init__", &make_layout, nb::kw_only(), "is_constant"_a = false,
+           "is_instance"_a = false, "has_dict"_a = false, "is_visited"_a = false,
+           "content"_a = nb::none(), "slots"_a = nb::tuple());
 
   auto tape =
       nb::class_<Tape>(module, "Tape")
-          .def(nb::init<nb::object, nb::object, nb::object, double, double>(), "plan_of"_a,
+          .def(nb::init<nb::object, nb::object, nb::object, double, double>(), "layout_of"_a,
                "bookkeeping"_a, "missing"_a, "budget_s"_a, "most_nodes"_a)
           .def("advance", &Tape::advance)
           .def("add", &Tape::add, "node"_a, "aspect"_a, "read"_a.none(), "flags"_a,

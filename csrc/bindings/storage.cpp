@@ -23,7 +23,7 @@ void translate_read_error(const std::exception_ptr& thrown, void* changed) {
   }
 }
 
-// A fastloader.storage.url_backend.UrlBackend. It releases the GIL while it waits.
+// A fastloader.readers.storage.url_backend.UrlBackend. It releases the GIL while it waits.
 class PythonBackend : public Backend {
  public:
   explicit PythonBackend(nb::object backend) : backend_(share(backend)) {}

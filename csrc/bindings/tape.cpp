@@ -109,9 +109,9 @@ struct Tape::Items {
   }
 };
 
-Tape::Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s,
+Tape::Tape(nb::object layout_of, nb::object bookkeeping, nb::object missing, double budget_s,
            double most_nodes)
-    : plan_of_(std::move(plan_of)),
+    : layout_of_(std::move(layout_of)),
       bookkeeping_(std::move(bookkeeping)),
       missing_(std::move(missing)),
       budget_s_(budget_s),
@@ -154,17 +154,17 @@ bool Tape::retake() {
   return true;
 }
 
-const Plan& Tape::plan_for(PyTypeObject* type) {
-  if (const auto found = plan_by_type_.find(type); found != plan_by_type_.end()) {
+const TypeLayout& Tape::layout_for(PyTypeObject* type) {
+  if (const auto found = layout_by_type_.find(type); found != layout_by_type_.end()) {
     return *found->second;
   }
   const nb::object& held = types_.emplace_back(nb::borrow(reinterpret_cast<PyObject*>(type)));
-  return *(plan_by_type_[type] = &plans_.emplace_back(nb::cast<Plan>(plan_of_(held))));
+  return *(layout_by_type_[type] = &layouts_.emplace_back(nb::cast<TypeLayout>(layout_of_(held))));
 }
 
 bool Tape::is_constant(PyObject* object, int depth) {
   if (is_scalar(object) || object == missing_.ptr()) return true;
-  if (!PyTuple_CheckExact(object)) return plan_for(Py_TYPE(object)).is_constant;
+  if (!PyTuple_CheckExact(object)) return layout_for(Py_TYPE(object)).is_constant;
   if (depth == kConstantTupleDepth || PyTuple_GET_SIZE(object) > kConstantTupleItems) return false;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i) {
     if (!is_constant(PyTuple_GET_ITEM(object, i), depth + 1)) return false;
@@ -186,13 +186,13 @@ void Tape::read(const Entry& entry, Items& into) const {
   switch (entry.aspect) {
     case Aspect::kInstance:
       into.gathered.push_back(reinterpret_cast<PyObject*>(Py_TYPE(object)));
-      if (node.plan->has_dict) {
+      if (node.layout->has_dict) {
         PyObject* members = PyObject_GenericGetDict(object, nullptr);
         if (!members) throw nb::python_error();
         into.gathered.push_back(members);
         Py_DECREF(members);  // The instance keeps it.
       }
-      for (const Py_ssize_t offset : node.plan->slot_offsets) {
+      for (const Py_ssize_t offset : node.layout->slot_offsets) {
         gather(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset));
       }
       break;
@@ -263,7 +263,7 @@ bool Tape::spend(double seconds, std::uint32_t node) {
 double Tape::nodes_in(PyObject* object, int depth) {
   if (is_constant(object, 0) || numbers_.contains(object)) return 0;
   const double holders = static_cast<double>(Py_REFCNT(object)) - 1;  // Without the caller.
-  double nodes = plan_for(Py_TYPE(object)).has_dict ? 2 : 1;
+  double nodes = layout_for(Py_TYPE(object)).has_dict ? 2 : 1;
   const bool is_dict = PyDict_CheckExact(object);
   if (depth > 0 && (is_dict || PyList_CheckExact(object) || PyTuple_CheckExact(object)) &&
       PyObject_Size(object) <= kConstantTupleItems) {
@@ -301,7 +301,7 @@ void Tape::record(Entry entry, nb::handle followed) {
   entry.is_shallow = followed.is_valid();
   entry.first = items_.size();
   entry.count = now.count;
-  // Owned before any is looked at, since a plan is made by Python code.
+  // Owned before any is looked at, since a layout is made by Python code.
   targets_.resize(entry.first + now.count, kConstant);
   items_.insert(items_.end(), now.data, now.data + now.count);
   std::for_each(now.data, now.data + now.count, [](PyObject* item) { Py_INCREF(item); });
@@ -324,8 +324,8 @@ void Tape::record(Entry entry, nb::handle followed) {
     if (is_constant(item, 0)) continue;
     auto found = numbers_.find(item);
     if (found == numbers_.end()) {
-      const Plan& plan = plan_for(Py_TYPE(item));
-      nodes_.push_back({item, Py_TYPE(item), &plan, number, place});
+      const TypeLayout& layout = layout_for(Py_TYPE(item));
+      nodes_.push_back({item, Py_TYPE(item), &layout, number, place});
       found = numbers_.emplace(item, static_cast<std::uint32_t>(nodes_.size() - 1)).first;
     }
     targets_[added.first + place] = found->second;
@@ -339,11 +339,11 @@ std::vector<std::uint32_t> Tape::advance() {
   std::vector<std::uint32_t> for_python;
   while (next_node_ < nodes_.size()) {
     const auto node = static_cast<std::uint32_t>(next_node_++);
-    const Plan& plan = *nodes_[node].plan;
+    const TypeLayout& layout = *nodes_[node].layout;
     if (!spend(kNodeS, node)) continue;
-    if (plan.is_instance) record({node, Aspect::kInstance}, {});
-    if (plan.content) record({node, *plan.content}, {});
-    if (plan.is_visited) {
+    if (layout.is_instance) record({node, Aspect::kInstance}, {});
+    if (layout.content) record({node, *layout.content}, {});
+    if (layout.is_visited) {
       record({node, Aspect::kHeld}, {});
       for_python.push_back(node);
     }
@@ -354,7 +354,7 @@ std::vector<std::uint32_t> Tape::advance() {
 std::size_t Tape::add(std::uint32_t node, Aspect aspect, nb::object read, std::uint8_t flags,
                       nb::handle followed) {
   if (owners_ == 0 || aspect <= Aspect::kHeld || node >= next_node_ ||
-      (node != 0 && !nodes_[node].plan->is_visited)) {
+      (node != 0 && !nodes_[node].layout->is_visited)) {
     throw std::logic_error("this entry could not be checked safely");
   }
   if (aspect == Aspect::kName && !(PyTuple_Check(read.ptr()) && nb::len(read) == 2 &&

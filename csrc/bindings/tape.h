@@ -45,7 +45,7 @@ enum class Aspect : std::uint8_t {
 };
 
 // How to treat the instances of one type.
-struct Plan {
+struct TypeLayout {
   bool is_constant = false;
   bool is_instance = false;
   bool has_dict = false;
@@ -74,9 +74,9 @@ class Tape {
     bool calls_python() const { return read.is_valid() && aspect != Aspect::kName; }
   };
 
-  // `plan_of(type)` returns a Plan. `missing` stands for an unset slot. Node 0 is None, on which
-  // the roots hang. A long container that seems to hold over `most_nodes` is left out.
-  Tape(nb::object plan_of, nb::object bookkeeping, nb::object missing, double budget_s,
+  // `layout_of(type)` returns a TypeLayout. `missing` stands for an unset slot. Node 0 is None, on
+  // which the roots hang. A long container that seems to hold over `most_nodes` is left out.
+  Tape(nb::object layout_of, nb::object bookkeeping, nb::object missing, double budget_s,
        double most_nodes);
   Tape(const Tape&) = delete;
   ~Tape();
@@ -135,7 +135,7 @@ class Tape {
   struct Node {
     PyObject* object;
     PyTypeObject* type;
-    const Plan* plan;
+    const TypeLayout* layout;
     std::uint32_t entry, place;
     std::uint32_t last_entry = kNoEntry;
     std::uint8_t reached = 0;  // 1 if leniently, and 2 if strictly.
@@ -149,7 +149,7 @@ class Tape {
     }
   };
 
-  const Plan& plan_for(PyTypeObject* type);
+  const TypeLayout& layout_for(PyTypeObject* type);
   bool is_constant(PyObject* object, int depth);
   double nodes_in(PyObject* object, int depth);
   bool may_afford(const Items& items);
@@ -164,7 +164,7 @@ class Tape {
   template <class Action>
   void for_each_named_node(Action action);
 
-  nb::object plan_of_, bookkeeping_, missing_;
+  nb::object layout_of_, bookkeeping_, missing_;
   double budget_s_, most_nodes_, cost_s_ = 0;
   std::size_t owners_ = 1;  // Of the nodes.
 
@@ -175,9 +175,9 @@ class Tape {
   std::size_t next_node_ = 1;  // Those before it have been recorded.
   tsl::robin_map<PyObject*, std::uint32_t, AddressHash> numbers_;
 
-  std::deque<Plan> plans_;
+  std::deque<TypeLayout> layouts_;
   std::vector<nb::object> types_;
-  tsl::robin_map<PyTypeObject*, const Plan*, AddressHash> plan_by_type_;
+  tsl::robin_map<PyTypeObject*, const TypeLayout*, AddressHash> layout_by_type_;
 };
 
 }  // namespace fastloader::bindings

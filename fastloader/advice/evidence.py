@@ -1,27 +1,25 @@
 """What advice may go by."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fastloader import resources
-from fastloader.reachable import Found, reachable
-from fastloader.shortcuts.base import USED
+from fastloader.epoch.arguments import Loader
+from fastloader.shortcuts.decision import USED
 from fastloader.stats.recorder import Recorder
 from fastloader.stats.totals import Totals
+from fastloader.survey.holdings import Survey
+from fastloader.system import resources
 
-if TYPE_CHECKING:
-    from fastloader.loader import DataLoader
-
-_SEARCHED_OBJECTS, _SEARCHED_ITEMS = 500, 16
 _SATURATED = 0.75
 
 
 class Evidence:
-    def __init__(self, loader: "DataLoader[Any]", recorder: Recorder, totals: Totals) -> None:
-        self.loader, self.recorder = loader, recorder
+    def __init__(
+        self, loader: Loader[Any], recorder: Recorder, totals: Totals, ring_bytes: int
+    ) -> None:
+        self.loader, self.recorder, self.ring_bytes = loader, recorder, ring_bytes
         self.workers, self.cpus = recorder.workers, resources.usual_cpus()
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         # The first pass pays once for starting workers and filling caches.
@@ -61,10 +59,5 @@ class Evidence:
         return any(self.recorder.shortcuts.get(name, "").startswith(USED) for name in shortcuts)
 
     @cached_property
-    def _held(self) -> list[Found]:
-        roots = {"dataset": self.loader.dataset}
-        return list(reachable(roots, _SEARCHED_OBJECTS, _SEARCHED_ITEMS))
-
-    def held(self, kind: type | tuple[type, ...]) -> Iterator[Found]:
-        """What the dataset holds of that type, the nearest first."""
-        return (found for found in self._held if issubclass(type(found.value), kind))
+    def survey(self) -> Survey:
+        return Survey(self.loader.dataset)

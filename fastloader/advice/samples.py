@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from fastloader import resources
 from fastloader.advice.evidence import Evidence
-from fastloader.epoch.session import order_of
-from fastloader.reachable import Found, attributes_of
-from fastloader.readers import readers_in
-from fastloader.shortcuts.base import PythonStep, name_of
+from fastloader.compat.torch_internals import index_sampler
+from fastloader.readers.storage.sizes import format_size, size_argument
+from fastloader.shortcuts.decision import PythonStep, name_of
 from fastloader.stats.remedy import Remedy
-from fastloader.storage.sizes import format_size, size_argument
-from fastloader.wrappers import unwrap
+from fastloader.survey.holdings import types_in
+from fastloader.survey.reachable import Found, attributes_of
+from fastloader.system import resources
 
 _LONG_LIST, _SAMPLED_ITEMS = 50_000, 16
 _BARE_WORKER_BYTES = 16 << 20
@@ -44,15 +43,18 @@ def decoded_per_delivered(evidence: Evidence) -> float:
 def fewer_decodes(evidence: Evidence) -> Remedy | None:
     if (amplification := decoded_per_delivered(evidence)) < _DECODED_TOO_OFTEN:
         return None
-    from fastloader.sampling import held_arrays, shuffle_cost  # Most programs need none of it.
-    from fastloader.storage.cache import Cache
+    from fastloader.readers.sampling import (
+        held_arrays,
+        shuffle_cost,
+    )  # Most programs need none of it.
+    from fastloader.readers.storage.cache import Cache
 
     loader, costly = evidence.loader, evidence.recorder.costly_reads
     if costly:
         stored_bytes, budget_bytes = costly.stored_bytes, costly.budget_bytes
     else:
         stored_bytes, budget_bytes = shuffle_cost.stored_and_budget(
-            [reader._chunking(is_rough=True) for reader in readers_in(loader.dataset)]
+            [reader._chunking(is_rough=True) for reader in evidence.survey.readers]
         )
     if not budget_bytes < min(stored_bytes, evidence.totals.reads["bytes_decoded"]):
         return None  # The cache is only filling.
@@ -64,13 +66,12 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
     gain = evidence.gain_by_saving_work(evidence.totals.fetch_s * (1 - 1 / amplification))
     if stored_bytes <= resources.free_memory_bytes() // resources.local_ranks() // 2:
         size = size_argument(math.ceil(stored_bytes * _CACHE_HEADROOM))
-        if not costly and any(type(found.value) is Cache for found in evidence.held(Cache)):
+        if not costly and any(type(found.value) is Cache for found in evidence.survey.held(Cache)):
             return Remedy(finding, f"cache=fastloader.Cache({size!r})", "opening", gain)
         return Remedy(finding, f"FASTLOADER_CACHE={size}", "environment", gain)
-    if not shuffle_cost.shuffled_batch_size(order_of(loader)):
+    if not shuffle_cost.shuffled_batch_size(index_sampler(loader)):
         return None
-    leaves = unwrap(loader.dataset).leaves()
-    if not all(held_arrays.chunkings_of(leaf, is_rough=True) for leaf in leaves):
+    if not all(held_arrays.chunkings_of(leaf, is_rough=True) for leaf in evidence.survey.leaves):
         return None
     line = "shuffle=False, sampler=fastloader.ChunkShuffleSampler(dataset)"
     condition = "If a shuffle of some chunks at a time is random enough"
@@ -78,11 +79,6 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
 
 
 # A class that only slices arrays
-
-
-def _types_in(module: str, *names: str) -> tuple[type, ...]:
-    found = (getattr(sys.modules.get(module), name, None) for name in names)
-    return tuple(kind for kind in found if isinstance(kind, type))
 
 
 def _source_of(labelled: Any) -> str | None:
@@ -98,17 +94,17 @@ def _source_of(labelled: Any) -> str | None:
 
 def _array_files(evidence: Evidence) -> Iterator[Any]:
     """The arguments by which `fastloader inspect` can find the arrays that the dataset reads."""
-    for found in evidence.held(np.memmap):
+    for found in evidence.survey.held(np.memmap):
         array = found.value
         is_npy = str(array.filename).endswith(".npy")
         yield [array.filename, *([] if is_npy else ["--dtype", array.dtype.name])]
     if not evidence.uses("h5py", "zarr"):
         return
-    for found in evidence.held(_types_in("h5py", "Dataset", "Group")):
+    for found in evidence.survey.held(*types_in("h5py", "Dataset", "Group")):
         yield [found.value and found.value.file.filename]
-    for found in evidence.held(_types_in("zarr.storage", "LocalStore", "DirectoryStore")):
+    for found in evidence.survey.held(*types_in("zarr.storage", "LocalStore", "DirectoryStore")):
         yield [getattr(found.value, "root", None) or found.value.path]
-    for found in evidence.held(_types_in("xarray", "Dataset", "DataArray")):
+    for found in evidence.survey.held(*types_in("xarray", "Dataset", "DataArray")):
         yield [_source_of(found.value)]
     for _, value in attributes_of(evidence.loader.dataset):
         if isinstance(value, str | PurePath) and str(value).endswith(_ARRAY_SUFFIXES):
@@ -156,7 +152,7 @@ def describe_step(evidence: Evidence, step: PythonStep, took_s: float) -> str:
 def _places_of(evidence: Evidence, name: str) -> list[str]:
     return [
         f"{found.path}[{number}]"
-        for found in evidence.held(list)
+        for found in evidence.survey.held(list)
         if found.key == "transforms"
         for number, transform in enumerate(found.value)
         if name_of(transform) == name
@@ -195,7 +191,7 @@ def packed_list(evidence: Evidence) -> Remedy | None:
     grown_bytes = evidence.recorder.worker_bytes - _BARE_WORKER_BYTES
     if grown_bytes < _WORTH_PACKING_BYTES:
         return None
-    lists = [it for it in evidence.held(list) if type(it.value) is list and it.holder]
+    lists = [it for it in evidence.survey.held(list) if type(it.value) is list and it.holder]
     largest = max(
         (it for it in lists if len(it.value) >= _LONG_LIST), key=_list_bytes, default=None
     )

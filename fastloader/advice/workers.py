@@ -9,7 +9,6 @@ import torch
 
 from fastloader.advice.evidence import Evidence
 from fastloader.epoch.autotune import AutoWorkers
-from fastloader.readers import readers_in
 from fastloader.stats.remedy import Remedy
 
 _HANDOVER_S = 150e-6  # The CPU time that it takes to get a batch from a worker process.
@@ -113,7 +112,7 @@ def deeper_prefetch(evidence: Evidence) -> Remedy | None:
         return None
     # Enough to hold what lies between two slow batches of one worker.
     depth = min(2 * len(evidence.recent_work_s) // len(slow), _MOST_PREFETCHED)
-    ring_bytes = loader._session.keeper.ring_bytes() * depth // loader.prefetch_factor
+    ring_bytes = evidence.ring_bytes * depth // loader.prefetch_factor
     gain = evidence.gain_by_saving(min(evidence.idle_s, totals.wait_s))
     finding = describe_stragglers(evidence)
     if depth > loader.prefetch_factor and ring_bytes <= _MOST_PREFETCHED_BYTES:
@@ -126,7 +125,7 @@ def deeper_prefetch(evidence: Evidence) -> Remedy | None:
 def fewer_library_threads(evidence: Evidence) -> Remedy | None:
     totals = evidence.totals
     # Their threads are our own, or zarr's.
-    if evidence.uses("h5py", "zarr") or readers_in(evidence.loader.dataset):
+    if evidence.uses("h5py", "zarr") or evidence.survey.readers:
         return None
     # Its threads work while the worker's own sleeps, so one would take as long as all of them.
     if "tokenizers" in sys.modules and os.environ.get("TOKENIZERS_PARALLELISM") != "false":

@@ -36,7 +36,9 @@ def _is_another_file(first: str, word: str) -> bool:
 
 def _as_glob(files: list[str]) -> str | None:
     """A shell puts part10 before part2, and a glob here does not. Another order is meant."""
-    from fastloader.storage.names import expand  # `fastloader run` starts without the readers.
+    from fastloader.readers.storage.names import (
+        expand,
+    )  # `fastloader run` starts without the readers.
 
     in_locale = sorted(files, key=lambda name: re.sub(r"[\W_]", "", name).lower())
     if files not in (sorted(files), in_locale) or not all(map(os.path.exists, files)):

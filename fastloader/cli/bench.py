@@ -19,11 +19,11 @@ import numpy as np
 import torch
 import torch.utils.data
 
-from fastloader import resources
 from fastloader.cli.arguments import at_least, files_and_key
 from fastloader.cli.bench_sources import Data, Source, find_source
 from fastloader.cli.output import Progress, print_json, table
 from fastloader.loader import DataLoader
+from fastloader.system import resources
 
 _NEED_WORKERS = ("multiprocessing_context", "prefetch_factor", "persistent_workers", "timeout")
 _EQUAL, _DIFFERENT, _RANDOM = "equal", "DIFFERENT", "not repeatable"

@@ -15,10 +15,10 @@ import numpy as np
 import torch.utils.data
 
 import fastloader
-from fastloader.datasets.array import Array
-from fastloader.formats import detect
-from fastloader.formats.part import Part
-from fastloader.storage.names import expand
+from fastloader.readers.datasets.array import Array
+from fastloader.readers.formats import detect
+from fastloader.readers.formats.part import Part
+from fastloader.readers.storage.names import expand
 
 _FUNCTION = re.compile(r"(?P<module>[\w.]+|[^:]+\.py):(?P<name>[\w.]+)")
 _MAX_OPEN_FILES = 256

@@ -17,11 +17,12 @@ from typing import IO
 
 import torch
 
-from fastloader import cli, resources
+from fastloader import cli
 from fastloader.cli import probes
 from fastloader.cli.output import Progress, print_json, table
 from fastloader.cli.probes import FAILED, Finding
-from fastloader.storage.sizes import format_size
+from fastloader.readers.storage.sizes import format_size
+from fastloader.system import resources
 
 _LIBRARIES = (
     "torch numpy h5py torchvision pillow timm zarr xarray hdf5plugin fsspec lightning "

@@ -12,14 +12,14 @@ from fastloader.cli import inventory, loading_code
 from fastloader.cli.arguments import at_least, files_and_key
 from fastloader.cli.inventory import Entry, Loading, Shuffle
 from fastloader.cli.output import Progress, print_json, table
-from fastloader.datasets.agreement import Disagreement
-from fastloader.datasets.file_dataset import FileDataset
-from fastloader.datasets.records import RecordDataset
-from fastloader.formats import detect, key_globs
-from fastloader.formats.raw import RawLayout
-from fastloader.resources import memory_share_bytes
-from fastloader.storage.names import expand_by_glob
-from fastloader.storage.sizes import format_size, parse_size
+from fastloader.readers.datasets.agreement import Disagreement
+from fastloader.readers.datasets.file_dataset import FileDataset
+from fastloader.readers.datasets.records import RecordDataset
+from fastloader.readers.formats import detect, key_globs
+from fastloader.readers.formats.raw import RawLayout
+from fastloader.readers.storage.names import expand_by_glob
+from fastloader.readers.storage.sizes import format_size, parse_size
+from fastloader.system.resources import memory_share_bytes
 
 _OPENINGS_A_STEP = 100
 

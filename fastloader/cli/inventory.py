@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastloader.cli import folding
-from fastloader.datasets.agreement import check_agreement, members_of
-from fastloader.datasets.array import check_joinable
-from fastloader.formats import converted, detect, key_globs, sparse
-from fastloader.formats.part import Part, Shape, native_order
-from fastloader.readers import plan_native
-from fastloader.sampling.chunking import chunk_row_bytes, need_in_any_order
-from fastloader.sampling.shuffle_cost import WASTEFUL, shuffle_cost
-from fastloader.storage.cache import default_bytes
-from fastloader.storage.stores import Store
+from fastloader.readers.datasets.agreement import check_agreement, members_of
+from fastloader.readers.datasets.array import check_joinable
+from fastloader.readers.formats import converted, detect, key_globs, sparse
+from fastloader.readers.formats.part import Part, Shape, native_order
+from fastloader.readers.sampling.chunking import chunk_row_bytes, need_in_any_order
+from fastloader.readers.sampling.shuffle_cost import WASTEFUL, shuffle_cost
+from fastloader.readers.storage.cache import default_bytes
+from fastloader.readers.storage.stores import Store
+from fastloader.shortcuts.own_datasets import why_not_native
 
 UNREADABLE = (OSError, ValueError, KeyError, ImportError)
 _LEAST_CHUNKS_TO_MIX = 4
@@ -178,7 +178,7 @@ def describe_sample_files(dataset: Any) -> Entry:
 
 
 def _entry_of(dataset: Any, format_name: str, files: int) -> Entry:
-    why = plan if isinstance(plan := plan_native(dataset), str) else None
+    why = why_not_native(dataset)
     return Entry(None, format_name, files, (len(dataset),), native=not why, why_not_native=why)
 
 

@@ -9,9 +9,9 @@ from torch.utils.data import default_collate
 
 from fastloader.cli import folding
 from fastloader.cli.inventory import Described, Shuffle
-from fastloader.formats import key_globs
-from fastloader.formats.part import Shape
-from fastloader.storage.sizes import size_argument
+from fastloader.readers.formats import key_globs
+from fastloader.readers.formats.part import Shape
+from fastloader.readers.storage.sizes import size_argument
 
 _MOST_FIELDS, _MOST_COLUMNS = 8, 32
 _STEPS, _PATCH_EXTENT, _CONTEXT = 4, 96, 1024

@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils import data
 
 from fastloader.compat.frames import users_place
-from fastloader.epoch.order_state import sampler_chain
+from fastloader.integrations.patching import patch
 from fastloader.loader import DataLoader
-from fastloader.patching import patch
+from fastloader.resume.order_state import sampler_chain
 from fastloader.reuse.origin import is_local
 from fastloader.stats.recorder import Recorder
 from fastloader.stats.report import Stats

@@ -13,9 +13,25 @@ _LOADERS = "accelerate.data_loader"
 _MAX_CALLERS = 8
 
 
+def is_imported() -> bool:
+    return _LOADERS in sys.modules
+
+
+def at_import(action: Callable[[], None]) -> None:
+    class Finder:
+        """It only listens, and leaves the finding to those after it."""
+
+        @staticmethod
+        def find_spec(name: str, *_: object) -> None:
+            if name == _LOADERS:
+                action()
+
+    sys.meta_path.insert(0, Finder)
+
+
 def is_calling() -> bool:
     """Whether accelerate is among the nearest callers of the function that asks."""
-    return _LOADERS in sys.modules and any(module == _LOADERS for module, _ in callers(4))
+    return any(module == _LOADERS for module, _ in callers(5))
 
 
 def with_keys_it_adjusts(state: dict[str, Any]) -> dict[str, Any]:

@@ -66,6 +66,12 @@ def _home(function: object) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
+def librarys_own(method: Any) -> Any:
+    """Returns the method itself, or the one in whose place a shortcut has put it."""
+    is_ours = _home(method).startswith("fastloader.shortcuts.")
+    return getattr(method, "__wrapped__", method) if is_ours else method
+
+
 def patched_method(kind: type | ModuleType, *names: str) -> str | None:
     """Names the first of these that the class or module has, but not as its package wrote it."""
     is_class = isinstance(kind, type)
@@ -73,8 +79,7 @@ def patched_method(kind: type | ModuleType, *names: str) -> str | None:
     for name in names:
         if (method := getattr(kind, name, None)) is None:
             continue
-        if _home(method).startswith("fastloader.shortcuts."):
-            method = getattr(method, "__wrapped__", method)
+        method = librarys_own(method)
         if _home(method).partition(".")[0] != package or not (is_class or method.__name__ == name):
             return f"{kind.__name__}.{name} has been replaced"
     return None

@@ -16,8 +16,6 @@ def is_making_spare_iterator() -> bool:
 
     A wrong answer only has the workers begin earlier or later.
     """
-    if _EPOCHS not in sys.modules:
-        return False
     for module, frame in callers(_MAX_CALLERS):
         if module == _EPOCHS and frame.f_code.co_name == "_enumerate_iterator":
             names = frame.f_locals

@@ -10,8 +10,8 @@ from typing import Any
 from fastloader.compat.checks import give_way
 from fastloader.compat.frames import callers
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_LOOPS = tuple(f"{package}.loops." for package in _PACKAGES)
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_LOOPS = tuple(f"{package}.loops." for package in PACKAGES)
 _MAX_CALLERS = 20
 _CONSEQUENCE = "a resumed fit may repeat or skip batches, or shuffle otherwise"
 
@@ -81,14 +81,8 @@ def _members_of(combined: Any) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
-def _is_imported() -> bool:
-    return any(package in sys.modules for package in _PACKAGES)
-
-
 def calling_fit() -> Fit | None:
     """The fit loop, if it is handling its training data and not, say, running a user's hook."""
-    if not _is_imported():
-        return None
     handles_states = False
     for module, frame in callers(_MAX_CALLERS):
         if module.endswith(".trainer.call"):
@@ -135,7 +129,7 @@ def replaced_iterators() -> list[Any]:
 
     One that is missed keeps its workers a moment longer, so a second set is started.
     """
-    for module, frame in callers(_MAX_CALLERS) if _is_imported() else ():
+    for module, frame in callers(_MAX_CALLERS):
         if module.startswith(_LOOPS) and module.endswith(".fetchers"):
             combined = getattr(frame.f_locals.get("self"), "_combined_loader", None)
             old = getattr(getattr(combined, "_iterator", None), "iterators", ())

@@ -1,1 +1,1 @@
-"""One pass over the data: its order, its prefetch, and how far it has got."""
+"""One pass over the data: its lane, its prefetch, and what a loader keeps for the next."""

@@ -9,8 +9,8 @@ import math
 from dataclasses import dataclass
 from time import perf_counter
 
-from fastloader import resources
 from fastloader.pool.base import Pool
+from fastloader.system import resources
 
 MAX_WORKERS = 64
 # In batches. It is fixed, so a sampler that reacts to training sees the same with any count.
@@ -115,5 +115,5 @@ class Tuner:
 
 def _affordable(pool: Pool) -> int:
     """How many more workers fit in half of this rank's share of the free memory."""
-    each_bytes = pool.worker_bytes() + pool.outlet.ring.size_bytes // pool.size
+    each_bytes = pool.worker_bytes() + pool.receiver.ring.size_bytes // pool.size
     return resources.free_memory_bytes() // resources.local_ranks() // 2 // max(each_bytes, 1)

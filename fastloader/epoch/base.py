@@ -4,23 +4,22 @@ import contextlib
 import math
 import warnings
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
 from fastloader.compat import torch_internals
-from fastloader.epoch import lightning_fit, marks, shuffle
-from fastloader.epoch.order_state import sparing_generators
-from fastloader.epoch.progress import Progress
-from fastloader.epoch.resume import Resume
+from fastloader.epoch.arguments import Loader
+from fastloader.epoch.session import Session
 from fastloader.pool.exit import end_daemon_thread
+from fastloader.randomness import shuffle
+from fastloader.resume import marks
+from fastloader.resume.order_state import sparing_generators
+from fastloader.resume.progress import Progress
+from fastloader.resume.restore import Resume
 from fastloader.stats.clocks import CpuLaps, time_the_collector
 from fastloader.transport.delivery import Delivery
-
-if TYPE_CHECKING:
-    from fastloader.epoch.session import Session
-    from fastloader.loader import DataLoader
 
 _CPU_LAP_S = 0.005  # Reading those clocks takes system calls, so not for every quick batch.
 
@@ -28,7 +27,7 @@ _CPU_LAP_S = 0.005  # Reading those clocks takes system calls, so not for every 
 class Iterator(torch_internals.IteratorBase):
     """It holds no reference to its loader, which holds it when workers are persistent."""
 
-    def __init__(self, loader: "DataLoader", session: "Session", resume: Resume | None) -> None:
+    def __init__(self, loader: Loader[Any], session: Session, resume: Resume | None) -> None:
         with sparing_generators(loader.generator) if resume else contextlib.nullcontext():
             super().__init__(loader, makes_sampler_iterator=not shuffle.is_drawn_here(loader))
         self._session = session
@@ -42,11 +41,10 @@ class Iterator(torch_internals.IteratorBase):
         self._yielded = 0
         self._reported_length: int | None = None
 
-    def _open_pass(self, loader: "DataLoader", resume: Resume | None, seed: int) -> None:
+    def _open_pass(self, loader: Loader[Any], resume: Resume | None, seed: int) -> None:
         self._progress = resume.begin(loader) if resume else Progress(seed, seed)
         self._progress.workers = int(loader.num_workers)
-        self._progress.trail = lightning_fit.new_trail()
-        self._session.progress = self._progress
+        self._session.bookmark.progress = self._progress
         self._returned_at, self._yielded = None, 0
         self._reported_length = torch_internals.reported_length(loader)
         self._session.count_pass(loader)
@@ -74,7 +72,8 @@ class Iterator(torch_internals.IteratorBase):
         totals, entered = recorder.totals, recorder.mark()
         if self._returned_at is not None:
             totals.consumer_s += entered[0] - self._returned_at
-        self._session.progress = progress = self._progress  # Another iterator may have been made.
+        # Another iterator may have been made since.
+        self._session.bookmark.progress = progress = self._progress
         if progress.trail is not None:
             progress.trail.append(progress.copy(exact=False))
         try:

@@ -1,30 +1,23 @@
 """The iterator for num_workers=0."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fastloader import _core, pass_seed
-from fastloader.epoch import shuffle
+from fastloader import _core
+from fastloader.epoch.arguments import Loader
 from fastloader.epoch.base import Iterator
-from fastloader.epoch.lanes import plain_job
-from fastloader.epoch.order_state import OrderSources
-from fastloader.epoch.progress import Order, state_before_iter
+from fastloader.epoch.session import Session
 from fastloader.pool.fetch import StreamFetcher, make_fetcher
-from fastloader.stats.recorder import Recorder
-
-if TYPE_CHECKING:
-    from fastloader.epoch.session import Session
-    from fastloader.loader import DataLoader
-
-
-def _deliver(recorder: Recorder, note: Any) -> None:
-    note.deliver(recorder)
+from fastloader.randomness import pass_seed, shuffle
+from fastloader.resume.order_state import OrderSources
+from fastloader.resume.progress import Order, state_before_iter
+from fastloader.survey.holdings import Survey
+from fastloader.transport.stacking import empty_tensor
 
 
 class InlineIterator(Iterator):
-    def __init__(self, loader: "DataLoader", session: "Session") -> None:
+    def __init__(self, loader: Loader[Any], session: Session, survey: Survey) -> None:
         started = session.recorder.mark()
-        resume, sources = session.take_resume(loader), OrderSources(loader)
+        resume, sources = session.bookmark.take_resume(loader), OrderSources(loader)
         before = state_before_iter(loader, sources)
         super().__init__(loader, session, resume)
         if loader.timeout != 0:
@@ -41,15 +34,12 @@ class InlineIterator(Iterator):
         else:
             self._order = resume.order
         self.first_sampler_iterator = None
-        job = plain_job(loader)
-        session.add_shortcuts(loader, job, in_processes=False)
+        job, _ = session.decide(loader, survey)
         if job.shortcuts is not None:
-            tell = partial(_deliver, session.recorder)
-            job.make_batch = job.shortcuts.batch_maker(job, tell, None)
-            job.dataset = job.shortcuts.stand_in(job, tell)
+            job.steps = job.shortcuts.steps(job, session.recorder.hear, empty_tensor)
         self._fetcher = make_fetcher(job, None, self._progress.streams.get(0))
         if isinstance(self._fetcher, StreamFetcher):
-            self._progress.live_stream = self._fetcher
+            self._progress.live_stream = self._fetcher.position
         session.recorder.describe_pool("inline", "", 0)
         session.recorder.add_startup(started)
 

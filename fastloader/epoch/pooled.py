@@ -5,29 +5,32 @@ import pickle
 import threading
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from fastloader import _core, resources
+from fastloader import _core
 from fastloader._core import Kind
-from fastloader.compat import keras_internals, lightning_internals
-from fastloader.epoch import autotune, trouble
+from fastloader.epoch import autotune, hooks, trouble
+from fastloader.epoch.arguments import Loader
 from fastloader.epoch.base import Iterator
-from fastloader.epoch.lightning_fit import LateIterator
 from fastloader.epoch.persistence import ChangeWatch
-from fastloader.epoch.progress import new_order, next_pass_seed
 from fastloader.epoch.redoing import FirstAnswers
-from fastloader.epoch.resume import Resume
 from fastloader.epoch.schedule import Schedule, Task
+from fastloader.epoch.session import Session
 from fastloader.pool import exit, idle
 from fastloader.pool.base import Opening, Pool, StalePass
-from fastloader.pool.job import PassPlan, StreamPosition, derive_seed
+from fastloader.pool.job import PassPlan
+from fastloader.randomness.seeds import (
+    derive_seed,
+    next_pass_seed,
+)
+from fastloader.resume.progress import new_order
+from fastloader.resume.restore import Resume
+from fastloader.resume.streams import StreamPosition
 from fastloader.stats.recorder import PassStart
+from fastloader.survey.holdings import Survey
+from fastloader.system import resources
 from fastloader.transport import sharing
 from fastloader.transport.delivery import PendingBatch
-
-if TYPE_CHECKING:
-    from fastloader.epoch.session import Session
-    from fastloader.loader import DataLoader
 
 # Without a timeout, a wait this long gets one warning with the worker's stack.
 LONG_WAIT_S = 60.0
@@ -36,15 +39,10 @@ LONG_WAIT_S = 60.0
 class PooledIterator(Iterator):
     _pool: Pool | None = None
 
-    def __init__(self, loader: "DataLoader", session: "Session") -> None:
+    def __init__(self, loader: Loader[Any], session: Session, survey: Survey) -> None:
         started = session.recorder.mark()
-        for old in lightning_internals.replaced_iterators():
-            old = old.started if isinstance(old, LateIterator) else old
-            if isinstance(old, PooledIterator) and old._session is session:
-                old._failure = "Lightning has replaced this iterator."
-                old._release()
-        resume = session.take_resume(loader)
-        session.lookahead.note_iter(loader)
+        resume = session.bookmark.take_resume(loader)
+        self._ahead = session.loading_ahead(loader)
         super().__init__(loader, session, resume)
         self.first_sampler_iterator = None  # As in torch, it is made and not used.
         if not loader.prefetch_factor:
@@ -59,19 +57,19 @@ class PooledIterator(Iterator):
         self._lock = threading.RLock()
         self._change_watch: ChangeWatch | None = None
         with self._lock:  # Another thread's iter() may ask for the pool as soon as it is leased.
-            self._begin(loader, resume, self.base_seed)
+            self._begin(loader, resume, self.base_seed, survey)
         self._recorder.add_startup(started)
 
-    def rewind(self, loader: "DataLoader") -> None:
+    def rewind(self, loader: Loader[Any]) -> None:
         started = self._recorder.mark()
         with self._lock:
-            resume = self._session.take_resume(loader)
+            resume, survey = self._session.bookmark.take_resume(loader), None
             if self._pool and (self._pool.closed or not self._pool.is_ours()):
                 self._pool = None
             if resume or self._failure or not self._keeps_state():
                 self._release()
-                self._session.note_reads(loader)
-            self._begin(loader, resume, next_pass_seed(self._progress.pass_seed))
+                survey = self._session.survey(loader)
+            self._begin(loader, resume, next_pass_seed(self._progress.pass_seed), survey)
         self._recorder.add_startup(started)
 
     def __del__(self) -> None:
@@ -80,7 +78,10 @@ class PooledIterator(Iterator):
 
     # Starting and ending a pass
 
-    def _begin(self, loader: "DataLoader", resume: Resume | None, seed: int) -> None:
+    def _begin(
+        self, loader: Loader[Any], resume: Resume | None, seed: int, survey: Survey | None
+    ) -> None:
+        """It has no survey if persistent workers go on with the job that they have."""
         self._open_pass(loader, resume, seed)
         progress, session = self._progress, self._session
         self._failure: str | None = None
@@ -88,8 +89,8 @@ class PooledIterator(Iterator):
         self._unproven: set[int] = set()
         self._heard_from: set[int] = set()
         self._deferred = False
-        if self._pool is None:
-            self._lane = session.lane(loader)
+        if survey is not None:
+            self._lane = session.lane(loader, survey)
         workers = session.worker_count(loader) if self._tuner or not self._pool else self._pool.size
         self._is_stream = self._lane.job.iterable
         base_seed = progress.base_seed
@@ -109,12 +110,11 @@ class PooledIterator(Iterator):
         )
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
         self._first_answers = FirstAnswers(workers)
-        self._forecast = session.lookahead.forecast(loader, self._plan)
         checks_guess = False
         try:
             if self._pool is not None:
                 self._rewind_workers(self._pool, loader)
-            elif keras_internals.is_making_spare_iterator():
+            elif hooks.current.may_go_unread():
                 self._deferred = True
             elif session.keeper.has_guessed(self._lane.spec):
                 checks_guess = True  # Against the first tasks, so they are drawn first.
@@ -143,25 +143,23 @@ class PooledIterator(Iterator):
     def _lease(self) -> Pool:
         self._pool = pool = self._session.keeper.lease(self._lane.spec, self, self._is_persistent)
         self._unproven = set(range(pool.size))
-        had_guessed = pool.guess is not None
-        was_right = pool.open(self._lane.job, Opening(self._plan, self._schedule.assignments()))
+        if self._ahead.open(
+            pool, self._lane.job, Opening(self._plan, self._schedule.assignments())
+        ):
+            self._unproven.clear()
         self._deferred = False
         self._recorder.pass_starts.append(pool.pass_start)
-        if had_guessed:
-            self._session.lookahead.note_outcome(was_right)
-        if was_right:
-            self._unproven.clear()
-        self._delivery.connect(pool.outlet)
+        self._delivery.connect(pool.receiver)
         if self._keeps_state() and pool.sees_a_copy:
             self._change_watch = ChangeWatch(self._lane.job.dataset)
         self._recorder.describe_pool(pool.lane, self._lane.description, self._schedule.workers)
         return pool
 
-    def _rewind_workers(self, pool: Pool, loader: "DataLoader") -> None:
+    def _rewind_workers(self, pool: Pool, loader: Loader[Any]) -> None:
         if self._change_watch and (warning := self._change_watch.warning()):
             self._session.warn_once("persistent", warning)
         self._recorder.pass_starts.append(PassStart("kept", "persistent_workers=True"))
-        pool.outlet.recycle()
+        pool.receiver.recycle()
         pool.grow(self._schedule.workers)
         if problem := pool.rewind(self._plan, self._timeout_s):
             self._fail(
@@ -206,9 +204,14 @@ class PooledIterator(Iterator):
         self._session.keeper.give_back(pool, not keeps_state, self._guess_next_pass)
 
     def _guess_next_pass(self, pool: Pool) -> None:
-        forecast, self._forecast = self._forecast, None
-        if forecast and not self._failure and (opening := forecast.opening()):
-            pool.open_on_guess(self._lane.job, opening)
+        if not self._failure:
+            self._ahead.begin_next(pool, self._lane.job)
+
+    def abandon(self, session: Session, reason: str) -> None:
+        """Frees the workers now, if they are that session's. A later `next()` raises the reason."""
+        if session is self._session:
+            self._failure = reason
+            self._release()
 
     def _fail(self, text: str, reason: str = "a worker had died") -> NoReturn:
         self._failure = text
@@ -250,7 +253,9 @@ class PooledIterator(Iterator):
                     idle.ask_others_to_rest(self._pool)
                 if self._order.is_exhausted():
                     self._pool.note_last_task()
-                    if self._forecast:  # The sooner this pass lets go, the sooner the next starts.
+                    if (
+                        self._ahead.is_on
+                    ):  # The sooner this pass lets go, the sooner the next starts.
                         self._pool.collect(0)
                         self._absorb(self._pool)
                 self._release_if_idle()
@@ -259,8 +264,8 @@ class PooledIterator(Iterator):
         return self._hand_over(task)
 
     def _warn_of_repetition(self) -> None:
-        if (judge := self._session.repetition).warning:
-            self._session.warn_once("repetition", judge.take_warning(self._is_auto))
+        if (check := self._session.repetition).warning:
+            self._session.warn_once("repetition", check.take_warning(self._is_auto))
 
     def _await_pinning(self, task: Task) -> None:
         if task.pending and not task.pending.is_pinned_within(self._timeout_s or None):
@@ -301,8 +306,8 @@ class PooledIterator(Iterator):
             except BaseException as error:
                 self._failure = f"The indices of a batch could not be sent to a worker: {error!r}"
                 raise
-        if self._forecast and order.is_exhausted():
-            self._forecast.mark()
+        if self._ahead.is_on and order.is_exhausted():
+            self._ahead.note_last_task()
 
     def _wait(self) -> Task:
         """Returns the next task once it is complete. Raises StopIteration if there is none."""

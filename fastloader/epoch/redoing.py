@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fastloader import _core
-from fastloader.epoch import marks
 from fastloader.pool.base import Pool, StalePass
+from fastloader.resume import marks
 from fastloader.transport.unpack import Slots
 
 

@@ -5,10 +5,7 @@ Nothing here imports h5py: where nobody has, there are no such objects.
 
 import functools
 import sys
-from collections import deque
 from typing import Any
-
-_SEARCH_LIMIT = 2000
 
 
 def is_handle_type(kind: type) -> bool:
@@ -18,37 +15,6 @@ def is_handle_type(kind: type) -> bool:
 
 def is_handle(candidate: object) -> bool:
     return is_handle_type(type(candidate))
-
-
-def find_handles(dataset: object) -> list[Any]:
-    """The open files, groups and datasets among the first objects that `dataset` holds."""
-    h5f = sys.modules["h5py"].h5f
-    if not h5f.get_obj_count(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
-        return []
-    found, seen, queue = [], {id(dataset)}, deque([dataset])
-    while queue and len(seen) < _SEARCH_LIMIT:
-        node = queue.popleft()
-        if is_handle(node):
-            found += [node] if node else []
-            continue
-        for child in _children(node):
-            if id(child) not in seen:
-                seen.add(id(child))
-                queue.append(child)
-    return found
-
-
-def _children(node: Any) -> Any:
-    if isinstance(node, dict | list | tuple):
-        children = node.values() if isinstance(node, dict) else node
-        holds_labels = len(children) > 64 and isinstance(next(iter(children)), str | int)
-        return () if holds_labels or len(children) > _SEARCH_LIMIT else children
-    if callable(node) or isinstance(node, type(sys)):
-        return ()
-    try:
-        return object.__getattribute__(node, "__dict__").values()
-    except AttributeError:
-        return ()
 
 
 def writable_files() -> list[Any]:

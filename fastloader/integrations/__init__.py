@@ -1,1 +1,1 @@
-"""Lightning and Keras. Each module imports its framework, so none is imported here."""
+"""All that knows a framework, and `patch()`. A framework is imported only by its own module."""

@@ -23,7 +23,7 @@ from fastloader._core import Kind
 from fastloader.pool.job import Job, PassPlan
 from fastloader.reuse.stale_memory import StaleMemory
 from fastloader.stats.recorder import FIRST_USE, PassStart
-from fastloader.transport.delivery import Outlet
+from fastloader.transport.delivery import RingReceiver
 from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
 
 # Ending a pass waits for the sample in hand. A worker that takes longer is replaced.
@@ -40,7 +40,9 @@ open_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 class Listener(Protocol):
-    """Hears of a pool's events. A note that is not for the pool has `deliver(listener)`."""
+    """Hears of a pool's events, and of the workers' notes that are not for the pool."""
+
+    def hear(self, note: Any) -> None: ...
 
     def note_start(self, reason: str) -> None: ...
 
@@ -94,7 +96,7 @@ class Pool(ABC):
 
     def __init__(self, spec: Spec, listener: Listener) -> None:
         self.capacity = spec.capacity
-        self.outlet = Outlet.open(id(self), spec.pins)
+        self.receiver = RingReceiver.open(id(self), spec.pins)
         self.inbox: list[_core.Message] = []
         self.size = 0  # Workers 0 to size - 1 exist.
         self.closed = False
@@ -133,15 +135,15 @@ class Pool(ABC):
     def _drop_job(self) -> None:
         self._job = self._plan = None
 
-    def _pause(self) -> None:  # noqa: B027
+    def pause(self) -> None:  # noqa: B027
         """Called once a guess's tasks are sent."""
 
-    def _resume(self, job: Job) -> bool:
+    def resume(self, job: Job) -> bool:
         """Whether workers that were begun on a guess fit the job as it is now. If so, go on."""
         return False
 
     def _hear(self, note: Any) -> None:
-        note.deliver(self._listener)
+        self._listener.hear(note)
 
     def prepare_next_pass(self) -> None:  # noqa: B027
         """Called after `end`, if the pool is kept."""
@@ -206,15 +208,9 @@ class Pool(ABC):
         for worker in range(self.size):
             self._begin_worker(worker, plan)
 
-    def open(self, job: Job, opening: Opening) -> bool:
-        """Begin a pass and send its first tasks. Returns whether a guess had done that already."""
-        self.outlet.recycle()  # Or new workers would find the last pass's slots still taken.
-        if self.guess is not None:
-            if _is_same(self.guess, opening) and self._resume(job):
-                self.guess = None
-                return True
-            self.end()
-            self.prepare_next_pass()
+    def open(self, job: Job, opening: Opening) -> None:
+        """Begin a pass and send its first tasks."""
+        self.receiver.recycle()  # Or new workers would find the last pass's slots still taken.
         try:
             self.begin(job, opening.plan, opening.plan.num_workers)
         except KeyboardInterrupt:
@@ -222,17 +218,6 @@ class Pool(ABC):
             raise
         for task in opening.tasks:
             self.send(*task)
-        return False
-
-    def open_on_guess(self, job: Job, opening: Opening) -> None:
-        try:
-            self.open(job, opening)
-            self._pause()
-            self.guess = opening
-        except BaseException:
-            self.dismiss("the next pass could not be begun early")
-            self._drop_job()
-            raise
 
     def grow(self, size: int) -> None:
         for worker in range(self.size, size):
@@ -305,6 +290,10 @@ class Pool(ABC):
 
     # Lifetime
 
+    def give_up_pass(self, reason: str) -> None:
+        self.dismiss(reason)
+        self._drop_job()
+
     def dismiss(self, reason: str) -> None:
         """Let all workers go. The next pass starts others, on the same ring."""
         if self.size and not self.closed:
@@ -315,7 +304,7 @@ class Pool(ABC):
         self.size, self.start_reason, self._dispatcher = 0, reason, self._new_dispatcher()
 
     def _new_dispatcher(self) -> _core.Dispatcher:
-        dispatcher = _core.Dispatcher(self.capacity, self.outlet.ring)
+        dispatcher = _core.Dispatcher(self.capacity, self.receiver.ring)
         dispatcher.trim_ring_after(TRIM_AFTER_IDLE_S)
         return dispatcher
 
@@ -331,7 +320,7 @@ class Pool(ABC):
         self.closed = True
         self._dismiss(wait_s)
         self._drop_job()
-        self.outlet.leave(id(self))
+        self.receiver.leave(id(self))
 
     def is_ours(self) -> bool:
         """False in a forked child, which must leave its parent's workers alone."""
@@ -383,13 +372,6 @@ class Pool(ABC):
 
     def _give_up_on(self, workers: set[int]) -> None:  # noqa: B027
         """Stop workers that are stuck, where the lane can."""
-
-
-def _is_same(guess: Opening, actual: Opening) -> bool:
-    try:
-        return bool(guess == actual)
-    except (RuntimeError, ValueError):  # An index is an array.
-        return False
 
 
 def dumps_indices(indices: Any) -> bytes:

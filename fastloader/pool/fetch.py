@@ -2,14 +2,15 @@
 
 import contextlib
 import pickle
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from fastloader import _core
-from fastloader.generator_states import restore_globals
 from fastloader.pool import failures
-from fastloader.pool.job import Job, StreamPosition
-from fastloader.pool.stream_states import GENERATORS, Saved, StateKeeper
+from fastloader.pool.job import Job
+from fastloader.randomness.generators import restore_globals
+from fastloader.resume.streams import GENERATORS, Saved, StateKeeper, StreamPosition, is_stateful
 from fastloader.stats.clocks import clock_without_gc
 
 
@@ -24,7 +25,8 @@ class Fetcher:
 
     def fetch(self, indices: Any, timing: _core.Timing) -> Any:
         started = clock_without_gc()
-        if self._job.make_batch and (batch := self._job.make_batch(indices)) is not None:
+        steps = self._job.steps
+        if steps.batch and (batch := steps.batch(indices)) is not NotImplemented:
             timing.fetch_s = clock_without_gc() - started
             return batch
         samples = self._samples(indices, timing)
@@ -39,26 +41,29 @@ class Fetcher:
         return batch
 
     def _samples(self, indices: Any, timing: _core.Timing) -> Any:
+        as_torch = partial(self._samples_of, indices, timing)
+        if (fetch := self._job.steps.fetch) and (
+            samples := fetch(indices, as_torch)
+        ) is not NotImplemented:
+            return samples
+        return as_torch()
+
+    def _samples_of(self, indices: Any, timing: _core.Timing, load: Any = None) -> Any:
         dataset = self._job.dataset
         samples: list[Any] | None = None
         try:
             if not self._job.batched:
-                return dataset[indices]
-            if getattr(dataset, "__getitems__", None):
+                return load(indices) if load else dataset[indices]
+            if not load and getattr(dataset, "__getitems__", None):
                 return dataset.__getitems__(indices)
             samples = []
-            if _core.fetch_samples(dataset, indices, samples, timing, self._port):
+            if _core.fetch_samples(dataset, indices, samples, timing, self._port, load):
                 return samples
         except Exception as error:
             place = None if samples is None else len(samples)
             failures.note_indices(error, "loading", indices, self._job.batched, place)
             raise
         raise Cancelled
-
-
-def is_stateful(candidate: object) -> bool:
-    kind = type(candidate)  # Not the instance: a dataset's __getattr__ may answer anything.
-    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
 
 
 class StreamFetcher(Fetcher):

@@ -17,9 +17,10 @@ from functools import partial
 from multiprocessing import connection, reduction
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from fastloader import _core, resources, system
+from fastloader import _core, system
 from fastloader.compat import cpython
 from fastloader.pool import passing
+from fastloader.system import resources
 
 # In the place of an exit code. The second has the error's number added.
 _RUNNING, _UNFORKED = 1 << 20, 1 << 10

@@ -12,12 +12,13 @@ from typing import Any
 from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
+from fastloader.contract.declined import Declined
 from fastloader.handles import hdf5
 from fastloader.pool import idle
 from fastloader.pool.base import END_WAIT_S, Listener, Spec, StalePass
 from fastloader.pool.fork_helper import RESIDENT, ForkedWorker, ForkHelper, WorkerToFork
 from fastloader.pool.forked_host import Extras, ForkedHost, Inheritance, Role
-from fastloader.pool.job import Job, Likeness, PassPlan
+from fastloader.pool.job import Job, JobIdentity, PassPlan
 from fastloader.pool.process import Crew, ProcessPool, Worker
 from fastloader.pool.reaper import Child, reap
 from fastloader.pool.watched_host import flush_streams
@@ -48,7 +49,7 @@ class _ParentAtFork:
     """The parent as the workers were forked from it."""
 
     objects: Original | None  # None if they cannot be compared.
-    job: Likeness
+    job: JobIdentity
     flags: tuple[bool, bool, bool]
     shortcuts: object
     settings: settings.Settings
@@ -172,7 +173,7 @@ class ForkedPool(ProcessPool):
             updated_files = comparison.updated_files(roots)
         return _ParentAtFork(
             objects,
-            Likeness(job),
+            JobIdentity(job),
             job.flags(),
             job.shortcuts,
             settings.inherited_by_fork(),
@@ -194,13 +195,14 @@ class ForkedPool(ProcessPool):
             return "idle workers had exited"
         if not self._is_promised and hdf5.writable_files():
             return "an HDF5 file is open for writing"
-        shared = descriptors.still_shared(at_fork.inherited)
-        if isinstance(shared, str):
-            return shared
+        try:
+            shared = descriptors.still_shared(at_fork.inherited)
+        except Declined as why:
+            return str(why)
         self._to_send_back = dict.fromkeys(range(self.capacity), shared)
         if at_fork.shortcuts != job.shortcuts:
             return "the dataset's files, or the shortcuts for it, changed"
-        if self._is_promised and at_fork.job != Likeness(job):
+        if self._is_promised and at_fork.job != JobIdentity(job):
             return "collate_fn or worker_init_fn was replaced"
         return None
 
@@ -380,12 +382,12 @@ class ForkedPool(ProcessPool):
             self._sent.append((worker, position, body))
         super()._send_task(worker, position, body)
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
         self._job = None
         for worker in range(self.size):
             self._dispatcher.send(worker, Kind.PAUSE, 0, b"")
 
-    def _resume(self, job: Job) -> bool:
+    def resume(self, job: Job) -> bool:
         if self._change_around(job):
             return False
         self._job = job

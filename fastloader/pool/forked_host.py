@@ -9,17 +9,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fastloader import resources, system
+from fastloader import system
 from fastloader.compat import cpython, thread_pools
 from fastloader.handles import hdf5
-from fastloader.pool.job import Job
+from fastloader.pool.job import Job, Tell
 from fastloader.pool.watched_host import WatchedHost, flush_streams
-from fastloader.pool.worker import Tell
 from fastloader.reuse import comparison, descriptors, settings, stale_memory
 from fastloader.reuse.comparison import Original
 from fastloader.reuse.snapshot import Scope
 from fastloader.reuse.walk import take_snapshot
 from fastloader.reuse.watch import Name, Watch
+from fastloader.system import resources
 
 # An exit takes as much CPU time as a fork, which the next pass's first batch needs more.
 _LINGER_S = 0.3

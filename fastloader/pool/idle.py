@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from fastloader import resources, system
+from fastloader import system
 from fastloader.pool.base import Pool, open_pools
 from fastloader.reuse import stale_memory
+from fastloader.system import resources
 
 TOO_MANY = "other loaders had been used since, and idle workers are limited"
 IN_VAIN = "the workers of the loaders before it had been kept in vain"

@@ -3,28 +3,37 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from fastloader.pool.stream_states import Saved
+import torch
+
+from fastloader.contract.source import NativeSource
+from fastloader.resume.streams import StreamPosition
 from fastloader.reuse.snapshot import Identity
 
-# Makes a whole batch from its indices, or returns None to leave it to the dataset and collate_fn.
-BatchMaker = Callable[[Any], Any]
+Tell = Callable[[Any], None]  # Sends the loader a note, from wherever its batches are made.
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]  # In a worker it uses the ring.
+
+
+class Steps(NamedTuple):
+    """Faster ways to do parts of a batch's work. Each may return NotImplemented for any batch."""
+
+    batch: Callable[[Any], Any] | None = None  # It makes the whole batch from its indices.
+    # It gives the samples for `(indices, as_torch)`. `as_torch()` fetches them in the usual way,
+    # and `as_torch(load)` with `load(index)` in place of the dataset's own methods.
+    fetch: Callable[[Any, Callable[..., Any]], Any] | None = None
 
 
 class Shortcuts(Protocol):
     """Forked workers are kept only while these stay equal."""
 
-    def patches(self, tell: Callable[[Any], None]) -> AbstractContextManager[Any]:
-        """For the length of a pass, in a worker process. What it tells reaches the loader."""
+    @property
+    def reads_arrays(self) -> bool: ...
 
-    def batch_maker(
-        self, job: "Job", tell: Callable[[Any], None], allocate: Callable[..., Any] | None
-    ) -> BatchMaker | None:
-        """`allocate(shape, dtype)` gives a tensor in the ring, if the batch is bound for it."""
+    def patches(self, tell: Tell) -> AbstractContextManager[Any]:
+        """A worker process enters this for the length of a pass."""
 
-    def stand_in(self, job: "Job", tell: Callable[[Any], None]) -> Any:
-        """Without workers: what to take the samples from. It may be the dataset itself."""
+    def steps(self, job: "Job", tell: Tell, allocate: Allocate) -> Steps: ...
 
 
 @dataclass
@@ -37,8 +46,9 @@ class Job:
     batched: bool
     drop_last: bool
     iterable: bool
+    source: NativeSource | None = None  # With one, the job runs on the native lane.
     shortcuts: Shortcuts | None = None
-    make_batch: BatchMaker | None = None  # From the shortcuts, once they are applied.
+    steps: Steps = Steps()  # The shortcuts give these, where the batches are made.  # noqa: RUF009
     # The job as it was pickled earlier, if its pass had to wait for a pool.
     shipments: Any = None
 
@@ -52,25 +62,16 @@ class Job:
         return self.batched, self.drop_last, self.iterable
 
 
-class Likeness:
+class JobIdentity:
     """Equal for jobs that are made of the same objects, which it does not keep alive."""
 
     def __init__(self, job: Job) -> None:
         self._key = [*map(Identity, job.parts())], job.flags(), job.shortcuts
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Likeness) and self._key == other._key
+        return isinstance(other, JobIdentity) and self._key == other._key
 
     __hash__ = None  # type: ignore[assignment]
-
-
-@dataclass(frozen=True)
-class StreamPosition:
-    """How far one worker's copy of an iterable dataset has got."""
-
-    batches: int = 0
-    ended: bool = False
-    saved: Saved | None = None  # If the dataset or its iterator has a state_dict.
 
 
 @dataclass
@@ -86,11 +87,3 @@ class PassPlan:
     watches_for_repetition: bool = field(default=False, compare=False)
     is_persistent: bool = False
     task_cpu_s: float = field(default=0.0, compare=False)  # As the workers before these found it.
-
-
-def derive_seed(seed: int, salt: int) -> int:
-    """Another seed in [0, 2**63), unrelated to those of other salts (SplitMix64's mixer)."""
-    mixed = (seed + (salt + 1) * 0x9E3779B97F4A7C15) % 2**64
-    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64
-    return (mixed ^ mixed >> 31) >> 1

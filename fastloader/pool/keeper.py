@@ -171,8 +171,8 @@ class PoolKeeper:
         self.release()
 
     def ring_bytes(self) -> int:
-        outlets = {pool.outlet for pool in [*self._idle, *self._leased]}
-        return sum(outlet.ring.size_bytes for outlet in outlets)
+        receivers = {pool.receiver for pool in [*self._idle, *self._leased]}
+        return sum(receiver.ring.size_bytes for receiver in receivers)
 
     def held_bytes(self) -> dict[str, int]:
         held = Counter(ring=self.ring_bytes())

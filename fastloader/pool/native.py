@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import dataclasses
-import math
 import struct
 import threading
 import time
@@ -13,17 +12,23 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from fastloader import _core, pass_seed, system
+from fastloader import _core, system
 from fastloader._core import Kind
-from fastloader.generator_states import Generators
+from fastloader.contract.declined import Declined
+from fastloader.contract.source import Form, NativeSource, Varying
 from fastloader.pool.base import Listener, Pool, Spec
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
-from fastloader.pool.job import Job, Likeness, PassPlan, derive_seed
-from fastloader.readers import Form, ImagePlanner, NativePlan, Varying, plan_native, readers_in
-from fastloader.transport.stacking import TORCH_DTYPES, tensor_on
-from fastloader.transport.structure import to_numpy
-from fastloader.transport.unpack import Slots, copied_tensor
+from fastloader.pool.job import Job, JobIdentity, PassPlan
+from fastloader.randomness import pass_seed
+from fastloader.randomness.generators import Generators
+from fastloader.randomness.seeds import (
+    derive_seed,
+)
+from fastloader.transport import compact
+from fastloader.transport.stacking import TORCH_DTYPES
+from fastloader.transport.structure import numpy_collate, to_numpy
+from fastloader.transport.unpack import Slots
 
 _PLACES = Form(np.dtype(np.int64), (3,))  # A VaryingValue of csrc/pool/batch_source.h.
 _DRAWN_SO_FAR = struct.Struct("=3Qq")  # Of csrc/pool/native_worker.h.
@@ -36,15 +41,8 @@ def _values(places: list[list[int]], field: Varying, slots: Slots, first_slot: i
     return default_collate(values) if field.is_collated else values
 
 
-@dataclasses.dataclass(kw_only=True)
-class NativeJob(Job):
-    native: NativePlan
-    gives_arrays: bool = False  # Its collate_fn is numpy_collate.
-    images: ImagePlanner | str = ""
-
-
 class NativePool(Pool):
-    """Its threads read `job.native.dataset`, which is frozen, and never `job.dataset`."""
+    """Its threads read `job.source.dataset`, which is frozen, and never `job.dataset`."""
 
     lane = "native"
     sees_a_copy = True
@@ -58,21 +56,21 @@ class NativePool(Pool):
         self._unanswered: dict[int, tuple[int, bytes]] = {}
         self._spoilt: Counter[int] = Counter()
         self._workers: list[_core.NativeWorker] = []
-        self._current: tuple[NativeJob, NativePlan] | None = None
+        self._current: tuple[Job, NativeSource] | None = None
 
     def _take_job(self, job: Job, size: int) -> None:
-        assert isinstance(job, NativeJob)
-        self._current, self._awaits_first_task = (job, job.native), True
-        self._draws = bool(job.native.images)
+        assert job.source is not None
+        self._current, self._awaits_first_task = (job, job.source), True
+        self._draws = job.source.draws
         self._forget_tasks()
 
     def _forget_tasks(self) -> None:
         self._unanswered.clear()
         self._spoilt.clear()
 
-    def _resume(self, job: Job) -> bool:
+    def resume(self, job: Job) -> bool:
         assert self._current is not None
-        return Likeness(job) == Likeness(self._current[0])
+        return JobIdentity(job) == JobIdentity(self._current[0])
 
     def _drop_job(self) -> None:
         super()._drop_job()
@@ -83,7 +81,7 @@ class NativePool(Pool):
 
     def _begin_worker(self, worker: int, plan: PassPlan) -> None:
         assert self._current is not None
-        self._workers[worker].set_source(self._current[1].source)
+        self._workers[worker].set_source(self._current[1].core)
         self._dispatcher.send(worker, Kind.BEGIN, plan.pass_seed, b"")
         self._seed(worker, plan.base_seed + worker)
 
@@ -96,15 +94,14 @@ class NativePool(Pool):
         if problem := super().rewind(plan, timeout_s):
             return problem
         assert self._current is not None
-        (job, last), self._awaits_first_task = self._current, True
+        job, self._awaits_first_task = self._current[0], True
         self._forget_tasks()
-        if readers := readers_in(last.dataset):  # Their files may have changed.
-            for reader in readers_in(job.dataset) + readers:
-                reader._begin_pass()
-            if isinstance(native := plan_native(last.dataset, job.images), NativePlan):
+        if job.source and job.source.renew:
+            with contextlib.suppress(Declined):
+                source = job.source.renew()
                 for worker in self._workers:
-                    worker.set_source(native.source)
-                self._current = job, native
+                    worker.set_source(source.core)
+                self._current = job, source
         return None
 
     def send(self, worker: int, position: int, indices: Any) -> None:
@@ -139,31 +136,26 @@ class NativePool(Pool):
 
     def unpack(self, body: bytes, indices: Any, slots: Slots) -> Any:
         assert self._current is not None
-        job, native = self._current
-        for_leaf = slots.for_array if job.gives_arrays else slots.for_tensor
-        small, used_slots, columns = memoryview(body), 0, list[Any]()
-        for field in native.fields:
-            is_varying = isinstance(field, Varying)
-            dtype, sample_shape = field if isinstance(field, Form) else _PLACES
-            shape = (len(indices), *sample_shape)
-            size_bytes = math.prod(shape) * dtype.itemsize
-            if size_bytes < _core.SMALL_LEAF_BYTES:
-                columns.append(copied_tensor(small[:size_bytes], TORCH_DTYPES[dtype], shape))
-                small = small[size_bytes:]
-            else:
-                slot = (slots.for_copying if is_varying else for_leaf)(used_slots)
-                columns.append(tensor_on(slot, 0, TORCH_DTYPES[dtype], shape))
-                used_slots += 1
+        job, source = self._current
+        gives_arrays = job.collate_fn is numpy_collate
+        forms = (field if isinstance(field, Form) else _PLACES for field in source.fields)
+        leaves = tuple((TORCH_DTYPES[dtype], (len(indices), *shape)) for dtype, shape in forms)
+        layout = compact.layout_of(leaves)
+        columns: list[Any] = layout.tensors(
+            body, 0, slots.for_array if gives_arrays else slots.for_tensor
+        )
         drawn = _DRAWN_SO_FAR.unpack(body[-_DRAWN_SO_FAR.size :]) if self._draws else (0, 0, 0, 0)
         try:
-            for number, field in enumerate(native.fields):
+            for number, field in enumerate(source.fields):
                 if isinstance(field, Varying):
-                    columns[number] = _values(columns[number].tolist(), field, slots, used_slots)
+                    columns[number] = _values(
+                        columns[number].tolist(), field, slots, len(layout.large)
+                    )
         except ValueError:
             return self._fetch_in_python(indices, 0, *drawn)  # For the error that names the record.
         self._unanswered.pop(drawn[-1], None)
-        batch = native.assemble(columns)
-        return to_numpy(batch) if job.gives_arrays else batch
+        batch = source.assemble(columns)
+        return to_numpy(batch) if gives_arrays else batch
 
     def recover(self, message: _core.Message, indices: Any) -> Any:
         drawn = _DRAWN_SO_FAR.unpack_from(message.body)
@@ -175,10 +167,10 @@ class NativePool(Pool):
     def _fetch_in_python(self, indices: Any, worker: int, *drawn: int) -> Any:
         """That has the same values, and the exact errors. It draws what the worker would have."""
         assert self._current is not None and self._plan is not None
-        (job, native), (seed, torch_words, python_words, position) = self._current, drawn
+        (job, source), (seed, torch_words, python_words, position) = self._current, drawn
         before = Generators.seeded(seed, torch_words, python_words)
         generators = before.copy()
-        fetcher = Fetcher(dataclasses.replace(job, dataset=native.dataset), None)
+        fetcher = Fetcher(dataclasses.replace(job, dataset=source.dataset), None)
         try:
             with pass_seed.using(self._plan.pass_seed, position), self._lending(generators):
                 return fetcher.fetch(indices, _core.Timing())

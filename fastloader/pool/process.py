@@ -242,7 +242,7 @@ class ProcessPool(Pool):
             crew.dispatcher.open(worker),
             self.capacity,
             Passed(crew.dispatcher.descriptor, system.sendable),
-            Passed(self.outlet.ring.descriptor, system.sendable),
+            Passed(self.receiver.ring.descriptor, system.sendable),
             link.workers_end,
             make_host,
         )

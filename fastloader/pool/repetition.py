@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastloader import _core
-from fastloader.generator_states import GENERATOR_TYPES, get_state
-from fastloader.reachable import reachable
+from fastloader.randomness.generators import GENERATOR_TYPES, get_state
+from fastloader.survey.holdings import Survey
 
 WATCHED_WORKERS = 2
 _STREAM_BATCHES, _GENERATOR_BATCHES = 4, 2
-_MOST_OBJECTS, _BREADTH = 500, 32
 _STREAM = "the stream"
 
 _SAME_STREAM = (
@@ -41,7 +40,7 @@ class Fingerprints(NamedTuple):
         listener.repetition.add(self)
 
 
-class Judge:
+class RepetitionCheck:
     """In the consumer. It looks at no more than the first few passes of a loader."""
 
     def __init__(self) -> None:
@@ -99,7 +98,7 @@ class Watch:
         if self._generators is None:
             self._generators = {
                 found.path: found.value
-                for found in reachable({"dataset": self._dataset}, _MOST_OBJECTS, _BREADTH)
+                for found in Survey(self._dataset).held(*GENERATOR_TYPES)
                 if type(found.value) in GENERATOR_TYPES
             }
         for name, generator in self._generators.items():

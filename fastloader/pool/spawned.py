@@ -10,7 +10,7 @@ from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython
 from fastloader.pool.base import Listener, Spec
-from fastloader.pool.job import Job, Likeness, PassPlan
+from fastloader.pool.job import Job, JobIdentity, PassPlan
 from fastloader.pool.process import Crew, ProcessPool
 from fastloader.pool.shipment import Shipment, main_script, ship
 from fastloader.pool.spawned_host import Extras, Imported, SpawnedHost, Started
@@ -22,7 +22,9 @@ class SpawnedPool(ProcessPool):
         super().__init__(spec, listener)
         self._settings: settings.Settings = {}
         self._shipments: list[Shipment] = []
-        self._shipped: Likeness | None = None  # Only under the promise, which keeps the shipments.
+        self._shipped: JobIdentity | None = (
+            None  # Only under the promise, which keeps the shipments.
+        )
         self._libraries: dict[str, None] = {}  # Those that workers have imported, in order.
         self._sources: dict[str, imports.Stamp] = {}  # The user's files that these workers have.
 
@@ -67,9 +69,9 @@ class SpawnedPool(ProcessPool):
         self._sources = {}
 
     def _take_job(self, job: Job, size: int) -> None:
-        if not self._shipments or self._shipped != Likeness(job):
+        if not self._shipments or self._shipped != JobIdentity(job):
             self._shipments = job.shipments or ship(job, size)
-            self._shipped = Likeness(job) if self._is_promised else None
+            self._shipped = JobIdentity(job) if self._is_promised else None
         self.known_definitions = self._shipments[0].by_value
 
     def _drop_job(self) -> None:
@@ -77,9 +79,9 @@ class SpawnedPool(ProcessPool):
         if self.closed or not self._is_promised:
             self._shipments, self.known_definitions = [], ()
 
-    def _resume(self, job: Job) -> bool:
+    def resume(self, job: Job) -> bool:
         return (
-            self._shipped == Likeness(job)
+            self._shipped == JobIdentity(job)
             and self._settings == settings.inherited_by_spawn()
             and not self._dispatcher.dead_workers()
         )

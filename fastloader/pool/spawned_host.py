@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 from fastloader import system
 from fastloader.compat import cpython, torch_internals
 from fastloader.compat.first_calls import Listening
-from fastloader.pool.job import Job
+from fastloader.pool.job import Job, Tell
 from fastloader.pool.shipment import unship
 from fastloader.pool.watched_host import WatchedHost
-from fastloader.pool.worker import Tell
 from fastloader.reuse import imports, origin, settings
 from fastloader.reuse.snapshot import Scope
 from fastloader.reuse.walk import take_snapshot

@@ -10,8 +10,8 @@ from fastloader._core import Kind
 from fastloader.compat import cpython
 from fastloader.pool.base import Listener, Pool, Spec
 from fastloader.pool.exit import worker_threads
-from fastloader.pool.job import Job, PassPlan
-from fastloader.pool.worker import Host, Tell, serve
+from fastloader.pool.job import Job, PassPlan, Tell
+from fastloader.pool.worker import Host, serve
 from fastloader.transport.unpack import Handover
 
 

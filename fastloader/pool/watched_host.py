@@ -8,7 +8,8 @@ from collections.abc import Callable
 from fastloader import system
 from fastloader.compat import cpython
 from fastloader.compat.first_calls import Listening
-from fastloader.pool.worker import Host, Tell
+from fastloader.pool.job import Tell
+from fastloader.pool.worker import Host
 from fastloader.reuse.watch import Watch
 
 

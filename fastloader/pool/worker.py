@@ -4,30 +4,36 @@ import dataclasses
 import math
 import os
 import pickle
-import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from fastloader import _core, pass_hooks, pass_seed, resources, system
+from fastloader import _core, system
 from fastloader._core import Kind
-from fastloader.compat import cpython, torch_internals
+from fastloader.compat import torch_internals
 from fastloader.compat.first_calls import Listening
 from fastloader.compat.frames import with_roomy_stack
+from fastloader.contract import pass_hooks
 from fastloader.handles import lazy
 from fastloader.pool import repetition
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
-from fastloader.pool.job import Job, PassPlan, derive_seed
+from fastloader.pool.job import Job, PassPlan, Tell
 from fastloader.pool.pace import Pace
-from fastloader.pool.stream_states import Saved
+from fastloader.randomness import pass_seed
+from fastloader.randomness.seeds import (
+    derive_seed,
+    seed_batch,
+    seed_worker,
+)
+from fastloader.resume.streams import Saved
 from fastloader.reuse.origin import only_seeds
 from fastloader.stats.clocks import CpuLaps, clock_without_gc, collected_s, time_the_collector
+from fastloader.system import resources
 from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
 from fastloader.transport.unpack import Handover
@@ -37,8 +43,6 @@ _IDLE_CHECK_S = 2.0
 _RESTS_AFTER_S = 60.0
 # After this many of its tasks, a new worker looks for early signs that it will not be kept.
 _CLOSE_LOOKS = (2, 16)
-
-Tell = Callable[[Any], None]  # Sends the consumer a note.
 
 
 class Exiting(NamedTuple):
@@ -166,20 +170,6 @@ def _receive(port: _core.Port, host: Host, is_idle: bool) -> _core.Message | Non
     return message if message and message.kind is not Kind.EXIT else None
 
 
-def _seed_worker(base_seed: int, worker: int) -> None:
-    random.seed(base_seed + worker)
-    with cpython.without_tracebacks():  # torch formats one for each device, in a millisecond.
-        torch.manual_seed(base_seed + worker)
-    entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
-    np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
-
-
-def _seed_batch(seed: int) -> None:
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    np.random.seed((seed >> 31) ^ (seed & 0x7FFFFFFF))  # Not torch's 32 bits, nor its numbers.
-
-
 class _WorkerPass:
     """One worker from a BEGIN to its END: one pass, or all passes of persistent workers."""
 
@@ -224,7 +214,7 @@ class _WorkerPass:
         else:
             self._cleanup.callback(pass_hooks.run)
             torch.set_num_threads(1)
-            _seed_worker(plan.base_seed, self._worker)
+            seed_worker(plan.base_seed, self._worker)
             torch_internals.set_process_worker_info(*identity)
             # In the registry itself, so that a collate_fn that calls default_collate gains too.
             stacker.adopt_rules(torch_internals.collate_registry)
@@ -240,8 +230,7 @@ class _WorkerPass:
             with Listening(not (self._is_thread or only_seeds(job.worker_init_fn))):
                 job.worker_init_fn(self._worker)
         if job.shortcuts is not None:
-            make_batch = job.shortcuts.batch_maker(job, tell, stacker.empty)
-            job = dataclasses.replace(job, make_batch=make_batch)
+            job = dataclasses.replace(job, steps=job.shortcuts.steps(job, tell, stacker.empty))
         if may_compact:
             job = dataclasses.replace(job, collate_fn=Compactor(job.collate_fn, rules, stacker))
         return job
@@ -275,7 +264,7 @@ class _WorkerPass:
         pass_seed.current.progress = position, 0
         try:
             if self._plan.seeds_by_batch and not self._is_thread:
-                _seed_batch(derive_seed(self._plan.pass_seed, position))
+                seed_batch(derive_seed(self._plan.pass_seed, position))
             with self._users_code:
                 reply = self._load(self._fetcher, pickle.loads(body), timing)
             self._answer(Kind.BATCH, position, *reply, timing)

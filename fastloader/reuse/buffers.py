@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader import _core, resources
+from fastloader import _core
 from fastloader.compat import torch_internals
 from fastloader.reuse.snapshot import Identity, Read, Spot
+from fastloader.system import resources
 from fastloader.transport.pack import span_bytes
 
 _HASHED_BYTES_PER_S = 10e9

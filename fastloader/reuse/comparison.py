@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from fastloader import resources
 from fastloader.reuse import names, origin, settings
 from fastloader.reuse.code import add_name
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import MISSING, Identity, Scope, Snapshot, Spot, Uncomparable
 from fastloader.reuse.walk import raise_if_unseen, take_snapshot, walk_on
 from fastloader.reuse.watch import Findings, Name
+from fastloader.system import resources
 
 Roots = Mapping[str, object]
 # Asks the fork helper for `digests_of` its own copy. None if it cannot answer.

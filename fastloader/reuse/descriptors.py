@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from fastloader import _core, system
+from fastloader.contract.declined import Declined
 from fastloader.system.posix import detach_mappings, point_at_null
 
 
@@ -83,8 +84,8 @@ def _is_still_open(number: int, before: OpenFile) -> bool:
     return _core.have_same_stamps(now.version or 0, before.version or 0)
 
 
-def still_shared(inherited: Table) -> list[int] | str:
-    """In the parent: what to send back, or why the workers' view of some file is stale."""
+def still_shared(inherited: Table) -> list[int]:
+    """Lists those to send the workers back. Raises Declined if their view of a file is stale."""
     now = describe(number for number in inherited if not _core.is_own_descriptor(number))
     for number, before in inherited.items():
         after = now.get(number)
@@ -92,9 +93,9 @@ def still_shared(inherited: Table) -> list[int] | str:
             continue
         # A library may have cached what it read, and HDF5 finds its caches again by inode.
         if after and after.inode == before.inode:
-            return f"{system.name_of(number)} changed"
+            raise Declined(f"{system.name_of(number)} changed")
         if before.version or (after and after.is_named):
-            return "a file that was open when the workers started has been closed"
+            raise Declined("a file that was open when the workers started has been closed")
     return [number for number, after in now.items() if after == inherited[number]]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastloader.generator_states import get_state, set_state
+from fastloader.randomness.generators import get_state, set_state
 from fastloader.reuse.snapshot import Identity, Spot
 
 TYPES = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)

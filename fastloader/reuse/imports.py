@@ -21,7 +21,7 @@ import torch
 
 from fastloader import _core, system
 from fastloader.compat import frames
-from fastloader.generator_states import get_state
+from fastloader.randomness.generators import get_state
 from fastloader.reuse import code, origin
 from fastloader.reuse.generators import RESEEDED
 from fastloader.reuse.libraries import library_of

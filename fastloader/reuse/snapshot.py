@@ -117,9 +117,9 @@ def _with_roots(roots: Mapping[str, object], check: Callable[[], Any]) -> Any:
 
 
 class Snapshot:
-    def __init__(self, scope: Scope, plan_of: Callable[[type], _core.Plan]) -> None:
+    def __init__(self, scope: Scope, layout_of: Callable[[type], _core.TypeLayout]) -> None:
         self.scope = scope
-        self.tape = Tape(plan_of, BOOKKEEPING, MISSING, scope.budget_s, scope.most_nodes)
+        self.tape = Tape(layout_of, BOOKKEEPING, MISSING, scope.budget_s, scope.most_nodes)
         self.roots: list[Any] = []  # Their names, then the objects.
         self.about: dict[int, _About] = {}
         self.concerns: dict[int, tuple[Weight, str]] = {}  # By node.

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Collection
 
-from fastloader import resources
+from fastloader.system import resources
 
 REASON = "the parent had freed or rewritten memory that the workers kept alive"
 

@@ -28,7 +28,7 @@ import numpy as np
 import torch
 from numpy.lib.npyio import NpzFile
 
-from fastloader._core import Aspect, Plan, Tape
+from fastloader._core import Aspect, Tape, TypeLayout
 from fastloader.compat import cpython
 from fastloader.handles import hdf5
 from fastloader.reuse import adapters, buffers, code, files, generators, names, origin
@@ -79,7 +79,7 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 
 def take_snapshot(roots: Mapping[str, object], scope: Scope) -> Snapshot:
     """Raises Uncomparable if the roots themselves lead to what cannot be compared."""
-    snapshot = Snapshot(scope, _plan_of)
+    snapshot = Snapshot(scope, _layout_of)
     entry = snapshot.add_roots(roots)
     snapshot.data_entries = _walk_objects(snapshot)
     if not scope.is_lenient:
@@ -149,9 +149,9 @@ _CONSTANT = _Treatment()
 _treatments: "weakref.WeakKeyDictionary[type, _Treatment]" = weakref.WeakKeyDictionary()
 
 
-def _plan_of(kind: type) -> Plan:
+def _layout_of(kind: type) -> TypeLayout:
     visitor, content, is_instance = treatment = _treatment(kind)
-    return Plan(
+    return TypeLayout(
         is_constant=treatment is _CONSTANT,
         is_instance=is_instance,
         has_dict=is_instance and kind.__dictoffset__ != 0,

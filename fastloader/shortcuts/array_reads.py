@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core
-from fastloader.formats.part import Part, Shape, native_order, tiled
-from fastloader.sampling.shuffle_cost import CostlyReads
-from fastloader.shortcuts.base import Plan, Witness
-from fastloader.storage.cache import Cache, default_cache
-from fastloader.storage.counters import SharedCounters
+from fastloader.readers.formats.part import Part, Shape, native_order, tiled
+from fastloader.readers.sampling.shuffle_cost import CostlyReads
+from fastloader.readers.storage.cache import Cache, default_cache
+from fastloader.readers.storage.counters import SharedCounters
+from fastloader.shortcuts.decision import Reporter
 
 ERRORS = (OSError, ValueError, KeyError, RuntimeError, TypeError, OverflowError, IndexError)
 REMEMBERED = 4096  # Arrays, in each worker.
@@ -99,14 +98,6 @@ class SharedReads:
         self.stored_bytes: dict[str, int] = {}  # Of each array that this worker has met.
 
 
-class ReadsPlan(Plan):
-    def __init__(self, shared: SharedReads) -> None:
-        self.shared, self.counters = shared, shared.counters
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.shared is other.shared
-
-
 class Selector:
     """Reads one array, as `dtype`, whose byte order is the one that its library gives."""
 
@@ -151,8 +142,8 @@ def agrees(part: Part, keys: list[Any], rules: Rules, by_library: Callable[[Any]
 class Server:
     """One worker's, for one pass."""
 
-    def __init__(self, shared: SharedReads, witness: Witness) -> None:
-        self._shared, self._witness = shared, witness
+    def __init__(self, shared: SharedReads, reporter: Reporter) -> None:
+        self._shared, self._reporter = shared, reporter
         self._reads_to_look = _READS_BETWEEN_LOOKS
         self._has_served = False
         self._when_full: dict[str, int] | None = None
@@ -168,7 +159,7 @@ class Server:
         """None if the library must do it. The first read of each kind is made both ways."""
         is_tuple = type(key) is tuple
         if (values := selector.read(key if is_tuple else (key,), rules)) is None:
-            self._witness.gave_way("a selection is not made of integers, slices and a sorted list")
+            self._reporter.gave_way("a selection is not made of integers, slices and a sorted list")
             return None
         # Which forms of key a method takes, and when it gives a scalar, depends on its version.
         kind = selector.layout, rules.name, (*map(type, key),) if is_tuple else type(key)
@@ -176,12 +167,12 @@ class Server:
             wanted = by_library()
             is_scalar = isinstance(wanted, np.generic)
             if not _are_same(values[()] if is_scalar else values, wanted):
-                self._witness.differed("on your data")
+                self._reporter.differed("on your data")
                 return wanted
             self._shared.checked[kind] = is_scalar
         if not self._has_served:
             self._has_served = True
-            self._witness.used()
+            self._reporter.used()
         self._reads_to_look -= 1
         if not self._reads_to_look:
             self._look_for_waste()
@@ -200,22 +191,4 @@ class Server:
         if decoded > budget_bytes / 2:
             self._reads_to_look = -1
             stored_bytes = sum(self._shared.stored_bytes.values())
-            self._witness.say(CostlyReads(decoded / max(1, delivered), budget_bytes, stored_bytes))
-
-
-@contextlib.contextmanager
-def replacing(kind: type, methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    originals = {name: vars(kind)[name] for name in methods}
-    try:
-        for name, method in methods.items():
-            setattr(kind, name, method)
-        yield
-    finally:
-        for name, method in originals.items():
-            setattr(kind, name, method)
-
-
-def unpatched(kind: type, name: str) -> Callable[..., Any]:
-    """The library's own method, also while ours stands in its place."""
-    method = getattr(kind, name)
-    return method.__wrapped__ if method.__globals__["__package__"] == __package__ else method
+            self._reporter.say(CostlyReads(decoded / max(1, delivered), budget_bytes, stored_bytes))

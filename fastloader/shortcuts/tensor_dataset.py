@@ -5,8 +5,6 @@ time. Whatever is unusual, a bad index included, is left to torch, which gives i
 error.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,24 +14,16 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 from fastloader import _core
 from fastloader.compat import torch_internals
 from fastloader.compat.checks import PatchWatch
-from fastloader.indices import in_range
-from fastloader.pool.job import BatchMaker, Job
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
-from fastloader.transport.stacking import is_plain
-from fastloader.wrappers import Share, as_rows, unwrap
+from fastloader.contract.declined import Declined, decline_if
+from fastloader.contract.indices import in_range
+from fastloader.pool.job import Allocate, Job, Steps
+from fastloader.shortcuts.decision import Decision, Reporter, Where, passes_fixed_cases
+from fastloader.survey.holdings import Survey
+from fastloader.survey.wrappers import Share, as_rows, unwrap
+from fastloader.transport.stacking import empty_tensor, is_plain
 
 _KINDS = (TensorDataset, Subset, ConcatDataset)
 _CHECKED_SAMPLES = 8
-
-Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
-
-
-class _Unusual(Exception):
-    """The text says what."""
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def _shares(dataset: Any, rows: np.ndarray) -> list[Share]:
@@ -41,30 +31,30 @@ def _shares(dataset: Any, rows: np.ndarray) -> list[Share]:
     for each in (part.dataset for part in nest.all()):
         if type(each) not in _KINDS or "__getitems__" in vars(each):
             kind = type(each).__name__
-            raise _Unusual(f"{kind} is not exactly a TensorDataset, Subset or ConcatDataset")
+            raise Declined(f"{kind} is not exactly a TensorDataset, Subset or ConcatDataset")
     return list(nest.split(rows))
 
 
 def _form(tensors: Any) -> list[tuple[torch.dtype, torch.Size]]:
     if type(tensors) not in (tuple, list) or not tensors:
-        raise _Unusual("it holds no plain tuple of tensors")
+        raise Declined("it holds no plain tuple of tensors")
     for tensor in tensors:
         if type(tensor) is not torch.Tensor or not is_plain(tensor) or not tensor.ndim:
-            raise _Unusual("a tensor is on a device, sparse, a subclass, or needs gradients")
+            raise Declined("a tensor is on a device, sparse, a subclass, or needs gradients")
         if tensor.ndim > 3 and not tensor.is_contiguous() and not tensor[:1].is_contiguous():
-            raise _Unusual("torch would keep the memory format of a tensor's strided samples")
+            raise Declined("torch would keep the memory format of a tensor's strided samples")
     return [(tensor.dtype, tensor.shape[1:]) for tensor in tensors]
 
 
 def _gather(dataset: Any, indices: Any, allocate: Allocate) -> list[torch.Tensor]:
     if torch_internals.active_modes() != (0, 0):
-        raise _Unusual("a torch mode, such as a default device, is in force")
+        raise Declined("a torch mode, such as a default device, is in force")
     if not len(rows := as_rows(indices)):
-        raise _Unusual("a batch is empty")
+        raise Declined("a batch is empty")
     shares = _shares(dataset, rows)
     form = _form(shares[0].dataset.tensors)
     if any(_form(share.dataset.tensors) != form for share in shares[1:]):
-        raise _Unusual("the concatenated datasets differ in shapes or dtypes")
+        raise Declined("the concatenated datasets differ in shapes or dtypes")
     batch = [allocate((len(rows), *shape), dtype) for dtype, shape in form]
     for leaf, own_rows, places in shares:
         for tensor, target in zip(leaf.tensors, batch, strict=True):
@@ -82,7 +72,7 @@ def _copy_rows(
     row_bytes, step_bytes = target.nbytes // len(target), tensor.stride(0) * tensor.itemsize
     source = tensor.data_ptr(), length, step_bytes
     if not _core.gather_rows(target.data_ptr(), len(target), row_bytes, *source, rows, places):
-        raise _Unusual("an index is out of range")
+        raise Declined("an index is out of range")
 
 
 def _is_as_torch_gives(batch: list[torch.Tensor], samples: list[Any]) -> bool:
@@ -102,7 +92,9 @@ def _agrees_on_fixed_cases() -> bool:
     for dataset in (plain, nested):
         samples = [dataset[index] for index in (4, 0, -1, 0)]
         is_list = type(torch_internals.collate([(0,)], collate_fn_map={int: _nothing})) is list
-        if not (is_list and _is_as_torch_gives(_gather(dataset, [4, 0, -1, 0], _empty), samples)):
+        if not (
+            is_list and _is_as_torch_gives(_gather(dataset, [4, 0, -1, 0], empty_tensor), samples)
+        ):
             return False
     return True
 
@@ -112,9 +104,10 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 class _Maker:
-    def __init__(self, dataset: Any, witness: Witness, allocate: Allocate) -> None:
-        self._dataset, self._witness, self._allocate = dataset, witness, allocate
+    def __init__(self, dataset: Any, reporter: Reporter, allocate: Allocate) -> None:
+        self._dataset, self._reporter, self._allocate = dataset, reporter, allocate
         self._rules = dict(torch_internals.collate_registry)
+        self._has_stock_rules = torch_internals.collates_arrays_as_stock()
         self._is_checked = False
         self._look_for_patches()
 
@@ -123,53 +116,40 @@ class _Maker:
         found = [watch.patched(kind, "__getitem__", "__getitems__") for kind in _KINDS]
         self._patch = next(filter(None, found), None)
 
-    def __call__(self, indices: Any) -> list[torch.Tensor] | None:
-        witness = self._witness
-        if witness.is_off:
-            return None
+    def __call__(self, indices: Any) -> list[torch.Tensor]:
         if self._watch.has_changed():
             self._look_for_patches()
+        decline_if(self._patch)
+        if not self._has_stock_rules or torch_internals.collate_registry != self._rules:
+            raise Declined("default_collate_fn_map has been changed")
         try:
-            if self._patch:
-                raise _Unusual(self._patch)
-            if torch_internals.collate_registry != self._rules:
-                raise _Unusual("default_collate_fn_map has been changed")
             batch = _gather(self._dataset, indices, self._allocate)
-        except (_Unusual, TypeError, LookupError) as unusual:
+        except (TypeError, LookupError) as unusual:
             is_index = isinstance(unusual, LookupError)
-            witness.gave_way("an index is out of range" if is_index else str(unusual))
-            return None
-        return batch if self._is_checked or self._check(batch, indices) else None
+            raise Declined("an index is out of range" if is_index else str(unusual)) from None
+        if not (self._is_checked or self._check(batch, indices)):
+            raise Declined
+        return batch
 
     def _check(self, batch: list[torch.Tensor], indices: Any) -> bool:
-        if not passes_fixed_cases(_agrees_on_fixed_cases, self._witness):
+        if not passes_fixed_cases(_agrees_on_fixed_cases, self._reporter):
             return False
         samples = [self._dataset[index] for index in indices[:_CHECKED_SAMPLES]]
         self._is_checked = _is_as_torch_gives(batch, samples)
-        self._witness.used() if self._is_checked else self._witness.differed("on your samples")
+        self._reporter.used() if self._is_checked else self._reporter.differed("on your samples")
         return self._is_checked
 
 
-@dataclass
-class TensorDatasetPlan(Plan):
-    name = "TensorDataset"
-
-    def batch_maker(
-        self, job: Job, witness: Witness, allocate: Allocate | None
-    ) -> BatchMaker | None:
-        # Asked here, since a worker's imports and its worker_init_fn have run by now.
-        if not torch_internals.collates_arrays_as_stock():
-            witness.gave_way("default_collate_fn_map has been changed")
-            return None
-        return _Maker(job.dataset, witness, allocate or _empty)
+class _Gathering(Decision):
+    def steps(self, job: Job, reporter: Reporter, allocate: Allocate) -> Steps:
+        return Steps(batch=_Maker(job.dataset, reporter, allocate))
 
 
-class TensorDatasetShortcut(Shortcut):
-    def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
-        if not any(isinstance(leaf, TensorDataset) for leaf in unwrap(job.dataset).leaves()):
-            return None
-        if not job.batched:
-            return "batch_size is None"
-        if job.collate_fn is not default_collate:
-            return "collate_fn is not default_collate"
-        return TensorDatasetPlan()
+def decide(job: Job, survey: Survey, where: Where) -> Decision | None:
+    if not any(isinstance(leaf, TensorDataset) for leaf in survey.leaves):
+        return None
+    if not job.batched:
+        raise Declined("batch_size is None")
+    if job.collate_fn is not default_collate:
+        raise Declined("collate_fn is not default_collate")
+    return _Gathering()

@@ -15,6 +15,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,15 +23,17 @@ import zarr
 
 from fastloader import _core, system
 from fastloader.compat.checks import PatchWatch, find, patched_method
-from fastloader.formats import zarr as zarr_format
-from fastloader.formats.part import MAX_AXES, Part
+from fastloader.contract.declined import Declined, decline_if
 from fastloader.pool.job import Job
-from fastloader.reachable import reachable
+from fastloader.readers.formats import zarr as zarr_format
+from fastloader.readers.formats.part import MAX_AXES, Part
+from fastloader.readers.storage.stores import LocalStore
 from fastloader.shortcuts import array_reads
 from fastloader.shortcuts.array_reads import ERRORS, REMEMBERED, Rules, Selector, SharedReads
-from fastloader.shortcuts.base import Plan, Shortcut, Witness, passes_fixed_cases
-from fastloader.storage.stores import LocalStore
+from fastloader.shortcuts.decision import Decision, Reporter, Where, passes_fixed_cases, replacing
+from fastloader.survey.holdings import Survey
 
+_KINDS = zarr.Array, zarr.Group  # A module that only has its name fails here.
 _READS = [
     Rules("__getitem__", most_lists=1, takes_list_beside_ellipsis=False),
     Rules("get_basic_selection"),
@@ -58,19 +61,18 @@ def _form(array: Any) -> object:
     return array.shape, array.chunks, array.dtype.name, filled.astype(array.dtype.name).tobytes()
 
 
-def _describe(array: Any, folder: str, store: LocalStore) -> zarr_format.ZarrPart | str:
+def _describe(array: Any, folder: str, store: LocalStore) -> zarr_format.ZarrPart:
     node = zarr_format.find_node(store, folder)
     if node is None or not node.is_array:
-        return "it is no longer in its folder"
-    if isinstance(obstacle := zarr_format.native_metadata(node), str):
-        return obstacle
+        raise Declined("it is no longer in its folder")
+    zarr_format.native_metadata(node)  # ZarrPart would open any other array with zarr.
     part = zarr_format.ZarrPart(node)
     if not (part.shape and all(part.shape)):
-        return "it is a scalar, or is empty"
+        raise Declined("it is a scalar, or is empty")
     part.check_limits()
     fill = np.frombuffer(part.metadata.fill, part.dtype).astype(part.dtype.name).tobytes()
     if _form(array) != (part.shape, part.chunks, part.dtype.name, fill):
-        return "it has changed since it was opened"
+        raise Declined("it has changed since it was opened")
     return part
 
 
@@ -124,11 +126,12 @@ class _Known:
 
 
 class _Pass:
-    def __init__(self, shared: SharedReads, witness: Witness) -> None:
-        self._server, self._witness = array_reads.Server(shared, witness), witness
+    def __init__(self, shared: SharedReads, reporter: Reporter) -> None:
+        self._server, self._reporter = array_reads.Server(shared, reporter), reporter
         self._store = LocalStore()
         self._by_id: dict[int, _Known] = {}
-        self._by_folder: dict[str, tuple[object, Part | str, Selector | None]] = {}
+        self._by_folder: dict[str, tuple[object, Part, Selector]] = {}
+        self._refusals: dict[object, str] = {}  # They spare a look at the folder for each sample.
         self._members: dict[object, _Member] = {}
         self._originals: dict[int, tuple[Any, object]] = {}  # By the id of each live copy.
         self._has_written = False
@@ -143,46 +146,46 @@ class _Pass:
             found = [watch.patched(kind, *names) for kind, names in kinds if kind]
             self._patch, self._watch = next(filter(None, found), None), watch
             if self._patch:
-                self._witness.gave_way(self._patch)
-        return self._witness.is_off or self._patch is not None
+                self._reporter.gave_way(self._patch)
+        return self._reporter.is_off or self._patch is not None
 
-    def _selector(self, array: Any) -> Selector | str:
+    def _selector(self, array: Any) -> Selector:
         if (folder := zarr_format.folder_of(array)) is None:
-            return f"it is in a {type(array.store).__name__}, or is a view"
+            raise Declined(f"it is in a {type(array.store).__name__}, or is a view")
         config = getattr(getattr(array, "_async_array", None), "config", None)
         if getattr(array, "synchronizer", None) or not getattr(config, "read_missing_chunks", True):
-            return "it has a synchronizer, or refuses missing chunks"
+            raise Declined("it has a synchronizer, or refuses missing chunks")
         if array.dtype.kind not in "biufc":
-            return "its elements are not plain numbers"
+            raise Declined("its elements are not plain numbers")
         folder, form = system.whole_path(folder), (array.dtype, _form(array))
         known = self._by_folder.get(folder)
-        if (
-            not known
-            or known[0] != form
-            or not (isinstance(known[1], str) or known[1].is_current())
-        ):
-            part, selector = _describe(array, folder, self._store), None
-            if not isinstance(part, str) and passes_fixed_cases(
-                _agrees_on_fixed_cases, self._witness
-            ):
-                files = _core.LibraryFiles(os.fsencode(part.file), part.version)
-                selector = self._server.selector(part, part.chunk_map(files), array.dtype)
+        if not (known and known[0] == form and known[1].is_current()):
+            decline_if(self._refusals.get((folder, form)))
+            try:
+                part = _describe(array, folder, self._store)
+            except Declined as why:
+                self._refusals[folder, form] = str(why)
+                raise
+            if not passes_fixed_cases(_agrees_on_fixed_cases, self._reporter):
+                raise Declined("its self-check failed")
+            files = _core.LibraryFiles(os.fsencode(part.file), part.version)
+            selector = self._server.selector(part, part.chunk_map(files), array.dtype)
             known = self._by_folder[folder] = form, part, selector
-        return known[2] or (known[1] if isinstance(known[1], str) else "its self-check failed")
+        return known[2]
 
     def _meet(self, array: Any) -> _Known:
-        for memory in (self._by_id, self._by_folder):
+        for memory in (self._by_id, self._by_folder, self._refusals):
             if len(memory) > REMEMBERED:
                 memory.clear()
         self._by_id[id(array)] = _Known(array, None)  # It stays so if anything fails.
-        if isinstance(selector := self._selector(array), str):
-            self._witness.gave_way(f"{array.basename or 'an array'} is left to zarr: {selector}")
-        else:
-            self._by_id[id(array)] = _Known(array, selector)
+        try:
+            self._by_id[id(array)] = _Known(array, self._selector(array))
+        except Declined as why:
+            self._reporter.gave_way(f"{array.basename or 'an array'} is left to zarr: {why}")
         return self._by_id[id(array)]
 
     def reading(self, rules: Rules) -> Callable[..., Any]:
-        original, witness = getattr(zarr.Array, rules.name), self._witness
+        original, reporter = getattr(zarr.Array, rules.name), self._reporter
 
         @functools.wraps(original)
         def read(array: Any, *args: Any, **options: Any) -> Any:
@@ -193,7 +196,7 @@ class _Pass:
                 or type(array) is not zarr.Array
                 or any(map(_is_set, options.values()))
             ):
-                witness.gave_way("a read is of a subclass, of fields, or into a buffer")
+                reporter.gave_way("a read is of a subclass, of fields, or into a buffer")
             else:
                 known = None
                 try:
@@ -206,7 +209,7 @@ class _Pass:
                             is_turned = known.is_fortran and values.ndim
                             return np.asfortranarray(values) if is_turned else values
                 except ERRORS as error:
-                    witness.gave_way(f"a read failed with {type(error).__name__}")
+                    reporter.gave_way(f"a read failed with {type(error).__name__}")
                     if known is not None:  # It changed, or is damaged. zarr decides what is seen.
                         known.selector = None
             return original(array, *args, **options)
@@ -221,7 +224,7 @@ class _Pass:
             # A chunk that is rewritten within one tick of the clock may look unchanged.
             if zarr_format.folder_of(array) is not None and not _checking.is_under_way:
                 self._has_written = True
-                self._witness.gave_way("the dataset writes to a zarr array")
+                self._reporter.gave_way("the dataset writes to a zarr array")
             return original(array, *args, **options)
 
         return write
@@ -290,47 +293,48 @@ def _agrees_on_fixed_cases() -> bool:
         """Its part is gone when it returns, and with that the last handle on a file."""
         array = zarr.open_array(folder, mode="w", shape=values.shape, chunks=(4, 3, 2), dtype="f4")
         _by_zarr(array.__setitem__, slice(8), values[:8])  # The last chunk stays unwritten.
-        part = _describe(array, folder, LocalStore())
         by_zarr = functools.partial(_by_zarr, array.__getitem__)
-        return isinstance(part, str) or array_reads.agrees(part, keys, _READS[0], by_zarr)
+        with contextlib.suppress(Declined):  # Such an array is left to zarr.
+            return array_reads.agrees(
+                _describe(array, folder, LocalStore()), keys, _READS[0], by_zarr
+            )
+        return True
 
     with tempfile.TemporaryDirectory() as folder:
         return agrees(folder)
 
 
-class ZarrPlan(array_reads.ReadsPlan):
-    name = "zarr"
+@dataclass
+class ZarrDecision(Decision):
+    shared: SharedReads
 
     @contextlib.contextmanager
-    def patches(self, witness: Witness) -> Iterator[None]:
+    def patches(self, reporter: Reporter) -> Iterator[None]:
         obstacle = patched_method(zarr.Array, *(rules.name for rules in _READS))
         if "gpu" in str(zarr.config.get("ndbuffer") if hasattr(zarr, "config") else ""):
             obstacle = "zarr is set to give arrays on the GPU"
         with contextlib.ExitStack() as stack:
             if obstacle:
-                witness.gave_way(obstacle)
+                reporter.gave_way(obstacle)
             else:
-                this_pass = _Pass(self.shared, witness)
+                this_pass = _Pass(self.shared, reporter)
                 methods = {rules.name: this_pass.reading(rules) for rules in _READS}
                 methods |= {name: this_pass.writing(name) for name in _WRITES}
-                stack.enter_context(array_reads.replacing(zarr.Array, methods))
+                stack.enter_context(replacing(zarr.Array, methods))
                 if not patched_method(zarr.Group, "__getitem__"):
                     look_up = {"__getitem__": this_pass.looking_up()}
-                    stack.enter_context(array_reads.replacing(zarr.Group, look_up))
+                    stack.enter_context(replacing(zarr.Group, look_up))
             yield
 
 
-class ZarrShortcut(Shortcut):
-    def __init__(self) -> None:
-        self._kinds = zarr.Array, zarr.Group
-        self._holds_arrays: bool | None = None
-        self._shared: SharedReads | None = None
+def _holds_arrays(survey: Survey) -> bool:
+    return bool(survey.held(*_KINDS))
 
-    def recognise(self, job: Job, in_processes: bool) -> Plan | str | None:
-        if in_processes:  # Also with no array in sight: a worker may open one by itself.
-            self._shared = self._shared or SharedReads()
-            return ZarrPlan(self._shared)
-        if self._holds_arrays is None:
-            held = reachable({"dataset": job.dataset}, most=200, breadth=8)
-            self._holds_arrays = any(type(found.value) in self._kinds for found in held)
-        return "zarr is patched only in worker processes" if self._holds_arrays else None
+
+def decide(job: Job, survey: Survey, where: Where) -> Decision | None:
+    if where.lane == "process":  # Also with no array in sight: a worker may open one by itself.
+        shared = where.remembered(SharedReads)
+        return ZarrDecision(shared, counters=shared.counters)
+    if where.remembered(_holds_arrays, survey):
+        raise Declined("zarr is patched only in worker processes")
+    return None

@@ -88,6 +88,10 @@ class Recorder:
         self.shortcuts = dict(blank.shortcuts)
         self.shortcut_reads.take_over(blank.shortcut_reads)
 
+    def hear(self, note: Any) -> None:
+        """Takes in a note of a worker or a shortcut, which knows what it has to add."""
+        note.deliver(self)
+
     def clock(self) -> float:
         """It stands still while the collector runs, and during calls to the GPU."""
         return clock_without_gc() - self.totals.gpu_s

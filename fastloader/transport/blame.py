@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastloader.reachable import reachable
+from fastloader.survey.reachable import reachable
 
 _MOST_OBJECTS = 2_000_000
 

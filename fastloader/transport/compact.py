@@ -1,9 +1,10 @@
 """default_collate and packing in one step, for batches that are only tensors, arrays and numbers.
 
 The interpreter's work on each leaf often costs more than its bytes do. So both sides work out once
-what to do for a structure. A message is the structure's description and the small leaves' bytes,
-with a slot for each large leaf.
-Any other batch, and any that fails here, takes the general way and gets torch's result or error.
+what to do for a structure. A message is the structure's description and then the small leaves end
+to end, with a slot for each large leaf. Native workers send the same without the description, which
+their consumer knows. Any other batch, and any that fails here, takes the general way and gets
+torch's result or error.
 
 A description is a dict or list of descriptions, or for a leaf `(torch's dtype, shape)`.
 """
@@ -32,7 +33,6 @@ from fastloader.transport.stacking import (
 )
 
 MARK = b"\0"  # No pickle starts with it.
-_ALIGNMENT = 16  # The widest element.
 _REMEMBERED = 64
 _NUMBERS: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64} | {
     np.dtype(name).type: getattr(torch, name)
@@ -75,7 +75,7 @@ class Compactor:
     def _compact(self, samples: list[Any]) -> Compact:
         columns: list[Sequence[Any]] = []
         description = marshal.dumps(_describe(samples, columns), 2)
-        head, scratch, targets = self._scratch(description)
+        parts, targets = self._scratch(description)
         large = []
         for column, target in zip(columns, targets, strict=True):
             kind = type(column[0])
@@ -94,7 +94,7 @@ class Compactor:
                 raise _Unusual
         if len(large) > MAX_SLOTS:
             raise _Unusual
-        return Compact(head + scratch, [*map(self._stacker.stack_into_slot, large)])
+        return Compact(b"".join(parts), [*map(self._stacker.stack_into_slot, large)])
 
 
 def _describe(column: Sequence[Any], columns: list[Sequence[Any]]) -> Any:
@@ -133,56 +133,55 @@ def _leaves(node: Any) -> Iterator[tuple[torch.dtype, tuple[int, ...]]]:
             yield from _leaves(child)
 
 
-def _layout(description: Any) -> tuple[list[tuple[torch.dtype, Any, int | None]], int]:
-    """Each leaf with the offset of its bytes, or None if it has a slot. And the size of those."""
-    placed: list[tuple[torch.dtype, Any, int | None]] = []
-    offset = 0
-    for dtype, shape in _leaves(description):
-        size_bytes = math.prod(shape) * dtype.itemsize
-        is_small = size_bytes < _core.SMALL_LEAF_BYTES
-        placed.append((dtype, shape, offset if is_small else None))
-        offset += -(-size_bytes // _ALIGNMENT) * _ALIGNMENT * is_small
-    return placed, offset
+class Layout(NamedTuple):
+    """Where a message has each leaf of its batch."""
 
-
-def _scratch_for(description: bytes) -> tuple[bytes, bytearray, list[torch.Tensor | None]]:
-    placed, size_bytes = _layout(marshal.loads(description))
-    scratch = bytearray(size_bytes)
-    targets = [
-        None if offset is None else tensor_on(scratch, offset, dtype, shape)
-        for dtype, shape, offset in placed
-    ]
-    return MARK + len(description).to_bytes(4, "little") + description, scratch, targets
-
-
-class _Plan(NamedTuple):
-    description: Any
-    dtypes: list[torch.dtype]  # Of the small leaves,
+    dtypes: list[torch.dtype]  # These three are for the small leaves.
     shapes: list[Any]
-    extents: list[tuple[int, int]]  # with the offset and size of each.
+    extents: list[tuple[int, int]]  # Each has an offset and a size.
     large: list[tuple[int, torch.dtype, Any]]  # Each one's place among all leaves comes first.
+
+    def tensors(self, body: bytes, start: int, buffer_of_slot: Callable[[int], Any]) -> list[Any]:
+        dtypes, shapes, extents, large = self
+        tensors = list(map(tensor_of, _core.scatter(body, start, extents), dtypes, shapes))
+        for slot, (place, dtype, shape) in enumerate(large):
+            tensors.insert(place, tensor_on(buffer_of_slot(slot), 0, dtype, shape))
+        return tensors
+
+
+@functools.lru_cache(_REMEMBERED)
+def layout_of(leaves: tuple[tuple[torch.dtype, tuple[int, ...]], ...]) -> Layout:
+    layout, offset = Layout([], [], [], []), 0
+    for place, (dtype, shape) in enumerate(leaves):
+        if (size_bytes := math.prod(shape) * dtype.itemsize) >= _core.SMALL_LEAF_BYTES:
+            layout.large.append((place, dtype, shape))
+            continue
+        layout.dtypes.append(dtype)
+        layout.shapes.append(shape)
+        layout.extents.append((offset, size_bytes))
+        offset += size_bytes
+    return layout
+
+
+@functools.lru_cache(_REMEMBERED)
+def _parsed(description: bytes) -> tuple[Any, Layout]:
+    return (structure := marshal.loads(description)), layout_of(tuple(_leaves(structure)))
+
+
+def _scratch_for(description: bytes) -> tuple[list[Any], list[Any]]:
+    """Gives the parts of a message, and a tensor on the part of each leaf. A large one has None."""
+    dtypes, shapes, extents, large = _parsed(description)[1]
+    buffers = [bytearray(size_bytes) for _, size_bytes in extents]
+    targets: list[Any] = [*map(tensor_on, buffers, [0] * len(buffers), dtypes, shapes)]
+    for place, *_ in large:
+        targets.insert(place, None)
+    return [MARK + len(description).to_bytes(4, "little") + description, *buffers], targets
 
 
 def expand(body: bytes, buffer_of_slot: Callable[[int], Any]) -> Any:
     start = 5 + int.from_bytes(body[1:5], "little")
-    description, dtypes, shapes, extents, large = _plan_for(body[5:start])
-    tensors = list(map(tensor_of, _core.scatter(body, start, extents), dtypes, shapes))
-    for slot, (place, dtype, shape) in enumerate(large):
-        tensors.insert(place, tensor_on(buffer_of_slot(slot), 0, dtype, shape))
-    return _build(description, iter(tensors))
-
-
-@functools.lru_cache(_REMEMBERED)
-def _plan_for(packed: bytes) -> _Plan:
-    plan = _Plan(marshal.loads(packed), [], [], [], [])
-    for place, (dtype, shape, offset) in enumerate(_layout(plan.description)[0]):
-        if offset is None:
-            plan.large.append((place, dtype, shape))
-        else:
-            plan.dtypes.append(dtype)
-            plan.shapes.append(shape)
-            plan.extents.append((offset, math.prod(shape) * dtype.itemsize))
-    return plan
+    structure, layout = _parsed(body[5:start])
+    return _build(structure, iter(layout.tensors(body, start, buffer_of_slot)))
 
 
 def _build(node: Any, tensors: Iterator[torch.Tensor]) -> Any:

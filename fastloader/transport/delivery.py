@@ -12,6 +12,7 @@ import torch
 
 from fastloader import _core, system
 from fastloader.compat import torch_internals
+from fastloader.contract.declined import Declined
 from fastloader.transport import cuda, pinning, sharing
 from fastloader.transport.device import Mover
 from fastloader.transport.structure import map_leaves, parts_of
@@ -30,7 +31,7 @@ class Tally(Protocol):
     def add_gpu_wait(self, seconds: float) -> None: ...
 
 
-class Outlet:
+class RingReceiver:
     """A ring as the consumer sees it. Pools share one, so its free slots serve whichever runs."""
 
     def __init__(self) -> None:
@@ -40,41 +41,41 @@ class Outlet:
         self._users: set[int] = set()
 
     @staticmethod
-    def open(user: int, pins: bool) -> "Outlet":
+    def open(user: int, pins: bool) -> "RingReceiver":
         """Those that pin have a ring apart, since a registered slot is slower to come free."""
-        with _outlets_lock:
-            outlet = _outlets.get(pins) or _outlets.setdefault(pins, Outlet())
-            outlet._users.add(user)
+        with _receivers_lock:
+            receiver = _receivers.get(pins) or _receivers.setdefault(pins, RingReceiver())
+            receiver._users.add(user)
             # The collector may have closed its last pool between those two steps.
-            return outlet if _outlets.get(pins) is outlet else Outlet.open(user, pins)
+            return receiver if _receivers.get(pins) is receiver else RingReceiver.open(user, pins)
 
     def recycle(self) -> None:
         if self.pinned:
             self.pinned.recycle()
 
     def leave(self, user: int) -> None:
-        with _outlets_lock:
+        with _receivers_lock:
             self._users.discard(user)
             if self._users:
                 return
-            for pins in [pins for pins, outlet in _outlets.items() if outlet is self]:
-                del _outlets[pins]
+            for pins in [pins for pins, receiver in _receivers.items() if receiver is self]:
+                del _receivers[pins]
         self.ring.close()
         if self.pinned:
             self.pinned.close()
 
 
-_outlets: dict[bool, Outlet] = {}
-_outlets_lock = threading.RLock()
+_receivers: dict[bool, RingReceiver] = {}
+_receivers_lock = threading.RLock()
 
 
-def _forget_outlets() -> None:
-    global _outlets_lock
-    _outlets_lock = threading.RLock()
-    _outlets.clear()
+def _forget_receivers() -> None:
+    global _receivers_lock
+    _receivers_lock = threading.RLock()
+    _receivers.clear()
 
 
-system.after_fork(_forget_outlets)
+system.after_fork(_forget_receivers)
 
 
 class PendingBatch:
@@ -110,25 +111,25 @@ class Delivery:
         # it leaves the host, and `summary` is its result for the one that was opened last.
         self.summarise: Callable[[Any], Any] | None = None
         self.summary: Any = None
-        self._outlet: Outlet | None = None
+        self._receiver: RingReceiver | None = None
         self._device_index = 0
         self._copier: concurrent.futures.ThreadPoolExecutor | None = None
         self._refusal = ""  # Of the self-check, which is not tried twice in a pass.
         self._ring_limit_bytes = _core.growth_limit_bytes()
 
-    def connect(self, outlet: Outlet) -> None:
+    def connect(self, receiver: RingReceiver) -> None:
         """Call once the workers have started, so that a first fork comes before CUDA does."""
-        self._outlet, self._refusal = outlet, ""
+        self._receiver, self._refusal = receiver, ""
         self._ring_limit_bytes = _core.growth_limit_bytes()
-        if outlet.pinned:  # By an earlier pass. Its slots come free only through recycle().
+        if receiver.pinned:  # By an earlier pass. Its slots come free only through recycle().
             self.is_plain = False
         if self._pin:
             stream = self._side_stream
             self._device_index = stream.index if stream else torch_internals.current_device_index()
-            self._why_not_in_place(outlet, [])  # The self-check runs while the workers load.
+            self._why_not_in_place(receiver, [])  # The self-check runs while the workers load.
 
     def disconnect(self) -> None:
-        self._outlet = None
+        self._receiver = None
         if self._copier:
             self._copier.shutdown(wait=False)
             self._copier = None
@@ -136,22 +137,28 @@ class Delivery:
     def recycle(self) -> None:
         with self._calling_gpu() if self._pin else _NO_CONTEXT:
             pinning.drain_closed_rings()
-            if self._outlet:
-                self._outlet.recycle()
+            if self._receiver:
+                self._receiver.recycle()
 
     def accept(self, leases: list[_core.Lease], build: Callable[[Slots], Any]) -> PendingBatch:
         """`build` makes the batch out of its slots."""
         if torch.is_inference_mode_enabled():
             with _outside_inference_mode():
                 return self.accept(leases, build)
-        outlet = self._outlet
-        assert outlet is not None
-        if leases and (why_copied := self._why_ring_is_full(outlet)):
+        receiver = self._receiver
+        assert receiver is not None
+        if leases and (why_copied := self._why_ring_is_full(receiver)):
             self._tally.note_copied(why_copied)
             batch = build(Slots(leases, _copied, _copied))
         else:
-            why_copied = self._why_not_in_place(outlet, leases) if self._pin else "it is not pinned"
-            view = partial(_tensor_buffer, outlet.pinned, not why_copied) if outlet.pinned else None
+            why_copied = (
+                self._why_not_in_place(receiver, leases) if self._pin else "it is not pinned"
+            )
+            view = (
+                partial(_tensor_buffer, receiver.pinned, not why_copied)
+                if receiver.pinned
+                else None
+            )
             batch = build(Slots(leases, view))
         return self._pinned(batch, why_copied) if self._pin else PendingBatch(batch)
 
@@ -189,28 +196,29 @@ class Delivery:
             pending.summary = self.summarise(batch)
         return batch
 
-    def _why_ring_is_full(self, outlet: Outlet) -> str:
+    def _why_ring_is_full(self, receiver: RingReceiver) -> str:
         if _core.held_leases() > _MAX_HELD_SLOTS:
             return f"the program holds {_MAX_HELD_SLOTS:,} large leaves"
-        if outlet.ring.size_bytes > self._ring_limit_bytes // 4:
+        if receiver.ring.size_bytes > self._ring_limit_bytes // 4:
             return "the ring is near the limit on its size"
         return ""
 
-    def _why_not_in_place(self, outlet: Outlet, leases: list[_core.Lease]) -> str:
+    def _why_not_in_place(self, receiver: RingReceiver, leases: list[_core.Lease]) -> str:
         """Registers the slots, unless something stands in the way."""
         if obstacle := self._refusal or cuda.why_off_limits():
             return obstacle
-        if outlet.pinned is None:
-            with self._on_target_device(), self._calling_gpu():
-                driver = pinning.checked_driver()
-            if isinstance(driver, str):
-                self._refusal = driver
-                return driver
-            outlet.pinned = pinning.PinnedRing(outlet.ring, driver)
-        if not outlet.pinned.obstacle():
+        if receiver.pinned is None:
+            try:
+                with self._on_target_device(), self._calling_gpu():
+                    driver = pinning.checked_driver()
+            except Declined as why:
+                self._refusal = str(why)
+                return self._refusal
+            receiver.pinned = pinning.PinnedRing(receiver.ring, driver)
+        if not receiver.pinned.obstacle():
             with self._calling_gpu():
-                outlet.pinned.register(leases)
-        return outlet.pinned.obstacle()
+                receiver.pinned.register(leases)
+        return receiver.pinned.obstacle()
 
     def _pinned(self, batch: Any, why_copied: str) -> PendingBatch:
         """Only small tensors are copied on the training thread."""
@@ -233,8 +241,10 @@ class Delivery:
     def _calling_gpu(self) -> Iterator[None]:
         """Such a call may have to wait for the training step, which is not a wait for data."""
         started = _core.clock_without_gc()
-        yield
-        self._tally.add_gpu_wait(_core.clock_without_gc() - started)
+        try:
+            yield
+        finally:
+            self._tally.add_gpu_wait(_core.clock_without_gc() - started)
 
     def _on_target_device(self) -> AbstractContextManager[Any]:
         """Pinning makes a context on the current device, which need not be the loader's."""

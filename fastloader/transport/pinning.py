@@ -20,6 +20,7 @@ from collections.abc import Callable
 import torch
 
 from fastloader import _core, system
+from fastloader.contract.declined import Declined, decline_if
 from fastloader.transport import cuda
 
 # When the GPU is this many steps behind, batches are copied instead of growing the ring.
@@ -219,20 +220,23 @@ def _self_check(driver: cuda.Driver) -> None:
         pinned.close()
 
 
-_decided: cuda.Driver | str | None = None
+_driver: cuda.Driver | None = None
+_refusal = ""
 
 
-def checked_driver() -> cuda.Driver | str:
-    """The driver, if the ring can be pinned in this process. Otherwise why not."""
-    global _decided
-    if _decided is None:
+def checked_driver() -> cuda.Driver:
+    """Returns the driver if the ring can be pinned in this process, or raises Declined."""
+    global _driver, _refusal
+    decline_if(_refusal)
+    if _driver is None:
         try:
             if os.environ.get("FASTLOADER_PIN_RING") == "0":
                 raise cuda.CudaError("FASTLOADER_PIN_RING=0 is set")
             _self_check(driver := cuda.load_driver())
-            _decided = driver
+            _driver = driver
         except _Busy:
-            return "the GPU was too busy for the self-check"
+            raise Declined("the GPU was too busy for the self-check") from None
         except RuntimeError as error:
-            _decided = str(error).partition("\n")[0]
-    return _decided
+            _refusal = str(error).partition("\n")[0]
+            raise Declined(_refusal) from None
+    return _driver

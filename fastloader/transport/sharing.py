@@ -33,17 +33,17 @@ _USUAL_DTYPES = {
 
 
 def tensor_of(memory: Any, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    if 1 < len(shape) <= 32 and dtype in _USUAL_DTYPES:  # This is quicker than resize_().
+    if 1 < len(shape) <= 32 and dtype in _USUAL_DTYPES and 0 not in shape:  # This is the quickest.
         return torch.from_numpy(np.ndarray(shape, _USUAL_DTYPES[dtype], memory))
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory, dtype=dtype)
     # Not view(): autograd forbids some in-place calls on views.
     return flat if len(shape) == 1 else flat.resize_(shape)
 
 
 def new_tensor(dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    if size_bytes := math.prod(shape) * dtype.itemsize:
-        return tensor_of(_core.LeafMemory(size_bytes), dtype, shape)
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return tensor_of(_core.LeafMemory(math.prod(shape) * dtype.itemsize), dtype, shape)
 
 
 @functools.cache

@@ -64,6 +64,11 @@ def tensor_on(buffer: Any, offset: int, dtype: torch.dtype, shape: Any) -> torch
     return tensor_of(memory, dtype, shape)
 
 
+def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Stands for `Stacker.empty` where there are no workers, and so no ring."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
 class Stacker:
     """Allocates one worker's stacked tensors, and remembers which of them are slots."""
 

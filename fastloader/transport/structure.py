@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from fastloader.reachable import reachable
+from fastloader.survey.reachable import reachable
 
 _MOST_PARTS = 100_000
 

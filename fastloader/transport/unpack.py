@@ -124,12 +124,8 @@ def unpack(body: bytes, slots: Slots, known_definitions: Sequence[Any]) -> Any:
 
 
 def _whole(block: Any, slots: Slots, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    if type(block) is bytes:
-        return copied_tensor(block, dtype, shape)
-    return tensor_on(slots.for_tensor(block[0]), block[1], dtype, shape)
-
-
-def copied_tensor(data: bytes | memoryview, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    if type(block) is not bytes:
+        return tensor_on(slots.for_tensor(block[0]), block[1], dtype, shape)
     tensor = new_tensor(dtype, shape)
-    _core.view_at(tensor.data_ptr(), tensor.nbytes)[:] = data
+    _core.view_at(tensor.data_ptr(), tensor.nbytes)[:] = block
     return tensor

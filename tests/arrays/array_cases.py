@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from loader_kit import read_counters
 
 import fastloader
-from fastloader.readers import read_counters
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 

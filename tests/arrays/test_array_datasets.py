@@ -247,7 +247,7 @@ for dataset in (fastloader.FileDataset("."), fastloader.ArrayDataset("*.npy"), s
     seen = torch.cat([batch[0] if isinstance(batch, list) else batch for batch in loader])
     assert sorted(seen.flatten().tolist()) == list(range(1500))
     assert loader.stats().lane == "native"
-from fastloader.formats import hdf5_index
+from fastloader.readers.formats import hdf5_index
 hdf5_index._SHARED_CHUNKS = hdf5_index.QUICK_CHUNKS = 1  # As if each file had a large index.
 for pattern, workers in (("*.native", 0), ("*.other", 0), ("*.other", 2)):
     loader = fastloader.DataLoader(fastloader.ArrayDataset(pattern), 200, num_workers=workers)

@@ -15,12 +15,11 @@ import psutil
 import pytest
 import torch
 from array_cases import assert_same, decoded_bytes, numbered, write_chunked
-from loader_kit import IS_WINDOWS
+from loader_kit import IS_WINDOWS, read_counters
 
 import fastloader
 from fastloader import ArrayDataset, Cache, Convert, system
-from fastloader.readers import read_counters
-from fastloader.resources import memory_limit_bytes
+from fastloader.system.resources import memory_limit_bytes
 
 VALUES = numbered(1200, 2048)
 ROWS = 100

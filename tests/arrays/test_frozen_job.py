@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 
 import fastloader
 from fastloader import ArrayDataset, DataLoader
-from fastloader.shortcuts import frozen, frozen_arrays
+from fastloader.shortcuts.native import frozen, frozen_arrays
 from fastloader.system.written_pages import watch_writes
 
 ROWS = 64

@@ -25,9 +25,9 @@ from array_cases import (
 from loader_kit import SPAWN, run_script
 
 import fastloader
-from fastloader.formats import hdf5_index, hdf5_listing
-from fastloader.shortcuts.base import Witness
-from fastloader.shortcuts.h5py_reads import H5pyShortcut
+from fastloader.readers.formats import hdf5_index, hdf5_listing
+from fastloader.shortcuts.decision import Reporter
+from fastloader.shortcuts.hdf5.reads import Indexes
 
 VALUES = numbered(300, 4, 3)
 
@@ -52,7 +52,7 @@ def shortcut_for(handles):
     def tell(outcome):
         assert not outcome.is_wrong, outcome
 
-    return H5pyShortcut().prepare(handles).replacing_getitem(Witness("h5py", tell))
+    return Indexes().prepare(handles).replacing_getitem(Reporter("h5py", tell))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -137,7 +137,7 @@ def test_simple_reads_do_not_reach_h5py(tmp_path, library_reads, swmr, held):
 
 
 def test_the_index_is_built_once_for_each_version_of_the_file(tmp_path):
-    path, shortcut = write_chunked(tmp_path / "a.h5", VALUES, 1), H5pyShortcut()
+    path, shortcut = write_chunked(tmp_path / "a.h5", VALUES, 1), Indexes()
     with h5py.File(path) as file:
         first, second = (shortcut.prepare([file["x"]]) for _ in range(2))
     assert first == second
@@ -324,14 +324,14 @@ def test_members_of_a_held_file_are_indexed_only_up_to_a_total(tmp_path):
         for name in "abcdef":
             file.create_dataset(name, (60_000,), "u1", chunks=(1,))
     with h5py.File(tmp_path / "a.h5") as file:
-        assert 0 < len(H5pyShortcut().prepare([file]).parts) < 6
+        assert 0 < len(Indexes().prepare([file]).parts) < 6
 
 
 @pytest.mark.posix
 def test_its_cache_leaves_a_limited_address_space_to_the_program(tmp_path):
     source = """
         import resource, h5py, psutil, fastloader
-        from fastloader.resources import memory_limit_bytes
+        from fastloader.system.resources import memory_limit_bytes
         used = psutil.Process().memory_info().vms
         resource.setrlimit(resource.RLIMIT_AS, (limit := used + memory_limit_bytes() // 3, limit))
         loader = fastloader.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")

@@ -19,10 +19,10 @@ from array_cases import (
     random_values,
     write_chunked,
 )
+from loader_kit import read_counters
 
 import fastloader
-from fastloader.formats import hdf5_index
-from fastloader.readers import read_counters
+from fastloader.readers.formats import hdf5_index
 
 
 def plugin(name, *args):

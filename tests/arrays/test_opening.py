@@ -19,9 +19,9 @@ from array_cases import (
     random_values,
     write_chunked,
 )
+from loader_kit import read_counters
 
 import fastloader
-from fastloader.readers import read_counters
 
 VALUES = numbered(6, 4)
 

@@ -14,16 +14,16 @@ from loader_kit import Calls, eventually, peak_bytes, run_script
 
 import fastloader
 from fastloader import ArrayDataset, Cache, ChunkShuffleSampler, DataLoader
-from fastloader.formats import hdf5_listing
-from fastloader.sampling import read_ahead
-from fastloader.shortcuts.base import Witness
-from fastloader.shortcuts.h5py_reads import H5pyShortcut
+from fastloader.readers.formats import hdf5_listing
+from fastloader.readers.sampling import read_ahead
+from fastloader.shortcuts.decision import Reporter
+from fastloader.shortcuts.hdf5.reads import Indexes
 
 # In a program of its own, since the default cache lasts as long as anything holds it. A row of its
 # chunks is 4 MiB, and the default cache begins at 2 MiB.
 OVER_A_VOLUME = """
 import os, warnings, h5py, numpy as np, torch, fastloader
-from fastloader.storage import cache
+from fastloader.readers.storage import cache
 warnings.simplefilter("ignore")
 cache._DEFAULT_BYTES, MIB = 2 << 20, 1 << 20
 with h5py.File("a.h5", "w") as file:
@@ -183,8 +183,8 @@ def test_few_datasets_are_indexed_on_a_guess(tmp_path, monkeypatch, reads_of_eac
             file.create_dataset(f"{number}/x", data=ROWS, compression="gzip")
     listed, list_chunks = [], hdf5_listing.list_chunks
     monkeypatch.setattr(hdf5_listing, "list_chunks", lambda *a: listed.append(list_chunks(*a)))
-    plan = H5pyShortcut().prepare([])
-    with h5py.File(tmp_path / "a.h5") as file, plan.patches(Witness("h5py", lambda _: None)):
+    plan = Indexes().prepare([])
+    with h5py.File(tmp_path / "a.h5") as file, plan.patches(Reporter("h5py", lambda _: None)):
         for name in ["slow", "slow", *np.repeat(range(200), reads_of_each)]:
             file[f"{name}/x"][...]
     assert len(listed) <= (6 if reads_of_each == 1 else 13)  # Two are its self-check's.
@@ -195,8 +195,8 @@ def test_a_dataset_is_served_once_it_is_read_often_whatever_the_guesses_cost(tmp
         file.create_dataset("x", data=numbered(400, 8), chunks=(1, 8), compression="gzip")
         for number in range(40):
             file[str(number)] = ROWS
-    plan = H5pyShortcut().prepare([])
-    with h5py.File(tmp_path / "a.h5") as file, plan.patches(Witness("h5py", lambda _: None)):
+    plan = Indexes().prepare([])
+    with h5py.File(tmp_path / "a.h5") as file, plan.patches(Reporter("h5py", lambda _: None)):
         for number in np.repeat(range(40), 2):
             file[str(number)][0]
         for row in range(100):

@@ -21,9 +21,9 @@ from array_cases import (
     random_view_key,
     write_chunked,
 )
+from loader_kit import read_counters
 
 import fastloader
-from fastloader.readers import read_counters
 
 
 def random_expression(rng, folder, depth):

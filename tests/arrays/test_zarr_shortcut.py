@@ -25,10 +25,10 @@ from loader_kit import SPAWN
 
 import fastloader
 from fastloader.shortcuts.array_reads import SharedReads
-from fastloader.shortcuts.base import Witness
+from fastloader.shortcuts.decision import Reporter
 
 zarr = pytest.importorskip("zarr")
-from fastloader.shortcuts.zarr_reads import ZarrPlan  # noqa: E402
+from fastloader.shortcuts.zarr_reads import ZarrDecision  # noqa: E402
 
 IS_ZARR_3 = zarr.__version__ >= "3"
 VALUES = numbered(120, 4, 3)
@@ -38,7 +38,7 @@ VALUES = numbered(120, 4, 3)
 def shortcut():
     """As in a worker. Gives the bytes that it has delivered, and what it has said."""
     shared, said = SharedReads(), []
-    with ZarrPlan(shared).patches(Witness("zarr", said.append)):
+    with ZarrDecision(shared).patches(Reporter("zarr", said.append)):
         yield lambda: shared.counters.totals()["bytes_delivered"], said
     assert not any(note.is_wrong for note in said), said
 

@@ -11,7 +11,7 @@ from record_writers import write_mds
 
 from fastloader import Cache
 from fastloader.cli import main
-from fastloader.storage.cache import nearest_existing
+from fastloader.readers.storage.cache import nearest_existing
 
 
 @pytest.fixture

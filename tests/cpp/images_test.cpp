@@ -35,7 +35,7 @@ const std::byte* data_of(const Bytes& bytes) {
   return reinterpret_cast<const std::byte*>(bytes.data());
 }
 
-Habits habits() {
+LibraryTraits traits() {
   return {PassOrder(between(0, 2)), true, false, [](float power) { return std::exp(power); }};
 }
 
@@ -99,7 +99,7 @@ void both_sets_of_kernels_give_the_same_bits() {
     Generators generators = seeded(round);
     try {
       const std::vector<Step> steps = random_steps();
-      const Moves moves = draw_moves(steps, size, habits(), generators);
+      const Moves moves = draw_moves(steps, size, traits(), generators);
       const Bytes best = rendered(best_kernels(), moves, pixels, table);
       require(rendered(kPortableKernels, moves, pixels, table) == best, "the same bits");
       digest = read::test::fold(digest, best.data(), best.size());
@@ -137,7 +137,7 @@ void threads_that_share_a_batch_draw_in_order() {
   const Bytes pixels = noise(kImages * kSide * kSide * kPixelBytes);
   const Step crop = RandomResizedCrop{Library::kV1, {kOutput, kOutput}, {0.3, 1},         {0.5, 2},
                                       {-0.7, 0.7},  {Filter::kBicubic}, Rounding::kPillow};
-  const auto recipe = std::make_shared<Recipe>(std::vector{crop}, Finish{4, false, {}}, habits(),
+  const auto recipe = std::make_shared<Recipe>(std::vector{crop}, Finish{4, false, {}}, traits(),
                                                nullptr, kMostPixels);
   const Bitmap form{{kSide, kSide}};
   read::ImageSource source(
@@ -275,7 +275,7 @@ void no_file_crashes() {
   for (int round = 0; round < scaled(150); ++round) {
     const Bytes sound = random_jpeg();
     const Recipe recipe(random_steps(), {3, round % 2 == 0, std::string(768 << round % 4, 'x')},
-                        habits(), libjpeg, kMostPixels);
+                        traits(), libjpeg, kMostPixels);
     Generators generators = seeded(round);
     for (int attempt = 0; attempt < 40; ++attempt) {
       const Bytes file = attempt ? damaged(sound) : sound;

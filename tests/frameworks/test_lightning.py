@@ -282,7 +282,7 @@ def test_another_seed_gives_another_run_after_the_interrupted_epoch(name, kind, 
 
 
 def test_a_stream_of_several_ranks_resumes_on_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(fastloader.epoch.checkpoint, "rank_and_world", lambda loader: (0, 2))
+    monkeypatch.setattr(fastloader.resume.checkpoint, "rank_and_world", lambda loader: (0, 2))
     fit([loader_of("stream", 0)], max_epochs=1, callbacks=[SaveEverywhere(tmp_path)])
     with pytest.warns(UserWarning, match="one rank in a stream"):
         model, _ = fit([loader_of("stream", 0)], max_epochs=1, ckpt_path=tmp_path / "1-batch.ckpt")

@@ -350,7 +350,8 @@ class SimulatedGpu:
             ctypes: {"CDLL": library},
             cuda: {"_side_streams": {}},
             pinning: {
-                "_decided": None,
+                "_driver": None,
+                "_refusal": "",
                 "_drained_later": set(),
                 "time": types.SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep),
             },

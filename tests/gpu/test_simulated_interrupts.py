@@ -19,7 +19,7 @@ FILES = {pinning.__file__, cuda.__file__}
 @lanes
 @pytest.mark.parametrize("has_happened", [False, True])
 def test_an_interrupt_in_a_registration_spoils_no_later_pass(gpu, lane, has_happened, tmp_path):
-    assert not isinstance(pinning.checked_driver(), str)
+    assert pinning.checked_driver()
 
     def interrupted(*arguments):
         del gpu.cuMemHostRegister_v2

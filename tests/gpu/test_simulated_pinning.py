@@ -105,7 +105,7 @@ def remove_the_fence(gpu, monkeypatch):
 
 
 def test_without_the_fence_copies_are_spoiled(gpu, monkeypatch):
-    assert not isinstance(pinning.checked_driver(), str)
+    assert pinning.checked_driver()
     remove_the_fence(gpu, monkeypatch)
     with make_loader(pin_memory=True) as loader:
         assert spoiled_copies(gpu, loader, step=lagging(gpu)) > LENGTH / 2
@@ -275,7 +275,7 @@ def test_the_fallback_copies_off_the_training_thread(gpu, monkeypatch, obstacle,
     elif obstacle == "setting":
         monkeypatch.setenv("FASTLOADER_PIN_RING", "0")
     else:
-        assert obstacle == "registration" or not isinstance(pinning.checked_driver(), str)
+        assert obstacle == "registration" or pinning.checked_driver()
         gpu.lockable_bytes = 0
     torch.set_num_threads(2)
     with make_loader(pin_memory=True) as loader:

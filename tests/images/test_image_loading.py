@@ -29,7 +29,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 import fastloader
-from fastloader.shortcuts import base
+from fastloader.shortcuts import decision
 from fastloader.shortcuts.images import pipeline
 
 pytestmark = pytest.mark.imports("datasets", "torchvision", "webdataset")
@@ -390,7 +390,7 @@ def test_a_library_that_has_changed_switches_it_off_with_one_warning(root, optio
         with pytest.warns(UserWarning, match="shortcut for torchvision is switched off") as caught:
             stats = epochs_like_torch(datasets.ImageFolder(root, training()), **options)
     finally:
-        base.switched_off.clear()
+        decision.switched_off.clear()
     assert len([each for each in caught if "switched off" in str(each.message)]) == 1
     assert stats.shortcuts["torchvision"].startswith("not used: its result differed")
 

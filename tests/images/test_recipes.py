@@ -17,8 +17,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 from fastloader import _core
-from fastloader.shortcuts.base import Witness
-from fastloader.shortcuts.images import habits
+from fastloader.shortcuts.decision import Reporter
+from fastloader.shortcuts.images import library_traits
 from fastloader.shortcuts.images.pipeline import Pipeline
 
 pytestmark = pytest.mark.imports("timm", "torchvision")
@@ -190,7 +190,7 @@ def test_padding_keeps_a_transparent_colour_where_the_library_does():
 
 
 def applied_as_by_the_library(recipe, file, seed):
-    pipeline = Pipeline(Witness("torchvision", lambda _: None))
+    pipeline = Pipeline(Reporter("torchvision", lambda _: None))
     ways = partial(pipeline.apply, recipe), recipe
     ours, theirs = (outcome(lambda: way(Image.open(io.BytesIO(file))), seed) for way in ways)  # noqa: B023
     assert ours == theirs
@@ -236,7 +236,7 @@ def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
         asked.append(power)
         return torch.tensor(power).exp().item()
 
-    found = _core.Habits(_core.PassOrder.NEVER, *habits._uniform_habits(), exp)
+    found = _core.LibraryTraits(_core.PassOrder.NEVER, *library_traits._uniform_traits(), exp)
     ours = _core.ImageRecipe([step], 4, False, b"", found, None, 1 << 60)
     side = 4_000_000  # So large that the last bit of the ratio often shows.
     image, differ_from_libm = torch.empty(1).expand(1, side, side), 0

@@ -11,9 +11,9 @@ from loader_kit import describe, same_as_torch, seed_all
 from PIL import Image
 from torchvision import datasets, transforms
 
-from fastloader.datasets.encoded_images import Undecoded, load_rgb
-from fastloader.generator_states import GLOBALS
-from fastloader.shortcuts.base import Outcome, Witness
+from fastloader.randomness.generators import GLOBALS
+from fastloader.readers.datasets.encoded_images import Undecoded, load_rgb
+from fastloader.shortcuts.decision import Outcome, Reporter
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.pipeline import Pipeline
 
@@ -117,7 +117,7 @@ class Trial:
     def compare(self, transform, source, seed=0):
         """`source` is an image or a file's bytes. Returns what stood in the way."""
         notes = []
-        pipeline = Pipeline(Witness("torchvision", notes.append))
+        pipeline = Pipeline(Reporter("torchvision", notes.append))
 
         def load():
             return load_rgb(source) if isinstance(source, bytes) else source.copy()

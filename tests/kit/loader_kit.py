@@ -20,6 +20,7 @@ from torch.utils.data import Dataset
 
 import fastloader
 from fastloader.compat.first_calls import Listening
+from fastloader.survey.holdings import Survey
 
 StockLoader = torch.utils.data.DataLoader
 LOADERS = (StockLoader, fastloader.DataLoader)
@@ -186,3 +187,7 @@ def in_a_fork(action):
         finally:
             os._exit(status)
     assert os.waitpid(pid, 0)[1] == 0
+
+
+def read_counters(dataset):
+    return Survey(dataset).read_totals()

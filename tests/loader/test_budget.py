@@ -10,8 +10,9 @@ import torch
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, run_script, unwatched
 
 import fastloader
-from fastloader import DataLoader, resources, system
+from fastloader import DataLoader, system
 from fastloader.pool import idle
+from fastloader.system import resources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -216,7 +217,7 @@ def test_a_job_with_several_loaders_peaks_near_torchs(tmp_path, job, scale):
 def test_ranks_that_no_launcher_tells_of_share_the_memory(tmp_path):
     script = f"""
         import torch, torch.distributed as ranks
-        from fastloader import resources
+        from fastloader.system import resources
 
         def main(rank):
             ranks.init_process_group("gloo", "file://{tmp_path}/meeting", rank=rank, world_size=2)

@@ -11,7 +11,7 @@ import pytest
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch, unwatched
 
 import fastloader
-from fastloader import resources
+from fastloader.system import resources
 
 FORKS = []
 os.register_at_fork(after_in_parent=lambda: FORKS.append(None))

@@ -16,7 +16,8 @@ import torch
 from loader_kit import Calls, StockLoader, eventually, own_pid, run_script
 
 import fastloader
-from fastloader import PackedList, resources, system
+from fastloader import PackedList, system
+from fastloader.system import resources
 
 SCALE = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 PRELUDE = """

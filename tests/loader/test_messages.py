@@ -305,7 +305,7 @@ def test_looking_for_generators_runs_none_of_the_datasets_code():
 
 
 def test_under_auto_it_says_that_the_count_depends_on_the_machine(monkeypatch):
-    monkeypatch.setattr(fastloader.resources, "cpus_per_rank", lambda: 2)
+    monkeypatch.setattr(fastloader.system.resources, "cpus_per_rank", lambda: 2)
     assert 'num_workers="auto"' in warnings_of(Stream(whole), num_workers="auto")[0]
 
 

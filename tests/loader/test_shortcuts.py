@@ -10,7 +10,7 @@ from loader_kit import Calls, StockLoader, describe, run_script, same_as_torch, 
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 import fastloader
-from fastloader.shortcuts import array_reads, base, tensor_dataset
+from fastloader.shortcuts import array_reads, decision, tensor_dataset
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 LANES = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_mode": "thread"}]
@@ -19,8 +19,8 @@ LANES = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_mode": "thread"}]
 @pytest.fixture(autouse=True)
 def all_switched_on():
     yield
-    base.switched_off.clear()
-    base._verdicts.clear()
+    decision.switched_off.clear()
+    decision._verdicts.clear()
 
 
 def random_tensor(rng, rows, dtype, shape):
@@ -260,7 +260,7 @@ def test_a_difference_switches_it_off_with_one_warning(
     hdf5_file, monkeypatch, recwarn, name, workers, where
 ):
     spoil = spoil_h5py if name == "h5py" else spoil_tensors
-    base._verdicts.clear()
+    decision._verdicts.clear()
     spoil(monkeypatch, lambda values: int((values.max() >= 1000) == (where == "on your")))
     dataset = Rows(hdf5_file) if name == "h5py" else TensorDataset(torch.arange(1000, 1100))
     seed_all(0)

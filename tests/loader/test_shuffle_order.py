@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 import fastloader
 from fastloader.compat import checks
-from fastloader.epoch.shuffle import _LENGTHS
+from fastloader.randomness.shuffle import _LENGTHS
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from loader_kit import read_counters
 from record_writers import assert_same, edit_index, read_mds, write_mds
 
 import fastloader
 from fastloader import RecordDataset
-from fastloader.readers import read_counters
 
 PUBLIC = Path(__file__).parents[2].parent / "shared" / "public-files" / "mds"
 NUMBERS = [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)]

@@ -3,11 +3,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from loader_kit import read_counters
 from record_writers import EPISODE_COLUMNS, assert_same, episode, write_array_record, write_mds
 from torch.utils.data import ConcatDataset, Subset
 
 from fastloader import Cache, ChunkShuffleSampler, Convert, DataLoader, RecordDataset
-from fastloader.readers import plan_native, read_counters
+from fastloader.shortcuts.own_datasets import why_not_native
 
 
 def assert_as_torch(dataset, **options):
@@ -19,7 +20,7 @@ def assert_as_torch(dataset, **options):
 
 
 def is_native(dataset):
-    return not isinstance(plan_native(dataset), str)
+    return why_not_native(dataset) is None
 
 
 @pytest.mark.parametrize("compression", [None, "zstd", "bz2"])
@@ -67,7 +68,7 @@ def take_id(sample):
 def test_python_is_used_where_it_is_needed(tmp_path):
     samples = [{"id": number, "text": str(number)} for number in range(9)]
     write_mds(tmp_path, {"id": "int", "text": "json"}, samples, compression="zstd")
-    assert "'text' is decoded in Python" in plan_native(RecordDataset(tmp_path))
+    assert "'text' is decoded in Python" in why_not_native(RecordDataset(tmp_path))
     assert_as_torch(RecordDataset(tmp_path))
     assert_as_torch(RecordDataset(tmp_path, columns=["id"], transform=take_id))
     assert next(

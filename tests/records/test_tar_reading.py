@@ -12,12 +12,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from loader_kit import read_counters
 from loopback_server import Server
 from record_writers import assert_same, write_array_record, write_mds
 
 from fastloader import Cache, ChunkShuffleSampler, DataLoader, RecordDataset
-from fastloader.formats import record_file, tar
-from fastloader.readers import read_counters
+from fastloader.readers.formats import record_file, tar
 
 webdataset = pytest.importorskip("webdataset")
 FORMATS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}

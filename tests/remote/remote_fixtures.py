@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from loopback_server import Server, free_port
 
-from fastloader.storage import requests
+from fastloader.readers.storage import requests
 
 ROWS = np.random.default_rng(0).integers(0, 99, (256, 40, 50), np.int32)
 KEY, SECRET = "test-key", "test-secret"

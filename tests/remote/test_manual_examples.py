@@ -16,7 +16,7 @@ from record_writers import (
 from remote_fixtures import ROWS, epoch_of, write_hdf5
 
 import fastloader
-from fastloader.formats import registry
+from fastloader.readers.formats import registry
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from remote_fixtures import ROWS, epoch_of, write_hdf5, write_npy
 
 import fastloader
 from fastloader import ArrayDataset, ChunkShuffleSampler, DataLoader, RecordDataset
-from fastloader.storage import io_thread, requests
+from fastloader.readers.storage import io_thread, requests
 
 ORDER = np.random.default_rng(1).permutation(len(ROWS)).tolist()
 

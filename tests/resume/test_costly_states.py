@@ -14,7 +14,7 @@ from resume_kit import listed, through_a_file
 from torch.utils.data import IterableDataset, Sampler, get_worker_info
 
 from fastloader import DataLoader
-from fastloader.pool import stream_states
+from fastloader.resume import streams as stream_states
 
 
 class ShuffleBuffer(IterableDataset):

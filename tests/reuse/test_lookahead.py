@@ -13,7 +13,7 @@ from loader_kit import Calls, StockLoader, describe, eventually, own_pid, pids_o
 from torch.utils import data
 
 import fastloader
-from fastloader.epoch import drift
+from fastloader.randomness import drift
 
 EPOCHS = 7
 

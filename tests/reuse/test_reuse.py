@@ -40,9 +40,9 @@ from reuse_kit import (
 from torch.utils.data import Dataset, Subset, TensorDataset, get_worker_info
 
 import fastloader
-from fastloader import resources
 from fastloader.pool import forked_host
 from fastloader.reuse import comparison
+from fastloader.system import resources
 
 LEVEL = 0
 SEEN = []

@@ -7,12 +7,11 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from loader_kit import peak_bytes
+from loader_kit import peak_bytes, read_counters
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset, random_split
 
 import fastloader
 from fastloader import ArrayDataset, Cache, ChunkShuffleSampler, DataLoader
-from fastloader.readers import read_counters
 
 
 def chunked(folder, size, chunk, *, width=1, cache=None, name="a.h5", written=True):

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from loader_kit import run_script
+from loader_kit import read_counters, run_script
 from sampler_cases import (
     ROWS,
     STORED_BYTES,
@@ -20,8 +20,7 @@ from sampler_cases import (
 
 import fastloader
 from fastloader import ArrayDataset, Cache, ChunkShuffleSampler, DataLoader, stack
-from fastloader.readers import read_counters
-from fastloader.sampling import read_ahead
+from fastloader.readers.sampling import read_ahead
 
 SHUFFLED = np.random.default_rng(0).permutation(ROWS)
 DATASETS = {

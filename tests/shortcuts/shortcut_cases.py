@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torchvision import datasets, transforms
 
 import fastloader
-import fastloader.datasets
+import fastloader.readers.datasets
 
 LENGTH = 48
 BAD = 21  # The sample that `damage` spoils.
@@ -240,7 +240,7 @@ class Cifar(Images):
 
 
 class Arrays(Case):
-    lane, library = "native", fastloader.datasets
+    lane, library = "native", fastloader.readers.datasets
 
     def make(self):
         np.save(self.folder / "x.npy", VALUES)
@@ -264,7 +264,7 @@ class Arrays(Case):
 
 
 class Files(Case):
-    lane, library = "native", fastloader.datasets
+    lane, library = "native", fastloader.readers.datasets
 
     def make(self):
         for index, values in enumerate(VALUES):

@@ -18,7 +18,7 @@ from loader_kit import LOADERS, Calls, describe, run_script, same_as_torch, seed
 from shortcut_cases import CASES, LENGTH, Call
 
 import fastloader
-from fastloader.shortcuts import base
+from fastloader.shortcuts import decision
 from fastloader.shortcuts.images import pipeline
 
 pytestmark = pytest.mark.imports("torchvision", "zarr")
@@ -37,8 +37,8 @@ def new(kind, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def all_switched_on():
     yield
-    was_off = dict(base.switched_off)
-    base.switched_off.clear()
+    was_off = dict(decision.switched_off)
+    decision.switched_off.clear()
     assert not was_off
 
 
@@ -71,7 +71,7 @@ def batches_and_errors(batches, count):
 
 @every_case
 def test_another_threads_random_numbers_are_left_alone(kind, new, monkeypatch):
-    monkeypatch.setattr(base, "_verdicts", {})  # So that it checks itself in this pass.
+    monkeypatch.setattr(decision, "_verdicts", {})  # So that it checks itself in this pass.
     monkeypatch.setattr(pipeline, "_fused", {})
     case = new()
     if kind.is_random and not kind.workers:  # Its own draws would be in among the thread's.

@@ -5,8 +5,8 @@ from collections import deque
 from unittest import mock
 
 import fastloader
-from fastloader import resources
 from fastloader.stats.totals import Totals
+from fastloader.system import resources
 
 TIMES = [field.name for field in dataclasses.fields(Totals) if field.name.endswith("_s")]
 

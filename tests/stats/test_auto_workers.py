@@ -15,8 +15,8 @@ from loader_kit import Calls, StockLoader, describe, seed_all
 from torch.utils.data import IterableDataset, get_worker_info
 
 import fastloader
-from fastloader import resources
 from fastloader.epoch import autotune
+from fastloader.system import resources
 
 
 def waiting(index):
@@ -34,7 +34,7 @@ class MadeUpPool:
 
     def __init__(self, monkeypatch, *, cpus, free_bytes=1 << 40):
         self.cpus, self.size, self.now_s, self.used_cpu_s = cpus, cpus, 0.0, 0.0
-        self.outlet = SimpleNamespace(ring=SimpleNamespace(size_bytes=0))
+        self.receiver = SimpleNamespace(ring=SimpleNamespace(size_bytes=0))
         monkeypatch.setattr(autotune, "perf_counter", lambda: self.now_s)
         monkeypatch.setattr(resources, "rank_cpus", lambda: cpus)
         monkeypatch.setattr(resources, "local_ranks", lambda: 1)

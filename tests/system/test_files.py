@@ -14,7 +14,7 @@ from loader_kit import SPAWN, eventually
 
 import fastloader
 from fastloader import _core, system
-from fastloader.formats import codecs, hdf5_index
+from fastloader.readers.formats import codecs, hdf5_index
 
 VALUES = np.arange(40 * 3000, dtype=np.int32).reshape(40, 3000)
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="of Windows")
@@ -129,9 +129,9 @@ def test_the_codecs_are_native():
 
 def test_the_jpeg_library_gives_pillows_pixels():
     pytest.importorskip("PIL")
-    from fastloader.shortcuts.images import habits
+    from fastloader.shortcuts.images import library_traits
 
-    assert habits.libjpeg() is not None and habits.habits() is not None
+    assert library_traits.libjpeg() is not None and library_traits.measured() is not None
 
 
 def regions(start, size_bytes):

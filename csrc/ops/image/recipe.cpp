@@ -58,11 +58,11 @@ void look_up(const Pixels pixels, const Finish& finish, std::byte* output) {
 
 }  // namespace
 
-Recipe::Recipe(std::vector<Step> steps, Finish finish, Habits habits,
+Recipe::Recipe(std::vector<Step> steps, Finish finish, LibraryTraits traits,
                std::shared_ptr<const Libjpeg> libjpeg, std::int64_t most_pixels)
     : steps_(std::move(steps)),
       finish_(std::move(finish)),
-      habits_(std::move(habits)),
+      traits_(std::move(traits)),
       libjpeg_(std::move(libjpeg)),
       most_pixels_(most_pixels) {
   if (finish_.channels == 4) return;

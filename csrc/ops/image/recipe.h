@@ -34,7 +34,7 @@ struct Bitmap {
 class Recipe {
  public:
   // With no `libjpeg`, every file is Unusual. Pillow's limit bounds each image along the way.
-  Recipe(std::vector<Step> steps, Finish finish, Habits habits,
+  Recipe(std::vector<Step> steps, Finish finish, LibraryTraits traits,
          std::shared_ptr<const Libjpeg> libjpeg, std::int64_t most_pixels);
 
   std::size_t output_bytes(Size size) const {
@@ -44,7 +44,7 @@ class Recipe {
   // These throw Unusual.
   JpegHeader read_header(read::ByteView file) const;
   Moves draw(Size input, Generators& generators) const {
-    return draw_moves(steps_, input, habits_, generators);
+    return draw_moves(steps_, input, traits_, generators);
   }
   void check(const Moves& moves) const { moves.check(most_pixels_); }
   Window needed(const Moves& moves) const;
@@ -59,7 +59,7 @@ class Recipe {
 
   std::vector<Step> steps_;
   Finish finish_;
-  Habits habits_;
+  LibraryTraits traits_;
   std::shared_ptr<const Libjpeg> libjpeg_;
   std::int64_t most_pixels_;
 };

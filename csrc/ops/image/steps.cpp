@@ -21,8 +21,8 @@ Size size_of(double area, double ratio) {
 
 class Drawer {
  public:
-  Drawer(Moves& moves, const Habits& habits, Generators& generators)
-      : moves_(moves), now_(moves.output), habits_(habits), generators_(generators) {}
+  Drawer(Moves& moves, const LibraryTraits& traits, Generators& generators)
+      : moves_(moves), now_(moves.output), traits_(traits), generators_(generators) {}
 
   void operator()(const RandomResizedCrop& step) {
     crop_at_random(step);
@@ -86,8 +86,8 @@ class Drawer {
   float torch_uniform(Range range) {
     const auto low = static_cast<float>(range[0]), high = static_cast<float>(range[1]);
     const float unit = generators_.torch_unit(), width = high - low;
-    const float value = habits_.uniform_is_fused ? std::fma(unit, width, low) : unit * width + low;
-    return habits_.uniform_wraps && value == high ? low : value;
+    const float value = traits_.uniform_is_fused ? std::fma(unit, width, low) : unit * width + low;
+    return traits_.uniform_wraps && value == high ? low : value;
   }
 
   double python_uniform(Range range) {
@@ -105,7 +105,7 @@ class Drawer {
     const double ratio = std::exp(static_cast<double>(power));
     const Size size = size_of(area, ratio * (1.0 - kExpError));
     return size == size_of(area, ratio * (1.0 + kExpError)) ? size
-                                                            : size_of(area, habits_.exp(power));
+                                                            : size_of(area, traits_.exp(power));
   }
 
   void crop_at_random(const RandomResizedCrop& step) {
@@ -139,8 +139,8 @@ class Drawer {
 
   bool is_vertical_first(Size to) const {
     const std::int64_t shrinks_by = now_.height - to.height;
-    if (shrinks_by <= 0 || habits_.vertical_first == PassOrder::kNever) return false;
-    return habits_.vertical_first == PassOrder::kIfVeryTall
+    if (shrinks_by <= 0 || traits_.vertical_first == PassOrder::kNever) return false;
+    return traits_.vertical_first == PassOrder::kIfVeryTall
                ? now_.height > 100 * now_.width
                : shrinks_by > 2 * (now_.width - to.width);
   }
@@ -155,18 +155,18 @@ class Drawer {
 
   Moves& moves_;
   const Size& now_;
-  const Habits& habits_;
+  const LibraryTraits& traits_;
   Generators& generators_;
 };
 
 }  // namespace
 
-Moves draw_moves(const std::vector<Step>& steps, Size input, const Habits& habits,
+Moves draw_moves(const std::vector<Step>& steps, Size input, const LibraryTraits& traits,
                  Generators& generators) {
   constexpr std::int64_t kLongestDraw = 1 << 28;  // From there on torch.randint takes two words.
   Moves moves(input);
   moves.list.reserve(8);
-  Drawer drawer(moves, habits, generators);
+  Drawer drawer(moves, traits, generators);
   for (const Step& step : steps) {
     const auto [least, most] = std::minmax(moves.output.width, moves.output.height);
     if (least < 1 || most >= kLongestDraw) throw Unusual("an image is empty or has no end");

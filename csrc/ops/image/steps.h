@@ -13,7 +13,7 @@ namespace fastloader::image {
 enum class PassOrder { kNever, kIfVeryTall, kIfItShrinksMore };
 
 // What differs between versions and builds of the libraries, as found by trying them.
-struct Habits {
+struct LibraryTraits {
   PassOrder vertical_first = PassOrder::kNever;
   bool uniform_is_fused = false;  // Whether Tensor.uniform_ rounds once, not twice.
   bool uniform_wraps = false;     // Whether it turns its upper bound into its lower.
@@ -60,7 +60,7 @@ struct RandomFlip {
 using Step = std::variant<RandomResizedCrop, Resize, CenterCrop, RandomCrop, RandomFlip>;
 
 // Throws Unusual only where the library raises too, having drawn as much.
-Moves draw_moves(const std::vector<Step>& steps, Size input, const Habits& habits,
+Moves draw_moves(const std::vector<Step>& steps, Size input, const LibraryTraits& traits,
                  Generators& generators);
 
 }  // namespace fastloader::image

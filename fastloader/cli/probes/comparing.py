@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fastloader.loader import DataLoader
-from fastloader.shortcuts.base import USED
+from fastloader.shortcuts.decision import USED
 from fastloader.stats.report import Stats
 
 

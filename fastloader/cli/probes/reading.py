@@ -12,9 +12,9 @@ from torch.utils.data import Dataset, TensorDataset
 from fastloader import _core
 from fastloader.cli.demo import Sprites, write_sprites
 from fastloader.cli.probes.comparing import Slower, compared, library, require_shortcut
-from fastloader.datasets.array_dataset import ArrayDataset
-from fastloader.datasets.opening import open as open_array
-from fastloader.formats import codecs
+from fastloader.readers.datasets.array_dataset import ArrayDataset
+from fastloader.readers.datasets.opening import open as open_array
+from fastloader.readers.formats import codecs
 
 _VALUES = np.arange(64 * 300, dtype=np.int32).reshape(64, 300) // 7
 
@@ -70,16 +70,16 @@ def zarr_reads(folder: Path) -> str:
 
 def image_folder(folder: Path) -> str:
     torchvision = library("torchvision")
-    from fastloader.shortcuts.images import habits
+    from fastloader.shortcuts.images import library_traits
 
     (folder / "class").mkdir()
     for number in range(16):
-        habits.noise(90 + number, 70).save(folder / "class" / f"{number}.jpg")
+        library_traits.noise(90 + number, 70).save(folder / "class" / f"{number}.jpg")
     steps = torchvision.transforms
     recipe = [steps.RandomResizedCrop(32), steps.RandomHorizontalFlip(), steps.ToTensor()]
     recipe += [steps.Normalize([0.5] * 3, [0.25] * 3)]
     dataset = torchvision.datasets.ImageFolder(folder, steps.Compose(recipe))
     require_shortcut(compared(dataset), "torchvision")
-    if habits.libjpeg() is None:
+    if library_traits.libjpeg() is None:
         raise Slower("Pillow decodes whole images: its libjpeg-turbo cannot be called from C++")
     return "ImageFolder's JPEGs are decoded and transformed in C++, to the same bits"

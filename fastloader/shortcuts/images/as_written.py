@@ -6,7 +6,7 @@ import random
 from types import FunctionType
 from typing import Any
 
-from fastloader.generator_states import this_threads_random
+from fastloader.randomness.generators import this_threads_random
 from fastloader.shortcuts.images.steps import Step
 
 

@@ -14,8 +14,8 @@ from fastloader._core import ImageLibrary
 from fastloader.compat import torch_internals, torchvision_internals
 from fastloader.compat.checks import PatchWatch
 from fastloader.compat.first_calls import Listening
-from fastloader.generator_states import Generators
-from fastloader.shortcuts.images import habits
+from fastloader.randomness.generators import Generators
+from fastloader.shortcuts.images import library_traits
 from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.fused import Fused
 from fastloader.shortcuts.images.steps import MODULES, Catalogue
@@ -103,7 +103,7 @@ def agree(
 
 
 def _agrees_on_fixed_cases(library: ImageLibrary) -> bool:
-    if habits.habits() is None:
+    if library_traits.measured() is None:
         return False
     module = sys.modules[MODULES[library]]
     if library is ImageLibrary.TIMM:
@@ -113,7 +113,7 @@ def _agrees_on_fixed_cases(library: ImageLibrary) -> bool:
         recipe += [module.RandomCrop((9, 15), (2, 1)), module.RandomVerticalFlip()]
         recipe += [module.Resize(14), module.CenterCrop((16, 10)), module.PILToTensor()]
     fused = Fused(Catalogue().known_start(recipe), "RGB")  # Fewer, if the user has patched one.
-    image = habits.noise(45, 19)
+    image = library_traits.noise(45, 19)
     ours = functools.partial(fused.on_image, image)
     theirs = functools.partial(apply_all, fused.as_written, image)
     # The generators' words run out along the way.

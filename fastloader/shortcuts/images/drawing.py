@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastloader import _core
-from fastloader.generator_states import GLOBALS, Generators
+from fastloader.randomness.generators import GLOBALS, Generators
 
 _ATTEMPTS = 3
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 from fastloader import _core
 from fastloader._core import Bitmap, ImageLibrary, ImageSize, Packing
-from fastloader.generator_states import Generators
-from fastloader.shortcuts.images import as_written, geometry, habits
+from fastloader.randomness.generators import Generators
+from fastloader.shortcuts.images import as_written, geometry, library_traits
 from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.steps import Step
 
@@ -50,7 +50,7 @@ def _geometry(step: Step, ramp: Any, channels: int) -> Any:
         return None  # The type of its result depends on the draw.
     if on_tensor and not is_flip and not (is_v2 and _is_untouched(ramp)):
         return None
-    if on_tensor and "Resize" in name and not habits.resizes_tensors_as_torch():
+    if on_tensor and "Resize" in name and not library_traits.resizes_tensors_as_torch():
         return None
     try:
         return geometry.BUILDERS[name](step, on_tensor, channels)
@@ -115,11 +115,11 @@ class Fused:
 
     def recipe(self, is_planar: bool, steps: list[Any] | None = None) -> _core.ImageRecipe:
         channels = 4 if self.dtype is None and self.mode == "RGB" else self.channels
-        found = habits.habits()
+        found = library_traits.measured()
         assert found is not None
         finish = channels, is_planar, self._table
         steps = self._geometry if steps is None else steps
-        return _core.ImageRecipe(steps, *finish, found, habits.libjpeg(), most_pixels())
+        return _core.ImageRecipe(steps, *finish, found, library_traits.libjpeg(), most_pixels())
 
     def lay_out(self, interleaves: bool) -> None:
         """The order of a result's memory shows in a batch that is stacked without workers."""

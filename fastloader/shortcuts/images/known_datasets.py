@@ -1,5 +1,6 @@
 """torchvision's datasets of files and of pixels, and how their samples reach a pipeline."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -9,11 +10,11 @@ import torchvision
 from torchvision.datasets import CIFAR10, MNIST, DatasetFolder, folder
 
 from fastloader.compat.checks import patched_method
-from fastloader.datasets import encoded_images
-from fastloader.datasets.encoded_images import Undecoded
-from fastloader.readers import NativeDataset
+from fastloader.contract.reader import NativeDataset
+from fastloader.readers.datasets import encoded_images
+from fastloader.readers.datasets.encoded_images import Undecoded
 from fastloader.shortcuts.images.pipeline import Pipeline
-from fastloader.wrappers import as_rows, unwrap
+from fastloader.survey.wrappers import Nest, as_rows, unwrap
 
 BASES = (DatasetFolder, CIFAR10, MNIST)
 LOADERS = "default_loader", "pil_loader"
@@ -69,53 +70,35 @@ def fetch(getitem: Callable[[Any, Any], Any], pipeline: Pipeline, dataset: Any, 
     return getitem(_Disguise(dataset, pipeline) if has_transform else dataset, index)
 
 
-class StandIn:
-    """Gives a dataset's samples without workers, where no library may be patched."""
+def _is_stock(nest: Nest) -> bool:
+    leaves = nest.leaves()
+    is_known = not nest.override() and all(map(base_of, leaves))
+    return is_known and any(leaf.transform is not None for leaf in leaves)
 
-    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
-        self._dataset, self._pipeline = dataset, pipeline
 
-    @property
-    def __getitems__(self) -> Any:
-        """The dataset's own, if the loop has changed it so that torch would get other samples."""
-        is_stock = stand_in_class(self._dataset) is StandIn
-        return None if is_stock else getattr(self._dataset, "__getitems__", None)
+def has_own_images(leaves: list[Any]) -> bool:
+    return any(isinstance(leaf, NativeDataset) and leaf._has_images() for leaf in leaves)
 
-    def __getitem__(self, index: Any) -> Any:
-        leaf, own_index = self._dataset, index
-        nest = unwrap(leaf)  # Anew, since the loop may change it at any time.
-        if nest.members and not nest.override():
-            try:
+
+def can_fetch(dataset: Any) -> bool:
+    nest = unwrap(dataset)
+    return _is_stock(nest) or has_own_images(nest.leaves())
+
+
+def fetch_unpatched(dataset: Any, pipeline: Pipeline, _: Any, as_torch: Callable[..., Any]) -> Any:
+    """Fetches a batch's samples without workers, where no library may be patched."""
+    nest = unwrap(dataset)  # Anew, since the loop may change it at any time.
+    if not _is_stock(nest):
+        with encoded_images.applying(pipeline.apply):  # Our own datasets ask for it themselves.
+            return as_torch()
+
+    def load(index: Any) -> Any:
+        leaf, own_index = dataset, index
+        with contextlib.suppress(TypeError, LookupError):
+            if nest.members:
                 (share,) = nest.split(as_rows([index]))
                 leaf, own_index = share.dataset, int(share.rows[0])
-            except (TypeError, LookupError):
-                pass
-        if base := base_of(leaf):
-            return fetch(base.__getitem__, self._pipeline, leaf, own_index)
-        return self._dataset[index]
+        base = base_of(leaf)
+        return fetch(base.__getitem__, pipeline, leaf, own_index) if base else dataset[index]
 
-
-class ReadersStandIn:
-    """The same for our own datasets, which ask for the pipeline themselves."""
-
-    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
-        self._dataset, self._pipeline = dataset, pipeline
-
-    def __getitem__(self, index: Any) -> Any:
-        with encoded_images.applying(self._pipeline.apply):
-            return self._dataset[index]
-
-    def __getitems__(self, indices: Any) -> Any:
-        with encoded_images.applying(self._pipeline.apply):
-            if getattr(self._dataset, "__getitems__", None):
-                return self._dataset.__getitems__(indices)
-            return [self._dataset[index] for index in indices]
-
-
-def stand_in_class(dataset: Any) -> type | None:
-    nest = unwrap(dataset)
-    leaves = nest.leaves()
-    if not nest.override() and all(map(base_of, leaves)):
-        return StandIn if any(leaf.transform is not None for leaf in leaves) else None
-    has_images = any(isinstance(leaf, NativeDataset) and leaf._has_images() for leaf in leaves)
-    return ReadersStandIn if has_images else None
+    return as_torch(load)

@@ -5,9 +5,9 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import DatasetFolder
 
-from fastloader.readers import twin_of
 from fastloader.shortcuts.images.known_datasets import base_of
-from fastloader.wrappers import Nest, unwrap
+from fastloader.shortcuts.native.sources import twin_of
+from fastloader.survey.wrappers import Nest, unwrap
 
 # Picking a sample costs about as much as checking this many in a list that loaders share.
 _LISTED_FOR_EACH_PICKED = 64

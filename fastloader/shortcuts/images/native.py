@@ -1,11 +1,12 @@
-"""Plans whole batches of images for the native lane."""
+"""Describes whole batches of images to the native lane."""
 
 import dataclasses
 import io
+import itertools
 import os
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,12 +15,16 @@ from torch.utils.data import default_collate
 from torchvision.datasets import CIFAR10, DatasetFolder, folder
 from torchvision.transforms import Compose
 
-from fastloader import _core, pass_seed
+from fastloader import _core
 from fastloader._core import Bitmap, ImageSize, Packing
-from fastloader.generator_states import Generators
-from fastloader.readers import Form, NativePlan, Transformed, Varying, image_source, twin_of
-from fastloader.shortcuts.base import Witness
-from fastloader.shortcuts.images import checks, habits, known_datasets
+from fastloader.contract.declined import Declined
+from fastloader.contract.reader import NativeDataset
+from fastloader.contract.source import Form, Freeze, NativeSource, Transformed, Varying
+from fastloader.pool.job import Job
+from fastloader.randomness import pass_seed
+from fastloader.randomness.generators import Generators
+from fastloader.shortcuts.decision import Reporter, Where
+from fastloader.shortcuts.images import checks, known_datasets, library_traits
 from fastloader.shortcuts.images.fused import Fused
 from fastloader.shortcuts.images.narrowing import narrowed
 from fastloader.shortcuts.images.pipeline import (
@@ -28,37 +33,50 @@ from fastloader.shortcuts.images.pipeline import (
     runs_in_python,
     signature_of,
 )
+from fastloader.shortcuts.native.sources import INIT_IS_PYTHON, native_source, own_source, twin_of
 from fastloader.transport.stacking import TORCH_DTYPES
-from fastloader.wrappers import Nest
 
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _LABEL = Form(np.dtype(np.int64), ())
 _SAMPLED_NAMES = 16
 _TRIED_SAMPLES = 8
-# Few enough that a group of files stays in the processor's cache, and a first batch is shared
-# evenly.
-_FILES_IN_A_GROUP = 4
 
 # By the id of a folder's samples and the working directory. All loaders over it share one.
 _lists: weakref.WeakValueDictionary[object, _core.LabelledFiles] = weakref.WeakValueDictionary()
 
 
-class _Obstacle(Exception):
-    pass
+@dataclasses.dataclass
+class _ImagePart(NativeSource):
+    """Describes one unwrapped dataset. `_with_images` must go around its source."""
+
+    # These two have an entry for each field: its recipe, and whether its size varies in `core`.
+    images: Sequence[_core.ImageField | None] = ()
+    is_varying: Sequence[bool] = ()
+    in_a_group: int = 64  # So many are read before the first of them is decoded.
+
+    def layout(self) -> object:
+        return super().layout(), self.is_varying, [*map(bool, self.images)]
+
+
+def _with_images(whole: NativeSource, parts: list[_ImagePart]) -> NativeSource:
+    ends = itertools.accumulate(part.length for part in parts)
+    ranges = [_core.ImagePart(end, part.images) for end, part in zip(ends, parts, strict=True)]
+    core = _core.ImageSource(whole.core, parts[0].is_varying, ranges, parts[0].in_a_group)
+    return dataclasses.replace(whole, core=core, draws=True)
 
 
 class _Pillow:
     """Called by native threads, for the files that they do not decode themselves."""
 
-    def __init__(self, witness: Witness) -> None:
-        self._witness, self._open = witness, Image.open
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._open = reporter, Image.open
 
     def size_of(self, file: bytes) -> tuple[int, int]:
         return self._open(io.BytesIO(file)).size
 
     def decode(self, file: bytes, cause: str) -> bytes:
         if cause:
-            self._witness.gave_way(left_to_pillow(cause))
+            self._reporter.gave_way(left_to_pillow(cause))
         return self._open(io.BytesIO(file)).convert("RGB").tobytes("raw", "RGBX")
 
 
@@ -100,115 +118,130 @@ def _labels(twin: Any, length: int) -> _core.BatchSource:
     if type(targets) is torch.Tensor and targets.is_cpu and targets.dtype is torch.int64:
         targets = targets.numpy()
     if type(targets) is not np.ndarray or (targets.dtype, targets.shape) != (np.int64, (length,)):
-        raise _Obstacle("its targets are not one int or int64 for each image")
+        raise Declined("its targets are not one int or int64 for each image")
     return _core.MemoryRows(np.ascontiguousarray(targets), length, 8)
 
 
-def _plan_pixels(dataset: Any, is_colour: bool) -> NativePlan:
-    twin, data = twin_of(dataset, type(dataset)), dataset.data
+def _of_pixels(twin: Any, is_colour: bool, freeze: Freeze | None) -> NativeSource:
+    if freeze:
+        twin.data, twin.targets = freeze(twin.data), freeze(twin.targets)
+    data = twin.data
     if not is_colour and type(data) is torch.Tensor and data.is_cpu and data.dtype is torch.uint8:
         data = data.numpy()
     is_bytes = type(data) is np.ndarray and data.dtype == np.uint8 and data.size
     if not is_bytes or data.ndim < 3 or data.shape[3:] != ((3,) if is_colour else ()):
-        raise _Obstacle("its data are not the usual uint8 pixels")
+        raise Declined("its data are not the usual uint8 pixels")
     size, packing = ImageSize(data.shape[2], data.shape[1]), Packing.GREY
     if is_colour:  # CIFAR's array is a transposed view of its files' planes.
         packing = Packing.RGB if data.flags.c_contiguous else Packing.COLOUR_PLANES
         data = data if packing is Packing.RGB else data.transpose(0, 3, 1, 2)
     if not data.flags.c_contiguous:
-        raise _Obstacle("its data are a strided view")
+        raise Declined("its data are a strided view")
     pixels = _core.MemoryRows(data, len(data), data[0].nbytes)
     source = _core.ZipSource([pixels, _labels(twin, len(data))], [0, 1])
-    fields = Transformed(dataset.transform, Bitmap(size, packing)), _LABEL
-    return NativePlan(source, fields, len(data), 2, dataset=twin)
+    fields = Transformed(twin.transform, Bitmap(size, packing)), _LABEL
+    return NativeSource(
+        source, fields, len(data), 2, dataset=twin, in_memory=[twin.data, twin.targets]
+    )
 
 
-class Planner:
-    """One loader's. See `readers.ImagePlanner`."""
+class _Memory:
+    """Keeps what one loader's passes would otherwise each work out again."""
 
     def __init__(self) -> None:
-        self._lists: list[_core.LabelledFiles] = []  # Kept for the next pass.
-        self._last_lists = self._lists
-        self._checked: set[Hashable] = set()
+        self.lists: list[_core.LabelledFiles] = []
+        self.checked: set[Hashable] = set()
 
-    def begin(self, witness: Witness) -> None:
-        self._witness, self._pipeline = witness, Pipeline(witness)
-        self._last_lists, self._lists = self._lists, []
 
-    def knows(self, dataset: Any) -> bool:
-        return known_datasets.base_of(dataset) is not None
+def source_of(job: Job, where: Where) -> NativeSource:
+    if job.worker_init_fn is not None:  # Even one that only seeds changes what transforms draw.
+        raise Declined(INIT_IS_PYTHON)
+    return native_source(job, where, _Describer(where), _with_images, narrowed)
 
-    def narrowed(self, nest: Nest) -> Nest:
-        return narrowed(nest)
 
-    def plan(self, dataset: Any) -> NativePlan | str:
+class _Describer:
+    """Describes the datasets of one pass: torchvision's, and ours with a field of images."""
+
+    def __init__(self, where: Where) -> None:
+        self._reporter, self._pipeline = where.reporter, Pipeline(where.reporter)
+        self._memory = memory = where.remembered(_Memory)
+        self._last_lists, memory.lists = memory.lists, []  # They last until they are found again.
+
+    def __call__(self, dataset: Any, freeze: Freeze | None) -> NativeSource:
+        if isinstance(dataset, NativeDataset):
+            return self._bound(own_source(dataset, freeze))
         base = known_datasets.base_of(dataset)
         try:
             if dataset.transform is None:
-                raise _Obstacle("it has no transform")
+                raise Declined("it has no transform")
             if dataset.target_transform is not None:
-                raise _Obstacle("target_transform is Python code")
-            if is_folder := base is DatasetFolder:
+                raise Declined("target_transform is Python code")
+            twin = twin_of(dataset, type(dataset))
+            if base is DatasetFolder:
                 self._fused(dataset.transform, "RGB")  # Before a million paths are listed.
-            return (
-                self._plan_files(dataset) if is_folder else _plan_pixels(dataset, base is CIFAR10)
-            )
-        except (_Obstacle, AttributeError, TypeError, UnicodeError, OSError) as obstacle:
-            return str(obstacle)
+                # A group of files this small stays in the processor's cache, and a first batch
+                # is shared evenly.
+                source, options = self._of_files(twin), {"in_a_group": 4}
+            else:
+                source, options = _of_pixels(twin, base is CIFAR10, freeze), {}
+        except (AttributeError, TypeError, UnicodeError, OSError) as error:
+            raise Declined(str(error)) from None
+        return self._bound(source, **options)
 
     def _frozen_loader(self, dataset: Any) -> _FrozenLoader:
         samples, start = dataset.samples, os.getcwdb()
         if type(dataset.loader) is _FrozenLoader:
             return dataset.loader
         if not known_datasets.loads_with_pillow(dataset):
-            raise _Obstacle("its loader is not torchvision's own for Pillow")
+            raise Declined("its loader is not torchvision's own for Pillow")
         if type(samples) is not list:
-            raise _Obstacle("its samples are not a list")
+            raise Declined("its samples are not a list")
         listed = _lists.get(key := (id(samples), start))
         if listed is None or not listed.is_of(samples):
             listed = _lists[key] = _core.LabelledFiles(samples, start)
-        self._lists.append(listed)
+        self._memory.lists.append(listed)
         return _FrozenLoader(listed, start, folder.pil_loader)
 
-    def _plan_files(self, dataset: Any) -> NativePlan:
-        twin = twin_of(dataset, type(dataset))
-        twin.loader = self._frozen_loader(dataset)
+    def _of_files(self, twin: Any) -> NativeSource:
+        twin.loader = self._frozen_loader(twin)
         listed = twin.loader.listed
         twin.samples = samples = listed.pairs
         # Pillow holds the GIL for part of each file, so processes do better on other formats.
         names = [path.lower() for path, _ in samples[:: len(samples) // _SAMPLED_NAMES + 1]]
         if 2 * sum(name.endswith((".jpg", ".jpeg")) for name in names) <= len(names):
-            raise _Obstacle("most of its files are not JPEGs")
+            raise Declined("most of its files are not JPEGs")
         source = _core.ZipSource([listed.files, listed.classes], [0, 1])
-        fields = Transformed(dataset.transform), _LABEL
-        return NativePlan(
-            source, fields, len(samples), 2, images_in_a_group=_FILES_IN_A_GROUP, dataset=twin
-        )
+        fields = Transformed(twin.transform), _LABEL
+        return NativeSource(source, fields, len(samples), 2, dataset=twin)
 
-    def bind(self, plan: NativePlan) -> NativePlan | str:
-        twin, recipes = plan.dataset, dict[int, _FrozenRecipe]()
-        fields, images, signatures = list(plan.fields), [], list[Any]([type(twin)])
+    def _bound(self, source: NativeSource, **options: Any) -> NativeSource:
+        """Gives each Transformed field a recipe and a Form, and checks those on some samples."""
+        twin, recipes = source.dataset, dict[int, _FrozenRecipe]()
+        fields, images, signatures = list(source.fields), [], list[Any]([type(twin)])
         try:
-            for number, field in enumerate(plan.fields):
+            for number, field in enumerate(source.fields):
                 image = None
                 if isinstance(field, Transformed):
                     image, fields[number], recipe = self._bind_field(field)
                     recipes[id(field.transform)] = recipe
                     signatures.append((number, recipe.signature))
                 images.append(image)
+            if not recipes:
+                raise Declined("only some of the concatenated datasets have images")
             twin.transform = _with_recipes(twin.transform, recipes)
             is_varying = [
                 isinstance(field, Varying) or (isinstance(field, Transformed) and not field.pixels)
-                for field in plan.fields
+                for field in source.fields
             ]
-            plan = dataclasses.replace(plan, fields=fields, images=images, is_varying=is_varying)
-            if (key := tuple(signatures)) not in self._checked:
-                self._check(plan)
-                self._checked.add(key)
-                self._witness.forget()  # stats() begins anew with the pass.
-        except (_Obstacle, _core.UnusualImage) as obstacle:
-            return str(obstacle)
-        return plan
+            described = {**vars(source), "fields": fields, **options}
+            part = _ImagePart(**described, images=images, is_varying=is_varying)
+            if (key := tuple(signatures)) not in self._memory.checked:
+                self._check(part)
+                self._memory.checked.add(key)
+                self._reporter.forget()  # stats() begins anew with the pass.
+        except _core.UnusualImage as unusual:
+            raise Declined(str(unusual)) from None
+        return part
 
     def _fused(self, transform: Any, mode: str) -> _FrozenRecipe:
         if type(transform) is _FrozenRecipe:
@@ -217,15 +250,15 @@ class Planner:
         transforms = pipeline.catalogue.flatten(transform)
         steps = pipeline.catalogue.known_start(transforms)
         if len(steps) < len(transforms):
-            raise _Obstacle(runs_in_python(transforms[len(steps)]))
+            raise Declined(runs_in_python(transforms[len(steps)]))
         if obstacle := pipeline.obstacle(steps, decodes=False):
-            raise _Obstacle(obstacle)
+            raise Declined(obstacle)
         if (fused := pipeline.fuse(steps, mode)) is None:
-            raise _Obstacle("it has too many different transforms")
+            raise Declined("it has too many different transforms")
         if fused.count < len(steps):
-            raise _Obstacle(runs_in_python(transforms[fused.count]))
+            raise Declined(runs_in_python(transforms[fused.count]))
         if fused.dtype not in _NUMPY_DTYPES:
-            raise _Obstacle(f"its transform gives {fused.dtype or 'a PIL image'}")
+            raise Declined(f"its transform gives {fused.dtype or 'a PIL image'}")
         return _FrozenRecipe(fused, signature_of(steps, mode))
 
     def _bind_field(self, field: Transformed) -> tuple[_core.ImageField, Form, _FrozenRecipe]:
@@ -234,43 +267,43 @@ class Planner:
         frozen = self._fused(field.transform, mode)
         fused = frozen.fused
         if (size := fused.output_size(pixels.size if pixels else None)) is None:
-            raise _Obstacle("its transform does not give every image the same size")
+            raise Declined("its transform does not give every image the same size")
         if not pixels and (obstacle := self._pipeline.obstacle([], decodes=True)):
-            raise _Obstacle(obstacle)
-        if not pixels and habits.libjpeg() is None:
-            raise _Obstacle("this Pillow has no libjpeg-turbo that fastloader can use")
+            raise Declined(obstacle)
+        if not pixels and library_traits.libjpeg() is None:
+            raise Declined("this Pillow has no libjpeg-turbo that fastloader can use")
         recipe = fused.recipe(is_planar=True)
         if pixels:
             image = _core.ImageField.of_pixels(recipe, size, pixels)
         else:
-            image = _core.ImageField.of_files(recipe, size, _Pillow(self._witness))
+            image = _core.ImageField.of_files(recipe, size, _Pillow(self._reporter))
         shape = fused.channels, size.height, size.width
         return image, Form(_NUMPY_DTYPES[fused.dtype], shape), frozen
 
-    def _check(self, plan: NativePlan) -> None:
-        source, passed = image_source(plan.source, [plan]), 0
-        for index in range(min(plan.length, _TRIED_SAMPLES)):
+    def _check(self, part: _ImagePart) -> None:
+        source, passed = cast(_core.ImageSource, _with_images(part, [part]).core), 0
+        for index in range(min(part.length, _TRIED_SAMPLES)):
             generators = Generators.seeded(index)
             try:
                 fields, *words = source.try_sample(index, index)
                 with generators.as_globals(), pass_seed.using(index):
-                    sample = default_collate([plan.dataset[index]])
+                    sample = default_collate([part.dataset[index]])
             except Exception:  # A bad file raises its error when its batch is due.
                 continue
             drew_alike = generators.states() == Generators.seeded(index, *words).states()
-            if not (drew_alike and _is_same(plan, fields, sample)):
-                self._witness.differed("on your images")
-                raise _Obstacle("the shortcut for torchvision is switched off")
+            if not (drew_alike and _is_same(part, fields, sample)):
+                self._reporter.differed("on your images")
+                raise Declined("the shortcut for torchvision is switched off")
             if (passed := passed + 1) == checks.CHECKED_SAMPLES:
                 return
         if not passed:
-            raise _Obstacle("its first samples cannot be read")
+            raise Declined("its first samples cannot be read")
 
 
-def _is_same(plan: NativePlan, fields: list[bytearray], batch: Any) -> bool:
-    columns = [batch] if plan.keys is None else batch.values() if type(batch) is dict else batch
+def _is_same(part: NativeSource, fields: list[bytearray], batch: Any) -> bool:
+    columns = [batch] if part.keys is None else batch.values() if type(batch) is dict else batch
     return all(
         checks.content(column) == (torch.Tensor, TORCH_DTYPES[form.dtype], (1, *form.shape), ours)
-        for form, ours, column in zip(plan.fields, fields, columns, strict=True)
+        for form, ours, column in zip(part.fields, fields, columns, strict=True)
         if isinstance(form, Form)
     )

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 from fastloader import _core
-from fastloader.datasets.encoded_images import Undecoded
-from fastloader.shortcuts.base import PythonStep, Witness, name_of, passes_fixed_cases
+from fastloader.contract.declined import Declined
+from fastloader.readers.datasets.encoded_images import Undecoded
+from fastloader.shortcuts.decision import PythonStep, Reporter, name_of, passes_fixed_cases
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved, most_pixels
@@ -19,10 +20,6 @@ from fastloader.stats.clocks import clock_without_gc
 # Fusing and checking a run costs as much as several images.
 _MOST_RECIPES = 64
 _fused: dict[Hashable, Fused] = {}  # They outlast a pass, with the checks that they have passed.
-
-
-class _GiveWay(Exception):
-    """The text, if any, says why."""
 
 
 def signature_of(steps: list[Step], mode: str) -> Hashable:
@@ -43,8 +40,8 @@ def _form(value: Any) -> Hashable:
 class Pipeline:
     """For one pass."""
 
-    def __init__(self, witness: Witness) -> None:
-        self.catalogue, self._witness = Catalogue(), witness
+    def __init__(self, reporter: Reporter) -> None:
+        self.catalogue, self._reporter = Catalogue(), reporter
         self._drawer, self._recipes_left = Drawer(), _MOST_RECIPES
         self._trusted: set[_core.ImageLibrary] = set()
         self._patches: tuple[str | None, str | None] | None = None
@@ -57,7 +54,7 @@ class Pipeline:
         if found := patches[0] or (decodes and patches[1]) or checks.mode_obstacle():
             return found
         for library in {step.kind.library for step in steps} - self._trusted:
-            if not passes_fixed_cases(checks.FIXED_CASES[library], self._witness):
+            if not passes_fixed_cases(checks.FIXED_CASES[library], self._reporter):
                 return "it failed its self-check"
             self._trusted.add(library)
         return None
@@ -91,16 +88,16 @@ class Pipeline:
                     continue
                 if has_seen_image:
                     first_obstacle = first_obstacle or runs_in_python(transforms[0])
-            except _GiveWay as obstacle:
+            except Declined as obstacle:
                 first_obstacle = first_obstacle or str(obstacle)
             if first_obstacle:  # Now, since what follows may raise.
-                self._witness.gave_way(first_obstacle)
+                self._reporter.gave_way(first_obstacle)
             if is_file:
                 value = value.load()
             else:
                 value, transforms = self._in_python(transforms[0], value), transforms[1:]
         if not has_seen_image:
-            self._witness.gave_way("a Compose is not given a PIL image")
+            self._reporter.gave_way("a Compose is not given a PIL image")
         return value
 
     def _in_python(self, transform: Any, value: Any) -> Any:
@@ -109,25 +106,25 @@ class Pipeline:
         took_s = clock_without_gc() - started
         is_foreign = self.catalogue.kind_of_class(type(transform)) is None
         is_optional = is_foreign and form is not None and form == _form(result)
-        self._witness.spent(PythonStep(name_of(transform), is_optional), took_s)
+        self._reporter.spent(PythonStep(name_of(transform), is_optional), took_s)
         return result
 
     def _start(self, transforms: list[Any], value: Any) -> tuple[Any, int]:
         """What some of the first transforms give, and how many those are."""
         is_file = type(value) is Undecoded
         mode = "RGB" if is_file else value.mode
-        if self._witness.is_off or not transforms:
-            raise _GiveWay
+        if self._reporter.is_off or not transforms:
+            raise Declined
         if not (steps := self.catalogue.known_start(transforms)):
-            raise _GiveWay(runs_in_python(transforms[0]))
+            raise Declined(runs_in_python(transforms[0]))
         if mode not in CHANNELS:
-            raise _GiveWay(f"an image's mode is {mode}")
+            raise Declined(f"an image's mode is {mode}")
         if obstacle := self.obstacle(steps, is_file):
-            raise _GiveWay(obstacle)
+            raise Declined(obstacle)
         if (fused := self.fuse(steps, mode)) is None:
-            raise _GiveWay("the transform's settings keep changing")
+            raise Declined("the transform's settings keep changing")
         if not fused.is_worthwhile:
-            raise _GiveWay(runs_in_python(transforms[min(fused.count, len(transforms) - 1)]))
+            raise Declined(runs_in_python(transforms[min(fused.count, len(transforms) - 1)]))
         try:
             if is_file:
                 keeps_info = fused.dtype is None and may_read_metadata(transforms[fused.count :])
@@ -141,8 +138,8 @@ class Pipeline:
                 self._check(fused, "image", partial(fused.on_image, value), lambda: value)
                 result = fused.on_image(value, self._drawer)
         except _core.UnusualImage as unusual:
-            raise _GiveWay(left_to_pillow(unusual) if is_file else str(unusual)) from None
-        self._witness.used()
+            raise Declined(left_to_pillow(unusual) if is_file else str(unusual)) from None
+        self._reporter.used()
         return result, fused.count
 
     def _check(
@@ -156,12 +153,12 @@ class Pipeline:
             try:
                 return checks.apply_all(fused.as_written, load())
             except Exception:
-                raise _GiveWay from None  # It raises again, after the draws that are due.
+                raise Declined from None  # It raises again, after the draws that are due.
 
         result, is_same = checks.agree(ours, theirs, self._drawer.generators)
         if not is_same:
-            self._witness.differed("on your images")
-            raise _GiveWay
+            self._reporter.differed("on your images")
+            raise Declined
         fused.checks_passed[route] += 1
         if fused.dtype is not None:
             fused.lay_out(is_interleaved(result))
@@ -177,9 +174,9 @@ def _load(image: Image.Image) -> None:
         image.load()
     except Exception as error:
         vars(image)["load"] = partial(_fail_once, image, error)
-        raise _GiveWay("an image cannot be decoded") from None
+        raise Declined("an image cannot be decoded") from None
     if form != (image.mode, image.size):
-        raise _GiveWay("an image changes its mode or size when it is decoded")
+        raise Declined("an image changes its mode or size when it is decoded")
 
 
 def _fail_once(image: Image.Image, error: Exception, *_: Any) -> None:
@@ -191,7 +188,7 @@ def _read(file: Undecoded) -> bytes:
     try:
         return file.read()
     except (OSError, TypeError, ValueError):
-        raise _GiveWay from None  # It is for the library to raise.
+        raise Declined from None  # It is for the library to raise.
 
 
 def runs_in_python(transform: Any) -> str:

@@ -1,0 +1,1 @@
+"""Seeds, the states of generators, and the orders that torch draws from them."""

@@ -1,0 +1,54 @@
+"""The seed of the pass that the calling thread loads for, and how far into that pass it is.
+
+A dataset that draws from these gives the same samples in every lane and with any number of
+workers, which the global generators cannot offer.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastloader.randomness.seeds import draw_seed
+
+
+class Turn(NamedTuple):
+    """When a sample is asked for. An index that comes twice in a pass has two turns."""
+
+    seed: int = 0
+    batch: int = 0
+    place: int = 0
+
+
+class _Current(threading.local):
+    # In [0, 2**63), and new for each pass. None outside fastloader's DataLoader.
+    value: int | None = None
+    # The batch's position, and how many of its turns have been taken.
+    progress: tuple[int, int] = (0, 0)
+
+
+current = _Current()
+
+
+def seed() -> int:
+    """Outside our loader it is drawn, as by any random transform."""
+    return draw_seed(None) if current.value is None else current.value
+
+
+def take_turns(count: int) -> Turn:
+    """The first of the next `count`."""
+    if current.value is None:
+        return Turn(seed())
+    batch, place = current.progress
+    current.progress = batch, place + count
+    return Turn(current.value, batch, place)
+
+
+@contextlib.contextmanager
+def using(seed: int, batch: int = 0) -> Iterator[None]:
+    before = current.value, current.progress
+    current.value, current.progress = seed, (batch, 0)
+    try:
+        yield
+    finally:
+        current.value, current.progress = before

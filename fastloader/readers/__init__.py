@@ -1,0 +1,1 @@
+"""Reads arrays and records: storage, then formats, then sampling and datasets."""

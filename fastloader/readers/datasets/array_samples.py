@@ -1,0 +1,155 @@
+"""Reads the samples of an ArrayDataset."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastloader import _core
+from fastloader.contract.source import Form
+from fastloader.randomness.pass_seed import Turn
+from fastloader.readers.datasets.array import Array
+from fastloader.readers.datasets.budgets import budget_of, cache_names
+from fastloader.readers.datasets.encoded_images import OnImage, as_file
+from fastloader.readers.datasets.operations import make_chain, split_transform
+from fastloader.readers.datasets.sample_layout import SampleLayout
+from fastloader.readers.datasets.views import Derived
+from fastloader.readers.sampling.chunking import Chunking, chunking_of
+
+if TYPE_CHECKING:
+    from fastloader.readers.datasets.array_dataset import ArrayDataset
+
+
+def _files(array: Array, places: _core.SamplePlaces, field: int, indices: list[int]) -> list[bytes]:
+    rows = (places.select(field, index, 0, 0, 0)[0][0, 2] for index in indices)
+    return [as_file(array[row]) for row in rows]
+
+
+class ArraySamples:
+    """For a dataset's settings and its arrays as they are now."""
+
+    def __init__(self, dataset: ArrayDataset) -> None:
+        self.arrays, self.keys = dataset.arrays, dataset._keys
+        self.stored = list({id(s): s for a in self.arrays for s in a._stored_arrays()}.values())
+        self._made_from = self._state(dataset)
+        self.layout = layout = SampleLayout(dataset)
+        self.length = layout.length
+        forms = list(map(Form, (array.dtype for array in self.arrays), layout.shapes))
+        named = dict(zip(self.keys or range(len(forms)), forms, strict=True))
+        self.numeric_forms = {
+            key: form for key, form in named.items() if form.dtype.kind in "biufc"
+        }
+        shapes = {
+            key: form.shape if key in self.numeric_forms else None for key, form in named.items()
+        }
+        operations, self.transform = split_transform(dataset.transform, shapes)
+        self.images = {n: op for n, op in enumerate(operations.values()) if type(op) is OnImage}
+        self.operations = [None if type(op) is OnImage else op for op in operations.values()]
+        for number, array in enumerate(self.arrays):
+            if self.operations[number] is int:
+                raise TypeError(f"transform has int for {array._label}. Use Convert for numbers.")
+            if number in self.images and (not array.dtype.hasobject or layout.shapes[number]):
+                raise TypeError(
+                    f"transform has an image transform for {array._label}, whose samples are "
+                    f"{array.dtype}{list(layout.shapes[number])}. It needs one image file for each "
+                    "sample, as variable-length bytes."
+                )
+        self.chains, self.fields = zip(*map(make_chain, self.operations, forms), strict=True)
+        self.direct = [number for number, array in enumerate(self.arrays) if array._is_direct]
+        self._counters = dataset._counters
+
+    def _state(self, dataset: ArrayDataset) -> list[Any]:
+        return [*dataset._settings(), *(array._parts for array in self.stored)]
+
+    def is_current(self, dataset: ArrayDataset) -> bool:
+        now = self._state(dataset)
+        return len(now) == len(self._made_from) and all(map(operator.is_, now, self._made_from))
+
+    @functools.cached_property
+    def _places(self) -> _core.SamplePlaces:
+        return self.layout.places()
+
+    @functools.cached_property
+    def source(self) -> _core.ArraySource | _core.SelectionSource:
+        """Reads the fields that are not direct."""
+        layout, counters = self.layout, self._counters.core
+        fields = [(n, array) for n, array in enumerate(self.arrays) if n not in self.direct]
+        if layout.is_grid and not any(isinstance(array, Derived) for _, array in fields):
+            readers = [
+                _core.ArrayField(a._engine(), layout.boxes[n], self.chains[n], layout.has_overlap)
+                for n, a in fields
+            ]
+            return _core.ArraySource(readers, layout.counts, layout.stride, [], counters)
+        tilings = {n: array._tiling() for n, array in fields}
+        overlap = layout.has_overlap or sum(len(t.tiles) for t in tilings.values()) > len(
+            self.stored
+        )
+        selected = [
+            _core.SelectionField(tilings[n].engine(array.dtype, overlap), n, self.chains[n])
+            for n, array in fields
+        ]
+        return _core.SelectionSource(selected, self._places, counters)
+
+    def source_with_files(self) -> _core.BatchSource:
+        """Only an array's own library can find its variable-length values."""
+        sources: list[_core.BatchSource] = [
+            _core.PythonBytes(functools.partial(_files, self.arrays[number], self._places, number))
+            for number in self.images
+        ]
+        owners = dict(zip(self.images, range(len(sources)), strict=True))
+        if len(self.images) < len(self.arrays):
+            sources.append(self.source)
+        return _core.ZipSource(
+            sources, [owners.get(n, len(owners)) for n in range(len(self.arrays))]
+        )
+
+    def read(self, indices: np.ndarray, turn: Turn) -> list[np.ndarray]:
+        """A column for each field."""
+        columns = [np.empty((len(indices), *shape), dtype) for dtype, shape in self.fields]
+        if outputs := [column for n, column in enumerate(columns) if n not in self.direct]:
+            if isinstance(self.source, _core.ArraySource):
+                self.source.read(indices, outputs)
+            else:
+                self.source.read(indices, outputs, *turn)
+        for number, (at, index) in itertools.product(self.direct, enumerate(indices.tolist())):
+            selection = self._places.select(number, index, turn.seed, turn.batch, turn.place + at)
+            values = self.arrays[number]._read_runs(selection).reshape(self.layout.shapes[number])
+            apply = self.operations[number]
+            columns[number][at, ...] = apply(values) if apply else values
+        return columns
+
+    def _with_images(self, row: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+        values = list(row)
+        for number, on_image in self.images.items():
+            name = functools.partial("sample {} of {}".format, index, self.arrays[number]._label)
+            values[number] = on_image(values[number], name)
+        return tuple(values)
+
+    def samples(self, columns: Sequence[np.ndarray], indices: Any = ()) -> list[Any]:
+        rows: Any = zip(*columns, strict=True)
+        if self.images:
+            rows = map(self._with_images, rows, indices)
+        if self.keys is not None:
+            rows = (dict(zip(self.keys, row, strict=True)) for row in rows)
+        return list(rows if self.transform is None else map(self.transform, rows))
+
+    def chunking(self, is_rough: bool) -> Chunking | None:
+        layout = self.layout
+        reaches = zip(self.arrays, layout.reaches, strict=True)
+        sizes = zip(layout.boxes, self.arrays, strict=True)
+        chunking = chunking_of(
+            [track for array, reach in reaches for track in array._tiling().tracks(*reach)],
+            layout.timeline,
+            samples_per_time=math.prod(layout.counts[1:]),
+            budget_bytes=budget_of(self.stored),
+            caches=cache_names(self.stored),
+            is_rough=is_rough,
+            sample_bytes=sum(math.prod(box) * array.dtype.itemsize for box, array in sizes),
+        )
+        return chunking and chunking._replace(is_foreseen=not layout.random_window)

@@ -1,0 +1,357 @@
+"""What every format provides: one stored array, described well enough to read it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import math
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from fastloader import _core
+from fastloader.readers.formats.codecs import Stage
+from fastloader.readers.formats.meaning import Meaning
+from fastloader.readers.storage.cache import Cache
+from fastloader.readers.storage.stores import Store
+
+MAX_AXES = 32
+MAX_CHUNK_BYTES = 4 << 30
+MAX_ARRAY_BYTES = 1 << 60
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+AnyPart = TypeVar("AnyPart", bound="Part")
+
+
+def native_order(dtype: np.dtype) -> np.dtype:
+    """The dtype that reads deliver. Records stay as they are stored."""
+    if dtype.kind in "OVST":
+        return dtype
+    return np.dtype(dtype.newbyteorder("=").str)
+
+
+def numpy_dtype(dtype: Any) -> np.dtype:
+    """Takes torch's too."""
+    if not isinstance(dtype, torch.dtype):
+        return np.dtype(dtype)
+    try:
+        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        raise TypeError(f"dtype must be one that NumPy has too, but is {dtype}.") from None
+
+
+def cut(values: np.ndarray, box: Box) -> np.ndarray:
+    """An array, even if it has no axes."""
+    key: Any = (*box, ...)
+    return values[key]
+
+
+def is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufcmM"
+
+
+@functools.lru_cache(maxsize=64)
+def element_of(dtype: np.dtype) -> _core.Element:
+    scalar = _core.Scalar.__members__.get(dtype.name.upper(), _core.Scalar.OPAQUE)
+    swap_bytes = 0
+    if dtype.kind in "iufcmMU" and not dtype.isnative:
+        swap_bytes = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
+    return _core.Element(scalar, dtype.itemsize, swap_bytes)
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}, which is not installed. Run `pip install {module}`.",
+            name=module,
+        ) from error
+
+
+def choose_key(keys: list[str], key: str | None, name: str) -> str:
+    """The only array of a file. Raises an error that lists them if `key` is set or is needed."""
+    if key is None and len(keys) == 1:
+        return keys[0]
+    shown = ", ".join(map(repr, keys[:50])) + (", ..." if len(keys) > 50 else "")
+    if key is not None:
+        raise KeyError(f"{name!r} has no array {key!r}. It has: {shown or 'none'}.")
+    if not keys:
+        raise ValueError(f"{name!r} holds no array.")
+    raise ValueError(f"{name!r} holds several arrays, so pass one as the key: {shown}.")
+
+
+class Slabs(NamedTuple):
+    """An array, cut along one axis where other chunks begin."""
+
+    starts: np.ndarray
+    # Decoded bytes: of the chunks before those that each slab needs, and of those too.
+    before: np.ndarray
+    through: np.ndarray
+
+
+class Part:
+    """One array of one file, or one that is already open.
+
+    A part pickles, and holds nothing of the engine. It describes one version of its file.
+    """
+
+    label: str  # For messages.
+    format: str
+    shape: Shape
+    dtype: np.dtype  # As stored.
+    chunks: Shape | None = None
+    codecs: tuple[str, ...] = ()  # In the order of writing.
+    obstacle: str | None = None  # In words, why it is not native.
+    # Whether reads go to read_box() and not through chunk_map() and the cache.
+    is_direct = False
+    # Whether reading a part of a chunk costs the whole of it.
+    is_decoded = False
+    is_stored_form = True  # False if its library has already applied what its attributes say.
+    # Whether it is to be unpacked, should its file come to ask for that. See converted.unpacked.
+    awaits_packing = False
+    has_even_slabs = True  # Whether `slabs` follows from the grid alone.
+    continues_last = False  # Whether it and the part before it are one array to the user.
+
+    store: Store | None = None
+    file = ""  # The one whose version stands for this description.
+    version = 0
+
+    def chunk_map(self) -> _core.ChunkMap:
+        raise NotImplementedError
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """Through the format's library."""
+        raise NotImplementedError
+
+    def read_any_box(self, box: Box) -> np.ndarray:
+        """Through the engine if that can, with nothing cached."""
+        if self.is_direct:
+            return self.read_box(box)
+        values = np.empty([side.stop - side.start for side in box], native_order(self.dtype))
+        if values.size:
+            array = _core.JoinedArray([self.chunk_map()], Cache(0)._core, False)
+            picks = [range(side.start, side.stop) for side in box]
+            tiled(array, self.shape, self.dtype).read(picks, values, _core.Counters.private())
+        return values
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    def cf_attributes(self) -> dict[str, Any]:
+        """As xarray sees them before it decodes."""
+        return self.attributes()
+
+    def group_attributes(self) -> dict[str, Any]:
+        """Of the group that it is in."""
+        return {}
+
+    def meaning(self, of_group: bool = False) -> Meaning:
+        """It may read coordinates. With `of_group`, of the matrix that it is a member of."""
+        return Meaning()
+
+    def for_field(self, name: str) -> Part:
+        """The same records, for a reader that takes only this field of them."""
+        return self
+
+    @property
+    def stored(self) -> Part:
+        """The part whose chunks these are."""
+        return self
+
+    def slabs(self, axis: int) -> Slabs:
+        size_bytes = float(self.chunk_bytes * math.prod(self.grid) // self.grid[axis])
+        numbers = np.arange(self.grid[axis])
+        before = numbers * size_bytes
+        return Slabs(numbers * self.chunk_shape[axis], before, before + size_bytes)
+
+    def reopen(self) -> Part:
+        """The same array in the file as it is now."""
+        return self
+
+    def prepare(self) -> None:
+        """Do the slow part of opening, which a mere description does not need."""
+
+    def begin_pass(self) -> None:
+        """Stop trusting cached chunks whose source may have changed unseen."""
+
+    def after_read(self) -> None:
+        """Give up what was only needed for the read that just ended."""
+
+    def held(self) -> list[object]:
+        """The user's objects that reads depend on."""
+        return []
+
+    def is_current(self) -> bool:
+        return self.store is None or self.store.version(self.file) == self.version
+
+    @property
+    def is_settled(self) -> bool:
+        """False if its file was so new when it was opened that a rewrite may not have shown."""
+        return self.store is None or not self.store.is_local or _core.is_settled(self.version)
+
+    @property
+    def is_indexed(self) -> bool:
+        """False while the library stands in for a chunk index that is being built."""
+        return True
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether its chunks are fetched whole, and kept in the cache."""
+        is_far = self.store is not None and self.store.core.is_slow
+        return not self.is_direct and (self.is_decoded or (is_far and self.chunks is not None))
+
+    @property
+    def chunk_shape(self) -> Shape:
+        """As the engine sees it: at least one axis, none of them empty."""
+        return tuple(max(1, length) for length in self.chunks or self.shape) or (1,)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk_shape) * self.dtype.itemsize
+
+    @property
+    def grid(self) -> Shape:
+        return tuple(-(-n // c) for n, c in zip(self.shape or (1,), self.chunk_shape, strict=True))
+
+    def check_limits(self) -> None:
+        problem = None
+        if len(self.shape) > MAX_AXES:
+            problem = f"it has {len(self.shape)} axes, over the limit of {MAX_AXES}"
+        elif math.prod(max(1, n) for n in self.shape) * self.dtype.itemsize > MAX_ARRAY_BYTES or (
+            self.chunk_bytes > MAX_ARRAY_BYTES
+        ):
+            problem = f"its shape {self.shape} is over the limit of 2**60 bytes"
+        elif self.is_decoded and self.chunk_bytes > MAX_CHUNK_BYTES:
+            problem = (
+                f"one chunk decodes to {self.chunk_bytes:,} bytes, over the limit of 4 GiB. "
+                "Store it in smaller chunks, or uncompressed"
+            )
+        if problem:
+            raise OSError(f"Cannot read {self.label}: {problem}.")
+
+    def layout(
+        self,
+        stages: list[Stage] | None = None,
+        *,
+        fill: bytes | None = None,
+        axis_order: Shape | None = None,
+        strides: Shape | None = None,
+        header_bytes: int = 0,
+        identity: str = "",
+    ) -> _core.Layout:
+        """`axis_order` lists a chunk's axes from outermost to innermost, if not in C order."""
+        chunk_shape = self.chunk_shape
+        if strides is None:
+            by_axis, stride = {}, self.dtype.itemsize
+            for axis in reversed(axis_order or range(len(chunk_shape))):
+                by_axis[axis] = stride
+                stride *= chunk_shape[axis]
+            strides = tuple(by_axis[axis] for axis in range(len(chunk_shape)))
+        described = (self.label, self.version, identity, self.shape, chunk_shape, self.dtype.str)
+        return _core.Layout(
+            name=os.fsencode(self.label),
+            identity=ascii(described).encode(),
+            shape=self.shape or (1,),
+            chunk_shape=chunk_shape,
+            strides=strides,
+            header_bytes=header_bytes,
+            element=element_of(self.dtype),
+            fill=fill or bytes(self.dtype.itemsize),
+            stages=stages or [],
+        )
+
+    def read_chunk(self, number: int) -> np.ndarray:
+        """A whole chunk through the library, padded at the array's edges."""
+        chunk_shape = self.chunk_shape
+        box: list[slice] = []
+        for count, step, length in zip(
+            self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False
+        ):
+            number, position = divmod(number, count)
+            box.insert(0, slice(position * step, min(length, (position + 1) * step)))
+        values = np.ascontiguousarray(self.read_box(tuple(box)), self.dtype)
+        if values.shape == chunk_shape:
+            return values
+        padded = np.zeros(chunk_shape, self.dtype)
+        padded[tuple(slice(length) for length in values.shape)] = values
+        return padded
+
+
+def without_obstacle(part: AnyPart) -> AnyPart:
+    other = copy.copy(part)
+    other.obstacle = None
+    return other
+
+
+def tiled(array: _core.JoinedArray, shape: Shape, dtype: np.dtype) -> _core.TiledArray:
+    """All of an array that has elements, for reading any selection."""
+    runs = [_core.runs_of(range(length)) for length in shape]
+    whole = _core.Tile(array, [0] * max(1, len(shape)), range(len(shape)), runs)
+    return _core.TiledArray(shape, dtype.itemsize, [whole], False)
+
+
+def one_chunk_table(offset: int, size_bytes: int) -> np.ndarray:
+    """A ready chunk table (see chunk_map.h) for an array that is stored in one piece."""
+    return np.array([1, 0, offset, size_bytes], np.uint64)
+
+
+class MemoryPart(Part):
+    """A NumPy array, read where it lies. Changes to it show at once."""
+
+    format = "memory"
+    given_attributes: Mapping[str, Any] = {}
+    given_meaning = Meaning()
+
+    def __init__(self, values: np.ndarray, label: str = "an array in memory") -> None:
+        self.values = values
+        self.label = label
+        self.shape, self.dtype = values.shape, values.dtype
+        self.is_direct = values.dtype.hasobject or values.dtype.itemsize == 0
+        if not is_number(values.dtype):
+            self.obstacle = f"its elements ({values.dtype}) are not numbers"
+
+    def chunk_map(self) -> _core.ChunkMap:
+        view = self.values.view()  # Keeps its shape, whatever is done to the user's array.
+        return _core.memory_map(self.layout(strides=view.strides or (0,)), view.ctypes.data, view)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return np.array(cut(self.values, box))
+
+    def attributes(self) -> dict[str, Any]:
+        return dict(self.given_attributes)
+
+    def meaning(self, of_group: bool = False) -> Meaning:
+        return self.given_meaning
+
+    def for_field(self, name: str) -> Part:
+        return without_obstacle(self) if not self.is_direct else self
+
+    def is_current(self) -> bool:
+        same_form = (self.values.shape, self.values.dtype) == (self.shape, self.dtype)
+        return same_form and self._moved_values() is None and super().is_current()
+
+    def _moved_values(self) -> np.ndarray | None:
+        """torch frees a tensor's bytes when it moves them into shared memory."""
+        tensor: Any = self.values.base
+        is_tensor = hasattr(tensor, "data_ptr") and self.values.size
+        return (
+            tensor.numpy() if is_tensor and tensor.data_ptr() != self.values.ctypes.data else None
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        moved = self._moved_values()
+        return vars(self) if moved is None else {**vars(self), "values": moved}
+
+    def reopen(self) -> Part:
+        moved = self._moved_values()
+        return MemoryPart(self.values if moved is None else moved, self.label)
+
+    def held(self) -> list[object]:
+        return [self.values]

@@ -1,0 +1,126 @@
+"""The arrays that a user's own dataset holds, and which of their chunks its samples share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fastloader.contract.reader import Reader
+from fastloader.readers.formats import foreign
+from fastloader.readers.formats.part import Part
+from fastloader.readers.sampling.chunking import Chunking, chunking_of, need_in_order
+from fastloader.readers.sampling.timeline import Timeline
+from fastloader.readers.sampling.tracks import Track
+from fastloader.readers.storage.cache import DEFAULT_NAME, default_bytes
+from fastloader.survey.holdings import held_values, types_in
+
+_LISTED_MEMBERS = 64  # Of a group.
+_LONGEST_WINDOW = 64  # In rows. A dataset that is shorter by more is taken to be a split.
+
+
+def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int | None:
+    """How many rows after row i sample i is taken to read. None if the lengths are unrelated."""
+    if not length <= rows < 2 * length:
+        return None
+    # So many that they cannot be one sample's: the dataset is a split, at an unknown offset.
+    return rows - length if (rows - length) * row_bytes <= budget_bytes // 8 else 1
+
+
+def most_rows(length: int, rows: int) -> int:
+    """In a sample of a dataset of that length: a sliding window, or one of several end to end."""
+    if length < rows < 2 * length and rows - length <= _LONGEST_WINDOW:
+        return rows - length + 1
+    return max(1, rows // length)
+
+
+class LibraryArray(Reader):
+    """One of h5py, zarr or xarray. A shortcut reads it, into the default cache."""
+
+    def __init__(self, parts: Sequence[Part], budget_bytes: int) -> None:
+        self._parts, self._budget_bytes = parts, budget_bytes
+
+    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | bool:
+        first = self._parts[0]
+        rows, row_bytes = sum(p.shape[0] for p in self._parts), math.prod(first.shape[1:])
+        row_bytes *= first.dtype.itemsize
+        if (reach := rows_read_by(length, rows, row_bytes, self._budget_bytes)) is None:
+            return False
+        chunking = chunking_of(
+            [Track.through_all(self._parts, reach)],
+            Timeline.within(np.array([length]), 0, 0),
+            budget_bytes=self._budget_bytes,
+            sample_bytes=row_bytes,
+            caches=frozenset({DEFAULT_NAME}),
+            is_rough=is_rough,
+        )
+        return chunking._replace(is_foreseen=False) if chunking else True
+
+    def as_sampled(self, length: int) -> Chunking | None:
+        """With the largest sample that fits the lengths, so that no cost is overstated."""
+        if not isinstance(chunking := self._chunking_under(length, is_rough=True), Chunking):
+            return None
+        rows = most_rows(length, sum(part.shape[0] for part in self._parts))
+        return chunking._replace(sample_bytes=chunking.sample_bytes * rows)
+
+
+def _is(value: Any, library: str, *kinds: str) -> bool:
+    return issubclass(type(value), types_in(library, *kinds))
+
+
+def _library_parts(value: Any, depth: int) -> Iterator[list[Part]]:
+    if _is(value, "h5py", "Dataset") or _is(value, "zarr", "Array"):
+        is_decoded = not _is(value, "h5py", "Dataset") or value.id.get_create_plist().get_nfilters()
+        if value.shape and all(value.shape):
+            chunks = value.chunks if is_decoded else None
+            yield [foreign.ForeignPart(value, label="", chunks=chunks, obstacle="")]
+    elif _is(value, "xarray", "DataArray", "Variable"):
+        if value.ndim and value.size:
+            yield foreign.from_xarray(value, None)
+    elif _is(value, "xarray", "Dataset") and depth:
+        for variable in list(value.data_vars.values())[:_LISTED_MEMBERS]:
+            yield from _library_parts(variable, 0)
+    elif (_is(value, "h5py", "Group") or _is(value, "zarr", "Group")) and depth:
+        names = list(value.keys()) if len(value) <= _LISTED_MEMBERS else []
+        for name in names:
+            yield from _library_parts(value.get(name), depth - 1)
+
+
+def library_arrays(dataset: Any, depth: int = 2) -> list[LibraryArray]:
+    """`depth` is how far into groups it looks."""
+    found: list[list[Part]] = []
+    for value in held_values(dataset):
+        # A closed file, say. That is for the dataset's own reads to report.
+        with suppress(OSError, ValueError, KeyError, RuntimeError, TypeError, NotImplementedError):
+            found += _library_parts(value, depth)
+    budget_bytes = default_bytes(sum(map(need_in_order, found)))
+    return [LibraryArray(parts, budget_bytes) for parts in found]
+
+
+def chunkings_of(
+    dataset: Any, with_libraries: bool = True, is_rough: bool = False
+) -> dict[Reader, Chunking] | None:
+    """Sample i of a user's own class is taken to be at row i of the arrays of about its length.
+
+    None if nothing is known of how it is stored.
+    """
+    if isinstance(dataset, Reader):
+        return {dataset: chunking} if (chunking := dataset._chunking(is_rough)) else {}
+    readers = [value for value in held_values(dataset) if issubclass(type(value), Reader)]
+    readers += library_arrays(dataset) if with_libraries else []
+    found = {reader: reader._chunking_under(len(dataset), is_rough) for reader in readers}
+    if not any(found.values()):
+        return None
+    return {
+        reader: chunking for reader, chunking in found.items() if isinstance(chunking, Chunking)
+    }
+
+
+def chunkings_of_version_1(dataset: Any) -> dict[Reader, Chunking]:
+    """As the first release found them. Its checkpoints are positions in the order of these."""
+    held = [dataset] if isinstance(dataset, Reader) else getattr(dataset, "__dict__", {}).values()
+    found: Any = ((each, each._chunking()) for each in held if issubclass(type(each), Reader))
+    return {reader: c for reader, c in found if c and len(reader) == len(dataset)}

@@ -1,0 +1,1 @@
+"""Serves the reads of unchanged h5py code from C++."""

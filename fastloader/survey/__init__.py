@@ -1,0 +1,1 @@
+"""Finds what a dataset holds, without running any of its code."""
