@@ -42,7 +42,8 @@ def native_source(
         narrow: Gives a dataset with the same samples that is cheaper to describe.
     """
     _check_job(job)
-    decline_if((nest := unwrap(job.dataset)).override())
+    dataset = job.dataset  # The job will hold `renew`, which must not hold the job in turn.
+    decline_if((nest := unwrap(dataset)).override())
     nest = narrow(nest)
     parts = _parts(nest, describe)
     nest, parts = where.remembered(Freezer).freeze(nest, parts, describe, where)
@@ -51,7 +52,7 @@ def native_source(
         return finish(_joined(nest, parts) if nest.members else parts[0], parts)
 
     def renew() -> NativeSource:
-        for reader in Survey(job.dataset).readers + Survey(nest.dataset).readers:
+        for reader in Survey(dataset).readers + Survey(nest.dataset).readers:
             reader._begin_pass()
         return whole(_parts(nest, describe))
 
