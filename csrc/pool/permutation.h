@@ -1,7 +1,7 @@
 // torch.randperm's result, a few places at a time.
 //
 // It is a Fisher-Yates shuffle from the front, driven by MT19937, so each step settles one place
-// for good. epoch/shuffle.py checks that against the installed torch before it relies on it.
+// for good. randomness/shuffle.py checks that against the installed torch before it relies on it.
 #pragma once
 
 #include <algorithm>

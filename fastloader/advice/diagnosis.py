@@ -67,7 +67,7 @@ def _bottleneck(evidence: Evidence) -> str:
 
 def _without_remedy(evidence: Evidence, bottleneck: str) -> str:
     recorder = evidence.recorder
-    after = " after its first pass" * evidence.is_of_later_passes
+    after = " after its first pass" if evidence.is_of_later_passes else ""
     if bottleneck == "consumer":
         return f"The loader keeps up{after}: the time goes to the training step."
     if bottleneck == "gpu":

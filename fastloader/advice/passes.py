@@ -36,7 +36,7 @@ def describe_startup(evidence: Evidence) -> str:
         return f"{_pause(evidence)}, and starts new workers because {reasons[0]}."
     if evidence.is_stream:
         return f"{_pause(evidence)}, while the stream starts."
-    return f"{_pause(evidence)}{', after running worker_init_fn' * _runs_init(evidence)}."
+    return _pause(evidence) + (", after running worker_init_fn." if _runs_init(evidence) else ".")
 
 
 def promise(evidence: Evidence) -> Remedy | None:

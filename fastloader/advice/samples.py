@@ -43,10 +43,8 @@ def decoded_per_delivered(evidence: Evidence) -> float:
 def fewer_decodes(evidence: Evidence) -> Remedy | None:
     if (amplification := decoded_per_delivered(evidence)) < _DECODED_TOO_OFTEN:
         return None
-    from fastloader.readers.sampling import (
-        held_arrays,
-        shuffle_cost,
-    )  # Most programs need none of it.
+    # Most programs need none of these.
+    from fastloader.readers.sampling import held_arrays, shuffle_cost
     from fastloader.readers.storage.cache import Cache
 
     loader, costly = evidence.loader, evidence.recorder.costly_reads

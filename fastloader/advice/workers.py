@@ -68,7 +68,9 @@ def more_workers(evidence: Evidence) -> Remedy | None:
         loop_s = max(loop_s, _crowded_step_s(evidence) + working_s)
     if has_stragglers(evidence):
         finding = f"{describe_stragglers(evidence)} {finding}"
-    condition = "If each worker reads only its own share of the stream" * evidence.is_stream
+    condition = (
+        "If each worker reads only its own share of the stream" if evidence.is_stream else ""
+    )
     gain = evidence.gain_by_saving(totals.loop_s - loop_s)
     return Remedy(finding, f"num_workers={wanted}", "argument", gain, bool(workers), condition)
 

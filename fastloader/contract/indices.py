@@ -6,7 +6,7 @@ import numpy as np
 
 
 def in_range(indices: Any, length: int, axis: int = 0) -> Any:
-    """An integer or an array of them, with negative ones counted from the end."""
+    """Checks an integer or an array of them, and counts negative ones from the end."""
     is_array = isinstance(indices, np.ndarray)
     if is_array and indices.size == 0:
         return indices.astype(np.int64)
@@ -20,7 +20,7 @@ def in_range(indices: Any, length: int, axis: int = 0) -> Any:
 
 
 def as_indices(indices: Any, length: int) -> np.ndarray:
-    """A batch's indices as int64, with negative ones counted from the end."""
+    """Gives a batch's indices as int64, with negative ones counted from the end."""
     if type(indices) is list and indices and hasattr(indices[0], "untyped_storage"):
         # A Subset's tensor of indices could not be resized once NumPy had viewed an item of it.
         indices = [index.tolist() if hasattr(index, "tolist") else index for index in indices]

@@ -1,4 +1,4 @@
-"""A loader as the code below it sees one: torch's, with fastloader's arguments checked."""
+"""Shows the code below a loader as torch's with fastloader's arguments, and checks those."""
 
 import operator
 from typing import Any, Literal, TypeVar
@@ -14,7 +14,7 @@ _WORKER_MODES = ("auto", "process", "thread")
 
 
 class Loader(dataloader.DataLoader[T_co]):
-    """They are plain attributes under the arguments' names, as Lightning needs to rebuild one."""
+    """Keeps each argument as an attribute of its name, by which Lightning rebuilds a loader."""
 
     reuse_workers: bool | Literal["always"]
     worker_mode: Literal["auto", "process", "thread"]

@@ -25,7 +25,7 @@ _CPU_LAP_S = 0.005  # Reading those clocks takes system calls, so not for every 
 
 
 class Iterator(torch_internals.IteratorBase):
-    """It holds no reference to its loader, which holds it when workers are persistent."""
+    """Hands out batches. It must not hold its loader, which holds it if workers persist."""
 
     def __init__(self, loader: Loader[Any], session: Session, resume: Resume | None) -> None:
         with sparing_generators(loader.generator) if resume else contextlib.nullcontext():

@@ -1,4 +1,4 @@
-"""Where a framework may step into a loader's work. `integrations/hooks.py` has those that do."""
+"""Says where a framework may step into a loader's work. `integrations/hooks.py` does so."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from fastloader.resume.checkpoint import State
 
 
 class Hooks:
-    """These are for a program with no framework."""
+    """Does what a program with no framework needs."""
 
     def note_loader(self) -> None:
         """Hears that a loader is being made."""

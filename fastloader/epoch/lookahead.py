@@ -34,7 +34,7 @@ _KNOWN = (*_DRAWING, data.SequentialSampler, data.DistributedSampler, list, tupl
 
 
 class _Moment:
-    """All that decides a pass's seed and order."""
+    """Holds all that decides a pass's seed and order."""
 
     def __init__(self, generators: list[torch.Generator], sampler: Any) -> None:
         self.states = [generator.get_state() for generator in generators]
@@ -42,7 +42,7 @@ class _Moment:
 
 
 def _generators(loader: Loader[Any]) -> list[torch.Generator]:
-    """That of the workers' seed, and then the sampler's, if that has another."""
+    """Lists the generator of the workers' seed, and then the sampler's, if that has another."""
     sampler = shuffle.unbatched(torch_internals.index_sampler(loader))
     own = [loader.generator, *([sampler.generator] if type(sampler) in _DRAWING else [])]
     return list(dict.fromkeys(torch.default_generator if each is None else each for each in own))
@@ -66,7 +66,7 @@ def obstacle_to_guessing(loader: Loader[Any]) -> str:
 
 
 class LoadingAhead:
-    """All that a pass knows of loading ahead. This one is for a pass that does none."""
+    """Is all that a pass knows of loading ahead. This base class does none."""
 
     is_on = False
 
@@ -90,7 +90,7 @@ def _is_same(guess: Opening, actual: Opening) -> bool:
 
 
 class History:
-    """What one loader has learnt about what happens between its passes."""
+    """Learns what happens between one loader's passes."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -118,7 +118,7 @@ class History:
             self._wrong_in_a_row -= 1
 
     def expected_gap(self, generators: int) -> tuple[list[drift.Drift], int] | None:
-        """How each generator and the sampler's epoch will have moved from the mark by `iter()`."""
+        """Guesses how each generator and the sampler's epoch will have moved by `iter()`."""
         if self._gap is not None:
             (mark, then), self._gap = self._gap, None
             measured = list(map(drift.measure, mark.states, then.states))

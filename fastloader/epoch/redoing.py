@@ -11,7 +11,7 @@ from fastloader.transport.unpack import Slots
 
 
 class FirstAnswers:
-    """The digests of some of the batches that a pass got from its first workers."""
+    """Keeps the digests of some of the batches that a pass got from its first workers."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -25,7 +25,7 @@ class FirstAnswers:
         return batch
 
     def check(self, pool: Pool, message: _core.Message) -> None:
-        """For the answer to a task that has had one already."""
+        """Checks the answer to a task that has had one already."""
         if pool.may_redo() or (first := self._by_position.pop(message.position, None)) is None:
             return
         if message.kind is _core.Kind.BATCH:

@@ -1,4 +1,4 @@
-"""All that a loader remembers from one pass to the next."""
+"""Holds all that a loader remembers from one pass to the next."""
 
 import warnings
 from collections import Counter
@@ -117,7 +117,7 @@ class Session:
         recorder.totals.passes += 1
 
     def watch_memory(self, pool: Pool) -> None:
-        """Ever more rarely, since a look takes some milliseconds for each GiB of the worker."""
+        """Looks ever more rarely, since that takes milliseconds for each GiB of the worker."""
         recorder = self.recorder
         if (
             batches := recorder.totals.batches
@@ -125,7 +125,7 @@ class Session:
             recorder.worker_bytes = max(recorder.worker_bytes, pool.worker_bytes())
 
     def totals(self, loader: Loader[Any]) -> Totals:
-        """A copy, with what has been read so far."""
+        """Gives a copy of the totals, with what has been read so far."""
         totals = self.recorder.totals.since(Totals())
         totals.reads = self._reads_so_far(loader)
         return totals

@@ -1,4 +1,4 @@
-"""What it takes for Lightning's ordinary checkpoint to restore a loader exactly.
+"""Has Lightning's ordinary checkpoint restore a loader exactly.
 
 Lightning's fit loop saves and loads any loader that has a `state_dict`, but it:
 - never reads past the length and may cut an epoch short, so the loader cannot tell an epoch's end;
@@ -55,7 +55,7 @@ def save(fit: Fit, loader: DataLoader, bookmark: Bookmark) -> State:
 
 
 def _seeds_drawn_by_a_pass(loader: Any) -> int:
-    """From torch's global generator."""
+    """Counts the seeds that a pass draws from torch's global generator."""
     if not isinstance(loader, DataLoader):
         return 0
     has_workers = getattr(loader, torch_internals.PERSISTENT_ITERATOR, None) is not None
@@ -65,7 +65,7 @@ def _seeds_drawn_by_a_pass(loader: Any) -> int:
 
 
 def _redo_validations_draws(at_checkpoint: torch.Tensor, seeds: int) -> None:
-    """In place of those of the iterators that the loop has made and not read, if that is all that
+    """Draws in the place of the iterators that the loop has made and not read, if nothing else
     has drawn from the generator since."""
     twin, now = torch.Generator().set_state(at_checkpoint), torch.get_rng_state()
     for _ in range(_MAX_VALIDATION_SEEDS):
@@ -78,7 +78,7 @@ def _redo_validations_draws(at_checkpoint: torch.Tensor, seeds: int) -> None:
 
 
 def _new_epoch(fit: Fit) -> int | None:
-    """The epoch that the resumed loop will begin with its first iterator, if it will begin one."""
+    """Gives the epoch that the resumed loop will begin with its first iterator, if any."""
     if not fit.is_restarting:
         return fit.epochs_processed
     if fit.is_last_batch and fit.is_in_batch_end and fit.counts_saved_batch:
@@ -125,7 +125,7 @@ def start_pass(loader: Loader[Any], session: Session, start: Callable[[], Any]) 
         if isinstance(old, PooledIterator) and old is not persistent:
             old.abandon(session, "Lightning has replaced this iterator.")
     if fit := calling_fit():
-        # All at the first iter(), since each puts the global generators back.
+        # All are loaded at the first iter(), since each puts the global generators back.
         for each, state in fit.take_unloaded_states(lambda each: isinstance(each, Loader)):
             each.load_state_dict(state)
         if fit.is_restarting and bookmark.progress and bookmark.progress.is_resumed:

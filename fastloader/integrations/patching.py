@@ -55,7 +55,7 @@ def follow_accelerate() -> None:
 
 
 def _construct_as_ours(loader: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Without `patch()`, only where accelerate is rebuilding one of ours."""
+    """Constructs a torch loader as ours, under `patch()` or where accelerate rebuilds one."""
     given: Any = type(loader)
     if issubclass(given, DataLoader):  # Ours come here too, when their constructor calls torch's.
         return False
@@ -77,7 +77,7 @@ constructor.interceptor = _construct_as_ours
 
 @functools.cache
 def _counterpart(kind: type) -> type | None:
-    """The class with fastloader's DataLoader in the place of torch's, if that is safe."""
+    """Makes the class with fastloader's DataLoader in the place of torch's, if that is safe."""
     if kind is StockLoader:
         return DataLoader
     if taken := _OWN_ATTRIBUTES & _names_used_by(kind):

@@ -61,7 +61,7 @@ class Spec:
 
     @property
     def has_own_copies(self) -> bool:
-        """Of the dataset, in each worker."""
+        """True if each worker has its own copy of the dataset."""
         return self.lane not in ("native", "thread")
 
     @property
@@ -139,7 +139,7 @@ class Pool(ABC):
         """Called once a guess's tasks are sent."""
 
     def resume(self, job: Job) -> bool:
-        """Whether workers that were begun on a guess fit the job as it is now. If so, go on."""
+        """Goes on with a pass that was begun on a guess, if it fits the job as it is now."""
         return False
 
     def _hear(self, note: Any) -> None:
@@ -168,7 +168,7 @@ class Pool(ABC):
         return 0
 
     def processes(self) -> int:
-        """For the budget of idle pools, in which threads count as one."""
+        """Counts its processes for the budget of idle pools, in which threads count as one."""
         return 1
 
     def held_bytes(self) -> dict[str, int]:
@@ -183,7 +183,7 @@ class Pool(ABC):
         """Called at each batch, once the pass has no more to send."""
 
     def hear_of_rest(self) -> bool:
-        """For an idle pool. Returns whether they have said it."""
+        """Takes in an idle pool's notes. Returns whether its workers have said what they hold."""
         return True
 
     # A pass
@@ -263,7 +263,7 @@ class Pool(ABC):
         unpack(message.body, NO_SLOTS, self.known_definitions).reraise()
 
     def cause_of(self, message: _core.Message) -> str:
-        """Of the error, when `recover` has returned."""
+        """Says why the native worker failed on a batch that Python then loaded."""
         raise NotImplementedError
 
     def has_begun(self, worker: int) -> bool:

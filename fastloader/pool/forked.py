@@ -12,7 +12,7 @@ from typing import Any
 from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython, thread_pools, torch_internals
-from fastloader.contract.declined import Declined
+from fastloader.contract.declined import Declined, decline_if
 from fastloader.handles import hdf5
 from fastloader.pool import idle
 from fastloader.pool.base import END_WAIT_S, Listener, Spec, StalePass
@@ -28,6 +28,7 @@ from fastloader.reuse.snapshot import Uncomparable
 from fastloader.reuse.watch import Findings
 
 _ADDED_LATE = "a worker was added or replaced during a pass"
+_UNEXAMINED = Declined(_ADDED_LATE)
 _BIRTH_POLL_S = 0.02
 _MOST_REDONE_TASKS = 100_000
 _COPIED_MUCH = "idle workers had copied much of the parent's memory"
@@ -69,7 +70,7 @@ class ForkedPool(ProcessPool):
         self._examiner = comparison.Examiner()
         self._at_fork: _ParentAtFork | None = None
         # For the workers forked next: how to undo a pass, or why they must exit after it.
-        self._undo: Original | str = _ADDED_LATE
+        self._undo: Original | Declined = _UNEXAMINED
         self._helper: ForkHelper | None = None  # One that can fork spares.
         self._to_send_back: dict[int, list[int]] = {}
         self._unborn: set[int] = set()  # Workers whose pid the fork helper has yet to tell.
@@ -97,7 +98,7 @@ class ForkedPool(ProcessPool):
             self._release_snapshot()
 
     def _release_snapshot(self) -> None:
-        undo, self._undo = self._undo, _ADDED_LATE
+        undo, self._undo = self._undo, _UNEXAMINED
         if isinstance(undo, Original):
             undo.graph.release()
 
@@ -122,7 +123,7 @@ class ForkedPool(ProcessPool):
         self._retire_helper()
         self.old_pages = None
         idle.before_fork()
-        if self._undo == _ADDED_LATE:
+        if self._undo is _UNEXAMINED:
             self._examine(roots, size, before)
         self._at_fork, self._to_send_back = self._describe_parent(job, roots), {}
         self.old_pages = self._at_fork.memory
@@ -139,8 +140,8 @@ class ForkedPool(ProcessPool):
         # An object may only have been replaced by an equal one.
         news = dict(self._examiner.news)
         self._examine(roots, size, None)
-        if isinstance(now := self._undo, str):
-            return now
+        if isinstance(now := self._undo, Declined):
+            return str(now)
         if changed := now.graph.first_difference(before.graph):
             return f"{changed} changed"
         self._examiner.news = news
@@ -154,16 +155,15 @@ class ForkedPool(ProcessPool):
 
     def _examine(self, roots: comparison.Roots, size: int, before: Original | None) -> None:
         try:
-            if doubt := self._doubt_at_start():
-                self._undo = doubt
-            elif self._is_promised:
+            decline_if(self._doubt_at_start())
+            if self._is_promised:
                 self._undo = comparison.take_promised(roots)
             elif hdf5.writable_files():
-                self._undo = "an HDF5 file is open for writing"
+                raise Declined("an HDF5 file is open for writing")
             else:
                 self._undo = self._examiner.take(roots, size, before)
-        except Uncomparable as uncomparable:
-            self._undo = str(uncomparable)
+        except (Declined, Uncomparable) as why:
+            self._undo = Declined(str(why))  # Its traceback would keep the dataset alive.
 
     def _describe_parent(self, job: Job, roots: comparison.Roots) -> _ParentAtFork:
         objects = self._undo if isinstance(self._undo, Original) else None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from fastloader import system
 from fastloader.compat import cpython, thread_pools
+from fastloader.contract.declined import Declined
 from fastloader.handles import hdf5
 from fastloader.pool.job import Job, Tell
 from fastloader.pool.watched_host import WatchedHost, flush_streams
@@ -30,7 +31,7 @@ class Inheritance:
     """What the parent has at hand as it forks."""
 
     job: Job
-    objects: Original | str  # Or why the workers must exit after their pass.
+    objects: Original | Declined  # That says why the workers must exit after their pass.
     table: descriptors.Table
     offsets: dict[int, int]
     memory: stale_memory.StaleMemory
@@ -80,8 +81,8 @@ class ForkedHost(WatchedHost):
         self._problem = self._inherited.park() if role.starts_idle else None
         self._handlers: dict[int, Any] = {}
         self._lingers = False
-        if isinstance(objects, str):
-            self._watch = Watch(take_snapshot({}, Scope(1.0)), objects)
+        if isinstance(objects, Declined):
+            self._watch = Watch(take_snapshot({}, Scope(1.0)), str(objects))
             self._may_read_on = bool(inheritance.offsets)
         else:
             self._ignore_signals(settings.handled_signals() - objects.signals)
@@ -91,7 +92,7 @@ class ForkedHost(WatchedHost):
             self._handlers = {number: signal.getsignal(number) for number in objects.signals}
             self._ignore_signals(self._handlers)  # Between passes torch has no worker to run them.
         if self._may_read_on:
-            self._watch.start(reports=not isinstance(objects, str))
+            self._watch.start(reports=isinstance(objects, Original))
 
     def _ignore_signals(self, numbers: Collection[int]) -> None:
         """Not with SIG_IGN, which programs that the dataset runs would inherit."""

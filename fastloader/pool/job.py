@@ -63,7 +63,7 @@ class Job:
 
 
 class JobIdentity:
-    """Equal for jobs that are made of the same objects, which it does not keep alive."""
+    """It is equal for jobs that are made of the same objects, which it does not keep alive."""
 
     def __init__(self, job: Job) -> None:
         self._key = [*map(Identity, job.parts())], job.flags(), job.shortcuts

@@ -107,9 +107,7 @@ class PoolKeeper:
                 if pool.size and not pool.closed and not any(p.guess for p in self._idle):
                     then(pool)
                 pool.prepare_next_pass()
-            elif (
-                pool.sees_a_copy and not pool.was_interrupted
-            ):  # So that its workers have time for their exit hooks.
+            elif pool.sees_a_copy and not pool.was_interrupted:  # Exit hooks need time.
                 pool.end(is_last=True)
         except BaseException:  # Ctrl-C may have left it between one set of workers and the next.
             self._to_keep.discard(pool)

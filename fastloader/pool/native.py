@@ -165,7 +165,7 @@ class NativePool(Pool):
         return system.decode_name(message.body[_DRAWN_SO_FAR.size :])
 
     def _fetch_in_python(self, indices: Any, worker: int, *drawn: int) -> Any:
-        """That has the same values, and the exact errors. It draws what the worker would have."""
+        """Loads a batch with the exact errors, and draws what the worker would have."""
         assert self._current is not None and self._plan is not None
         (job, source), (seed, torch_words, python_words, position) = self._current, drawn
         before = Generators.seeded(seed, torch_words, python_words)

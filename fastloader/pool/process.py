@@ -286,9 +286,7 @@ class ProcessPool(Pool):
 
     def describe_death(self, worker: int) -> str:
         process = self._workers[worker].process
-        deadline = (
-            time.monotonic() + 5
-        )  # A busy fork helper or fork server is slow to pass the status on.
+        deadline = time.monotonic() + 5  # A busy fork helper is slow to pass the status on.
         while process.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.002)
         if isinstance(process, ForkedWorker) and (error := process.fork_error()):

@@ -70,8 +70,8 @@ class RepetitionCheck:
     def take_warning(self, is_auto: bool) -> str:
         assert self.warning is not None
         (wording, name), self.warning = self.warning, None
-        auto = ', and with num_workers="auto" their number depends on the machine' * is_auto
-        return wording.format(name=name, auto=auto)
+        auto = ', and with num_workers="auto" their number depends on the machine'
+        return wording.format(name=name, auto=auto if is_auto else "")
 
 
 class Watch:

@@ -22,9 +22,7 @@ class SpawnedPool(ProcessPool):
         super().__init__(spec, listener)
         self._settings: settings.Settings = {}
         self._shipments: list[Shipment] = []
-        self._shipped: JobIdentity | None = (
-            None  # Only under the promise, which keeps the shipments.
-        )
+        self._shipped: JobIdentity | None = None  # The promise keeps the shipments.
         self._libraries: dict[str, None] = {}  # Those that workers have imported, in order.
         self._sources: dict[str, imports.Stamp] = {}  # The user's files that these workers have.
 

@@ -1,1 +1,1 @@
-"""Seeds, the states of generators, and the orders that torch draws from them."""
+"""Handles seeds, the states of generators, and the orders that torch draws from them."""

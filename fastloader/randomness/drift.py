@@ -1,4 +1,4 @@
-"""How a generator moves between the end of one pass and the next `iter()`, learnt from the past.
+"""Learns how a generator moves between the end of one pass and the next `iter()`.
 
 A training loop does much the same in each epoch: so many draws for dropout, one for a validation
 loader's seed, perhaps `manual_seed(epoch)`. Only copies of the user's generators are drawn from.
@@ -19,7 +19,7 @@ _SIGNATURE = 4  # Numbers in a row, which tell a place in the stream from every 
 
 class Drift(NamedTuple):
     reseeded_by: int | None  # The new seed less the old, if the generator was seeded again.
-    draws: int  # Of 32 bits each, since then.
+    draws: int  # It counts the 32-bit words that were drawn since then.
 
 
 STILL = Drift(None, 0)
@@ -43,7 +43,7 @@ def apply(drift: Drift, state: torch.Tensor) -> torch.Generator:
 
 
 def measure(before: torch.Tensor, after: torch.Tensor) -> Drift | None:
-    """None if the draws are too many to count."""
+    """Finds the drift between two states, or None if the draws are too many to count."""
     wanted, step = (
         _draw(_at(after), _SIGNATURE),
         _at(after).initial_seed() - _at(before).initial_seed(),
@@ -62,7 +62,7 @@ def measure(before: torch.Tensor, after: torch.Tensor) -> Drift | None:
 
 
 def next_of(history: Sequence[T], default: T) -> T:
-    """What followed when the latest entries last stood in a row: validation may skip epochs."""
+    """Finds what last followed the latest entries, since validation may skip epochs."""
     best, best_run = history[-1] if history else default, 0
     for end in range(len(history) - 1, 0, -1):
         run = 0

@@ -1,4 +1,4 @@
-"""The state of a torch, NumPy or Python random generator, as plain data."""
+"""Saves, restores and lends out the random generators of torch, NumPy and Python."""
 
 import contextlib
 import random
@@ -78,14 +78,14 @@ class _DrawingFrom(TorchFunctionMode):
 
 
 class Generators(NamedTuple):
-    """The two that image transforms draw from: torch's on the CPU, and Python's."""
+    """Holds the generators that image transforms draw from: torch's on the CPU, and Python's."""
 
     torchs: torch.Generator
     pythons: Any
 
     @classmethod
     def seeded(cls, seed: int, torch_words: int = 0, python_words: int = 0) -> "Generators":
-        """New ones, which have given so many words since their seeding."""
+        """Makes new generators, which have given so many words since their seeding."""
         made = cls(torch.Generator("cpu").manual_seed(seed), random.Random(seed))
         for done in range(0, max(torch_words, python_words), _WORDS_AT_ONCE):
             made.take(*(min(_WORDS_AT_ONCE, max(0, n - done)) for n in (torch_words, python_words)))
@@ -113,7 +113,7 @@ class Generators(NamedTuple):
         return torchs, pythons
 
     def words_until(self, later: "Generators") -> tuple[int, int]:
-        """How many words a copy of these has given since it was made."""
+        """Counts the words that a copy of these generators has given since it was made."""
         marks, count = later.copy().take(3, 3), 1024
         while min(found := [*map(bytes.find, self.copy().take(count, count), marks)]) < 0:
             if (count := 8 * count) > 16 * _WORDS_AT_ONCE:

@@ -1,4 +1,4 @@
-"""The seed of the pass that the calling thread loads for, and how far into that pass it is.
+"""Keeps the seed of the pass that the calling thread loads for, and how far that has got.
 
 A dataset that draws from these gives the same samples in every lane and with any number of
 workers, which the global generators cannot offer.
@@ -13,7 +13,7 @@ from fastloader.randomness.seeds import draw_seed
 
 
 class Turn(NamedTuple):
-    """When a sample is asked for. An index that comes twice in a pass has two turns."""
+    """Says when a sample is asked for. An index that comes twice in a pass has two turns."""
 
     seed: int = 0
     batch: int = 0
@@ -21,7 +21,7 @@ class Turn(NamedTuple):
 
 
 class _Current(threading.local):
-    # In [0, 2**63), and new for each pass. None outside fastloader's DataLoader.
+    # It is in [0, 2**63) and new for each pass, or None outside fastloader's DataLoader.
     value: int | None = None
     # The batch's position, and how many of its turns have been taken.
     progress: tuple[int, int] = (0, 0)
@@ -31,12 +31,12 @@ current = _Current()
 
 
 def seed() -> int:
-    """Outside our loader it is drawn, as by any random transform."""
+    """Returns the pass's seed. Outside our loader one is drawn, as by any random transform."""
     return draw_seed(None) if current.value is None else current.value
 
 
 def take_turns(count: int) -> Turn:
-    """The first of the next `count`."""
+    """Takes the next `count` turns, and returns the first."""
     if current.value is None:
         return Turn(seed())
     batch, place = current.progress

@@ -1,4 +1,4 @@
-"""The seeds of a pass, of its workers and of its batches."""
+"""Draws and derives the seeds of a pass, of its workers and of its batches."""
 
 import random
 
@@ -37,4 +37,4 @@ def seed_worker(base_seed: int, worker: int) -> None:
 def seed_batch(seed: int) -> None:
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
-    np.random.seed((seed >> 31) ^ (seed & 0x7FFFFFFF))  # Not torch's 32 bits, nor its numbers.
+    np.random.seed((seed >> 31) ^ (seed & 0x7FFFFFFF))  # These are not the 32 bits of torch.

@@ -1,4 +1,4 @@
-"""The orders of `shuffle=True` and of DistributedSampler, drawn as they are needed.
+"""Draws the orders of `shuffle=True` and of DistributedSampler as they are needed.
 
 torch builds the whole permutation, and a Python list of it, before the first batch: 30 ms and
 40 MB for each million samples. This gives the same indices and makes the same random draws.
@@ -28,12 +28,12 @@ _TORCHS_WAY = "a sampler builds its whole order before the first batch, as in to
 
 
 def iterate_indices(loader: DataLoader) -> Iterator[Any]:
-    """`iter()` of the loader's batch sampler, or of its sampler if it has none."""
+    """Stands for `iter()` of the loader's batch sampler, or of its sampler if it has none."""
     return iterate(torch_internals.index_sampler(loader))
 
 
 def iterate(source: Any, seeder: torch.Generator | None = None) -> Iterator[Any]:
-    """`seeder` stands in for the global generator, from which a RandomSampler takes its seed."""
+    """Stands for `iter(source)`. A RandomSampler takes its seed from `seeder`, if one is given."""
     sampler = unbatched(source)
     if not _is_known(sampler):
         return iter(source)
@@ -60,14 +60,14 @@ def _is_known(sampler: Any) -> bool:
 
 
 class _Batches:
-    """A BatchSampler with its sampler exchanged."""
+    """Stands for a BatchSampler, with its sampler exchanged."""
 
     def __init__(self, original: BatchSampler, start: Callable[[], Iterator[int]]) -> None:
         self._original, self._start = original, start
 
     @functools.cached_property
     def sampler(self) -> Iterator[int]:
-        """Started when the original would have been, which decides the epoch that it shuffles."""
+        """It starts when the original would have, which decides the epoch that it shuffles."""
         return self._start()
 
     def __getattr__(self, name: str) -> Any:
@@ -75,7 +75,7 @@ class _Batches:
 
 
 class _Measured:
-    """A dataset that has just told its length, and is not asked more often than torch would."""
+    """Stands for a dataset that has told its length, to ask it no more often than torch does."""
 
     def __init__(self, dataset: Any, length: int) -> None:
         self._dataset, self._known = dataset, [length]
@@ -134,7 +134,7 @@ def _runs(order: _core.Permutation, step: int = 1) -> Iterator[list[int]]:
 
 
 def _is_served(length: int) -> bool:
-    """A torch that is new to us may change its method at any size, so there this one is checked."""
+    """Tells whether we shuffle this length. A torch that is new to us is checked at each length."""
     return length in _LENGTHS and (
         torch_internals.is_tested_version() or not _permutation_obstacle(torch.randperm, length)
     )

@@ -1,1 +1,1 @@
-"""Where a pass stands, as a checkpoint, and how a later pass goes on from there."""
+"""Saves where a pass stands as a checkpoint, and has a later pass go on from there."""

@@ -1,4 +1,4 @@
-"""Where a loader's latest pass stands, and the saved position that its next pass is to take up.
+"""Keeps where a loader's latest pass stands, and the saved position that its next is to take up.
 
 Before a stream resumes by skipping, a pass reads up to that position and checks its marks. Usually
 that pass then simply goes on. If its workers do not all arrive at once, as with `in_order=False`,

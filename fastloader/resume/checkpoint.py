@@ -1,4 +1,4 @@
-"""A loader's position as a `state_dict`. docs/resume.md describes the format."""
+"""Writes a loader's position as a `state_dict`. docs/resume.md describes the format."""
 
 import base64
 import pickle
@@ -24,7 +24,7 @@ State = dict[str, Any]
 
 
 def plain(value: Any) -> Any:
-    """NumPy's types become ones that `torch.load(weights_only=True)` accepts."""
+    """Turns NumPy's types into ones that `torch.load(weights_only=True)` accepts."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
         data = base64.b64encode(value.tobytes()).decode()
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
@@ -59,7 +59,7 @@ def checksum(indices: Any) -> int | None:
 
 
 def rank_and_world(loader: DataLoader) -> tuple[int, int]:
-    """The sampler's if it shards, since several ranks may share a shard."""
+    """Goes by the sampler if that shards, since several ranks may share a shard."""
     for sampler in order_state.sampler_chain(loader):
         rank, world = getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
         if type(rank) is int and type(world) is int:
@@ -70,7 +70,7 @@ def rank_and_world(loader: DataLoader) -> tuple[int, int]:
 
 
 def shape_of(loader: DataLoader) -> State:
-    """What must be the same for a position to mean the same."""
+    """Gives all that must be the same for a position to mean the same."""
     shape: State = {"dataset length": length_of(loader.dataset)}
     shape["sampler"] = type(loader.sampler).__name__
     if order_state.self_resuming_sampler(loader) is None:
@@ -81,7 +81,7 @@ def shape_of(loader: DataLoader) -> State:
 
 
 def inline_stream(loader: DataLoader) -> Any:
-    """The dataset, if it is a stream whose state lasts from pass to pass in this process."""
+    """Returns the dataset, if it is a stream whose state outlasts a pass in this process."""
     is_inline = isinstance(loader.dataset, IterableDataset) and not loader.num_workers
     return loader.dataset if is_inline and is_stateful(loader.dataset) else None
 
@@ -89,7 +89,8 @@ def inline_stream(loader: DataLoader) -> Any:
 def save(
     loader: DataLoader, progress: Progress | None, with_next_pass: bool = False, exact: bool = True
 ) -> State:
-    """
+    """Gives the position that `progress` has reached, as plain data.
+
     Args:
         with_next_pass: Add to an unfinished pass what is needed if it is never finished.
         exact: Take a stream's state now, even if it is costly.

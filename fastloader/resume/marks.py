@@ -1,4 +1,4 @@
-"""Whether a stream that resumes by skipping batches gives those that it gave before.
+"""Checks that a stream which resumes by skipping batches gives those that it gave before.
 
 One that shuffles from entropy does not, and skipping would lose some samples and repeat others. So
 a pass marks a few of its batches with their digests, and a resumed pass first reads up to them.
@@ -24,16 +24,16 @@ _SCALARS = {str, bytes, int, bool, float}
 
 
 class Digests(NamedTuple):
-    discrete: int  # Of integers and text: labels, tokens and names. Added noise leaves these alone.
+    discrete: int  # It covers integers and text, such as labels, which added noise leaves alone.
     whole: int
 
 
-# The latest few of one worker: how many batches its stream had given, and the last one's digests.
+# A mark is how many batches one worker's stream had given, and the last one's digests.
 Marks = tuple[tuple[int, int, int], ...]
 
 
 def is_marked(number: int) -> bool:
-    """Few are, since this is on the path of every batch."""
+    """Few batches are marked, since this is on the path of every batch."""
     return number <= _FIRST or number % _EVERY == 0
 
 
@@ -50,7 +50,7 @@ def digests_of(batch: Any) -> Digests:
 
 
 def _samples_of_leaves(batch: Any) -> Iterator[tuple[bytes, bool]]:
-    """It calls none of the user's code, and changes nothing. Each level gets its share."""
+    """Gives some bytes of each leaf, level by level. It calls none of the user's code."""
     pending = deque([batch])
     for _ in range(_MOST_PARTS):
         if not pending:
@@ -87,7 +87,7 @@ def _has_values(kind: type) -> bool:
 
 
 def _varies(values: np.ndarray) -> bool:
-    """One value for a whole batch, such as its shard or its worker, does not tell its samples."""
+    """Tells whether values differ. One for a whole batch, such as its shard, tells nothing."""
     return len(values) < 2 or values.tobytes() != values[:1].tobytes() * len(values)
 
 
@@ -99,7 +99,7 @@ def _sample_of_scalar(value: Any) -> bytes:
 
 
 def _step(size: int) -> int:
-    """It is odd, or it might fall on the same column of every sample."""
+    """The step is odd, or it might fall on the same column of every sample."""
     return size // _MOST_ELEMENTS | 1
 
 
@@ -117,7 +117,7 @@ def _sample_of_tensor(tensor: torch.Tensor) -> tuple[bytes, bool]:
 
 
 def are_repeated(saved: Mapping[int, Marks], seen: Mapping[tuple[int, int], Digests]) -> bool:
-    """`seen` is by worker and number. Discrete leaves decide alone if they tell batches apart."""
+    """Compares marks by worker and number. Discrete leaves decide, if they tell batches apart."""
     pairs = [
         (Digests(*digests), seen.get((worker, number)))
         for worker, marks in saved.items()

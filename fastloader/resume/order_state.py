@@ -1,4 +1,4 @@
-"""Everything that can decide a sampler's order, captured as plain data and put back."""
+"""Captures everything that can decide a sampler's order as plain data, and puts it back."""
 
 import contextlib
 import copy
@@ -36,7 +36,7 @@ def _members(holder: Any) -> dict[str, Any]:
 
 
 def sampler_chain(loader: DataLoader) -> list[Any]:
-    """The loader's batch sampler and the samplers inside it, outermost first."""
+    """Lists the loader's batch sampler and the samplers inside it, outermost first."""
     chain: list[Any] = []
     sampler = torch_internals.index_sampler(loader)
     while sampler is not None and sampler is not loader.dataset and len(chain) < _MAX_DEPTH:
@@ -50,13 +50,13 @@ def sampler_chain(loader: DataLoader) -> list[Any]:
 
 
 def self_resuming_sampler(loader: DataLoader) -> Any:
-    """A sampler that turns a count of samples into its own position, like ChunkShuffleSampler."""
+    """Finds a sampler that turns a count of samples into its position, like ChunkShuffleSampler."""
     is_direct = loader.batch_size is not None or loader.batch_sampler is None
     return loader.sampler if is_direct and hasattr(loader.sampler, "_resume_state") else None
 
 
 def pass_counting_sampler(loader: DataLoader) -> Any:
-    """A sampler that moves on by itself with each pass, like ChunkShuffleSampler."""
+    """Finds a sampler that moves on by itself with each pass, like ChunkShuffleSampler."""
     return next((s for s in sampler_chain(loader) if hasattr(type(s), "_count_pass")), None)
 
 
@@ -65,7 +65,7 @@ def _stateful_sampler(chain: list[Any]) -> Any:
 
 
 def in_step_sampler(loader: DataLoader) -> Any:
-    """The stateful sampler, if its state after a batch is the position after that batch.
+    """Finds the stateful sampler, if its state after a batch is the position after that batch.
 
     Inside any wrapper but BatchSampler it may have been read ahead, even to its end.
     """
@@ -81,7 +81,7 @@ def length_of(sized: Any) -> int | None:
 
 
 def frozen(state: Any) -> Any:
-    """A deep copy that is quick on long lists of numbers."""
+    """Makes a deep copy, quickly also of long lists of numbers."""
     if type(state) is dict:
         return {key: frozen(value) for key, value in state.items()}
     if type(state) is list and state and type(state[0]) in (int, float, str):
@@ -90,14 +90,14 @@ def frozen(state: Any) -> Any:
 
 
 def is_only_counts(state: Any) -> bool:
-    """A position that means the same on every rank, unlike a list of indices or a generator."""
+    """Tells whether a state means the same on every rank, as indices or a generator would not."""
     if isinstance(state, dict):
         return all(map(is_only_counts, state.values()))
     return isinstance(state, int | float | str | None)
 
 
 def state_of(holder: Any) -> Any:
-    """None if it cannot say. torch never asks, so that must not stop a pass."""
+    """Copies its `state_dict`, or gives None. torch never asks, so an error must stop nothing."""
     try:
         return None if holder is None else frozen(holder.state_dict())
     except Exception:
@@ -105,7 +105,7 @@ def state_of(holder: Any) -> Any:
 
 
 def load_for_new_pass(holder: Any, load: Callable[[], None], was_cut_short: bool = False) -> None:
-    """Call `load`, and see that the next iterator of `holder` starts a pass.
+    """Calls `load`, and sees that the next iterator of `holder` starts a pass.
 
     Between passes, some say "at the start of the next" and some "at the end of the last". Those
     would give an empty pass, so it is taken here.
@@ -121,7 +121,7 @@ def load_for_new_pass(holder: Any, load: Callable[[], None], was_cut_short: bool
 
 
 def unmoved_globals(order_state: OrderState) -> set[str]:
-    """The global generators that are now as `order_state` has them."""
+    """Names the global generators that are now as `order_state` has them."""
     now = capture_globals(order_state)
     return {name for name, state in now.items() if _is_same(state, order_state[name])}
 
@@ -142,7 +142,7 @@ def without(order_state: OrderState, names: Collection[str]) -> OrderState:
 
 
 class OrderSources:
-    """The generators, epoch numbers and sampler state behind one loader's order."""
+    """Holds the generators, epoch numbers and sampler state behind one loader's order."""
 
     def __init__(self, loader: DataLoader) -> None:
         chain = sampler_chain(loader)
@@ -175,11 +175,11 @@ class OrderSources:
         return order_state
 
     def in_play(self, before: OrderState) -> OrderState:
-        """`before` without the global generators that nothing has drawn from since."""
+        """Gives `before` without the global generators that nothing has drawn from since."""
         return without(before, unmoved_globals(before))
 
     def seeded_otherwise(self, order_state: OrderState) -> set[str]:
-        """Those of another rank's generators that are not known to be seeded as this rank's."""
+        """Names another rank's generators that are not known to be seeded as this rank's."""
         return {
             name
             for name, generator in {**self._own, **GLOBAL_GENERATORS}.items()
@@ -187,7 +187,7 @@ class OrderSources:
         }
 
     def reseeded(self, order_state: OrderState) -> set[str]:
-        """Those of the loader's own generators that are known to have another seed now."""
+        """Names the loader's own generators that are known to have another seed now."""
         own = {name for name, each in self._own.items() if isinstance(each, torch.Generator)}
         return self.seeded_otherwise(order_state) & own
 
@@ -221,7 +221,7 @@ def _is_seeded_alike(generator: Any, state: Any) -> bool:
 
 @contextlib.contextmanager
 def sparing_generators(*others: torch.Generator | None) -> Iterator[None]:
-    """A resumed pass made its draws before the checkpoint, and must not make them twice."""
+    """Undoes what is drawn meanwhile, since a resumed pass made its draws before the checkpoint."""
     generators = [*GLOBAL_GENERATORS.values(), *(other for other in others if other is not None)]
     states = [get_state(generator) for generator in generators]
     try:

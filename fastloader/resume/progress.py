@@ -1,4 +1,4 @@
-"""The tasks of one pass, drawn from the sampler, and which of them the user has received."""
+"""Draws the tasks of one pass from the sampler, and records which the user has received."""
 
 import inspect
 from collections import deque
@@ -28,11 +28,11 @@ _QUICK_S = 0.0001
 
 @dataclass
 class Backlog:
-    """What has been drawn from a sampler ahead of the user. With the sampler's state as it is when
+    """Holds the indices that were drawn ahead of the user. With the sampler's state as it is when
     a checkpoint asks, that gives the same position as its state after the user's last batch."""
 
     sampler: Any
-    first: int  # The task whose indices come first.
+    first: int  # The indices of this task come first.
     indices: deque[Any]
     is_complete: bool = False  # The sampler has run out.
     last_state: Any = None  # Taken when the pass was abandoned, which may reset the sampler.
@@ -55,7 +55,7 @@ class Backlog:
 
 @dataclass
 class Progress:
-    """All that a checkpoint needs. It holds no iterator, so the loader can keep it."""
+    """Holds all that a checkpoint needs. It holds no iterator, so the loader can keep it."""
 
     base_seed: int = 0
     pass_seed: int = 0
@@ -73,7 +73,7 @@ class Progress:
     before_first: OrderState | None = None
     # The loader's generators as the program has seeded them, while a saved pass is finished.
     set_aside: OrderState = field(default_factory=dict)
-    last_indices: Any = None  # Those of task received - 1, to check that order against.
+    last_indices: Any = None  # That order is checked against these, of task received - 1.
     sampler_state: Any = None  # A stateful sampler's, after that task.
     backlog: Backlog | None = None  # In its place, if that is too costly to take each time.
 
@@ -82,14 +82,14 @@ class Progress:
     next_worker: int = 0
     # Without workers nothing reads ahead, so the stream is asked only when a state is wanted.
     live_stream: Callable[[bool], StreamPosition] | None = None
-    # Each worker's latest costly state, pickled and as a checkpoint holds it.
+    # It has each worker's latest costly state, pickled and as a checkpoint holds it.
     converted: dict[int, tuple[bytes, Any]] = field(default_factory=dict)
 
     # Copies from before each of the latest batches, for a framework that holds some unused.
     trail: "deque[Progress] | None" = None
 
     def latest_of_stream(self) -> tuple[int, int]:
-        """Whose stream the latest batch came from, and how many that has now given."""
+        """Tells whose stream the latest batch came from, and how many that has now given."""
         if self.live_stream or not self.streams:
             return 0, self.received
         return self.next_worker - 1, self.streams[self.next_worker - 1].batches
@@ -128,13 +128,13 @@ class Order:
         return self._waiting.popleft() if self._waiting else self._draw()
 
     def draw_ahead(self, lookahead: int) -> None:
-        """Keep the sampler a fixed distance ahead of the user, however many tasks are out."""
+        """Keeps the sampler a fixed distance ahead of the user, however many tasks are out."""
         goal = self.progress.received + len(self.progress.also_received) + lookahead
         while self._position < goal and (drawn := self._draw()):
             self._waiting.append(drawn)
 
     def draw_first(self) -> None:
-        """Have the sampler shuffle now, with the generators and the epoch as they are."""
+        """Has the sampler shuffle now, with the generators and the epoch as they are."""
         if drawn := self._draw():
             self._waiting.append(drawn)
 
@@ -207,7 +207,7 @@ class Order:
 
 
 def state_before_iter(loader: DataLoader, sources: OrderSources) -> OrderState:
-    """Nothing, if `iter(sampler)` does nothing until its first index is asked for."""
+    """Captures nothing if `iter(sampler)` does nothing until its first index is asked for."""
     start = getattr(torch_internals.index_sampler(loader), "__iter__", None)
     return {} if inspect.isgeneratorfunction(start) else sources.capture()
 

@@ -1,4 +1,4 @@
-"""From a `state_dict` back to a pass: whether it fits, and the rest of the order."""
+"""Turns a `state_dict` back into a pass: checks that it fits, and draws the rest of the order."""
 
 import contextlib
 import copy
@@ -53,7 +53,7 @@ def load(
     by_framework: bool = False,
     ends_pass: str | None = None,
 ) -> "Resume | None":
-    """Apply what need not wait for `iter()`, and return what must, if anything.
+    """Applies what need not wait for `iter()`, and returns what must, if anything.
 
     Args:
         by_framework: The program did not ask for this load, and every rank gets this state. If
@@ -96,9 +96,9 @@ def _reading() -> Iterator[None]:
 
 
 class Resume:
-    """A state that fits its loader. The constructors raise Misfit and change nothing."""
+    """Holds a state that fits its loader. The constructors raise Misfit and change nothing."""
 
-    order: Order  # Set by begin().
+    order: Order  # begin() sets it.
 
     def __init__(self, loader: DataLoader, state: State) -> None:
         self.state = state
@@ -111,7 +111,7 @@ class Resume:
             self.saved_globals = without(self.saved_globals, unlike)
 
     def defer_to_program(self, loader: DataLoader) -> None:
-        """Another seed asks for another run, which is what torch's loader would give."""
+        """Gives way to another seed of the program's, which asks for another run."""
         if self._is_reseeded:
             self.saved_globals = {}
 
@@ -120,7 +120,7 @@ class Resume:
         return bool(self._saved["seed"] != torch.initial_seed())
 
     def rehearsal(self, loader: DataLoader) -> "tuple[Resume, Progress, Progress] | None":
-        """A pass that reads what this one would skip, with its progress and the saved one."""
+        """Gives a pass that reads what this one would skip, with its progress and the saved one."""
         return None
 
     def apply_now(self, loader: DataLoader) -> bool:
@@ -128,7 +128,7 @@ class Resume:
         raise NotImplementedError
 
     def still_fits(self, loader: DataLoader) -> bool:
-        """At `iter()`, before it draws anything. num_workers may have been assigned since."""
+        """Checks again at `iter()`, before that draws. num_workers may have been assigned since."""
         try:
             self._check(loader)
         except Misfit as misfit:
@@ -138,7 +138,7 @@ class Resume:
         return True
 
     def begin(self, loader: DataLoader) -> Progress:
-        """Once the iterator exists, having drawn nothing from the generators."""
+        """Call it once the iterator exists, and has drawn nothing from the generators."""
         self.order = self._make_order(loader)
         return self.order.progress
 
@@ -151,7 +151,7 @@ class Resume:
                 raise Misfit(f"its {name} is {saved}, and this loader's is {value}")
 
     def _for_this_rank(self, loader: DataLoader, sources: OrderState | None) -> Any:
-        """Another rank's generators may decide this rank's order only if they are the same ones."""
+        """Keeps another rank's generators only if they are the same as this rank's."""
         if self._is_own_rank or not sources:
             return sources
         unlike = OrderSources(loader).seeded_otherwise(sources)
@@ -162,7 +162,7 @@ class Resume:
         return without(sources, unlike)
 
     def _new_pass(self, loader: DataLoader, seed: int | None = None) -> Order:
-        """With the draws of an ordinary `iter()`."""
+        """Starts a pass with the draws of an ordinary `iter()`."""
         OrderSources(loader).restore(self._untouched)
         if seed is not None:
             return new_order(loader, Progress(seed, seed))
@@ -377,5 +377,5 @@ def _stream_positions(at: State) -> Iterator[tuple[int, StreamPosition]]:
 
 
 def _with_first_drawn(iterator: Iterator[Any]) -> Iterator[Any]:
-    """A sampler does its shuffling on the first draw, which must see the restored generators."""
+    """Draws now, since a sampler shuffles at its first draw, which needs the restored state."""
     return itertools.chain(list(itertools.islice(iterator, 1)), iterator)

@@ -1,4 +1,4 @@
-"""The state of an iterable dataset, kept for a checkpoint that may never be asked for.
+"""Keeps the state of an iterable dataset, for a checkpoint that may never be asked for.
 
 A small state is taken after every batch. A costly one is taken rarely, and a resumed pass replays
 the batches since. For that the stream must repeat itself, so the global generators go with it.
@@ -23,12 +23,12 @@ GENERATORS = "generators"
 
 class Saved(NamedTuple):
     state: bytes | None  # Pickled. None stands for the dataset as the pass found it.
-    batches: int  # Those that the stream had given by then.
+    batches: int  # The stream had given so many by then.
 
 
 @dataclass(frozen=True)
 class StreamPosition:
-    """How far one worker's copy of an iterable dataset has got."""
+    """Says how far one worker's copy of an iterable dataset has got."""
 
     batches: int = 0
     ended: bool = False
@@ -83,7 +83,7 @@ class StateKeeper:
         self._work_s += seconds
 
     def latest(self, batches: int, exact: bool) -> Saved | None:
-        """None if the dataset cannot say. torch never asks, so that must not stop a pass."""
+        """Gives the state, or None on an error. torch never asks, so that must not stop a pass."""
         try:
             if exact:
                 return Saved(pickle.dumps(self._states(), 5), batches)

@@ -1,1 +1,1 @@
-"""Unchanged code that fastloader recognises, and gives the exact result of by a faster way."""
+"""Recognises code that the user has not changed, and gives its exact result by a faster way."""

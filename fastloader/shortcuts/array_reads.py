@@ -1,4 +1,4 @@
-"""What the shortcuts for h5py and zarr share: a library's selection, read by the engine."""
+"""Reads a selection of an h5py or zarr array in C++, for the shortcuts of both libraries."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SMALL_CHUNK_BYTES = 32 << 10
 
 
 class Rules(NamedTuple):
-    """Which keys one method of a library takes. Each list picks on its own axis."""
+    """Says which keys one method of a library takes. Each list picks on its own axis."""
 
     name: str
     most_lists: int = 0
@@ -45,7 +45,7 @@ def _positions(entry: Any, length: int, rules: Rules) -> np.ndarray | None:
 
 
 def parse(key: tuple[Any, ...], shape: Shape, rules: Rules) -> tuple[list[Any], list[int]] | None:
-    """What it picks on the first axes, and the result's shape. None for what is odd, or empty."""
+    """Gives a key's picks on the first axes and the result's shape. An odd key gives None."""
     picks: list[Any] = []
     extents: list[int] = []
     lists = ellipses = 0
@@ -87,7 +87,7 @@ def _has_used_cache(counters: SharedCounters) -> bool:
 
 
 class SharedReads:
-    """One loader's: what its workers have in common."""
+    """Holds the cache and the counters that the workers of one loader share."""
 
     def __init__(self) -> None:
         self.counters = counters = SharedCounters()
@@ -140,7 +140,7 @@ def agrees(part: Part, keys: list[Any], rules: Rules, by_library: Callable[[Any]
 
 
 class Server:
-    """One worker's, for one pass."""
+    """Serves the reads of one worker in one pass."""
 
     def __init__(self, shared: SharedReads, reporter: Reporter) -> None:
         self._shared, self._reporter = shared, reporter
@@ -156,7 +156,7 @@ class Server:
     def read(
         self, selector: Selector, key: Any, rules: Rules, by_library: Callable[[], Any]
     ) -> Any:
-        """None if the library must do it. The first read of each kind is made both ways."""
+        """Returns None if the library must read. The first read of each kind is made both ways."""
         is_tuple = type(key) is tuple
         if (values := selector.read(key if is_tuple else (key,), rules)) is None:
             self._reporter.gave_way("a selection is not made of integers, slices and a sorted list")
@@ -179,7 +179,7 @@ class Server:
         return values[()] if is_scalar else values
 
     def _look_for_waste(self) -> None:
-        """Only from when the cache is full, since filling it always takes more than is used."""
+        """Counts from when the cache is full, since filling it always decodes more than is used."""
         self._reads_to_look = _READS_BETWEEN_LOOKS
         now, budget_bytes = self._shared.counters.totals(), self._shared.cache.memory
         if self._when_full is None:

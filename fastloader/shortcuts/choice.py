@@ -1,4 +1,4 @@
-"""The one place where a pass's fast paths are decided, and applied where its batches are made.
+"""Decides all the fast paths of a pass, and applies them where its batches are made.
 
 A shortcut is a module with a row below and `decide(job, survey, where)`. That returns a Decision,
 or None if the job has nothing to do with it, or raises Declined.
@@ -39,7 +39,7 @@ ROWS = [
 
 @dataclasses.dataclass
 class Chosen:
-    """The decisions that travel with a job to wherever its batches are made, by their names."""
+    """Carries a job's decisions, by their names, to wherever its batches are made."""
 
     decisions: dict[str, Decision]
 

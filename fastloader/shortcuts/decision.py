@@ -1,4 +1,4 @@
-"""What a shortcut is given, what it may offer, and how it reports. choice.py applies them all."""
+"""Defines what a shortcut is given, what it may offer, and how it reports."""
 
 import contextlib
 import inspect
@@ -33,7 +33,7 @@ def name_of(step: object) -> str:
 
 
 class Outcome(NamedTuple):
-    """A note to the loader, from wherever a shortcut runs."""
+    """Tells the loader what became of a shortcut, from wherever that runs."""
 
     name: str
     obstacle: str | None = None
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A note to the loader: time that a shortcut had to leave to the user's own step."""
+    """Tells the loader of time that a shortcut had to leave to the user's own step."""
 
     step: PythonStep
     took_ns: int
@@ -68,7 +68,7 @@ class Span(NamedTuple):
 
 
 class Reporter:
-    """How a running shortcut says what became of it. It says each thing once."""
+    """Lets a running shortcut say what became of it. It says each thing once."""
 
     def __init__(self, name: str, tell: Tell) -> None:
         self._name, self._tell = name, tell
@@ -94,11 +94,11 @@ class Reporter:
             self._tell(Span(step, self._untold_ns.pop(step)))
 
     def forget(self) -> None:
-        """Let it say again what it has said."""
+        """Lets it say again what it has said."""
         self._told.clear()
 
     def say(self, note: Any) -> None:
-        """The loader calls its `deliver(recorder)`."""
+        """Sends the loader a note, whose `deliver(recorder)` is called there."""
         if note not in self._told:
             self._told.add(note)
             self._tell(note)
@@ -124,7 +124,7 @@ class Where:
 
 @dataclass(kw_only=True)
 class Decision:
-    """What a shortcut offers for one job. Forked workers are kept only while it stays equal.
+    """Holds what a shortcut offers for a job. Forked workers are kept only while it stays equal.
 
     Unless it has a source it travels with the job, so it must pickle. Before it first gives a
     result it must pass `passes_fixed_cases`, and then give the user's first samples both ways,
@@ -160,7 +160,7 @@ _verdicts: dict[Callable[[], bool], bool] = {}
 
 
 def passes_fixed_cases(agrees: Callable[[], bool], reporter: Reporter) -> bool:
-    """Run a shortcut's check against the installed library, once in each process."""
+    """Runs a shortcut's check against the installed library, once in each process."""
     if agrees not in _verdicts:
         try:
             with Listening(False):  # It is none of the dataset's doing.

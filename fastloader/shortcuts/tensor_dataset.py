@@ -1,4 +1,4 @@
-"""A `TensorDataset`, also in `Subset` and `ConcatDataset`: one gather of each tensor a batch.
+"""Makes a batch of a `TensorDataset`, also in torch's wrappers, by one gather of each tensor.
 
 The dataset is looked at anew for each batch, since a loop without workers may change it at any
 time. Whatever is unusual, a bad index included, is left to torch, which gives its own result or

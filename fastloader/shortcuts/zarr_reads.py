@@ -42,7 +42,7 @@ _READS = [
 _WRITES = [f"set_{kind}_selection" for kind in "basic orthogonal coordinate mask block".split()]  # noqa: SIM905
 _WRITES += ["resize", "append"]
 _FILES_OF_A_NODE = (*zarr_format.METADATA_FILES, ".zattrs")
-# The attributes that lead from an array or group to its `attrs`, in zarr 2 and 3.
+# These attributes lead from an array or group to its `attrs`, in zarr 2 and 3.
 _ON_THE_WAY = frozenset({"_async_array", "_async_group", "metadata", "_attrs"})
 _ATTRS = frozenset({"attributes", "_cached_asdict"})
 # What a read passes through, in the versions that have it.
@@ -55,7 +55,7 @@ _READ_THROUGH = {
 
 
 def _form(array: Any) -> object:
-    """A user's object keeps the metadata that its store had when it was opened."""
+    """Gives the metadata that a user's object has kept from when it was opened."""
     fill = array.fill_value
     filled = np.zeros((), array.dtype) if fill is None else np.array(fill, array.dtype)
     return array.shape, array.chunks, array.dtype.name, filled.astype(array.dtype.name).tobytes()
@@ -82,7 +82,7 @@ def _is_set(option: Any) -> bool:
 
 
 def _afresh(node: Any, shares_attrs: bool) -> Any:
-    """A new object for the same array or group, as each look-up gives."""
+    """Makes a new object for the same array or group, as each look-up does."""
     fresh = object.__new__(type(node))
     (members := vars(fresh)).update(vars(node))
     for name in _ON_THE_WAY.intersection(members):
@@ -94,7 +94,7 @@ def _afresh(node: Any, shares_attrs: bool) -> Any:
 
 
 def _listing(group: Any) -> Any:
-    """Its consolidated metadata, whose `attrs` zarr 3 itself shares between look-ups."""
+    """Gives a group's consolidated metadata, whose `attrs` zarr 3 shares between look-ups."""
     return getattr(getattr(group, "metadata", None), "consolidated_metadata", None)
 
 
@@ -110,15 +110,15 @@ def _can_be_renewed(member: Any, shares_attrs: bool) -> bool:
 
 
 class _Member(NamedTuple):
-    """What a look-up gave. The user only ever gets copies of it."""
+    """Holds what a look-up gave. The user only ever gets copies of it."""
 
     node: Any
     versions: list[tuple[str, int]]  # Of the files that it was read from.
-    held: object  # So that the ids in its key stay their objects' own.
+    held: object  # It keeps the ids in the key their objects' own.
 
 
 class _Known:
-    """One of the user's objects. It is held, so that its id stays its own."""
+    """Holds one of the user's arrays, so that its id stays its own."""
 
     def __init__(self, array: Any, selector: Selector | None) -> None:
         self.array, self.selector = array, selector
@@ -133,7 +133,7 @@ class _Pass:
         self._by_folder: dict[str, tuple[object, Part, Selector]] = {}
         self._refusals: dict[object, str] = {}  # They spare a look at the folder for each sample.
         self._members: dict[object, _Member] = {}
-        self._originals: dict[int, tuple[Any, object]] = {}  # By the id of each live copy.
+        self._originals: dict[int, tuple[Any, object]] = {}  # The key is a live copy's id.
         self._has_written = False
         self._watch: PatchWatch | None = None
         self._patch: str | None = None

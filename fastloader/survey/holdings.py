@@ -1,4 +1,4 @@
-"""The one search of a user's dataset, which a pass makes at `iter()` and all who need it share.
+"""Searches a user's dataset once at each `iter()`, for all who need to know what it holds.
 
 It goes first through the datasets inside the dataset, and on from there only when somebody asks.
 It is bounded, so being right must never depend on what it finds.
@@ -25,7 +25,7 @@ def _is_short(value: Any) -> bool:
 
 
 class Survey:
-    """What one dataset holds at this moment. Do not keep it, since it keeps all that alive."""
+    """Knows what one dataset holds now. Do not keep it, since it keeps all that alive."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -1,4 +1,4 @@
-"""The objects that an object leads to, each with the path by which a user would name it."""
+"""Finds the objects that an object leads to, each with the path by which a user would name it."""
 
 import functools
 import itertools
@@ -89,7 +89,7 @@ def attributes_of(node: Any) -> list[tuple[str, Any]]:
 
 
 def _own_dict(node: Any) -> dict[str, Any]:
-    """Not what a proxy's property of that name would fetch."""
+    """Returns an object's real `__dict__`, and not what a proxy's property would fetch."""
     for parent in type(node).__mro__:
         slot = vars(parent).get("__dict__")
         if isinstance(slot, GetSetDescriptorType | MemberDescriptorType):

@@ -15,15 +15,15 @@ _MAX_DEPTH = 64
 
 
 class Share(NamedTuple):
-    """Those of some samples that one unwrapped dataset has."""
+    """Lists the samples of a batch that one unwrapped dataset has."""
 
     dataset: Any
-    rows: np.ndarray  # Their indices in it.
-    places: np.ndarray | None  # Their places among all the samples. None if they are all.
+    rows: np.ndarray  # These are their indices in it.
+    places: np.ndarray | None  # These are their places in the batch, or None for all of it.
 
 
 class Nest(NamedTuple):
-    """A dataset and what it wraps, as they were at `unwrap`."""
+    """Holds a dataset and those that it wraps, as they were at `unwrap`."""
 
     dataset: Any
     members: tuple["Nest", ...] = ()  # None for a dataset that is no wrapper.
@@ -47,13 +47,13 @@ class Nest(NamedTuple):
         else:
             rows = in_range(rows, int(self.firsts[-1]))
             numbers = np.searchsorted(self.firsts, rows, "right") - 1
-            for number in dict.fromkeys(numbers.tolist()):  # In the order of first need.
+            for number in dict.fromkeys(numbers.tolist()):  # They come in the order of first need.
                 at = np.flatnonzero(numbers == number)
                 inner = at if places is None else places[at]
                 yield from self.members[number].split(rows[at] - self.firsts[number], inner)
 
     def override(self) -> str | None:
-        """In words, why `split` may not tell where the samples really come from."""
+        """Says why `split` may not tell where the samples really come from, if so."""
         wrappers = (nest for nest in self.all() if nest.members)
         found = (
             override(w.dataset, Subset if w.firsts is None else ConcatDataset) for w in wrappers
@@ -75,7 +75,7 @@ def unwrap(dataset: Any, depth: int = 0) -> Nest:
 
 
 def override(dataset: object, base: type) -> str | None:
-    """In words, how a dataset's samples may differ from those of its class `base`."""
+    """Says how a dataset's samples may differ from those of its class `base`, if they may."""
     for name in ("__getitem__", "__getitems__"):
         is_inherited = getattr(type(dataset), name, None) is getattr(base, name, None)
         if not is_inherited or name in vars(dataset):
@@ -84,7 +84,7 @@ def override(dataset: object, base: type) -> str | None:
 
 
 def as_rows(indices: Any) -> np.ndarray:
-    """As int64. Raises TypeError for anything that some dataset might not take for integers."""
+    """Gives indices as int64. Raises TypeError for any that a dataset might not take as ints."""
     if type(indices) is list and (packed := _core.as_int64(indices)) is not None:
         return np.frombuffer(packed, np.int64)
     if _is_index_tensor(indices):
@@ -99,7 +99,7 @@ def as_rows(indices: Any) -> np.ndarray:
 
 
 def _is_index_tensor(value: Any) -> bool:
-    """torch takes uint8 for a mask."""
+    """It is False for uint8, which torch takes for a mask."""
     is_tensor = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
     return is_tensor and value.dtype in (torch.int32, torch.int64)
 

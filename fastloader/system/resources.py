@@ -1,4 +1,4 @@
-"""The CPUs and memory that this process may count on."""
+"""Finds out which CPUs and how much memory this process may count on."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ def _read(path: Path) -> list[str]:
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and its ancestors, all of which limit it, in both cgroup versions."""
+    """Gives this process's group and its ancestors, which all limit it, in both cgroup versions."""
     for line in _read(root / "proc/self/cgroup"):
         _, controllers, group = [*line.split(":", 2), "", ""][:3]
         if controllers == "" or controller in controllers.split(","):
@@ -59,7 +59,7 @@ def _field(path: Path, *names: str) -> int | None:
 
 
 def free_memory_bytes(root: Path = Path("/")) -> int:
-    """What could still be allocated. Cached files do not count as used."""
+    """Tells what could still be allocated. Cached files do not count as used."""
     available = system.available_bytes()
     free = memory_limit_bytes(root) // 2 if available is None else available
     for folder, limit in _memory_groups(root):
@@ -73,7 +73,7 @@ _usual_limit_bytes = functools.cache(memory_limit_bytes)
 
 
 def memory_share_bytes() -> int:
-    """This rank's share of the limit."""
+    """Gives this rank's share of the limit."""
     return _usual_limit_bytes() // local_ranks()
 
 
@@ -88,7 +88,7 @@ def _is_memory_short(second: int) -> bool:
 
 
 def anonymous_bytes(pid: int) -> int | None:
-    """The resident memory of a process that is no file's: what a fork of it shares with it."""
+    """Gives a process's resident memory that is no file's, which is what a fork shares with it."""
     try:
         with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
             _, resident, of_files, *_ = file.read(256).split()
@@ -98,7 +98,7 @@ def anonymous_bytes(pid: int) -> int | None:
 
 
 def shared_anonymous_bytes(pid: int) -> int | None:
-    """What of that it still shares with a fork, at most. It takes about 5 ms for each GiB."""
+    """Gives the most that a process still shares with a fork. It takes about 5 ms for each GiB."""
     words = _read(Path(f"/proc/{pid}/smaps_rollup"))
     kib = {name: int(size) for name, size in itertools.pairwise(words) if size.isdigit()}
     if "Anonymous:" not in kib:
@@ -109,13 +109,13 @@ def shared_anonymous_bytes(pid: int) -> int | None:
 
 
 def page_faults(pid: int) -> int:
-    """Those that read no disk, so far."""
+    """Counts a process's page faults that read no disk."""
     words = " ".join(_read(Path(f"/proc/{pid}/stat"))).rpartition(")")[2].split()
     return int(words[7]) if words else 0
 
 
 def shared_address_bounds() -> list[int] | None:
-    """Where each mapping starts and ends, in order, that is shared or a file's and read-only."""
+    """Lists the bounds of each mapping that is shared, or a file's and read-only, in order."""
     try:
         with open("/proc/self/maps", "rb") as file:
             rows = [line.split(None, 5) for line in file]
@@ -130,7 +130,7 @@ def shared_address_bounds() -> list[int] | None:
 
 
 def local_ranks() -> int:
-    """The training processes on this machine, as their launcher tells."""
+    """Counts the training processes on this machine, as their launcher tells."""
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))
@@ -159,14 +159,14 @@ def _cpus_of_all_ranks() -> int:
 
 
 def _slurm_tasks() -> int:
-    """On this node. With several nodes the count may read "8(x2),4", and the first will do."""
+    """Counts this node's tasks. Of several nodes' counts, as in "8(x2),4", the first will do."""
     counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_NTASKS_PER_NODE")
     first = re.match(r"\d+", counts or "")
     return max(1, int(first[0])) if first else 1
 
 
 def rank_cpus(root: Path = Path("/")) -> float:
-    """This rank's share of the CPUs."""
+    """Gives this rank's share of the CPUs."""
     shared = min(_cpus_of_all_ranks(), _cpu_quota(root))
     return min(len(system.affinity()), shared / local_ranks())
 
@@ -177,5 +177,5 @@ def cpus_per_rank() -> int:
 
 @functools.cache
 def usual_cpus() -> int:
-    """`cpus_per_rank` as it was when first asked, for a hint on a path where time counts."""
+    """Remembers the first answer of `cpus_per_rank`, for a hint on a path where time counts."""
     return cpus_per_rank()

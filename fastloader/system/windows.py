@@ -97,7 +97,7 @@ def read_apart(descriptor: int) -> Any:
 
 def _plain(path: str) -> str:
     """Without the prefix that turns the parsing of a path off."""
-    return re.sub(r"^\\\\\?\\(?:UNC\\|(?=\w:))", lambda it: "\\\\" * ("UNC" in it[0]), path)
+    return re.sub(r"^\\\\\?\\(?:UNC\\|(?=\w:))", lambda it: "\\\\" if "UNC" in it[0] else "", path)
 
 
 def _path_of_handle(handle: int) -> str | None:
@@ -112,7 +112,7 @@ def path_of(descriptor: int) -> str | None:
 
 def whole_path(path: str) -> str:
     whole = os.path.abspath(_plain(path)).replace("\\", "/").rstrip("/")
-    return whole + "/" * whole.endswith(":")
+    return f"{whole}/" if whole.endswith(":") else whole
 
 
 def decode_name(name: bytes) -> str:

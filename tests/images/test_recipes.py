@@ -20,6 +20,7 @@ from fastloader import _core
 from fastloader.shortcuts.decision import Reporter
 from fastloader.shortcuts.images import library_traits
 from fastloader.shortcuts.images.pipeline import Pipeline
+from fastloader.shortcuts.images.steps import _KNOWN
 
 pytestmark = pytest.mark.imports("timm", "torchvision")
 
@@ -251,3 +252,18 @@ def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
         if differ_from_libm == 3:
             break
     assert seed > 0 and (differ_from_libm or seed == 2999)
+
+
+@pytest.mark.parametrize(
+    ("step", "settings", "is_fused"),
+    [(v1.RandomInvert(0.5), ("p",), False), (v2.Identity(), (), True)],
+    ids=["draws", "maps values"],
+)
+def test_a_step_that_is_only_named_is_fused_unless_it_draws(step, settings, is_fused, monkeypatch):
+    """As docs/architecture.md says to add one."""
+    library = _core.ImageLibrary.V2 if is_fused else _core.ImageLibrary.V1
+    monkeypatch.setitem(_KNOWN[library], type(step).__name__, settings)
+    recipe, trial = v1.Compose([v1.Resize(8), v1.ToTensor(), step]), Trial(monkeypatch)
+    for seed in range(6):
+        obstacles = trial.compare(recipe, library_traits.noise(20, 12), seed)
+        assert obstacles == ([] if is_fused else ["RandomInvert runs in Python"])

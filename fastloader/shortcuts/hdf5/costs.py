@@ -17,18 +17,18 @@ _DECODED_BYTES_PER_US = 500
 _H5PYS_CHUNK_CACHE_BYTES = 8 << 20
 # Describing on a guess may take this share of h5py's work, and this many datasets for a start.
 _GUESSING_SHARE, _FIRST_GUESSES = 0.05, 8
-_SAVED_SHARE = 0.5  # Of h5py's work, when C++ reads in its place.
+_SAVED_SHARE = 0.5  # C++ saves this much of h5py's work when it reads in its place.
 _READS_OF_A_HABIT = 4
 # Decoding this much takes h5py about as long as describing a dataset.
 _LARGE_READ_BYTES, _DATASETS_OF_A_SAMPLE = 512 << 10, 3
 
 
 class Use:
-    """What h5py has done for one dataset."""
+    """Adds up what h5py has done for one dataset."""
 
     price_us: float = _DESCRIBING_US
     reads = _read_bytes = _chunk_bytes = 0
-    _size_bytes = -1  # Not yet known.
+    _size_bytes = -1  # It is not yet known.
     _spent_us = 0.0
 
     def study(self, dataset: Any) -> None:
@@ -55,7 +55,7 @@ class Use:
 
     @property
     def is_sure_to_pay(self) -> bool:
-        """Whether it has cost as much as describing it, and far more reads are likely."""
+        """Tells whether it has cost as much as describing it, and far more reads are likely."""
         is_barely_begun = (
             self.reads >= _READS_OF_A_HABIT and 4 * self._read_bytes < self._size_bytes
         )
@@ -74,7 +74,7 @@ class Account:
             self._eager_for = _DATASETS_OF_A_SAMPLE
 
     def expects_large_read(self) -> bool:
-        """Asked once for each object. After a large read, the next few are likely to be large."""
+        """Ask once for each object. After a large read, the next few are likely to be large."""
         self._eager_for -= 1
         return self._eager_for >= 0
 

@@ -24,18 +24,18 @@ from fastloader.readers.formats.hdf5_index import QUICK_CHUNKS
 from fastloader.readers.storage.stores import LocalStore
 from fastloader.shortcuts.array_reads import ERRORS
 
-LISTED_MEMBERS = 32  # Of a group that the dataset holds. Workers find any others themselves.
+LISTED_MEMBERS = 32  # The parent lists this many of a group. Workers find any others.
 
 
 class Key(NamedTuple):
-    """The same for every handle on one dataset, in every process."""
+    """Names one dataset, alike for every handle on it and in every process."""
 
-    version: int  # Of its file.
+    version: int  # This is its file's.
     address: tuple[int, int]
 
 
 def file_version(member: Any) -> int | None:
-    """Of the file that is open, if that is plain and read-only."""
+    """Gives the version of a member's open file, if that is plain and read-only."""
     if (descriptor := descriptor_of(member)) is None:
         return None
     return version_of(descriptor, _path_of(member, descriptor))
@@ -43,12 +43,12 @@ def file_version(member: Any) -> int | None:
 
 class OpenFile(NamedTuple):
     version: int
-    descriptor: int  # For the extension.
+    descriptor: int  # The extension reads through it.
     is_lent: bool  # If not, the extension opens the file itself, and asks about it at each read.
 
 
 def open_file(member: Any) -> OpenFile | None:
-    """The file of a dataset, if that is plain and read-only."""
+    """Describes a dataset's open file, if that is plain and read-only."""
     if (descriptor := descriptor_of(member)) is None:
         return None
     version = version_of(descriptor, _path_of(member, descriptor))
@@ -57,7 +57,7 @@ def open_file(member: Any) -> OpenFile | None:
 
 
 def _may_have_a_writer(member: Any) -> bool:
-    """HDF5 defines no other change under an open handle than a SWMR writer's, in its new format."""
+    """Looks for a SWMR writer, the only one that HDF5 lets change a file under an open handle."""
     file = h5py.h5i.get_file_id(member.id)
     if not file.get_intent() & h5py.h5f.ACC_SWMR_READ:
         return False
@@ -85,7 +85,7 @@ def _is_unchanged(dataset: Any, fresh: Any, opened: Any) -> bool:
 
 
 def _with_whole_records(part: Hdf5Part) -> Hdf5Part:
-    """Native if they are nothing but numbers. What h5py leaves in gaps is not defined."""
+    """Makes records native if they are all numbers. What h5py leaves in gaps is not defined."""
     names = part.dtype.names or ()
     is_full = sum(part.dtype[name].itemsize for name in names) == part.dtype.itemsize
     return part.for_field(names[0]) if is_full and part.storage.native_fields == {*names} else part
@@ -141,7 +141,7 @@ def _datasets_in(group: Any, depth: int = 2) -> Iterator[Any]:
 
 
 def describe_all(handle: Any) -> dict[Key, Hdf5Part]:
-    """A dataset, or the first of those in a file or group."""
+    """Describes a dataset, or the first of those in a file or group."""
     parts, listed_chunks = {}, 0
     for dataset in [handle] if isinstance(handle, h5py.Dataset) else _datasets_in(handle):
         if (key := key_of(dataset)) is None:

@@ -46,18 +46,18 @@ _RULES = array_reads.Rules("h5py", most_lists=1, needs_rising_lists=True)
 
 
 class _Candidate:
-    """A dataset that a worker has seen, under one or many Python objects."""
+    """Stands for a dataset that a worker has seen, under one or many Python objects."""
 
     def __init__(self, key: Key | None) -> None:
         self.key = key
         self.selector: Selector | None = None
-        self.files: _core.LibraryFiles | None = None  # Its storage, if that borrows a descriptor.
+        self.files: _core.LibraryFiles | None = None  # They borrow h5py's descriptor.
         self.use = Use()
         self.is_left_to_h5py = False
 
 
 class _Handle:
-    """One of the user's objects."""
+    """Stands for one of the user's Python objects for a dataset."""
 
     def __init__(self, candidate: _Candidate, file: OpenFile | None) -> None:
         self.candidate, self.file = candidate, file
@@ -100,7 +100,7 @@ class _Pass:
         self._files.clear()
 
     def _handle(self, dataset: Any) -> _Handle | None:
-        """None at the first sight of a dataset, which may well be the last."""
+        """Returns None at the first sight of a dataset, which may well be the last."""
         info = h5py.h5g.get_objinfo(dataset.id)
         place = hash((h5py.h5f.get_name(dataset.id), info.objno))
         is_eager = self._account.expects_large_read()
@@ -143,7 +143,7 @@ class _Pass:
         elif part and (part.shape != dataset.shape or (part.index and part.index.has_failed)):
             self._reporter.gave_way(f"{_last_name(dataset)} has changed, or cannot be indexed")
         elif part is None or not part.is_indexed:
-            candidate.is_left_to_h5py = False  # Not yet.
+            candidate.is_left_to_h5py = False  # A later read may try again.
         elif passes_fixed_cases(_agrees_on_fixed_cases, self._reporter):
             candidate.use.study(dataset)
             if file.is_lent:
@@ -166,12 +166,12 @@ class _Pass:
         def getitem(dataset: Any, args: Any, *more: Any, **options: Any) -> Any:
             if more or options or reporter.is_off or type(dataset) is not h5py.Dataset:
                 return original(dataset, args, *more, **options)
-            if h5py.Dataset.__getitem__ is not getitem:  # By a worker_init_fn, say.
+            if h5py.Dataset.__getitem__ is not getitem:  # A worker_init_fn may do that.
                 reporter.gave_way("Dataset.__getitem__ has been replaced")
                 return original(dataset, args)
             handle = values = None
             try:
-                with h5pys_lock:  # As in h5py's own reads, so that no thread closes the file.
+                with h5pys_lock:  # It keeps other threads from closing the file.
                     if handle := by_id.get(dataset.id.id) or self._handle(dataset):
                         candidate = handle.candidate
                         if candidate.selector is None and not candidate.is_left_to_h5py:
@@ -208,7 +208,7 @@ def _forget_files() -> None:
 
 
 def _on_a_copy(h5pys_read: Callable[..., Any], dataset: Any, selection: Any) -> Any:
-    """On a Python object of its own, so that the user's is left as it was."""
+    """Reads through a Python object of its own, so that the user's is left as it was."""
     return h5pys_read(h5py.Dataset(dataset.id, readonly=True), selection)
 
 

@@ -1,4 +1,4 @@
-"""Copies of known transforms, for checks and for the batches that native threads fail on."""
+"""Copies known transforms, for checks and for the batches that native threads fail on."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from fastloader.shortcuts.images.steps import Step
 
 
 def _rebound(member: Any) -> Any:
-    """The same method with this thread's generator for `random`, or None if it uses none."""
+    """Gives the same method with this thread's generator for `random`, or None if it uses none."""
     function = getattr(member, "__func__", member)
     if type(function) is not FunctionType or function.__globals__.get("random") is not random:
         return None
@@ -24,7 +24,7 @@ def _rebound(member: Any) -> Any:
 
 
 def copy_of(step: Step) -> Any:
-    """It keeps the step's present settings, and `Generators.as_globals` reaches all its draws."""
+    """Copies a step's present settings. `Generators.as_globals` reaches all the copy's draws."""
     kind = type(step.transform)
     if methods := {name: made for name, each in vars(kind).items() if (made := _rebound(each))}:
         kind = type(kind.__name__, (kind,), {**methods, "__module__": kind.__module__})
@@ -32,5 +32,6 @@ def copy_of(step: Step) -> Any:
     for name, value in vars(step.transform).items():
         if name in step.kind.settings:
             value = copy.deepcopy(value)
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict) else value  # Its hooks.
+        is_hooks = isinstance(value, dict)
+        vars(twin)[name] = copy.copy(value) if is_hooks else value
     return twin

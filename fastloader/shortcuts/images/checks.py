@@ -60,7 +60,7 @@ def patch_obstacle(watch: PatchWatch) -> str | None:
 
 
 def decoding_obstacle(watch: PatchWatch) -> str | None:
-    """Why Pillow must decode every file."""
+    """Says why Pillow must decode every file, if it must."""
     opener = Image.OPEN.get("JPEG", [Image.open])[0]
     if not opener.__module__.startswith("PIL."):
         return "another JPEG plugin has been registered"
@@ -92,7 +92,7 @@ def apply_all(transforms: list[Any], value: Any) -> Any:
 def agree(
     ours: Callable[[Drawer], Any], theirs: Callable[[], Any], start: Generators
 ) -> tuple[Any, bool]:
-    """The library's result, and whether ours is the same. Each draws from a copy of `start`."""
+    """Gives the library's result, and whether ours is equal. Both draw from copies of `start`."""
     our_generators = start.copy()
     their_generators = our_generators.copy()
     with Listening(False):  # It is none of the dataset's doing.

@@ -1,4 +1,4 @@
-"""A run of known transforms as one recipe of the extension.
+"""Turns a run of known transforms into one recipe of the extension.
 
 What the run does to values is not worked out but looked up: its steps are run on a ramp of 0 to
 255, and the result is the recipe's table. So it is exact for any of their formulas.
@@ -43,7 +43,7 @@ def _is_untouched(ramp: torch.Tensor) -> bool:
 
 
 def _geometry(step: Step, ramp: Any, channels: int) -> Any:
-    """None if it cannot be done before the table."""
+    """Builds a step's move in C++, or gives None if it cannot be done before the table."""
     name, on_tensor = step.kind.name, isinstance(ramp, torch.Tensor)
     is_v2, is_flip = step.kind.library is ImageLibrary.V2, name.endswith("Flip")
     if on_tensor and is_flip and not (is_v2 or type(ramp) is torch.Tensor):
@@ -59,10 +59,14 @@ def _geometry(step: Step, ramp: Any, channels: int) -> Any:
 
 
 def _through(step: Step, ramp: Any, channels: int) -> Any:
-    """None unless it only changes each value by itself."""
+    """Runs a step on the ramp, or gives None unless it only changes each value by itself."""
+    before = (generators := Generators.seeded(0)).states()
     try:
-        result = step.transform(ramp.clone() if isinstance(ramp, torch.Tensor) else ramp)
+        with generators.as_globals():
+            result = as_written.copy_of(step)(ramp.clone() if torch.is_tensor(ramp) else ramp)
     except Exception:
+        return None
+    if generators.states() != before:  # A table would freeze one outcome of its draws.
         return None
     if result is ramp:
         return ramp
@@ -71,7 +75,7 @@ def _through(step: Step, ramp: Any, channels: int) -> Any:
 
 
 class Fused:
-    """The longest start of `steps` that can be fused, for images of one mode."""
+    """Fuses the longest start of `steps` that can be fused, for images of one mode."""
 
     def __init__(self, steps: list[Step], mode: str) -> None:
         self.mode, self.channels = mode, CHANNELS[mode]
@@ -95,7 +99,7 @@ class Fused:
         self.as_written = [as_written.copy_of(step) for step in taken]
         self._always_pads = any(map(geometry.always_pads, taken))
         self._uses_python = any(step.kind.library is ImageLibrary.TIMM for step in taken)
-        self.dtype = ramp.dtype if isinstance(ramp, torch.Tensor) else None  # None for an image.
+        self.dtype = ramp.dtype if isinstance(ramp, torch.Tensor) else None
         self._type = type(ramp)
         row = _RAMP[0] if self.dtype is None else ramp[:, 0].contiguous().view(torch.uint8).numpy()
         self._table = row.tobytes()
@@ -106,7 +110,7 @@ class Fused:
         self.lay_out(self.dtype is not None and is_interleaved(ramp))
 
     def output_size(self, stored: ImageSize | None) -> ImageSize | None:
-        """None if it depends on the size of the input, and that is not known."""
+        """Returns None if the size depends on that of the input, and that is not known."""
         if (size := self._fixed_size or stored) is None:
             return None
         # What follows is no crop, so its size depends on no draw.
@@ -122,13 +126,13 @@ class Fused:
         return _core.ImageRecipe(steps, *finish, found, library_traits.libjpeg(), most_pixels())
 
     def lay_out(self, interleaves: bool) -> None:
-        """The order of a result's memory shows in a batch that is stacked without workers."""
-        self._layout = interleaves, self.recipe(not interleaves)  # In one step, for other threads.
+        """Sets the order of a result's memory, which shows in a batch stacked without workers."""
+        self._layout = interleaves, self.recipe(not interleaves)  # Other threads see both change.
 
     # These three raise UnusualImage, and have then drawn nothing.
 
     def would_show(self, image: Image.Image, drawer: Drawer) -> bool:
-        """Whether the library's result may differ from ours in more than its pixels.
+        """Tells whether the library's result may differ from ours in more than its pixels.
 
         If no pixel moves it may be the very image, unloaded. And some paddings keep transparency.
         """
@@ -164,7 +168,7 @@ class Fused:
             drawn,
             interleaves,
             lambda *into: recipe.render_pixels(drawn, pixels, form, *into),
-            lambda: image.crop((0, 0, 1, 1)).info,  # As deep a copy as this Pillow makes.
+            lambda: image.crop((0, 0, 1, 1)).info,  # It is as deep a copy as this Pillow makes.
         )
 
     def _peek(self, size: ImageSize, generators: Generators) -> _core.Drawn:

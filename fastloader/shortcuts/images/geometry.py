@@ -127,12 +127,12 @@ BUILDERS: dict[str, Callable[[Step, bool, int], Any]] = {
 
 
 def always_pads(step: Step) -> bool:
-    """Whether it pads even by nothing, which makes an image that has no metadata."""
+    """Tells whether a step pads even by nothing, which makes an image that has no metadata."""
     is_v1_crop = step.kind.name == "RandomCrop" and step.kind.library is ImageLibrary.V1
     return is_v1_crop and step.transform.padding is not None
 
 
 def fixed_size(step: Step) -> ImageSize | None:
-    """That of its output, if it is the same for any input."""
+    """Gives the size of a step's output, if it is the same for any input."""
     lengths = [] if step.kind.name.endswith("Flip") else _lengths(step.transform.size)
     return _size(lengths) if len(lengths) == 2 else None

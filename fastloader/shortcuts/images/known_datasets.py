@@ -1,4 +1,4 @@
-"""torchvision's datasets of files and of pixels, and how their samples reach a pipeline."""
+"""Recognises torchvision's datasets, and leads their samples to a pipeline."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ LOADERS = "default_loader", "pil_loader"
 
 
 def base_of(dataset: Any) -> Any:
-    """The class whose `__getitem__` alone makes its samples, or None if it is not torchvision's."""
+    """Finds the class of torchvision's whose `__getitem__` alone makes its samples, if any."""
     kind = type(dataset)
     if not str(kind.__module__).startswith("torchvision.") or hasattr(dataset, "__getitems__"):
         return None
@@ -37,7 +37,7 @@ def loads_with_pillow(dataset: Any) -> bool:
 
 
 def _read(path: Any) -> bytes:
-    """With one `stat`, as Pillow's loader makes. A file object would make two."""
+    """Reads a file with one `stat`, as Pillow's loader makes. A file object would make two."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size_bytes = os.fstat(descriptor).st_size

@@ -82,7 +82,7 @@ def _uniform_traits() -> tuple[bool, bool]:
 
 @functools.cache
 def measured() -> _core.LibraryTraits | None:
-    """None if Pillow resizes in a way that is not known."""
+    """Measures the libraries' traits, or gives None if Pillow resizes in an unknown way."""
     orders = (order for order in PassOrder if _resizes_as(_pillows_resize, Rounding.PILLOW, order))
     order = next(orders, None)
     return None if order is None else _core.LibraryTraits(order, *_uniform_traits(), _exp)
@@ -90,7 +90,7 @@ def measured() -> _core.LibraryTraits | None:
 
 @functools.cache
 def resizes_tensors_as_torch() -> bool:
-    """On some processors torchvision goes by way of floats."""
+    """It is False on processors where torchvision goes by way of floats."""
     v2 = sys.modules["torchvision.transforms.v2"]
 
     def resize(image: Image.Image, size: tuple[int, int], how: str) -> Any:
@@ -103,7 +103,7 @@ def resizes_tensors_as_torch() -> bool:
 
 @functools.cache
 def libjpeg() -> _core.Libjpeg | None:
-    """None unless Pillow's own, or else the wheel's, can be used and gives Pillow's pixels."""
+    """Finds Pillow's own libjpeg, or else the wheel's, if that gives Pillow's pixels."""
     places = getattr(Image.core, "__file__", ""), *system.JPEG_LIBRARIES
     found = next(filter(None, (_core.Libjpeg.find(os.fsencode(place)) for place in places)), None)
     cases: list[tuple[str, dict[str, Any]]] = [("RGB", {"subsampling": n}) for n in (0, 1, 2)]

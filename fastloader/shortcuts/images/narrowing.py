@@ -16,7 +16,7 @@ _PLAIN_INDICES = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 def narrowed(nest: Nest) -> Nest:
-    """The nest itself, unless it is far smaller than its folders and all its indices are good."""
+    """Lists only a nest's own files, if it is far smaller than its folders and has no bad index."""
     leaves = nest.leaves()
     if not nest.members or any(base_of(leaf) is not DatasetFolder for leaf in leaves):
         return nest

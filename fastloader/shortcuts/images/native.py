@@ -41,7 +41,7 @@ _LABEL = Form(np.dtype(np.int64), ())
 _SAMPLED_NAMES = 16
 _TRIED_SAMPLES = 8
 
-# By the id of a folder's samples and the working directory. All loaders over it share one.
+# All loaders over a folder share one. The key is its samples' id and the working directory.
 _lists: weakref.WeakValueDictionary[object, _core.LabelledFiles] = weakref.WeakValueDictionary()
 
 
@@ -66,7 +66,7 @@ def _with_images(whole: NativeSource, parts: list[_ImagePart]) -> NativeSource:
 
 
 class _Pillow:
-    """Called by native threads, for the files that they do not decode themselves."""
+    """Decodes for native threads the files that they do not decode themselves."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._open = reporter, Image.open
@@ -94,7 +94,7 @@ class _FrozenLoader(NamedTuple):
     """Takes the place of the loader in a folder's twin."""
 
     listed: _core.LabelledFiles
-    start: bytes  # Of relative paths.
+    start: bytes  # Relative paths start here.
     load: Callable[[str], Any]
 
     def __call__(self, path: str) -> Any:
@@ -103,7 +103,7 @@ class _FrozenLoader(NamedTuple):
 
 
 def _with_recipes(transform: Any, recipes: dict[int, _FrozenRecipe]) -> Any:
-    """A twin's transform, with the recipe for each of those ids."""
+    """Gives a twin's transform with the recipe in the place of each of those ids."""
     if type(transform) is dict:
         return {key: recipes.get(id(each), each) for key, each in transform.items()}
     if isinstance(transform, tuple) and not callable(transform):

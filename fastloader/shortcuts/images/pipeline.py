@@ -31,14 +31,14 @@ def _is_pillows(value: Any) -> bool:
 
 
 def _form(value: Any) -> Hashable:
-    """None for what is no image."""
+    """Gives an image's type and size, or None for what is no image."""
     if isinstance(value, torch.Tensor):
         return None if value.is_nested else (value.dtype, value.shape)
     return (value.mode, value.size) if _is_pillows(value) else None
 
 
 class Pipeline:
-    """For one pass."""
+    """Applies the transforms of one pass."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.catalogue, self._reporter = Catalogue(), reporter
@@ -110,7 +110,7 @@ class Pipeline:
         return result
 
     def _start(self, transforms: list[Any], value: Any) -> tuple[Any, int]:
-        """What some of the first transforms give, and how many those are."""
+        """Applies the first transforms in C++. Returns the result, and how many those were."""
         is_file = type(value) is Undecoded
         mode = "RGB" if is_file else value.mode
         if self._reporter.is_off or not transforms:

@@ -1,4 +1,4 @@
-"""Which transforms are known, and a signature of all that decides what one does."""
+"""Recognises the known transforms, and gives a signature of all that decides what one does."""
 
 import enum
 import math
@@ -33,7 +33,7 @@ MODULES = {
     ImageLibrary.V2: "torchvision.transforms.v2",
     ImageLibrary.TIMM: "timm.data.transforms",
 }
-# Each library's classes, and the attributes that they go by.
+# These are each library's classes, with the attributes that they go by.
 _KNOWN = {
     ImageLibrary.V1: {
         **_IN_BOTH,
@@ -108,7 +108,7 @@ def _find_kind(cls: type, watch: PatchWatch) -> Kind | None:
 
 
 def may_read_metadata(transforms: list[Any]) -> bool:
-    """Whether the user's own code gets the image, and may go by its orientation, say."""
+    """Tells whether the user's own code gets the image, and may go by its orientation, say."""
     for transform in transforms:
         kind = type(transform)
         is_stock = str(kind.__module__).startswith(("torchvision.transforms.", "timm.data."))
@@ -134,7 +134,7 @@ class Catalogue:
         return self._kinds[cls]
 
     def patched_classes(self) -> list[str]:
-        """Of all that are known and have been imported."""
+        """Names the known classes that have been imported and patched."""
         modules = ((sys.modules.get(MODULES[library]), names) for library, names in _KNOWN.items())
         found = [getattr(module, name, None) for module, names in modules for name in names]
         return [
@@ -148,14 +148,14 @@ class Catalogue:
         return None if torch_internals.has_forward_hooks(transform) else kind
 
     def flatten(self, transform: Any, depth: int = 0) -> list[Any]:
-        """The transforms that it applies one after another."""
+        """Lists the transforms that it applies one after another."""
         kind = self._kind_of(transform)
         if kind is None or kind.name != "Compose" or depth == _MAX_DEPTH:
             return [transform]
         return [each for inner in transform.transforms for each in self.flatten(inner, depth + 1)]
 
     def known_start(self, transforms: list[Any]) -> list[Step]:
-        """Up to the first that is not known."""
+        """Gives the steps up to the first transform that is not known."""
         steps = []
         for transform in transforms:
             kind = self._kind_of(transform)

@@ -64,7 +64,7 @@ class Freezer:
         return known[1]
 
     def _array(self, original: Any) -> Any:
-        """An array or tensor. It is the original itself if no copy is needed."""
+        """Copies an array or tensor, or returns the original if no copy is needed."""
         if self._is_too_much or self._is_shared(original):
             return original
         values = np.asarray(original)
@@ -114,7 +114,7 @@ def _is_subset(nest: Nest) -> bool:
 
 
 def _rebuilt(nest: Nest, indices: Iterator[Any], leaves: Iterator[Any]) -> Any:
-    """New wrappers around those leaves. Both are in the order of `nest.all()`."""
+    """Builds new wrappers around those leaves. Both are in the order of `nest.all()`."""
     if not nest.members:
         return next(leaves)
     if nest.firsts is None:

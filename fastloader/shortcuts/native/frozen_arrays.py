@@ -1,4 +1,4 @@
-"""Arrays as a worker that was forked now would see them: copies of those in private memory.
+"""Copies arrays in private memory, to see them as a worker that was forked now would.
 
 A large copy is made once, and serves every loader and pass until its original is written to.
 """
@@ -23,14 +23,14 @@ def _address(array: np.ndarray) -> int:
 
 
 def _owner(array: np.ndarray) -> Any:
-    """What lends it its memory. None if NumPy has allocated that."""
+    """Finds what lends an array its memory, or None if NumPy has allocated that."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array.base.obj if isinstance(array.base, memoryview) else array.base
 
 
 def is_shared(array: np.ndarray) -> bool:
-    """Whether a fork would go on seeing what is written to it."""
+    """Tells whether a fork would go on seeing what is written to an array."""
     if (owner := _owner(array)) is None or isinstance(owner, bytearray):
         return False
     if isinstance(owner, bytes):  # Nothing can be.
@@ -45,7 +45,7 @@ def is_shared(array: np.ndarray) -> bool:
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:
-    """Each axis that is only broadcast is cut to one element."""
+    """Cuts each axis that is only broadcast to one element."""
     cuts = (slice(None) if step else slice(1) for step in array.strides)
     return np.asarray(array)[(*cuts, ...)]
 
@@ -70,7 +70,7 @@ class Copy:
         self._digest = _digest(self.values) if is_kept and self._watch is None else None
 
     def is_like(self, array: np.ndarray) -> bool:
-        """Whether its original is still as it was. If not, it may never say so again."""
+        """Tells whether the original is still as it was. If not, it may never say so again."""
         if self._watch is None:
             return self._digest == _digest(array)
         if not (is_unwritten := self._watch.is_unwritten()):
@@ -82,7 +82,7 @@ _copies: weakref.WeakValueDictionary[object, Copy] = weakref.WeakValueDictionary
 
 
 def copy_of(array: np.ndarray) -> Copy:
-    """An earlier one, if somebody still holds that and the array has not changed since."""
+    """Returns an earlier copy if somebody still holds that and the array has not changed since."""
     if array.nbytes < _KEPT_FROM_BYTES or array.dtype.hasobject or not _is_dense(array):
         return Copy(array, is_kept=False)
     place = _address(array), array.shape, array.strides, array.dtype

@@ -36,7 +36,7 @@ def native_source(
     finish: Finish = lambda whole, _: whole,
     narrow: Callable[[Nest], Nest] = lambda nest: nest,
 ) -> NativeSource:
-    """Its dataset is a twin of the job's that no later change reaches. It may raise Declined.
+    """Describes a twin of the job's dataset that no later change reaches, or raises Declined.
 
     Args:
         narrow: Gives a dataset with the same samples that is cheaper to describe.
