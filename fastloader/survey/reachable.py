@@ -24,6 +24,7 @@ class Found(NamedTuple):
 def reachable(
     roots: dict[str, Any],
     most: int,
+    breadth: int | None = None,
     follows_code: bool = False,
     leaves: tuple[type, ...] = (),
 ) -> Iterator[Found]:
@@ -31,6 +32,7 @@ def reachable(
 
     Args:
         most: How many to give at most.
+        breadth: How many items of each container to look at.
         follows_code: Also go into the variables that functions use.
         leaves: Types that are not looked into.
     """
@@ -42,10 +44,10 @@ def reachable(
             seen.add(id(found.value))
             yield found
             if not issubclass(type(found.value), leaves):
-                waiting += members_of(found, None, follows_code)
+                waiting += _found_in(found, breadth, follows_code)
 
 
-def members_of(holder: Found, breadth: int | None, follows_code: bool = False) -> list[Found]:
+def _found_in(holder: Found, breadth: int | None, follows_code: bool) -> list[Found]:
     """Lists its attributes and up to `breadth` of its items, without strings and numbers."""
     return [
         Found(value, holder, form, key)
