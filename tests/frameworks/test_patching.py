@@ -1,10 +1,11 @@
 import copy
 import functools
 import pickle
+import re
 
 import pytest
 import torch
-from loader_kit import Calls, own_pid, pids_of, seed_all
+from loader_kit import Calls, own_pid, pids_of, run_script, seed_all
 from torch.utils.data import DataLoader
 
 import fastloader
@@ -114,3 +115,40 @@ def test_torchdatas_loader_is_untouched(patched):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     loader = stateful.StatefulDataLoader([1, 2])
     assert type(loader) is stateful.StatefulDataLoader and list(loader) == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("accelerate")
+def test_accelerate_may_be_imported_after_the_loader_is_made(tmp_path):
+    script = """
+        import torch, fastloader
+
+        stock = torch.utils.data.DataLoader.__init__
+        loader = fastloader.DataLoader(range(4), 2, max_restarts=3)
+        assert torch.utils.data.DataLoader.__init__ is stock
+        from accelerate import Accelerator
+
+        before = torch.utils.data.DataLoader.__init__
+        fastloader.unpatch()
+        prepared = Accelerator(cpu=True).prepare(loader)
+        assert torch.utils.data.DataLoader.__init__ is before  # Reading the loader did nothing.
+        assert type(torch.utils.data.DataLoader([1])) is torch.utils.data.DataLoader
+        print(prepared.base_dataloader.max_restarts, len(list(prepared)))
+    """
+    assert run_script(tmp_path, script, fresh=True).split() == ["3", "2"]
+
+
+@pytest.mark.slow
+def test_a_program_without_a_framework_enters_none_of_their_modules(tmp_path):
+    script = """
+        import os, sys, fastloader
+
+        loader, entered = fastloader.DataLoader(range(4), 2, num_workers=1), set()
+        list(loader)
+        sys.setprofile(lambda frame, *_: entered.add(os.path.basename(frame.f_code.co_filename)))
+        list(loader), loader.load_state_dict(loader.state_dict())
+        sys.setprofile(None)
+        print(*entered)
+    """
+    entered = run_script(tmp_path, script, fresh=True)
+    assert "choice.py" in entered and not re.search("lightning|keras|accelerate", entered)
