@@ -1,6 +1,5 @@
 """A drop-in replacement for `torch.utils.data.DataLoader`: the same batches, much sooner."""
 
-import importlib
 import importlib.util
 import pkgutil
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,8 @@ if importlib.util.find_spec("fastloader._core") is None:
     # Python was started in the source folder, which hides the copy that pip built from it.
     __path__ = pkgutil.extend_path(__path__, __name__)
 
-from fastloader.compat import old_pickles  # noqa: F401
+from fastloader.contract.pickles import _unpickle
+from fastloader.contract.pickles import find as _find
 from fastloader.epoch import hooks
 from fastloader.handles.lazy import LazyHandle
 from fastloader.handles.packed_list import PackedList
@@ -18,7 +18,17 @@ from fastloader.integrations.patching import patch, unpatch
 from fastloader.loader import DataLoader
 from fastloader.transport.structure import numpy_collate
 
+
+def _published(function: Any) -> Any:
+    """Makes a function pickle as one of this module. A class must keep its own, for `inspect`."""
+    function.__module__ = __name__
+    return function
+
+
 hooks.current = FrameworkHooks()
+for _function in (_unpickle, numpy_collate, patch, unpatch):
+    _published(_function)
+
 
 __all__ = [
     "Array",
@@ -39,18 +49,6 @@ __all__ = [
 ]
 
 # The readers are imported on first use: every spawned worker imports this package too.
-_READERS = {
-    "Array": "datasets.array",
-    "ArrayDataset": "datasets.array_dataset",
-    "Cache": "storage.cache",
-    "ChunkShuffleSampler": "sampling.chunk_shuffle",
-    "Convert": "datasets.convert",
-    "FileDataset": "datasets.file_dataset",
-    "RecordDataset": "datasets.records",
-    "open": "datasets.opening",
-    "stack": "datasets.opening",
-}
-
 if TYPE_CHECKING:
     from fastloader.readers.datasets.array import Array
     from fastloader.readers.datasets.array_dataset import ArrayDataset
@@ -63,11 +61,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name not in _READERS:
+        if name not in __all__:
             raise AttributeError(f"module 'fastloader' has no attribute {name!r}")
-        value = getattr(importlib.import_module(f"fastloader.readers.{_READERS[name]}"), name)
-        globals()[name] = value
-        return value
+        globals()[name] = value = _find(name)
+        return value if isinstance(value, type) else _published(value)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

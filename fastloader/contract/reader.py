@@ -7,9 +7,11 @@ from typing import Any
 from torch.utils import data
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.contract.source import Freeze, NativeSource
 
 
+@storable
 class Reader:
     """Reads through the extension. Each registers itself, since a dataset may hide it anywhere."""
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from fastloader import system
+from fastloader.contract.pickles import storable
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ def _forget_after_fork() -> None:
 system.after_fork(_forget_after_fork)
 
 
+@storable
 class LazyHandle(Generic[T]):
     """`opener(*args, **kwargs)`, called on first use in each process and thread.
 

@@ -7,13 +7,13 @@ still copies every page of it. Here the items are bytes in one block, which noth
 import array
 import itertools
 import mmap
-import multiprocessing.context
 import operator
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from fastloader import system
+from fastloader.contract.pickles import is_pickling_for_worker, storable
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ def _encode(item: object) -> bytes:
         raise TypeError(f"PackedList cannot hold {item!r}: it does not pickle ({error})") from error
 
 
+@storable
 class PackedList(Sequence[T]):
     """A read-only list of anything that pickles. Each access makes a new copy of the item."""
 
@@ -97,13 +98,9 @@ class PackedList(Sequence[T]):
         return f"PackedList([{', '.join(shown)}], length={self._count})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_for_worker = multiprocessing.context.get_spawning_popen() is not None
-        if self._file is not None and is_for_worker:
-            return _rebuild, (
-                type(self),
-                system.sendable(system.handle_of(self._file.fileno())),
-                self._count,
-            )
+        if self._file is not None and is_pickling_for_worker():
+            source = system.sendable(system.handle_of(self._file.fileno()))
+            return _rebuild, (type(self), source, self._count)
         return _rebuild, (type(self), self._content[:], self._count)
 
     def _reuse_state(self) -> tuple[object, list[object]]:

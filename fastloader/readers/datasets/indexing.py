@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastloader.contract.indices import in_range
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.part import Shape
 
 
@@ -74,6 +75,7 @@ def _entries(key: Any, shape: Shape) -> list[Any]:
     return expanded if ellipses else expanded + left_out
 
 
+@storable
 class ViewKey(NamedTuple):
     entries: tuple[int | slice | np.ndarray | None, ...]
     list_first: bool  # NumPy's rule for a list and an integer that are not neighbours.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.contract.source import Form
 from fastloader.readers.datasets.encoded_images import OnImage, is_image_transform
 from fastloader.readers.formats.part import Shape, element_of, native_order
@@ -11,6 +12,7 @@ from fastloader.readers.formats.part import Shape, element_of, native_order
 PYTHON_TRANSFORM = "its transform is Python code (Convert is not)"
 
 
+@storable
 class Operation:
     __slots__ = ()
 

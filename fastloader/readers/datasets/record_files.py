@@ -8,6 +8,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.contract.declined import Declined
+from fastloader.contract.pickles import is_pickling_for_worker, storable
 from fastloader.contract.source import Form, Varying
 from fastloader.readers.datasets.record_samples import (
     Column,
@@ -21,7 +22,6 @@ from fastloader.readers.formats.record_file import RecordFile
 from fastloader.readers.sampling.chunking import Chunking
 from fastloader.readers.storage.cache import Cache, default_bytes, default_cache
 from fastloader.readers.storage.counters import SharedCounters
-from fastloader.readers.storage.shared_memory import is_pickling_for_worker
 
 # Without a Cache of the user's: enough to read in order while several workers cross a boundary.
 _DEFAULT_GROUPS = 4
@@ -33,6 +33,7 @@ def _kind_of(column: Column) -> object:
     return column.name, column.encoding if is_bytes else None
 
 
+@storable
 class RecordFiles:
     """Immutable. A change to a file means a new one."""
 

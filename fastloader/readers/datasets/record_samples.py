@@ -10,6 +10,7 @@ import torch
 
 from fastloader import _core
 from fastloader._core import ColumnEncoding
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.mds_encodings import Encoding, parse_encoding
 from fastloader.readers.formats.pickled_array import UnsafePickle, build_array, load_pickle
 from fastloader.readers.formats.record_file import StoredColumn, alternatives
@@ -17,6 +18,7 @@ from fastloader.readers.formats.record_file import StoredColumn, alternatives
 _MAX_EXTENT = 2**62
 
 
+@storable
 @dataclass(frozen=True)
 class Selection:
     """RecordDataset's arguments, checked."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.part import Shape
 from fastloader.readers.sampling.timeline import Timeline
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 MAX_STEP = 1 << 60
 
 
+@storable
 class Declared(NamedTuple):
     """The arguments of these names."""
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.contract.indices import in_range
+from fastloader.contract.pickles import storable
 from fastloader.readers.datasets.array import Array
 from fastloader.readers.datasets.indexing import view_key
 from fastloader.readers.datasets.tiling import Tiling
@@ -22,6 +23,7 @@ from fastloader.readers.storage.cache import Cache
 from fastloader.readers.storage.counters import SharedCounters
 
 
+@storable
 class ViewMaker:
     """`array.view`: index it to get an Array."""
 

@@ -4,15 +4,18 @@ import os
 from typing import NamedTuple
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.record_file import Opening, RecordFile
 from fastloader.readers.storage.stores import Store
 
 # The header of the first block of every Riegeli file.
 _SIGNATURE = bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000")
+storable(_core.ArrayRecordIndex)
 _FIRST_CODEC_AT = 104
 _CODECS = {b"z": "zstd", b"b": "br", b"s": "snappy"}
 
 
+@storable
 class Shard(NamedTuple):
     name: str
     chunks: _core.ArrayRecordIndex

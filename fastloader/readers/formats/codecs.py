@@ -15,9 +15,11 @@ from typing import IO, Any, NamedTuple
 from fastloader import _core, system
 from fastloader._core import Codec
 from fastloader.compat.frames import users_stack_level
+from fastloader.contract.pickles import storable
 
 Filter = tuple[str, str, float, float]  # The stored and decoded types, as "i2"; scale; offset.
 Stage = tuple[Codec, int | Filter]
+storable(Codec)
 STREAM_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)  # Of damaged data, in `Known.open`.
 
 _DEFLATE = "libdeflate, from `pip install deflate`"

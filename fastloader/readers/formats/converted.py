@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import packing
 from fastloader.readers.formats.meaning import Meaning
 from fastloader.readers.formats.part import (
@@ -22,6 +23,7 @@ from fastloader.readers.formats.part import (
 from fastloader.readers.formats.zarr import ZarrPart
 
 
+@storable
 class _Reading(NamedTuple):
     """In this order."""
 

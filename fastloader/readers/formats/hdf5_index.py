@@ -13,12 +13,12 @@ from typing import IO, Any
 import numpy as np
 
 from fastloader import _core, system
+from fastloader.contract.pickles import is_pickling_for_worker, storable
 from fastloader.readers.formats import hdf5_listing
 from fastloader.readers.formats.hdf5_listing import FAILED, PENDING, READY
 from fastloader.readers.storage.shared_memory import (
     SharedBlock,
     descriptor_allowance,
-    is_pickling_for_worker,
 )
 
 MAX_CHUNKS = 1 << 27  # 2 GiB of table. Beyond that, h5py does the reading.
@@ -42,6 +42,7 @@ _blocks: weakref.WeakSet[SharedBlock] = weakref.WeakSet()
 _helpers: set[subprocess.Popen[bytes]] = set()
 
 
+@storable
 class ChunkIndex:
     def __init__(self, chunk_count: int) -> None:
         self._block: SharedBlock | None = None

@@ -13,6 +13,7 @@ import numpy as np
 
 from fastloader import _core
 from fastloader._core import Codec
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs
 from fastloader.readers.formats.hdf5_file import uses_other_files
 from fastloader.readers.formats.hdf5_index import MAX_CHUNKS
@@ -23,6 +24,7 @@ _SPARSE_CHUNKS = 1 << 22
 _OTHER_FILTERS = {4: "szip", 5: "nbit", 6: "scaleoffset", 307: "bzip2", 32008: "bitshuffle"}
 
 
+@storable
 @dataclass
 class Storage:
     filter_ids: list[int] = field(default_factory=list)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.codecs import OF_RECORDS
 from fastloader.readers.formats.record_file import Opening, RecordFile, StoredColumn
 from fastloader.readers.storage.stores import Store
@@ -18,6 +19,7 @@ MAX_COLUMNS = 1 << 16
 _MAX_SHARD_BYTES = 2**32 - 1  # The format's own limit.
 
 
+@storable
 class Shard(NamedTuple):
     name: str
     columns: tuple[StoredColumn, ...]

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastloader.contract.pickles import storable
+
 # Gives the array or group at a path of the same file, as h5py would, or None.
 Find = Callable[[str], Any]
 
 _OF_VALUES = ("units", "calendar", "flag_values", "flag_masks", "flag_meanings")
 
 
+@storable
 class Axis(NamedTuple):
     name: str | None = None
     attributes: Mapping[str, Any] = {}  # Of its coordinate.
@@ -21,6 +24,7 @@ class Axis(NamedTuple):
     values: np.ndarray | None = None
 
 
+@storable
 class Meaning(NamedTuple):
     facts: Mapping[str, Any] = {}  # Such as its units, by their names in messages.
     axes: Mapping[int, Axis] = {}

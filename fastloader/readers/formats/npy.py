@@ -17,6 +17,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs
 from fastloader.readers.formats.part import (
     Box,
@@ -36,6 +37,7 @@ MAX_HEADER_BYTES = 1 << 20
 MAX_CHECKED_MEMBER_BYTES = 256 << 20
 
 
+@storable
 class Header(NamedTuple):
     raw: bytes
     shape: Shape

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.meaning import plain
 
 _SCALING = ("scale_factor", "add_offset")
@@ -14,6 +15,7 @@ _MISSING = ("missing_value", "_FillValue")
 ATTRIBUTES = (*_SCALING, *_MISSING, "_Unsigned")
 
 
+@storable
 class Packing(NamedTuple):
     stored: np.dtype  # With the sign that `_Unsigned` gives it.
     unpacked: np.dtype

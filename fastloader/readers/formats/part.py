@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.codecs import Stage
 from fastloader.readers.formats.meaning import Meaning
 from fastloader.readers.storage.cache import Cache
@@ -96,6 +97,7 @@ class Slabs(NamedTuple):
     through: np.ndarray
 
 
+@storable
 class Part:
     """One array of one file, or one that is already open.
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import npy
 from fastloader.readers.formats.part import Part, Shape, numpy_dtype
 from fastloader.readers.storage.stores import Store
@@ -20,6 +21,7 @@ _WITH_HEADERS = {
 }
 
 
+@storable
 class RawLayout(NamedTuple):
     dtype: np.dtype
     shape: Shape  # One extent may be -1.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.storage.cache import Cache
 from fastloader.readers.storage.stores import Store
 
@@ -16,6 +17,7 @@ _QUIET_S = 3.0  # An opening that takes longer shows its progress.
 _LOG_EVERY_S = 30.0
 
 
+@storable
 class StoredColumn(NamedTuple):
     name: str
     encoding: str  # See mds_encodings.py.
@@ -75,6 +77,7 @@ class Opening:
         print(line, end="\r" if is_live and not is_last else "\n", file=sys.stderr, flush=True)
 
 
+@storable
 @dataclass(frozen=True)
 class RecordFile:
     """One version of a file that holds or lists shards. Each format has a subclass."""

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from fastloader import _core, system
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs, table_samples
 from fastloader.readers.formats.part import MAX_CHUNK_BYTES
 from fastloader.readers.formats.record_file import Opening, RecordFile, StoredColumn
@@ -35,6 +36,7 @@ class BadFile(Exception):
     """The text is the cause."""
 
 
+@storable
 class TableShard(NamedTuple):
     name: str
     fields: tuple[str, ...]  # KEY first.

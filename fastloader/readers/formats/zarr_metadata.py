@@ -9,6 +9,7 @@ import numpy as np
 
 from fastloader._core import Codec
 from fastloader.contract.declined import Declined
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats.codecs import OF_FILTERS, OF_ZARR, Stage
 from fastloader.readers.formats.part import Shape, is_number
 
@@ -25,6 +26,7 @@ _V3_FIELDS = {
 } | {"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
 
 
+@storable
 @dataclass
 class Naming:
     prefix: str = ""  # Of a chunk's key, before its coordinates.
@@ -32,6 +34,7 @@ class Naming:
     scalar_key: str = "0"
 
 
+@storable
 @dataclass
 class Metadata:
     shape: Shape

@@ -13,6 +13,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from fastloader.compat import accelerate_internals
 from fastloader.compat.frames import users_stack_level
+from fastloader.contract.pickles import storable
 from fastloader.readers.sampling import sharing
 from fastloader.readers.sampling.blocks import BlockMix
 from fastloader.readers.sampling.held_arrays import chunkings_of, chunkings_of_version_1
@@ -26,6 +27,7 @@ _STATE_VERSIONS = (1, 2)
 _CHUNK_ORDER, _SAMPLE_ORDER, _MIXING, _STIRRING = range(4)
 
 
+@storable
 class _Leg(NamedTuple):
     """A part of an epoch that ran on one number of ranks."""
 
@@ -38,6 +40,7 @@ class _Leg(NamedTuple):
         return (BlockMix if self.in_blocks else Mix)(share, self.buffer_chunks, key)
 
 
+@storable
 @dataclass(frozen=True)
 class _Position:
     epoch: int
@@ -45,6 +48,7 @@ class _Position:
     turn: int = 0  # Changes the order within each rank's share, and not the shares.
 
 
+@storable
 class ChunkShuffleSampler(DistributedSampler[int]):
     """Shuffles the chunks, and mixes the samples of a few of them at a time.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.contract.pickles import storable
 from fastloader.contract.reader import Reader
 from fastloader.readers.sampling.chunking import Chunking
 from fastloader.readers.sampling.held_arrays import chunkings_of
@@ -20,6 +21,7 @@ from fastloader.survey.wrappers import Nest, unwrap
 _MAX_PLAIN_RUNS = 1 << 18
 
 
+@storable
 @dataclass(frozen=True)
 class ChunkGroups:
     """A dataset's samples by chunk: chunk c has `order[edges[c] : edges[c + 1]]`."""

@@ -9,9 +9,11 @@ import weakref
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+from fastloader.contract.pickles import storable
 from fastloader.readers.storage.cache import Cache, cache_named
 
 
+@storable
 class Room(NamedTuple):
     """What a sampler's dataset needs of its caches."""
 

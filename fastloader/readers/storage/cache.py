@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from fastloader import _core, system
-from fastloader.readers.storage.shared_memory import SharedBlock, is_pickling_for_worker
+from fastloader.contract.pickles import is_pickling_for_worker, storable
+from fastloader.readers.storage.shared_memory import SharedBlock
 from fastloader.readers.storage.sizes import format_size, parse_size
 from fastloader.system.resources import memory_limit_bytes, memory_share_bytes
 
@@ -48,6 +49,7 @@ def _disk_bytes(directory: Path) -> int:
     return shutil.disk_usage(nearest_existing(directory)).total
 
 
+@storable
 class Cache:
     """Keeps decoded chunks in shared memory, for all the arrays, loaders and workers given it.
 

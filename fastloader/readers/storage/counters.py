@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastloader import _core
-from fastloader.readers.storage.shared_memory import SharedBlock, is_pickling_for_worker
+from fastloader.contract.pickles import is_pickling_for_worker, storable
+from fastloader.readers.storage.shared_memory import SharedBlock
 
 NAMES = ("bytes_read", "bytes_decoded", "bytes_delivered", "cache_hits", "cache_misses")
 _SLOTS = 1 << 14
@@ -26,6 +27,7 @@ class _Page:
 _pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
 
 
+@storable
 class SharedCounters:
     """Pickled for a worker, it is the same counters there. Any other copy starts at zero."""
 

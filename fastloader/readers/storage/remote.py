@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from fastloader import _core
 from fastloader.contract import pass_hooks
+from fastloader.contract.pickles import is_pickling_for_worker
 from fastloader.readers.storage.cache import Cache, nearest_existing
 from fastloader.readers.storage.secrets import masked
-from fastloader.readers.storage.shared_memory import is_pickling_for_worker
 from fastloader.readers.storage.slow_file import SlowFile
 from fastloader.readers.storage.staging import Staging
 from fastloader.readers.storage.stores import Kind, LocalStore, Store

@@ -2,6 +2,8 @@
 
 import re
 
+from fastloader.contract.pickles import storable
+
 _SECRET = re.compile(
     r"""(?P<before>
         ://[^/?#@:\s]*:(?=[^/?#\s]+@)                 # A password.
@@ -17,6 +19,7 @@ def masked(text: str) -> str:
     return _SECRET.sub(r"\g<before><hidden>", text)
 
 
+@storable
 class Secrets(dict[str, str]):
     """By their stand-ins."""
 

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing.context
 from typing import Any
 
 from fastloader import _core, system
-
-
-def is_pickling_for_worker() -> bool:
-    return multiprocessing.context.get_spawning_popen() is not None
 
 
 def descriptor_allowance() -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastloader import _core, system
+from fastloader.contract.pickles import storable
 
 # The name holds the version of the format.
 _FOLDER_NAME = "fastloader-staging-1"
@@ -17,6 +18,7 @@ _MIN_INDEX_BYTES = 8 << 10
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+@storable
 class Staging:
     """`core` is None where nothing can be staged."""
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, Literal, TypeVar
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 
 Kind = Literal["file", "folder"]
 Result = TypeVar("Result")
@@ -18,6 +19,7 @@ _WAITING_THREADS = 32
 _PATIENCE_S = 0.2
 
 
+@storable
 class Store:
     """A file system. A name is a whole path or URL, and a child's name is `f"{name}/{child}"`."""
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
+from fastloader.contract.pickles import storable
 from fastloader.readers.storage import io_thread
 from fastloader.readers.storage.requests import (
     Client,
@@ -53,10 +54,8 @@ class _Seen:
         self.validators: dict[int, str | None] = {}  # By version, what came with its first bytes.
         self.mirrored_hosts: set[str] = set()  # They have answered with versions in turn.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Seen, ()
 
-
+@storable
 class UrlBackend:
     """Mirrors may have an ETag each. Nothing shows that they hold the same bytes, so it keeps to
     the version that it met first, for as long as some mirror answers with it."""
@@ -69,6 +68,9 @@ class UrlBackend:
         # and its copies only.
         self.has_guessed = False
         self._salt = os.urandom(8).hex()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_seen"}
 
     def describe(self, names: list[bytes]) -> list[tuple[int, int, bool]]:
         """For each file: its version, its size, and whether a change would show."""
