@@ -9,6 +9,7 @@ import torch
 from fastloader.advice.diagnosis import diagnose
 from fastloader.advice.evidence import Evidence
 from fastloader.compat import torch_internals
+from fastloader.contract.pickles import storable
 from fastloader.epoch import hooks
 from fastloader.epoch.arguments import Loader, checked
 from fastloader.epoch.inline import InlineIterator
@@ -22,6 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 Self = TypeVar("Self", bound="DataLoader[Any]")
 
 
+@storable
 class DataLoader(Loader[T_co]):
     """`torch.utils.data.DataLoader`, with workers that outlast a pass and batches in shared memory.
 

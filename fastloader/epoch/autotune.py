@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from time import perf_counter
 
+from fastloader.contract.pickles import storable
 from fastloader.pool.base import Pool
 from fastloader.system import resources
 
@@ -24,6 +25,7 @@ _IDLE_WORKERS = 0.45  # Of the workers' time.
 _WORTH_GROWING, _HARMLESS_SHRINKING, _NEW_SITUATION = 1.1, 0.95, 2.0  # Ratios of rates.
 
 
+@storable
 class AutoWorkers(int):
     """The value of `num_workers` for "auto": the first guess, as an int that says so."""
 

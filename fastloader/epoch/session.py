@@ -8,6 +8,7 @@ from fastloader import _core
 from fastloader.compat.frames import users_stack_level
 from fastloader.compat.torch_internals import index_sampler
 from fastloader.contract import pass_hooks
+from fastloader.contract.pickles import storable
 from fastloader.contract.reader import registered
 from fastloader.epoch.arguments import Loader
 from fastloader.epoch.autotune import Tuner
@@ -36,6 +37,7 @@ def _forget_old_reads(only_own: bool = False) -> None:
 pass_hooks.at_pass_end(lambda: _forget_old_reads(only_own=True))
 
 
+@storable
 class Session:
     def __init__(self) -> None:
         self.recorder = Recorder()

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.stats.clocks import clock_without_gc, collected_s
 from fastloader.stats.totals import Totals
 
@@ -17,6 +18,7 @@ _PASSES_KEPT = 1000
 Mark = tuple[float, float, float]  # The time, and so far that of the collector and of the GPU.
 
 
+@storable
 class PassStart(NamedTuple):
     """How a pass came by its workers."""
 

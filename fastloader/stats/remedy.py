@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from fastloader.contract.pickles import storable
+
 Place = Literal["argument", "opening", "statement", "top", "environment", "shell"]
 
 _INSTRUCTIONS: dict[Place, str] = {
@@ -16,6 +18,7 @@ _INSTRUCTIONS: dict[Place, str] = {
 _VACUOUS_BOUND = 100  # It says only that the loop does little but wait.
 
 
+@storable
 @dataclasses.dataclass(frozen=True)
 class Remedy:
     finding: str  # What was measured, as whole sentences.

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fastloader.contract.pickles import storable
 from fastloader.stats.recorder import PassStart, Recorder
 from fastloader.stats.remedy import Remedy
 from fastloader.stats.totals import Totals
@@ -20,6 +21,7 @@ class Diagnosis(NamedTuple):
     remedies: list[Remedy]
 
 
+@storable
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stats:
     """Totals since the loader was made. docs/why-slow.md explains each field."""
