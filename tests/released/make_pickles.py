@@ -1,4 +1,7 @@
-"""Wrote `files/` and the `pickles-*.json`, each with its release on the path."""
+"""Writes `files/` and the `pickles-*.json`. Run it with a release on the path.
+
+A file that exists keeps its pickles, and gains the other cases.
+"""
 
 import base64
 import io
@@ -11,8 +14,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import zarr
+from loopback_server import Server
 from record_writers import write_array_record, write_mds
-from released_cases import FILES, ROWS, cases, later_cases, versions
+from released_cases import FILES, ROWS, cases, keras_case, later_cases, other_cases, versions
 
 
 def write_files():
@@ -47,17 +51,20 @@ def write_later_files():
             archive.addfile(member, io.BytesIO(data.getvalue()))
 
 
+def encoded(every):
+    return {name: base64.b64encode(pickle.dumps(case, 3)).decode() for name, case in every.items()}
+
+
 if __name__ == "__main__":
     if not any(FILES.iterdir()):
         write_files()
     if not (FILES / "cf.h5").exists():
         write_later_files()
-    url, staging, output = sys.argv[1:]  # Where `files/` is served, a folder, and the result.
-    every = cases(url, staging) | later_cases()
-    made = {name: pickle.dumps(case, 3) for name, case in every.items()}
-    document = {
-        "places": [str(FILES), url, Path(staging).name],  # A Path pickles as its parts.
-        "versions": versions(),
-        "pickles": {name: base64.b64encode(data).decode() for name, data in made.items()},
-    }
-    Path(output).write_text(json.dumps(document, indent=0) + "\n")
+    url, (staging, output) = Server(FILES).url, map(Path, sys.argv[1:])
+    here = {"places": [str(FILES), url, staging.name], "versions": versions()}  # Paths are parts.
+    if output.exists():
+        document = json.loads(output.read_text())
+    else:
+        document = {**here, "pickles": encoded(cases(url, staging) | later_cases())}
+    document["others"] = {**here, "pickles": encoded({**other_cases(url), "keras": keras_case()})}
+    output.write_text(json.dumps(document, indent=0) + "\n")

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import os
 import pickle
 import pickletools
 import shutil
@@ -13,14 +14,15 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from loopback_server import Server
-from released_cases import FILES, ROWS, cases, versions
+from released_cases import FILES, ROWS, OwnLoader, cases, versions
 
 import fastloader
 
 RELEASES = {
     release: json.loads(Path(__file__).with_name(f"pickles-{release}.json").read_text())
-    for release in ("81ac4f8", "77ba8b3")
+    for release in ("81ac4f8", "77ba8b3", "format-1")
 }
 DATASETS = [
     (release, name)
@@ -40,6 +42,7 @@ def places(tmp_path_factory):
 def as_if_made_here(release, name, places, has_versions=True):
     """With this checkout's paths, and its versions of the files so that nothing is opened anew."""
     saved = RELEASES[release]
+    saved = saved if name in saved["pickles"] else saved["others"]
     data, now = base64.b64decode(saved["pickles"][name]), versions()
     if np.__version__ == "1.26.0" and b"numpy._core" in data:
         pytest.skip("NumPy loads the pickles of NumPy 2 from 1.26.1 on")
@@ -70,7 +73,7 @@ def test_a_dataset_gives_its_samples(release, name, places):
         np.testing.assert_array_equal(batch, ROWS)
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", ["81ac4f8", "77ba8b3"])
 def test_a_dataset_that_gave_stored_numbers_is_not_decoded(release, places, tmp_path):
     shutil.copy(FILES / "a.h5", tmp_path)
     with h5py.File(tmp_path / "a.h5", "r+") as file:
@@ -79,8 +82,9 @@ def test_a_dataset_that_gave_stored_numbers_is_not_decoded(release, places, tmp_
     np.testing.assert_array_equal(dataset[:][0], ROWS)
 
 
-def test_a_loader_gives_its_batches(places):
-    with pickle.loads(as_if_made_here("77ba8b3", "loader", places)) as loader:
+@pytest.mark.parametrize("release", ["77ba8b3", "format-1"])
+def test_a_loader_gives_its_batches(release, places):
+    with pickle.loads(as_if_made_here(release, "loader", places)) as loader:
         assert [batch.tolist() for (batch,) in loader] == [ROWS.tolist()]
 
 
@@ -88,6 +92,37 @@ def test_a_loader_gives_its_batches(places):
 def test_a_sampler_keeps_its_order(release, places):
     sampler = pickle.loads(as_if_made_here(release, "sampler", places))
     assert list(sampler) == list(cases(*places[1:])["sampler"])
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_what_is_not_a_dataset_loads_whole(release, places):
+    def load(name):
+        return pickle.loads(as_if_made_here(release, name, places))
+
+    for name, kind in (("auto", np.ndarray), ("patched", torch.Tensor)):
+        with load(name) as loader:
+            (batch,) = loader
+            assert type(batch) is kind and batch.tolist() == ROWS.tolist()
+            assert loader._is_tuned == (name == "auto")
+    assert isinstance(loader, OwnLoader) and isinstance(loader, fastloader.DataLoader)
+    for each in (*load("lists"), *load("handles"), load("signed url")):
+        np.testing.assert_array_equal(list(each), ROWS)
+    convert, cache = load("subclasses")
+    assert (convert(ROWS) == 2 * ROWS).all() and cache.memory == 1 << 20
+    assert sorted(load("used sampler")) == list(range(len(ROWS)))
+    assert load("stats").batches == 1
+    assert all(getattr(fastloader, name) is it for name, it in load("public names").items())
+
+
+@pytest.mark.slow
+@pytest.mark.needs("keras")
+def test_a_keras_loader_gives_its_batches(places):
+    program = "import pickle, sys; print([pickle.loads(sys.stdin.buffer.read(int(size)))[5][1]"
+    program += ".item() for size in sys.argv[1:]])"
+    every = [as_if_made_here(release, "keras", places) for release in RELEASES]
+    command = [sys.executable, "-c", program, *(str(len(data)) for data in every)]
+    options = {"cwd": Path(__file__).parent, "env": {**os.environ, "KERAS_BACKEND": "torch"}}
+    assert subprocess.check_output(command, input=b"".join(every), **options) == b"[11, 11, 11]\n"
 
 
 @pytest.mark.slow
