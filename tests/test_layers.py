@@ -1,6 +1,7 @@
 """Imports go one way, in Python and in C++."""
 
 import ast
+import graphlib
 import itertools
 import re
 from pathlib import Path
@@ -86,6 +87,10 @@ def test_nothing_imports_from_its_own_layer_or_above(edges, layers):
     across = {(user, used) for user, used in edges() if user != used}
     assert len(across) > 5
     assert [edge for edge in across if depth(layers, edge[0]) <= depth(layers, edge[1])] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter(python_imports()).prepare()  # Its error names the circle.
 
 
 def test_the_root_holds_only_the_loader():

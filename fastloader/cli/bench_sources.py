@@ -16,8 +16,9 @@ import torch.utils.data
 
 import fastloader
 from fastloader.readers.datasets.array import Array
-from fastloader.readers.formats import detect
+from fastloader.readers.formats import array_sources
 from fastloader.readers.formats.part import Part
+from fastloader.readers.formats.registry import HoldsRecords
 from fastloader.readers.storage.names import expand
 
 _FUNCTION = re.compile(r"(?P<module>[\w.]+|[^:]+\.py):(?P<name>[\w.]+)")
@@ -52,7 +53,7 @@ def find_source(target: Any, key: str | None) -> Source:
         return Source("the same dataset under both loaders", make, make)
     try:
         if key is None:
-            detect.list_keys(*expand(target)[0])
+            array_sources.list_keys(*expand(target)[0])
     except OSError as not_arrays:
         return _records_or_files(target, not_arrays)
     array = fastloader.open(target, key)
@@ -75,7 +76,7 @@ def _records_or_files(target: Any, not_arrays: OSError) -> Source:
         try:
             kind(target)
         except (OSError, ValueError):
-            if os.path.exists(os.path.join(first, "index.json")):
+            if isinstance(not_arrays, HoldsRecords):
                 raise
             continue
 

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import math
-import os
 import re
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -15,8 +14,9 @@ from fastloader.cli.output import Progress, print_json, table
 from fastloader.readers.datasets.agreement import Disagreement
 from fastloader.readers.datasets.file_dataset import FileDataset
 from fastloader.readers.datasets.records import RecordDataset
-from fastloader.readers.formats import detect, key_globs
+from fastloader.readers.formats import array_sources, key_globs
 from fastloader.readers.formats.raw import RawLayout
+from fastloader.readers.formats.registry import HoldsRecords
 from fastloader.readers.storage.names import expand_by_glob
 from fastloader.readers.storage.sizes import format_size, parse_size
 from fastloader.system.resources import memory_share_bytes
@@ -90,7 +90,7 @@ def _raw(args: argparse.Namespace, loading: Loading) -> _Findings:
         raise ValueError(f"--dtype, --shape or --offset is wrong: {error}") from None
     given = {"dtype": args.dtype, "shape": shape, "offset": args.offset}
     options = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
-    parts = detect.open_raw_parts(args.file, layout, None)
+    parts = array_sources.open_raw_parts(args.file, layout, None)
     array = inventory.describe_parts(None, parts, [None], loading)
     array.entry.code = loading_code.Writer(args.file, args.batch_size, options).for_file([array])
     return _Findings.of(array.entry)
@@ -100,7 +100,7 @@ def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
     by_glob, writer = [*expand_by_glob(args.file)], loading_code.Writer(args.file, args.batch_size)
     files = [file for some in by_glob for file in some]
     try:
-        keys = [args.key] if args.key is not None else detect.list_keys(*files[0])
+        keys = [args.key] if args.key is not None else array_sources.list_keys(*files[0])
     except OSError as not_arrays:
         return _Findings.of(_samples(args.file, loading, writer, not_arrays))
     if not keys:
@@ -143,10 +143,7 @@ def _samples(
             can_stack = entry.native and isinstance(not_arrays, OSError)
             entry.code = writer.for_samples(dataset, None, can_stack)
             return entry
-        file = file if isinstance(file, str) else file[0]
-        is_mds = os.path.exists(os.path.join(os.path.expanduser(file), "index.json"))
-        is_named_as_records = ".tar" in file or "record" in os.path.splitext(file)[1]
-        error = not_records if is_mds or is_named_as_records else not_arrays
+        error = not_records if isinstance(not_arrays, HoldsRecords) else not_arrays
         if "pass dtype=" in str(error):
             raise OSError(str(error).replace("pass dtype=", "give --dtype")) from None
         raise error from None

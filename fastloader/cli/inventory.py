@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from fastloader.cli import folding
 from fastloader.readers.datasets.agreement import check_agreement, members_of
-from fastloader.readers.datasets.array import check_joinable
-from fastloader.readers.formats import converted, detect, key_globs, sparse
+from fastloader.readers.datasets.row_reader import check_joinable
+from fastloader.readers.formats import array_sources, converted, key_globs, sparse
 from fastloader.readers.formats.part import Part, Shape, native_order
 from fastloader.readers.sampling.chunking import chunk_row_bytes, need_in_any_order
 from fastloader.readers.sampling.shuffle_cost import WASTEFUL, shuffle_cost
@@ -81,7 +81,11 @@ class Inventory:
 
     def describe(self, key: str | None) -> Described:
         if key not in self._described:
-            keys = {file: detect.keys_in_file(*file, key) for some in self._files for file in some}
+            keys = {
+                file: array_sources.keys_in_file(*file, key)
+                for some in self._files
+                for file in some
+            }
             by_glob = [
                 [self._open(*file, each) for file in some for each in keys[file]]
                 for some in self._files
@@ -112,7 +116,7 @@ class Inventory:
     def _open(self, store: Store, name: str, key: str | None) -> Part:
         if (name, key) not in self._opened:
             self._on_opening(key or name)
-            part = detect.open_array_or_matrix(store, name, key)
+            part = array_sources.open_array_or_matrix(store, name, key)
             self._opened[name, key] = converted.unpacked(part)
         return self._opened[name, key]
 

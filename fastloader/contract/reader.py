@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils import data
 
 from fastloader import _core
+from fastloader.contract.declined import Declined
 from fastloader.contract.pickles import storable
 from fastloader.contract.source import Freeze, NativeSource
 
@@ -14,6 +15,8 @@ from fastloader.contract.source import Freeze, NativeSource
 @storable
 class Reader:
     """Reads through the extension. Each registers itself, since a dataset may hide it anywhere."""
+
+    _counters: Any
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         reader = super().__new__(cls)
@@ -25,14 +28,19 @@ class Reader:
 
     def _totals(self) -> dict[str, int]:
         """Returns what it has read so far, in all workers together."""
-        raise NotImplementedError
+        return self._counters.totals()
 
     def _chunking(self, is_rough: bool = False) -> Any:
         """Returns a `Chunking` if samples share chunks, which may be an estimate if `is_rough`."""
 
     def _chunking_under(self, length: int, is_rough: bool = False) -> Any:
-        """The same for a dataset of that length which holds it. Otherwise whether they match."""
-        return len(self) == length and (self._chunking(is_rough) or True)  # type: ignore[arg-type]
+        """Gives the chunking of a user's dataset that holds it, or raises Declined."""
+        if len(self) != length:  # type: ignore[arg-type]
+            raise Declined("their lengths differ")
+        return self._chunking(is_rough)
+
+    def _keep_shared_chunks(self, length: int) -> None:
+        """Caches even chunks that a read uses up, if a dataset of that length reads them again."""
 
     def _chunk_user(self) -> _core.ArraySource | _core.SelectionSource | _core.RecordReader:
         """Returns the source that a sampler is to tell of the samples that will be read."""

@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -163,6 +164,25 @@ def test_other_files_are_called_what_they_are(tmp_path, contents, message):
     (tmp_path / "data.h5").write_bytes(contents)
     with pytest.raises(OSError, match=rf"data\.h5.*{message}"):
         fastloader.open(tmp_path / "data.h5")
+
+
+@pytest.mark.parametrize(
+    ("name", "what", "reader"),
+    [
+        ("a.tar", "a tar file", "RecordDataset"),
+        ("a.array_record", "an ArrayRecord file", "RecordDataset"),
+        ("mds", "an MDS dataset", "RecordDataset"),
+        ("mds/index.json", "an MDS dataset", "RecordDataset"),
+        ("a.h5", "an HDF5 file", "open"),
+        ("a.npy", r"a \.npy file", "open"),
+        ("a.npz", r"a \.npz", "open"),
+        ("a.zarr", "a Zarr store", "open"),
+    ],
+)
+def test_the_wrong_reader_names_the_format_and_the_right_one(name, what, reader):
+    wrong = fastloader.RecordDataset if reader == "open" else fastloader.open
+    with pytest.raises(OSError, match=rf"it is {what}.*fastloader\.{reader}"):
+        wrong(Path(__file__).parents[1] / "released" / "files" / name)
 
 
 def test_sources_that_are_not_there(tmp_path):

@@ -429,7 +429,7 @@ def test_a_local_folder_that_cannot_be_listed_is_not_left_out(tmp_path):
     for pattern in ("*/x.npy", "**/x.npy"):
         assert len(fastloader.open(tmp_path / pattern)) == 4
     source = f"""
-        import os, pytest, fastloader.readers.formats.detect
+        import os, pytest, fastloader.readers.formats.array_sources
         open_array = fastloader.open
         os.chdir({str(tmp_path)!r})
         os.chmod("2021", 0)

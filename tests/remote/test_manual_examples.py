@@ -2,6 +2,8 @@
 
 import gzip
 import re
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,20 @@ def run_page(tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def add_format(run_page, monkeypatch):
+    """Puts the code of architecture.md in a module of formats/, and adds a row for it."""
+
+    def add(module, **row):
+        code = types.ModuleType(f"{registry.__package__}.{module}")
+        vars(code).update(run_page("architecture.md"))
+        monkeypatch.setitem(sys.modules, code.__name__, code)
+        added = registry.Format(f"a {module} file", name=module, **row)
+        monkeypatch.setattr(registry, "FORMATS", (added, *registry.FORMATS))
+
+    return add
+
+
 def test_records(tmp_path, run_page):
     for number in range(3):
         write_mds(tmp_path / "episodes" / str(number), EPISODE_COLUMNS, [episode(number)])
@@ -46,9 +62,8 @@ def test_records(tmp_path, run_page):
     assert names["fields"][0].shape == (2, 500, 99)
 
 
-def test_a_format_is_one_class_and_one_line(tmp_path, run_page, monkeypatch):
-    formats = (*registry.RECORD_FORMATS, run_page("architecture.md")["SizedFile"])
-    monkeypatch.setattr(registry, "RECORD_FORMATS", formats)
+def test_a_format_is_one_class_and_one_line(tmp_path, add_format):
+    add_format("sized", records="sized:SizedFile", named_like=r"\.sized$")
     (tmp_path / "a.sized").write_bytes(gzip.compress(b"\2\0\0\0ab\1\0\0\0c"))
     with fastloader.DataLoader(fastloader.RecordDataset(tmp_path), 2, num_workers=1) as loader:
         assert list(loader) == [{"__key__": ["4", "10"], "data": [b"ab", b"c"]}]

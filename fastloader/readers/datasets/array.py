@@ -1,60 +1,37 @@
-"""The arrays that `fastloader.open` gives."""
+"""Defines the arrays that `fastloader.open` gives, and their views."""
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.compat.frames import users_stack_level
 from fastloader.contract.indices import in_range
-from fastloader.contract.reader import Reader
-from fastloader.readers.datasets.agreement import check_agreement, members_of
-from fastloader.readers.datasets.budgets import budget_of, cache_names
-from fastloader.readers.datasets.indexing import Selection, select
-from fastloader.readers.datasets.reopening import reopening_on_change
+from fastloader.contract.pickles import storable
+from fastloader.readers.datasets.indexing import Selection, select, view_key
+from fastloader.readers.datasets.row_reader import RowReader, budget_of, cache_names, retrying
 from fastloader.readers.datasets.tiling import Tiling
-from fastloader.readers.formats.converted import reopened
-from fastloader.readers.formats.meaning import Meaning
-from fastloader.readers.formats.part import Part, Shape, native_order
-from fastloader.readers.sampling.chunking import Chunking, chunking_of, need_in_any_order
+from fastloader.readers.formats import converted
+from fastloader.readers.formats.meaning import Axis, Meaning
+from fastloader.readers.formats.part import MAX_AXES, Part, Shape
+from fastloader.readers.sampling.chunking import Chunking, chunking_of
 from fastloader.readers.sampling.held_arrays import rows_read_by
 from fastloader.readers.sampling.timeline import Timeline
-from fastloader.readers.sampling.tracks import Runs
-from fastloader.readers.storage.cache import Cache, default_cache, the_default
+from fastloader.readers.sampling.tracks import expanded
+from fastloader.readers.storage.cache import Cache
 from fastloader.readers.storage.counters import SharedCounters
 from fastloader.readers.storage.sizes import format_size
 
-if TYPE_CHECKING:
-    from fastloader.readers.datasets.views import ViewMaker
 
-Result = TypeVar("Result")
-
-_SLAB_BYTES = 64 << 20  # The most that is read at once only to be thinned out.
-
-
-def check_joinable(parts: Sequence[Part]) -> None:
-    first = parts[0]
-    for part in parts[1:]:
-        if not part.shape or not first.shape:
-            raise ValueError(f"Cannot join {first.label} and {part.label}: one has no axis.")
-        if (part.shape[1:], native_order(part.dtype)) != (
-            first.shape[1:],
-            native_order(first.dtype),
-        ):
-            raise ValueError(
-                f"Cannot join along axis 0: {first.label} is {first.dtype.name} {first.shape}, "
-                f"but {part.label} is {part.dtype.name} {part.shape}."
-            )
-
-
-class Array(Reader):
+class Array(RowReader):
     """A read-only array in storage. Index it as you would a NumPy array. Made by `open`.
 
     It pickles, and any number of threads and workers may read it. If its file is replaced or
@@ -62,57 +39,6 @@ class Array(Reader):
     """
 
     _has_warned = False
-    _checks_join = False  # Again, when one of its files has changed.
-    _keeps_all = False  # Even chunks that one read uses up: a sampler has found that reads overlap.
-
-    def __init__(self, parts: Sequence[Part], cache: Cache | None) -> None:
-        self._cache, self._has_own_cache = cache, cache is not None
-        self._counters = SharedCounters()
-        self._adopt(list(parts))
-
-    def _adopt(self, parts: list[Part]) -> None:
-        # An empty file among others has nothing to agree on.
-        filled = [part for part in parts if part.shape[:1] != (0,)] or parts[:1]
-        check_joinable(filled)
-        for part in filled:
-            part.check_limits()
-            part.prepare()
-        first = filled[0]
-        rows = sum(part.shape[0] for part in filled) if first.shape else None
-        self._shape = () if rows is None else (rows, *first.shape[1:])
-        self._dtype = native_order(first.dtype)
-        self._all_parts, self._parts = parts, filled
-        self._is_direct = any(part.is_direct for part in filled)
-        # The engine checks the others itself, at each read.
-        self._unwatched = [
-            part
-            for part in filled
-            if part.obstacle or part.format == "memory" or self._is_direct or not part.is_settled
-        ]
-        if not self._has_own_cache and any(part.format != "memory" for part in filled):
-            self._hold_default_cache()
-        self._awaiting_index = [part for part in filled if not part.is_indexed]
-        self._joined: _core.JoinedArray | None = None
-        self._rows: _core.ArraySource | None = None
-        self._singles: dict[int, Array] = {}
-
-    def _caches_chunks(self) -> bool:
-        return any(part.is_cached for part in self._parts)
-
-    def _hold_default_cache(self) -> None:
-        if self._caches_chunks():
-            self._cache = default_cache(self, need_in_any_order(self._parts))
-        else:  # It may keep the index of a shard there, which is no reason to keep all else.
-            self._cache = the_default()
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        """In this machine's byte order, whatever the file's."""
-        return self._dtype
 
     @property
     def chunks(self) -> Shape | None:
@@ -122,9 +48,6 @@ class Array(Reader):
     @property
     def native(self) -> bool:
         """Whether C++ reads it. If not, the format's own library does, with the same values."""
-        for array in self._stored_arrays():
-            for part in array._awaiting_index:
-                part.is_current()  # Notices an index that failed.
         return self._obstacle() is None
 
     @property
@@ -133,8 +56,6 @@ class Array(Reader):
 
         It takes integers, slices, None, `...`, a list on any one axis, or the name of a field.
         """
-        from fastloader.readers.datasets.views import ViewMaker
-
         return ViewMaker(self)
 
     @property
@@ -145,7 +66,8 @@ class Array(Reader):
     @property
     def ends(self) -> np.ndarray:
         """Where each of the joined arrays ends on axis 0."""
-        len(self)  # Refuses an array with no axes.
+        if not self.shape:
+            raise TypeError("An array with no axes has no ends.")
         parts = self._all_parts
         is_last = [not part.stored.continues_last for part in parts[1:]] + [True]
         return np.cumsum([part.shape[0] for part in parts])[is_last]
@@ -173,9 +95,7 @@ class Array(Reader):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("An Array is in storage, so it cannot be used without a copy.")
-        return np.asarray(
-            self._retrying(lambda: self._index(select(..., self.shape)), [self]), dtype
-        )
+        return np.asarray(retrying(lambda: self._index(select(..., self.shape)), [self]), dtype)
 
     def __repr__(self) -> str:
         return (
@@ -183,18 +103,14 @@ class Array(Reader):
             f"native={self.native}: {self._label}>"
         )
 
-    @property
-    def _label(self) -> str:
-        more = len(self._parts) - 1
-        return self._parts[0].label + (f" and {more} more" if more else "")
-
     def __getitem__(self, key: Any) -> Any:
         if (type(key) is int or isinstance(key, np.integer)) and self.shape and not self._is_direct:
-            return self._retrying(lambda: self._read_row(int(key)), [self])
-        return self._retrying(lambda: self._index(self._watched(select(key, self.shape))), [self])
+            return retrying(lambda: self._read_row(int(key)), [self])
+        return retrying(lambda: self._index(self._select(key)), [self])
 
-    def _watched(self, selection: Selection) -> Selection:
-        """Warns once of a read that was probably meant to be a view."""
+    def _select(self, key: Any) -> Selection:
+        """Parses an index, and warns once of a read that was probably meant to be a view."""
+        selection = select(key, self.shape)
         if self._has_warned or len(selection.rows) < 2:
             return selection
         size_bytes = len(selection.rows) * math.prod(selection.shape) * self.dtype.itemsize
@@ -209,149 +125,12 @@ class Array(Reader):
             )
         return selection
 
-    def _read_row(self, row: int) -> Any:
-        """What a user's own dataset asks for each sample, so it keeps its reader."""
-        if self._is_direct or not self.shape:  # Its file has just changed.
-            return self._index(select(row, self.shape))
-        values = np.empty(self.shape[1:], self.dtype)
-        (self._rows or self._chunk_user()).read_one(in_range(row, self.shape[0]), [values])
-        return values if values.ndim else values[()]
-
-    def _source(self, box: Shape, origin: Shape) -> _core.ArraySource:
-        """Its sample i is the box that starts at row i and, on the other axes, at `origin`."""
-        copy = _core.Chain(math.prod(box) * self.dtype.itemsize, [])
-        field = _core.ArrayField(self._engine(), box, copy, False)
-        length = self.shape[0] if self.shape else 1
-        start = (0, *origin) if origin else ()
-        return _core.ArraySource([field], [length], [1], start, self._counters.core)
-
-    def _index(self, selection: Selection) -> Any:
-        rows, origin, shape, rest = selection
-        if not self.shape:
-            return self._read_rows(rows, (), ()).reshape(())[rest]
-        steps = [entry.step for entry in rest if isinstance(entry, slice)]
-        is_thinned = len(steps) == len(rest) and any(step not in (None, 1) for step in steps)
-        if not is_thinned:
-            return self._read_rows(rows, origin, shape)[rest]
-        kept = (len(range(n)[entry]) for n, entry in zip(shape, rest[1:], strict=True))
-        values = np.empty((len(rows), *kept), self.dtype)
-        count = max(1, _SLAB_BYTES // max(1, math.prod(shape) * self.dtype.itemsize))
-        for first in range(0, len(rows), count):
-            slab = slice(first, first + count)
-            values[slab] = self._read_rows(rows[slab], origin, shape)[rest]
-        return values
-
-    def _read_rows(self, rows: range | np.ndarray, origin: Shape, shape: Shape) -> np.ndarray:
-        values = np.empty((len(rows), *shape), self.dtype)
-        if values.size == 0:
-            return values
-        if isinstance(rows, range) and (rows.step == 1 or len(rows) == 1):
-            starts, box = np.array([rows[0]]), (len(rows), *shape)
-        else:
-            starts, box = np.ascontiguousarray(rows, np.int64), (1, *shape)
-        if self._is_direct:
-            for start, into in zip(starts.tolist(), values.reshape(-1, *box), strict=True):
-                self._read_box((start, *origin), into)
-            return values
-        self._source(box, origin).read(starts, [values])
-        return values
-
-    def _read_runs(self, selection: Sequence[Runs]) -> np.ndarray:
-        """For arrays with a part that the engine cannot serve."""
-        return self._tiling().read_slowly(selection, self.dtype)
-
-    def _read_outer(self, positions: Sequence[np.ndarray]) -> np.ndarray:
-        """Each combination of the positions on each axis."""
-        rows: range | np.ndarray = positions[0]
-        if (np.diff(positions[0]) == 1).all():
-            rows = range(rows[0], rows[-1] + 1)
-        origin = tuple(int(some.min()) for some in positions[1:])
-        inner = [some - first for some, first in zip(positions[1:], origin, strict=True)]
-        values = self._read_rows(rows, origin, tuple(int(some.max()) + 1 for some in inner))
-        for axis, some in enumerate(inner, 1):
-            values = values.take(some, axis)
-        return values
-
-    def _read_box(self, start: Shape, into: np.ndarray) -> None:
-        """For arrays with a part that the engine cannot serve."""
-        inner = tuple(slice(a, a + n) for a, n in zip(start[1:], into.shape[1:], strict=True))
-        if not self.shape:
-            into[...] = self._parts[0].read_box(())
-            return
-        ends = itertools.accumulate(part.shape[0] for part in self._parts)
-        for number, (part, end) in enumerate(zip(self._parts, ends, strict=True)):
-            base = end - part.shape[0]
-            low, high = max(base, start[0]), min(end, start[0] + len(into))
-            if low >= high:
-                continue
-            box = (slice(low - base, high - base), *inner)
-            if not part.is_direct and number not in self._singles:
-                single = Array([part], self._cache if self._has_own_cache else None)
-                single._counters, self._singles[number] = self._counters, single
-            values = (
-                part.read_box(box)
-                if part.is_direct
-                else self._singles[number]._index(select(box, part.shape))
-            )
-            into[low - start[0] : high - start[0]] = values
-            if part.is_direct:  # What its library reads beyond that cannot be seen.
-                self._counters.core.add_uncached(values.nbytes, values.nbytes)
-
-    def _stored_arrays(self) -> Sequence[Array]:
-        """Those that have the files. Views and stacks have none of their own."""
-        return (self,)
-
-    def _meaning(self) -> Meaning:
-        """Of its first file. The others were compared with that when they were joined."""
-        return self._parts[0].meaning()
-
     def _tiling(self) -> Tiling:
         return Tiling.of(self)
 
     def _with_parts(self, change: Callable[[Part], Part], cache: Cache | None = None) -> Array:
         cache = cache or (self._cache if self._has_own_cache else None)
         return Array([*map(change, self._all_parts)], cache)
-
-    def _engine(self) -> _core.JoinedArray:
-        """A new object whenever the parts have changed."""
-        joined = self._joined
-        if joined is None:
-            maps = [part.chunk_map() for part in self._parts]
-            cache = None if self._cache is None else self._cache._core
-            joined = self._joined = _core.JoinedArray(
-                maps, cache, self._has_own_cache or self._keeps_all
-            )
-        return joined
-
-    @staticmethod
-    def _retrying(read: Callable[[], Result], arrays: Sequence[Array]) -> Result:
-        """Run `read`, again if a file turns out to have changed, after opening that anew."""
-        arrays = [stored for array in arrays for stored in array._stored_arrays()]
-        for array in arrays:
-            if array._unwatched and not all(part.is_current() for part in array._unwatched):
-                array._reopen_changed()
-
-        def reopen() -> None:
-            for array in arrays:
-                array._refresh()
-
-        result = reopening_on_change(read, reopen)
-        for array in arrays:
-            for part in array._awaiting_index:
-                part.after_read()
-        return result
-
-    def _reopen_changed(self) -> None:
-        parts = [part if part.is_current() else reopened(part) for part in self._all_parts]
-        if any(new is not old for new, old in zip(parts, self._all_parts, strict=True)):
-            if self._checks_join:
-                check_agreement(member._replace(glob=None) for member in members_of(parts))
-            self._adopt(parts)
-
-    def _refresh(self) -> None:
-        for store in {part.store for part in self._all_parts if part.store}:
-            store.refresh()
-        self._reopen_changed()
 
     def _begin_pass(self) -> None:
         for array in self._stored_arrays():
@@ -366,47 +145,172 @@ class Array(Reader):
         return next((f"{part.label}: {part.obstacle}" for part in parts if part.obstacle), None)
 
     def _chunking(self, is_rough: bool = False) -> Chunking | None:
-        found = bool(self.shape) and self._chunking_under(len(self), is_rough)
-        return found if isinstance(found, Chunking) else None
+        return self._chunking_under(len(self), is_rough) if self.shape and len(self) else None
 
-    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | bool:
-        stored, row_bytes = self._stored_arrays(), math.prod(self.shape[1:]) * self.dtype.itemsize
-        budget_bytes = budget_of(stored)
-        reach = rows_read_by(length, len(self), row_bytes, budget_bytes) if self.shape else None
-        if reach is None:
-            return False
-        for array in stored:
-            if reach and not array._keeps_all:
-                array._keeps_all = True
-                array._adopt(array._all_parts)
-        chunking = chunking_of(
+    def _reach(self, length: int) -> int:
+        rows, budget_bytes = len(self) if self.shape else 0, budget_of(self._stored_arrays())
+        return rows_read_by(length, rows, self._row_bytes, budget_bytes)
+
+    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | None:
+        stored, reach = self._stored_arrays(), self._reach(length)
+        return chunking_of(
             self._tiling().tracks(0, reach),
-            Timeline.within(np.array([length]), 0, 0),
-            budget_bytes=budget_bytes,
+            Timeline.of_rows(length),
+            budget_bytes=budget_of(stored),
             caches=cache_names(stored),
             is_rough=is_rough,
-            sample_bytes=row_bytes,
+            sample_bytes=self._row_bytes,
+            is_foreseen=not reach,
         )
-        return chunking._replace(is_foreseen=not reach) if chunking else True
 
-    def _chunk_user(self) -> Any:
-        source = self._rows
-        if source is None:
-            source = self._rows = self._source((1, *self.shape[1:]), ())
-        return source
-
-    def _totals(self) -> dict[str, int]:
-        return self._counters.totals()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_joined": None, "_rows": None, "_singles": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._cache is not None and not self._has_own_cache and not self._counters.is_received:
-            self._hold_default_cache()
+    def _keep_shared_chunks(self, length: int) -> None:
+        for array in self._stored_arrays() if self._reach(length) else ():
+            if not array._keeps_all:
+                array._keeps_all = True
+                array._adopt(array._all_parts)
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         self._begin_pass()
         signature = [(id(part), part.version, part.shape) for part in self._parts]
         return signature, [held for part in self._parts for held in part.held()]
+
+
+@storable
+class ViewMaker:
+    """`array.view`: index it to get an Array."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Array:
+        if isinstance(key, str):
+            return self._array._with_parts(functools.partial(converted.field_of, name=key))
+        return _View([self._array], view_key(key, self._array.shape))
+
+
+class Derived(Array):
+    """It follows its members when their files change."""
+
+    def __init__(self, members: Sequence[Array], how: Any = None) -> None:
+        self._members, self._how = tuple(members), how
+        self._arrays = tuple({id(a): a for m in members for a in m._stored_arrays()}.values())
+        self._counters = SharedCounters()
+        self._arranged: tuple[list[list[Part]], Tiling] | None = None
+        self._tiled: _core.TiledArray | None = None
+        self._rows_source: _core.BatchSource | None = None
+        if len(self.shape) > MAX_AXES:
+            raise ValueError(f"This would have {self.ndim} axes, over the limit of {MAX_AXES}.")
+
+    def _arrange(self, members: list[Tiling]) -> Tiling:
+        raise NotImplementedError
+
+    def _tiling(self) -> Tiling:
+        parts, arranged = [array._parts for array in self._arrays], self._arranged
+        if arranged is None or not all(map(operator.is_, parts, arranged[0])):
+            if any(member.dtype != self.dtype for member in self._members):
+                raise OSError(f"Cannot read {self._label}: the dtype of one of its files changed.")
+            arranged = parts, self._arrange([member._tiling() for member in self._members])
+            self._arranged, self._tiled, self._rows_source = arranged, None, None
+        return arranged[1]
+
+    def _stored_arrays(self) -> Sequence[RowReader]:
+        return self._arrays
+
+    def _meaning(self) -> Meaning:
+        if not (tiles := self._tiling().tiles):
+            return Meaning()
+        tile = tiles[0]
+        whole, axes = tile.array._meaning(), dict[int, Axis]()
+        for number, (stored, runs) in enumerate(zip(tile.axes, tile.runs, strict=True)):
+            if (axis := whole.axes.get(stored)) is not None:
+                values = axis.values if number and stored else None
+                fits = values is not None and len(values) == tile.array.shape[stored]
+                axes[number] = axis._replace(values=values[expanded(runs)[1]] if fits else None)  # type: ignore[index]
+        return Meaning(whole.facts, axes)
+
+    def _with_parts(self, change: Callable[[Part], Part], cache: Cache | None = None) -> Array:
+        return type(self)([m._with_parts(change, cache) for m in self._members], self._how)
+
+    @property
+    def shape(self) -> Shape:
+        return self._tiling().shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._members[0].dtype
+
+    @property
+    def chunks(self) -> Shape | None:
+        for tile in self._tiling().tiles[:1]:
+            if stored := tile.array._parts[0].chunks:
+                return tuple((*stored, 1)[axis] for axis in tile.axes)
+        return None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self._members[0].attrs
+
+    @property
+    def _is_direct(self) -> bool:  # type: ignore[override]
+        return any(array._is_direct for array in self._arrays)
+
+    def _read_row(self, row: int) -> Any:
+        row = in_range(row, len(self))
+        return self._read_rows(range(row, row + 1), (0,) * (self.ndim - 1), self.shape[1:])[0]
+
+    def _read_rows(self, rows: range | np.ndarray, origin: Shape, shape: Shape) -> np.ndarray:
+        tiling = self._tiling()
+        picks = [rows if isinstance(rows, range) else np.ascontiguousarray(rows, np.int64)]
+        picks += [range(first, first + count) for first, count in zip(origin, shape, strict=True)]
+        if self._is_direct:
+            selection = [*map(_core.runs_of, picks[: self.ndim])]
+            return tiling.read_slowly(selection, self.dtype).reshape(len(rows), *shape)
+        tiled = self._tiled = self._tiled or tiling.engine(self.dtype, len(tiling.tiles) > 1)
+        values = np.empty((len(rows), *shape), self.dtype)
+        tiled.read(picks, values, self._counters.core)
+        return values
+
+    def _chunk_user(self) -> Any:
+        tiling, counters = self._tiling(), self._counters.core
+        if self._is_direct:  # Nothing is cached, so no field needs to hear of its rows.
+            return _core.ArraySource([], [len(self)], [1], [], counters)
+        if self._rows_source is None:
+            engine = tiling.engine(self.dtype, len(tiling.tiles) > len(self._arrays))
+            field = _core.SelectionField(engine, 0, _core.Chain(self._row_bytes, []))
+            runs = [_core.runs_of(range(extent)) for extent in (1, *self.shape[1:])]
+            times = Timeline.of_rows(len(self)).episodes
+            places = _core.SamplePlaces(times, (), (1,), [runs], [False], ())
+            self._rows_source = _core.SelectionSource([field], places, counters)
+        return self._rows_source
+
+    def _totals(self) -> dict[str, int]:
+        return self._counters.plus(a._counters for a in self._arrays if self._is_direct)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_arranged": None, "_tiled": None, "_rows_source": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _reuse_state(self) -> tuple[object, list[object]]:
+        return id(self._how), [*self._arrays]
+
+
+class _View(Derived):
+    def _arrange(self, members: list[Tiling]) -> Tiling:
+        return members[0].viewed(self._how)
+
+    @property
+    def _label(self) -> str:
+        return f"a view of {self._members[0]._label.removeprefix('a view of ')}"
+
+    @property
+    def ends(self) -> np.ndarray:
+        member, rows = self._members[0], (*self._how.entries, slice(None))[0]
+        if not isinstance(rows, slice) or self._how.list_first or not member.ndim:
+            return np.array([len(self)])
+        picked = range(len(member))[rows]
+        if picked.step > 0:
+            return np.clip(-((picked.start - member.ends) // picked.step), 0, len(picked))
+        firsts = np.append(0, member.ends[:-1])[::-1]
+        return np.clip((picked.start - firsts) // -picked.step + 1, 0, len(picked))

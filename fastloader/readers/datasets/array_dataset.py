@@ -20,7 +20,8 @@ from fastloader.readers.datasets.array import Array
 from fastloader.readers.datasets.array_samples import ArraySamples
 from fastloader.readers.datasets.opening import open as open_array
 from fastloader.readers.datasets.operations import PYTHON_TRANSFORM, is_operation
-from fastloader.readers.datasets.sample_layout import Declared, as_episode_ends
+from fastloader.readers.datasets.row_reader import retrying
+from fastloader.readers.datasets.sample_layout import Declared, Settings, as_episode_ends
 from fastloader.readers.formats.converted import masks_integers
 from fastloader.readers.formats.part import Part
 from fastloader.readers.sampling.chunking import Chunking
@@ -76,7 +77,7 @@ class ArrayDataset(NativeDataset):
         ends = None if episode_ends is None else as_episode_ends(episode_ends)
         self._declared = Declared(copy.deepcopy(steps), ends, pad, copy.copy(random_window))
         self._counters = SharedCounters()
-        self._sampling: ArraySamples | None = ArraySamples(self)
+        self._sampling: ArraySamples | None = ArraySamples(self._settings(), self._counters)
         if is_operation(transform):
             transform._check_fields(self._sampling.numeric_forms)
         for array, operation in zip(self._sampling.arrays, self._sampling.operations, strict=True):
@@ -84,18 +85,17 @@ class ArrayDataset(NativeDataset):
             if operation and (masked := next(filter(masks_integers, parts), None)):
                 operation._check_missing_values(masked.label)
 
-    def _settings(self) -> tuple[Any, ...]:
-        transform = self.transform
-        entries = transform.values() if type(transform) is dict else ()
-        return (self.arrays, self.window, self.stride, transform, *entries)
+    def _settings(self) -> Settings:
+        changeable = self.window, self.stride, self.transform
+        return Settings(self.arrays, self._keys, *changeable, self._declared)
 
     def _take_turns(self, count: int) -> pass_seed.Turn:
         return _NO_TURN if self._declared.random_window is None else pass_seed.take_turns(count)
 
     def _current(self) -> ArraySamples:
-        sampling = self._sampling
-        if sampling is None or not sampling.is_current(self):
-            sampling = self._sampling = ArraySamples(self)
+        sampling, settings = self._sampling, self._settings()
+        if sampling is None or not sampling.is_current(settings):
+            sampling = self._sampling = ArraySamples(settings, self._counters)
         return sampling
 
     def _read(self, indices: Any) -> list[Any]:
@@ -107,7 +107,7 @@ class ArrayDataset(NativeDataset):
                 return sampling, sampling.read(np.array([in_range(indices, sampling.length)]), turn)
             return sampling, sampling.read(as_indices(indices, sampling.length), turn)
 
-        sampling, columns = Array._retrying(read, self.arrays)
+        sampling, columns = retrying(read, self.arrays)
         return sampling.samples(columns, [indices] if isinstance(indices, int) else indices)
 
     def __len__(self) -> int:
@@ -133,7 +133,7 @@ class ArrayDataset(NativeDataset):
             raise TypeError(
                 f"With a Python transform, an index must be an integer, not {indices!r:.80}."
             )
-        return Array._retrying(read, self.arrays)
+        return retrying(read, self.arrays)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not ArrayDataset.__getitem__:

@@ -7,23 +7,20 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.contract.source import Form
 from fastloader.randomness.pass_seed import Turn
-from fastloader.readers.datasets.array import Array
-from fastloader.readers.datasets.budgets import budget_of, cache_names
+from fastloader.readers.datasets.array import Array, Derived
 from fastloader.readers.datasets.encoded_images import OnImage, as_file
 from fastloader.readers.datasets.operations import make_chain, split_transform
-from fastloader.readers.datasets.sample_layout import SampleLayout
-from fastloader.readers.datasets.views import Derived
+from fastloader.readers.datasets.row_reader import budget_of, cache_names
+from fastloader.readers.datasets.sample_layout import SampleLayout, Settings
 from fastloader.readers.sampling.chunking import Chunking, chunking_of
-
-if TYPE_CHECKING:
-    from fastloader.readers.datasets.array_dataset import ArrayDataset
+from fastloader.readers.storage.counters import SharedCounters
 
 
 def _files(array: Array, places: _core.SamplePlaces, field: int, indices: list[int]) -> list[bytes]:
@@ -34,21 +31,17 @@ def _files(array: Array, places: _core.SamplePlaces, field: int, indices: list[i
 class ArraySamples:
     """For a dataset's settings and its arrays as they are now."""
 
-    def __init__(self, dataset: ArrayDataset) -> None:
-        self.arrays, self.keys = dataset.arrays, dataset._keys
+    def __init__(self, given: Settings, counters: SharedCounters) -> None:
+        self.arrays, self.keys = given.arrays, given.keys
         self.stored = list({id(s): s for a in self.arrays for s in a._stored_arrays()}.values())
-        self._made_from = self._state(dataset)
-        self.layout = layout = SampleLayout(dataset)
+        self._made_from = self._state(given)
+        self.layout = layout = SampleLayout(given)
         self.length = layout.length
         forms = list(map(Form, (array.dtype for array in self.arrays), layout.shapes))
         named = dict(zip(self.keys or range(len(forms)), forms, strict=True))
-        self.numeric_forms = {
-            key: form for key, form in named.items() if form.dtype.kind in "biufc"
-        }
-        shapes = {
-            key: form.shape if key in self.numeric_forms else None for key, form in named.items()
-        }
-        operations, self.transform = split_transform(dataset.transform, shapes)
+        self.numeric_forms = {key: it for key, it in named.items() if it.dtype.kind in "biufc"}
+        shapes = dict.fromkeys(named) | {key: it.shape for key, it in self.numeric_forms.items()}
+        operations, self.transform = split_transform(given.transform, shapes)
         self.images = {n: op for n, op in enumerate(operations.values()) if type(op) is OnImage}
         self.operations = [None if type(op) is OnImage else op for op in operations.values()]
         for number, array in enumerate(self.arrays):
@@ -62,13 +55,14 @@ class ArraySamples:
                 )
         self.chains, self.fields = zip(*map(make_chain, self.operations, forms), strict=True)
         self.direct = [number for number, array in enumerate(self.arrays) if array._is_direct]
-        self._counters = dataset._counters
+        self._counters = counters
 
-    def _state(self, dataset: ArrayDataset) -> list[Any]:
-        return [*dataset._settings(), *(array._parts for array in self.stored)]
+    def _state(self, given: Settings) -> list[Any]:
+        entries = given.transform.values() if type(given.transform) is dict else ()
+        return [*given, *entries, *(array._parts for array in self.stored)]
 
-    def is_current(self, dataset: ArrayDataset) -> bool:
-        now = self._state(dataset)
+    def is_current(self, given: Settings) -> bool:
+        now = self._state(given)
         return len(now) == len(self._made_from) and all(map(operator.is_, now, self._made_from))
 
     @functools.cached_property
@@ -87,9 +81,8 @@ class ArraySamples:
             ]
             return _core.ArraySource(readers, layout.counts, layout.stride, [], counters)
         tilings = {n: array._tiling() for n, array in fields}
-        overlap = layout.has_overlap or sum(len(t.tiles) for t in tilings.values()) > len(
-            self.stored
-        )
+        tiles = sum(len(tiling.tiles) for tiling in tilings.values())
+        overlap = layout.has_overlap or tiles > len(self.stored)
         selected = [
             _core.SelectionField(tilings[n].engine(array.dtype, overlap), n, self.chains[n])
             for n, array in fields
@@ -105,9 +98,8 @@ class ArraySamples:
         owners = dict(zip(self.images, range(len(sources)), strict=True))
         if len(self.images) < len(self.arrays):
             sources.append(self.source)
-        return _core.ZipSource(
-            sources, [owners.get(n, len(owners)) for n in range(len(self.arrays))]
-        )
+        owner_of_field = [owners.get(number, len(owners)) for number in range(len(self.arrays))]
+        return _core.ZipSource(sources, owner_of_field)
 
     def read(self, indices: np.ndarray, turn: Turn) -> list[np.ndarray]:
         """A column for each field."""
@@ -118,9 +110,10 @@ class ArraySamples:
             else:
                 self.source.read(indices, outputs, *turn)
         for number, (at, index) in itertools.product(self.direct, enumerate(indices.tolist())):
+            array, apply = self.arrays[number], self.operations[number]
             selection = self._places.select(number, index, turn.seed, turn.batch, turn.place + at)
-            values = self.arrays[number]._read_runs(selection).reshape(self.layout.shapes[number])
-            apply = self.operations[number]
+            values = array._tiling().read_slowly(selection, array.dtype)
+            values = values.reshape(self.layout.shapes[number])
             columns[number][at, ...] = apply(values) if apply else values
         return columns
 
@@ -143,7 +136,7 @@ class ArraySamples:
         layout = self.layout
         reaches = zip(self.arrays, layout.reaches, strict=True)
         sizes = zip(layout.boxes, self.arrays, strict=True)
-        chunking = chunking_of(
+        return chunking_of(
             [track for array, reach in reaches for track in array._tiling().tracks(*reach)],
             layout.timeline,
             samples_per_time=math.prod(layout.counts[1:]),
@@ -151,5 +144,5 @@ class ArraySamples:
             caches=cache_names(self.stored),
             is_rough=is_rough,
             sample_bytes=sum(math.prod(box) * array.dtype.itemsize for box, array in sizes),
+            is_foreseen=not layout.random_window,
         )
-        return chunking and chunking._replace(is_foreseen=not layout.random_window)

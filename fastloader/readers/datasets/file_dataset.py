@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import operator
 import os
 from collections.abc import Sequence
@@ -16,15 +15,16 @@ from fastloader.contract.indices import as_indices, in_range
 from fastloader.contract.reader import NativeDataset
 from fastloader.contract.source import Form, NativeSource
 from fastloader.readers.datasets.operations import PYTHON_TRANSFORM, is_operation, make_chain
+from fastloader.readers.formats import npy, registry
 from fastloader.readers.formats.part import is_number, native_order
 from fastloader.readers.storage.counters import SharedCounters
 from fastloader.readers.storage.names import expand, is_litter, is_location, natural_key
-from fastloader.readers.storage.stores import Store
+from fastloader.readers.storage.stores import Store, not_found
 
 _PROBED_FILES = 8
 
 
-class _Gathering(NamedTuple):
+class _NativeReading(NamedTuple):
     """How C++ reads files that all have one header, and applies a Convert to them."""
 
     convert: Any
@@ -50,12 +50,11 @@ class FileDataset(NativeDataset):
         files = expand(paths)
         kind = files[0][0].kind(files[0][1]) if is_location(paths) and len(files) == 1 else "file"
         if kind is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), files[0][1])
+            raise not_found(files[0][1])
         if kind == "folder":
             store, folder = files[0]
-            names = (
-                n for n in store.children(folder) if n.lower().endswith(".npy") and not is_litter(n)
-            )
+            names = [n for n in store.children(folder) if n.lower().endswith(".npy")]
+            names = [name for name in names if not is_litter(name)]
             files = [(store, f"{folder}/{name}") for name in sorted(names, key=natural_key)]
             if not files:
                 raise FileNotFoundError(f"There is no .npy file in {folder!r}.")
@@ -66,7 +65,7 @@ class FileDataset(NativeDataset):
         stores = tuple(store for store, _ in files)
         self._stores = stores[:1] if all(store is stores[0] for store in stores) else stores
         self._counters = SharedCounters()
-        self._native: _Gathering | None = None
+        self._native: _NativeReading | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -84,7 +83,7 @@ class FileDataset(NativeDataset):
 
     def _read(self, indices: np.ndarray) -> list[Any]:
         transform = self.transform
-        if source := self._gathering().source:
+        if source := self._update_native().source:
             dtype, shape = cast(Form, source.fields[0])
             batch = np.empty((len(indices), *shape), dtype)
             try:
@@ -110,13 +109,12 @@ class FileDataset(NativeDataset):
         return store.open(path)
 
     def _load(self, index: int) -> np.ndarray:
-        from fastloader.readers.formats import detect, npy
-
         path = self.paths[index]
         with self._open(index) as file:
-            if file.read(len(npy.MAGIC)) != npy.MAGIC:
-                found = detect.file_format(self._store(index), path)
-                raise OSError(f"Cannot read {path!r}: it is {found}, but FileDataset takes .npy.")
+            if not registry.NPY.begins(file.read(8)):
+                other = registry.of_file(self._store(index), path)
+                refusal = other.refusal(path) if other else f"{path!r} is of no known format."
+                raise OSError(f"{refusal} FileDataset takes .npy.")
             size_bytes = file.seek(0, os.SEEK_END)
             file.seek(0)
             header = npy.read_header(file, repr(path))
@@ -127,14 +125,11 @@ class FileDataset(NativeDataset):
 
     def _common_header(self) -> Any:
         """Gives the header that a few files from all over the list share, or raises Declined."""
-        from fastloader.readers.formats import npy
-
         if len(self._stores) > 1:
             raise Declined("its files are in several kinds of storage")
         headers = []
-        for index in sorted(
-            {i * (len(self.paths) - 1) // (_PROBED_FILES - 1) for i in range(_PROBED_FILES)}
-        ):
+        last = len(self.paths) - 1
+        for index in sorted({i * last // (_PROBED_FILES - 1) for i in range(_PROBED_FILES)}):
             try:
                 with self._open(index) as file:
                     headers.append(npy.read_header(file, repr(self.paths[index])))
@@ -150,17 +145,14 @@ class FileDataset(NativeDataset):
             raise Declined("its files are in Fortran order")
         return first
 
-    def _gathering(self, probe: bool = False) -> _Gathering:
+    def _update_native(self, probe: bool = False) -> _NativeReading:
         """It looks at the files again only if asked to `probe`, or if the settings have changed."""
         convert = self.transform if is_operation(self.transform) else None
         paths = tuple(self.paths)  # A list in the tuple's place may be changed in place.
         made = self._native
-        if (
-            made is None
-            or made.convert is not convert
-            or not (made.paths is paths or made.paths == paths)
-        ):
-            made = _Gathering(convert, paths)
+        is_same = made and made.convert is convert and (made.paths is paths or made.paths == paths)
+        if made is None or not is_same:
+            made = _NativeReading(convert, paths)
         elif not probe:
             return made
         try:
@@ -168,27 +160,23 @@ class FileDataset(NativeDataset):
                 chain, form = make_chain(convert, Form(header.dtype, header.shape))
                 names, storage = [*map(os.fsencode, paths)], self._stores[0].core
                 core = _core.FileSource(storage, names, header.raw, chain, self._counters.core)
-                made = _Gathering(
-                    convert, paths, header, NativeSource(core, [form], len(names), None)
-                )
+                source = NativeSource(core, [form], len(names), None)
+                made = _NativeReading(convert, paths, header, source)
         except Declined as why:
-            made = _Gathering(convert, paths, obstacle=str(why))
+            made = _NativeReading(convert, paths, obstacle=str(why))
         self._native = made
         return made
 
     def _native_source(self) -> NativeSource:
         if self.transform is not None and not is_operation(self.transform):
             raise Declined(PYTHON_TRANSFORM)
-        if (made := self._gathering(probe=True)).source is None:
+        if (made := self._update_native(probe=True)).source is None:
             raise Declined(made.obstacle)
         return made.source
 
     def _begin_pass(self) -> None:
         for store in set(self._stores):
             store.refresh()
-
-    def _totals(self) -> dict[str, int]:
-        return self._counters.totals()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_native": None}

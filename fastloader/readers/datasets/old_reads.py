@@ -8,14 +8,14 @@ that a dataset uses, so all that have registered are told. That reads nothing, a
 import os
 
 from fastloader.contract.reader import Reader, registered
-from fastloader.readers.datasets.array import Array
+from fastloader.readers.datasets.row_reader import RowReader
 from fastloader.readers.formats.part import Part
 from fastloader.readers.storage.stores import LocalStore, Store
 
 
 def _parts_and_stores(reader: Reader) -> tuple[list[Part], set[Store]]:
     members = vars(reader)
-    if isinstance(reader, Array):  # A view has none. Its members have registered too.
+    if isinstance(reader, RowReader):  # A view has none. Its members have registered too.
         parts = members.get("_parts", [])
         stores = {part.store for part in parts}
         return [part for part in parts if part.store is None], stores - {None}

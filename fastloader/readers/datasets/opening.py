@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fastloader.readers.datasets import views
+from fastloader.readers.datasets import stacks
 from fastloader.readers.datasets.agreement import Member, check_agreement, members_of
-from fastloader.readers.datasets.array import Array
+from fastloader.readers.datasets.array import Array, Derived
 from fastloader.readers.formats import converted
-from fastloader.readers.formats.detect import open_parts, open_raw_parts, sources_in
+from fastloader.readers.formats.array_sources import open_parts, open_raw_parts, sources_in
 from fastloader.readers.formats.part import Part
 from fastloader.readers.formats.raw import RawLayout
 from fastloader.readers.storage.cache import Cache, check_cache
@@ -69,11 +69,11 @@ def open(
         item if isinstance(item, Array) else open_parts(item, key, cache, local)
         for item in sources_in(source)
     ]
-    if any(isinstance(item, views.Derived) for item in opened):
+    if any(isinstance(item, Derived) for item in opened):
         if decode is not None:
             raise ValueError("Pass decode= where the files are opened, before view or stack.")
         members = [_member(item, cache) for item in opened]
-        joined = members[0] if len(members) == 1 else views.join(members)
+        joined = members[0] if len(members) == 1 else stacks.join(members)
     else:
         owned = (item._cache for item in opened if isinstance(item, Array) and item._has_own_cache)
         parts = [part for item in opened for part in _parts_of(item, decode)]
@@ -120,4 +120,4 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Array:
     """
     if is_location(arrays) or hasattr(arrays, "shape"):
         raise TypeError(f"stack takes a list of arrays, but got one {type(arrays).__name__}.")
-    return views.stacked(map(open, in_order(arrays)), axis)
+    return stacks.stacked(map(open, in_order(arrays)), axis)

@@ -1,24 +1,20 @@
 """Finds the record files that a user's `sources` stand for."""
 
-import errno
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fastloader import _core
+from fastloader.readers.formats import codecs, registry
 from fastloader.readers.formats.mds import INDEX_NAME, MdsFolder
 from fastloader.readers.formats.record_file import Opening, RecordFile
-from fastloader.readers.formats.registry import (
-    FORMAT_NAMES,
-    NotRecords,
-    format_of,
-    read_record_file,
-)
+from fastloader.readers.formats.registry import NotRecords
 from fastloader.readers.storage.cache import Cache
 from fastloader.readers.storage.names import expand, is_litter, is_location, natural_key
-from fastloader.readers.storage.stores import Store, each
+from fastloader.readers.storage.stores import Store, each, not_found
 
 Found = tuple[Store, str, type[RecordFile]]
 
@@ -26,9 +22,8 @@ _MAX_DEPTH = 32  # Of folders that are searched. It ends a loop that a server's 
 
 
 def open_sources(sources: Any, cache: Cache | None) -> list[RecordFile]:
-    given = (
-        list(sources) if isinstance(sources, Iterable) and not is_location(sources) else [sources]
-    )
+    is_list = isinstance(sources, Iterable) and not is_location(sources)
+    given = list(sources) if is_list else [sources]
     if not given or not all(map(is_location, given)):
         kind = TypeError if given else ValueError
         raise kind(f"sources must be a path, a URL, a glob or a list of them, not {given!r:.200}.")
@@ -70,7 +65,24 @@ class ChangeWatch:
 
 def _read_all(found: list[Found], cache: Cache | None) -> list[RecordFile]:
     opening = Opening(cache, len(found))
-    return each(lambda store, name, kind: read_record_file(kind, store, name, opening), found)
+    codecs.load_libraries()
+
+    def read(store: Store, name: str, kind: type[RecordFile]) -> RecordFile:
+        try:
+            file = kind.read(store, name, store.version(name), opening)
+        except (ConnectionError, TimeoutError):
+            raise
+        except (OSError, ValueError) as error:  # Only its name may be that of a record file.
+            other = None
+            with suppress(OSError):
+                other = registry.by_contents(store, name)
+            if other and not (other.records or other.codec):
+                raise NotRecords(other.refusal(name, registry.by_name(name))) from error
+            raise
+        opening.note_done(name)
+        return file
+
+    return each(read, found)
 
 
 def _find(store: Store, name: str) -> list[Found]:
@@ -78,14 +90,21 @@ def _find(store: Store, name: str) -> list[Found]:
     is_bare = not store.is_local and "." not in name.rpartition("/")[2]
     kind = "folder" if is_bare and _has_index(store, name) else store.kind(name)
     if kind is None:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+        raise not_found(name)
     if kind == "file":
-        return [(store, name, format_of(store, name))]
+        if reader := registry.record_reader(store, name):
+            return [(store, name, reader)]
+        if other := registry.of_file(store, name):
+            raise NotRecords(other.refusal(name))
+        names = registry.record_names()
+        raise NotRecords(f"Cannot read {name!r}: it is of no record format ({names}).")
     if found := _find_in(store, name, 0):
         return [file for file in found if not file[2].is_archive] or found
+    if other := registry.of_folder(store, name):
+        raise NotRecords(other.refusal(name))
     raise FileNotFoundError(
         f"Cannot read {name!r}: the folder has no {INDEX_NAME} and no other file of a record "
-        f"format ({FORMAT_NAMES})."
+        f"format ({registry.record_names()})."
     )
 
 
@@ -112,10 +131,8 @@ def _find_in(store: Store, folder: str, depth: int) -> list[Found]:
             if depth == _MAX_DEPTH:
                 raise OSError(f"Cannot search {name!r}: it is over {_MAX_DEPTH} folders down.")
             return _find_in(store, name, depth + 1)
-        try:
-            return [(store, name, format_of(store, name))]
-        except NotRecords:
-            return []
+        reader = registry.record_reader(store, name)
+        return [(store, name, reader)] if reader else []
 
     places = [(store, f"{folder}/{child}") for child in sorted(children, key=natural_key)]
     found = each(find, places) if depth == 0 else [find(*place) for place in places]

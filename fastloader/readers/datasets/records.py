@@ -181,9 +181,6 @@ class RecordDataset(NativeDataset):
     def _chunk_user(self) -> _core.RecordReader:
         return self._files.reader
 
-    def _totals(self) -> dict[str, int]:
-        return self._counters.totals()
-
     def _reuse_state(self) -> tuple[object, list[object]]:
         signature, others = super()._reuse_state()
         return (self._files, signature), others

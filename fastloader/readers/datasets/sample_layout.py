@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.contract.pickles import storable
+from fastloader.readers.datasets.array import Array
 from fastloader.readers.formats.part import Shape
 from fastloader.readers.sampling.timeline import Timeline
-
-if TYPE_CHECKING:
-    from fastloader.readers.datasets.array_dataset import ArrayDataset
 
 MAX_STEP = 1 << 60
 
@@ -28,6 +26,17 @@ class Declared(NamedTuple):
     episode_ends: np.ndarray | None = None
     pad: Any = None
     random_window: Any = None
+
+
+class Settings(NamedTuple):
+    """Holds an ArrayDataset's arguments as they are now. Users may assign to some of them."""
+
+    arrays: tuple[Array, ...]
+    keys: tuple[Any, ...] | None
+    window: Any
+    stride: Any
+    transform: Any
+    declared: Declared
 
 
 def _positive(value: Any, argument: str) -> Shape:
@@ -80,11 +89,12 @@ def _steps_by_field(steps: Any, names: Sequence[Any]) -> list[np.ndarray]:
 class SampleLayout:
     """For the arrays as they are now. Refuses arguments that do not fit them, or each other."""
 
-    def __init__(self, dataset: ArrayDataset) -> None:
-        self._arrays, self._declared = dataset.arrays, dataset._declared
-        self._names = dataset._keys or range(len(dataset.arrays))
-        lengths = self._lay_grid(dataset)
-        self._take_rows(dataset)
+    def __init__(self, given: Settings) -> None:
+        self._arrays, self._declared = given.arrays, given.declared
+        self._names = given.keys or range(len(given.arrays))
+        lengths = self._lay_grid(given)
+        self._take_rows(given)
+        self._span = min(self.reaches)[0], max(high for _, high in self.reaches)
         self.timeline = self._timeline(lengths[0])
         inner = zip(lengths[1:], self.window[1:], self.stride[1:], strict=True)
         self.counts = (self.timeline.count, *((n - w) // stride + 1 for n, w, stride in inner))
@@ -109,15 +119,15 @@ class SampleLayout:
     def _field(self, number: int) -> str:
         return f"field {self._names[number]!r} ({self._arrays[number]._label})"
 
-    def _lay_grid(self, dataset: ArrayDataset) -> Shape:
-        has_window = dataset.window is not None
-        self.window = _positive(dataset.window, "window") if has_window else (1,)
-        self.stride = _positive(dataset.stride, "stride")
+    def _lay_grid(self, given: Settings) -> Shape:
+        has_window = given.window is not None
+        self.window = _positive(given.window, "window") if has_window else (1,)
+        self.stride = _positive(given.stride, "stride")
         rank = len(self.window)
-        if not isinstance(dataset.stride, tuple | list):
+        if not isinstance(given.stride, tuple | list):
             self.stride *= rank
         if len(self.stride) != rank:
-            raise ValueError(f"stride={dataset.stride} does not match window={dataset.window}.")
+            raise ValueError(f"stride={given.stride} does not match window={given.window}.")
         first, lengths = self._arrays[0], self._arrays[0].shape[:rank]
         if any(array.shape[:rank] != lengths or array.ndim < rank for array in self._arrays):
             shared = "length" if rank == 1 else f"first {rank} axes"
@@ -126,18 +136,18 @@ class SampleLayout:
         unpadded = 0 if self._declared.pad is None else 1
         if has_window and any(map(operator.gt, self.window[unpadded:], lengths[unpadded:])):
             found = f"{first.shape}: {first._label}"
-            raise ValueError(f"window={dataset.window} does not fit in an array of shape {found}.")
+            raise ValueError(f"window={given.window} does not fit in an array of shape {found}.")
         return lengths
 
-    def _take_rows(self, dataset: ArrayDataset) -> None:
+    def _take_rows(self, given: Settings) -> None:
         """For each field, its rows as counted from the sample's time."""
         count = len(self._arrays)
         self._rows: Sequence[Any] = [range(self.window[0])] * count
-        self._has_axis = [dataset.window is not None] * count
+        self._has_axis = [given.window is not None] * count
         self.reaches = [(0, self.window[0] - 1)] * count
         if self._declared.steps is None:
             return
-        if dataset.window is not None:
+        if given.window is not None:
             raise ValueError(
                 "Pass steps or window, not both. For a window of one field, give it steps such as "
                 f"{{{self._names[0]!r}: range({self.window[0]})}}."
@@ -162,10 +172,7 @@ class SampleLayout:
             )
         if pad is not None:
             return Timeline.within(ends, 0, 0, self.stride[0])
-        earliest, latest = (
-            min(low for low, _ in self.reaches),
-            max(high for _, high in self.reaches),
-        )
+        earliest, latest = self._span
         timeline = Timeline.within(ends, earliest, latest, self.stride[0])
         if rows and not timeline.count:
             fields = [n for n, reach in enumerate(self.reaches) if {earliest, latest} & {*reach}]
@@ -205,7 +212,7 @@ class SampleLayout:
     @property
     def has_overlap(self) -> bool:
         """Whether samples, or turns of one sample, have elements in common."""
-        earliest, latest = min(self.reaches)[0], max(high for _, high in self.reaches)
+        earliest, latest = self._span
         window = (latest - earliest + 1, *self.window[1:])
         return bool(self.random_window) or any(map(operator.gt, window, self.stride))
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.contract.indices import in_range
 from fastloader.readers.datasets.indexing import ViewKey
+from fastloader.readers.datasets.row_reader import RowReader
 from fastloader.readers.formats.part import Shape
 from fastloader.readers.sampling.tracks import Runs, Track, expanded
-
-if TYPE_CHECKING:
-    from fastloader.readers.datasets.array import Array
 
 _NO_AXIS = -1
 
@@ -27,7 +25,7 @@ def _at(place: int) -> Runs:
 class Tile(NamedTuple):
     """As in csrc/sources/arrays/tiled_array.h."""
 
-    array: Array
+    array: RowReader
     fixed: Shape
     axes: Shape
     runs: tuple[Runs, ...]
@@ -67,10 +65,10 @@ class Tiling(NamedTuple):
     tiles: list[Tile]
 
     @classmethod
-    def of(cls, array: Array) -> Tiling:
+    def of(cls, array: RowReader) -> Tiling:
         runs = tuple(_core.runs_of(range(length)) for length in array.shape)
-        tile = Tile(array, (0,) * max(1, array.ndim), tuple(range(array.ndim)), runs)
-        return cls(array.shape, [tile] if array.size else [])
+        tile = Tile(array, (0,) * max(1, len(array.shape)), tuple(range(len(array.shape))), runs)
+        return cls(array.shape, [tile] if all(array.shape) else [])
 
     @classmethod
     def stacked(cls, members: Sequence[Tiling], axis: int) -> Tiling:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from fastloader import _core
 from fastloader.contract.pickles import storable
 from fastloader.readers.formats.record_file import Opening, RecordFile
+from fastloader.readers.formats.registry import ARRAY_RECORD
 from fastloader.readers.storage.stores import Store
 
-# The header of the first block of every Riegeli file.
-_SIGNATURE = bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000")
 storable(_core.ArrayRecordIndex)
 _FIRST_CODEC_AT = 104
 _CODECS = {b"z": "zstd", b"b": "br", b"s": "snappy"}
@@ -32,17 +31,12 @@ class Shard(NamedTuple):
 
 class ArrayRecordFile(RecordFile):
     format = "ArrayRecord"
-    named_like = r"\.(array_?records?|riegeli)\b"
-
-    @staticmethod
-    def has_signature(start: bytes) -> bool:
-        return start.startswith(_SIGNATURE)
 
     @classmethod
     def read(cls, store: Store, name: str, version: int, opening: Opening) -> RecordFile:
         with store.open(name) as file:
             start, size = file.read(_FIRST_CODEC_AT + 1), file.seek(0, os.SEEK_END)
-        if not cls.has_signature(start):
+        if not ARRAY_RECORD.begins(start):
             raise ValueError(f"Cannot read {name!r}: it does not begin as an ArrayRecord does.")
         chunks = _core.ArrayRecordIndex(store.core, os.fsencode(name), version, size)
         shard = Shard(name, chunks, codec=_CODECS.get(start[_FIRST_CODEC_AT:], ""))

@@ -48,7 +48,7 @@ def unpacked(part: Part) -> Part:
     if reading.unpacks or reading.fields:
         return part
     reading = _UNPACKING._replace(cast=reading.cast)
-    if reading.cast is not None or _packing_of(whole, reading):
+    if reading.cast is not None or _read_packing(whole, reading):
         return ConvertedPart(whole, reading)
     return _awaiting_packing(whole, True)
 
@@ -73,9 +73,10 @@ def _awaiting_packing(part: Part, awaits: bool) -> Part:
     return other
 
 
-def _packing_of(whole: Part, reading: _Reading) -> packing.Packing | None:
+def _read_packing(whole: Part, reading: _Reading) -> packing.Packing | None:
     if not reading.unpacks or reading.fields or whole.dtype.kind not in "iuf":
         return None
+    whole.watch_attributes()
     attributes = whole.cf_attributes()
     if reading.masks_any_fill and isinstance(whole, ZarrPart):
         attributes = whole.cf_attributes(masks_any_fill=True)
@@ -123,7 +124,7 @@ class ConvertedPart(Part):
             self.label, self._offset = f"the field {name!r} of {self.label}", self._offset + offset
         self.shape = whole.shape + self._field.shape
         self.chunks = whole.chunks and whole.chunks + self._field.shape
-        self._packing = _packing_of(whole, reading)
+        self._packing = _read_packing(whole, reading)
         own = self._packing.unpacked if self._packing else self._field.base
         self.dtype = own if reading.cast is None else np.result_type(own, reading.cast)
         self._is_odd = bool(self._packing and not self._packing.is_native)
@@ -146,8 +147,8 @@ class ConvertedPart(Part):
         return not self.is_direct and self.whole.is_cached
 
     @property
-    def is_indexed(self) -> bool:
-        return self.whole.is_indexed
+    def _members(self) -> tuple[Part]:  # type: ignore[override]
+        return (self.whole,)
 
     @property
     def chunk_bytes(self) -> int:
@@ -187,18 +188,3 @@ class ConvertedPart(Part):
 
     def reopen(self) -> Part:
         return ConvertedPart(self.whole.reopen(), self.reading)
-
-    def prepare(self) -> None:
-        self.whole.prepare()
-
-    def begin_pass(self) -> None:
-        self.whole.begin_pass()
-
-    def after_read(self) -> None:
-        self.whole.after_read()
-
-    def held(self) -> list[object]:
-        return self.whole.held()
-
-    def is_current(self) -> bool:
-        return self.whole.is_current()

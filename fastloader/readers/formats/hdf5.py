@@ -7,7 +7,8 @@ import os
 import posixpath
 import weakref
 from collections import deque
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import IO, Any
 
 import h5py
@@ -15,21 +16,8 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.contract.pass_hooks import at_pass_end
-from fastloader.readers.formats import codecs, meaning, netcdf, packing
-from fastloader.readers.formats.hdf5_file import (
-    LIBRARY_ERRORS,
-    check_locking_of_sources,
-    check_sources,
-    descriptor_of,
-    explained,
-    find_dataset,
-    keys_in,
-    may_lead_outside,
-    opened_file,
-    path_of,
-    uses_other_files,
-    version_at_path,
-)
+from fastloader.readers.formats import codecs, hdf5_file, key_globs, meaning, netcdf, packing
+from fastloader.readers.formats.hdf5_file import check_sources, explained, find_dataset, opened_file
 from fastloader.readers.formats.hdf5_index import ChunkIndex, chunk_index
 from fastloader.readers.formats.hdf5_layout import storage_of
 from fastloader.readers.formats.part import (
@@ -50,13 +38,11 @@ _SHORTER = "it is shorter than its unlimited dimension"
 def _read(dataset: Any, box: Box, label: str) -> np.ndarray:
     try:
         values = dataset[box[: dataset.ndim]]
-    except LIBRARY_ERRORS as error:
+    except hdf5_file.LIBRARY_ERRORS as error:
         where = ""
         if dataset.id.valid and dataset.chunks:
-            first = tuple(
-                part.start // step for part, step in zip(box, dataset.chunks, strict=False)
-            )
-            where = f"chunk {first} of "
+            pairs = zip(box, dataset.chunks, strict=False)
+            where = f"chunk {tuple(part.start // step for part, step in pairs)} of "
         raise OSError(f"Cannot read {where}{label}: {error}") from error
     if isinstance(values, np.ndarray | np.generic):
         return cut(np.asarray(values), (slice(None),) * dataset.ndim + box[dataset.ndim :])
@@ -80,7 +66,7 @@ def _meaning_of(dataset: Any, of_group: bool) -> meaning.Meaning:
     )
 
 
-class _Described(Part):
+class _DatasetPart(Part):
     format = "HDF5"
     # What opening has seen, which spares most datasets a second look. Old pickles lack them.
     _has_attributes = True
@@ -100,6 +86,22 @@ class _Described(Part):
             dataset, [name for name in names if h5py.h5a.exists(dataset.id, name.encode())]
         )
 
+    def _opened(self) -> AbstractContextManager[Any]:
+        """Gives its h5py dataset."""
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        with self._opened() as dataset:
+            return netcdf.attributes_of(dataset)
+
+    def group_attributes(self) -> dict[str, Any]:
+        with self._opened() as dataset:
+            return netcdf.attributes_of(dataset.parent)
+
+    def meaning(self, of_group: bool = False) -> meaning.Meaning:
+        with self._opened() as dataset:
+            return _meaning_of(dataset, of_group)
+
     def cf_attributes(self) -> dict[str, Any]:
         return self.attributes() if self._cf_attributes is None else self._cf_attributes
 
@@ -114,7 +116,7 @@ class _Described(Part):
                 )
 
 
-class Hdf5Part(_Described):
+class Hdf5Part(_DatasetPart):
     """A dataset of a file that is opened by its name."""
 
     store: Store
@@ -152,6 +154,32 @@ class Hdf5Part(_Described):
             # Without storage, the offset is not always None.
             self._table = one_chunk_table(dataset.id.get_offset() if size_bytes else 0, size_bytes)
 
+    @classmethod
+    def from_file(cls, store: Store, name: str, key: str | None) -> Part:
+        return open_part(store, name, key)
+
+    @classmethod
+    def keys_in(cls, store: Store, name: str) -> list[str]:
+        with explained(repr(name)), opened_file(store, name, by_path=False) as (opened, _):
+            return hdf5_file.keys_in(opened)
+
+    @classmethod
+    def keys_like(cls, store: Store, name: str, pattern: str) -> list[str]:
+        with ExitStack() as stack:
+            with explained(repr(name)):
+                opened, _ = stack.enter_context(opened_file(store, name, by_path=store.is_local))
+            return key_globs.matching_keys(pattern, key_globs.children_in_group(opened), repr(name))
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.index is not None and self.index.has_failed:  # A helper may fail at any time.
+            return "HDF5 could not list its chunks"
+        return vars(self)["obstacle"]
+
+    @obstacle.setter
+    def obstacle(self, why: str | None) -> None:
+        vars(self)["obstacle"] = why
+
     def for_field(self, name: str) -> Hdf5Part:
         if name not in self.storage.native_fields:
             return self
@@ -159,34 +187,18 @@ class Hdf5Part(_Described):
         part.is_direct = False
         return part
 
-    def _attributes_of(self, key: str) -> dict[str, Any]:
-        with (
-            explained(self.label),
-            opened_file(self.store, self.file, self._by_path) as (opened, _),
-        ):
-            return netcdf.attributes_of(opened[key])
-
-    def attributes(self) -> dict[str, Any]:
-        return self._attributes_of(self.key)
-
-    def group_attributes(self) -> dict[str, Any]:
-        return self._attributes_of(self.key.rpartition("/")[0] or "/")
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with explained(self.label), opened_file(self.store, self.file, self._by_path) as (file, _):
+            yield file[self.key]
 
     def meaning(self, of_group: bool = False) -> meaning.Meaning:
         says_more = self._has_attributes or self.dtype.metadata or meaning.may_have_labels(self.key)
-        if not (says_more or of_group):
-            return meaning.Meaning()
-        with (
-            explained(self.label),
-            opened_file(self.store, self.file, self._by_path) as (opened, _),
-        ):
-            return _meaning_of(opened[self.key], of_group)
+        return super().meaning(of_group) if says_more or of_group else meaning.Meaning()
 
     def build_index(self, dataset: Any, file: IO[bytes]) -> None:
         if self.chunks and not self.obstacle:
             self.index = chunk_index(dataset, file, self.version, math.prod(self.grid))
-            if self.index.has_failed:
-                self.obstacle = "HDF5 could not list its chunks"
 
     def prepare(self) -> None:
         if self.obstacle:
@@ -218,18 +230,16 @@ class Hdf5Part(_Described):
 
     def read_box(self, box: Box) -> np.ndarray:
         try:
-            dataset = self._dataset(avoids_lock=False)
-            check_locking_of_sources(dataset)
-            values: Any = _read(dataset, box, self.label)
+            return self._read_box(box, avoids_lock=False)
         except OSError as error:
             if "locking" not in str(error):
                 raise
-            values = dataset = None
-        if values is None:  # The user has one of its sources open with locking=False.
-            self.close()
-            dataset = self._dataset(avoids_lock=True)
-            check_locking_of_sources(dataset)
-            values = _read(dataset, box, self.label)
+        self.close()  # The user has one of its sources open with locking=False.
+        return self._read_box(box, avoids_lock=True)
+
+    def _read_box(self, box: Box, avoids_lock: bool) -> np.ndarray:
+        hdf5_file.check_locking_of_sources(dataset := self._dataset(avoids_lock))
+        values = _read(dataset, box, self.label)
         wanted = tuple(part.stop - part.start for part in box)
         if self.obstacle != _SHORTER or values.shape == wanted:
             return values
@@ -258,11 +268,6 @@ class Hdf5Part(_Described):
     def after_read(self) -> None:
         if not self.obstacle:  # It only stood in for the index, and must not keep writers out.
             self.close()
-
-    def is_current(self) -> bool:
-        if self.index is not None and self.index.has_failed:
-            self.index, self.obstacle = None, "HDF5 could not list its chunks"
-        return super().is_current()
 
     def reopen(self) -> Part:
         return open_part(self.store, self.file, self.key, self._is_variable)
@@ -308,20 +313,18 @@ def open_part(
         try:
             dataset = find_dataset(opened, key, name)
         except (KeyError, OSError):
-            if not (may_retry and key and may_lead_outside(opened, key)):
+            if not (may_retry and key and hdf5_file.may_lead_outside(opened, key)):
                 raise
             return open_part(store, name, key, is_variable, by_path=True)
-        if dataset.id.fileno != opened.id.fileno:  # Behind an external link.
-            if may_retry:
-                return open_part(store, name, key, is_variable, by_path=True)
+        is_linked = dataset.id.fileno != opened.id.fileno
+        if may_retry and (is_linked or hdf5_file.uses_other_files(dataset)):
+            return open_part(store, name, key, is_variable, by_path=True)
+        if is_linked:
             if file is not None:
                 raise OSError(f"Cannot read {key!r} in {name!r}: it is a link to another file.")
-            return open_part(
-                store, os.path.abspath(dataset.file.filename), dataset.name, is_variable
-            )
-        if file is not None and uses_other_files(dataset):
-            if may_retry:
-                return open_part(store, name, key, is_variable, by_path=True)
+            path = os.path.abspath(dataset.file.filename)
+            return open_part(store, path, dataset.name, is_variable)
+        if file is not None and hdf5_file.uses_other_files(dataset):
             raise OSError(
                 f"Cannot read {dataset.name!r} in {name!r}: its values are in other files, which "
                 "HDF5 opens only by their paths. Open those, or copy them all to a disk."
@@ -332,7 +335,7 @@ def open_part(
         return part
 
 
-class OpenDatasetPart(_Described):
+class OpenDatasetPart(_DatasetPart):
     """A dataset that only its open handle can read: in memory, or in a file being written."""
 
     is_direct = True
@@ -347,14 +350,8 @@ class OpenDatasetPart(_Described):
     def read_box(self, box: Box) -> np.ndarray:
         return _read(self.dataset, box, self.label)
 
-    def attributes(self) -> dict[str, Any]:
-        return netcdf.attributes_of(self.dataset)
-
-    def group_attributes(self) -> dict[str, Any]:
-        return netcdf.attributes_of(self.dataset.parent)
-
-    def meaning(self, of_group: bool = False) -> meaning.Meaning:
-        return _meaning_of(self.dataset, of_group)
+    def _opened(self) -> AbstractContextManager[Any]:
+        return nullcontext(self.dataset)
 
     def is_current(self) -> bool:
         dataset = self.dataset
@@ -373,17 +370,17 @@ def from_object(source: Any, key: str | None, locate: Locate) -> Part:
         raise ValueError("This h5py object is closed. Pass the file's path and a key instead.")
     dataset = source
     if not isinstance(source, h5py.Dataset):
-        dataset = (
-            find_dataset(source, key and key.rstrip("/"), source.file.filename) if key else None
-        )
-        if dataset is None:
-            dataset = source[choose_key(keys_in(source), None, source.file.filename)]
+        name = source.file.filename
+        if key:
+            dataset = find_dataset(source, key.rstrip("/"), name)
+        else:
+            dataset = source[choose_key(hdf5_file.keys_in(source), None, name)]
     file = dataset.file
-    descriptor = descriptor_of(file)
+    descriptor = hdf5_file.descriptor_of(file)
     if descriptor is None:
         why = "is open for writing" if file.mode != "r" else f"uses the {file.driver} driver"
         return OpenDatasetPart(dataset, f"its file {why}")
-    path = path_of(descriptor, file.filename)
-    if version_at_path(descriptor, path) is None or dataset.name is None:
+    path = hdf5_file.path_of(descriptor, file.filename)
+    if hdf5_file.version_at_path(descriptor, path) is None or dataset.name is None:
         return OpenDatasetPart(dataset, "its file is no longer at its path")
     return open_part(*locate(path), dataset.name, is_variable=False)

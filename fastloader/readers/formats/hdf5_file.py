@@ -38,15 +38,12 @@ def _open_by_path(path: str, avoids_lock: bool) -> Any:
     # HDF5 refuses flags that differ from those of any handle on the file in this process, also one
     # that comes later, or is on a virtual dataset's source. So h5py's own come first.
     errors = []
-    locking: list[dict[str, Any]] = (
-        [{"locking": False}] if avoids_lock else [{}, {"locking": False}]
-    )
-    for swmr in (False, True):
-        for options in locking:
-            try:
-                return h5py.File(path, "r", swmr=swmr, **options)
-            except OSError as error:
-                errors.append(error)
+    locking: list[Any] = [{"locking": False}] if avoids_lock else [{}, {"locking": False}]
+    for swmr, options in itertools.product((False, True), locking):
+        try:
+            return h5py.File(path, "r", swmr=swmr, **options)
+        except OSError as error:
+            errors.append(error)
     raise errors[0]
 
 
@@ -92,11 +89,6 @@ def keys_in(group: Any) -> list[str]:
     return [key.replace(netcdf.RENAMED, "") for key in keys]
 
 
-def keys(store: Store, name: str) -> list[str]:
-    with explained(repr(name)), opened_file(store, name, by_path=False) as (opened, _):
-        return keys_in(opened)
-
-
 def find_dataset(opened: Any, key: str | None, name: str) -> Any:
     with explained(repr(name)):
         found = _variable(opened, key or "/")
@@ -112,9 +104,8 @@ def find_dataset(opened: Any, key: str | None, name: str) -> Any:
 
 def _variable(opened: Any, key: str) -> Any:
     found = opened.get(key, None)
-    if found is not None and not (
-        isinstance(found, h5py.Dataset) and netcdf.is_bare_dimension(found)
-    ):
+    is_bare = isinstance(found, h5py.Dataset) and netcdf.is_bare_dimension(found)
+    if found is not None and not is_bare:
         return found
     group, slash, name = key.rpartition("/")
     return opened.get(group + slash + netcdf.RENAMED + name, None)

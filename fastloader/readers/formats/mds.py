@@ -10,10 +10,10 @@ from fastloader import _core
 from fastloader.contract.pickles import storable
 from fastloader.readers.formats.codecs import OF_RECORDS
 from fastloader.readers.formats.record_file import Opening, RecordFile, StoredColumn
+from fastloader.readers.formats.registry import LFS
 from fastloader.readers.storage.stores import Store
 
 INDEX_NAME = "index.json"
-LFS_SIGNATURE = b"version https://git-lfs"
 MAX_INDEX_BYTES = 512 << 20  # About a million shards.
 MAX_COLUMNS = 1 << 16
 _MAX_SHARD_BYTES = 2**32 - 1  # The format's own limit.
@@ -33,13 +33,8 @@ class Shard(NamedTuple):
         return _core.MdsShard(file, self.records, self.raw_bytes, codec, self.stored_bytes)
 
 
-class _BadIndex(Exception):
-    pass
-
-
 class MdsFolder(RecordFile):
     format = "MDS"
-    named_like = r"^index\.json$"
 
     @classmethod
     def read(cls, store: Store, name: str, version: int, opening: Opening) -> RecordFile:
@@ -59,7 +54,7 @@ def _shards(store: Store, name: str) -> list[Shard]:
     try:
         known_columns: dict[tuple[StoredColumn, ...], tuple[StoredColumn, ...]] = {}
         listed = [_forms_of(entry, folder, known_columns) for entry in _entries(text)]
-    except _BadIndex as error:
+    except ValueError as error:
         raise ValueError(f"Cannot read {name!r}: {error}.") from None
     listed = [forms for forms in listed if forms[0].records]
     if store.is_local:
@@ -71,36 +66,34 @@ def _shards(store: Store, name: str) -> list[Shard]:
 
 
 def _entries(text: bytes) -> list[Any]:
-    if text.startswith(LFS_SIGNATURE):
-        raise _BadIndex("it is a Git LFS pointer. Run `git lfs pull`")
     try:
         index = json.loads(text)  # Given bytes, it knows byte-order marks.
     except (ValueError, RecursionError) as error:
-        raise _BadIndex(f"it is not valid JSON ({error})") from None
+        raise ValueError(f"it is not valid JSON ({error})") from None
     if not isinstance(index, dict) or not isinstance(index.get("shards"), list):
-        raise _BadIndex("it has no list of shards, so it is not an MDS index")
+        raise ValueError("it has no list of shards, so it is not an MDS index")
     if index.get("version") != 2:
-        raise _BadIndex(f"it is of MDS version {index.get('version')!r}, and only 2 is known")
+        raise ValueError(f"it is of MDS version {index.get('version')!r}, and only 2 is known")
     return index["shards"]
 
 
 def _field(entry: Any, key: str, kind: type) -> Any:
     value = entry.get(key) if isinstance(entry, dict) else None
     if type(value) is not kind:
-        raise _BadIndex(f"a shard's {key!r} is {value!r:.80}, not of type {kind.__name__}")
+        raise ValueError(f"a shard's {key!r} is {value!r:.80}, not of type {kind.__name__}")
     return value
 
 
 def _size(entry: Any, key: str, limit: int) -> int:
     if not 0 <= (size := _field(entry, key, int)) <= limit:
-        raise _BadIndex(f"a shard's {key!r} is {size}, outside the limit of 0 to {limit:,}")
+        raise ValueError(f"a shard's {key!r} is {size}, outside the limit of 0 to {limit:,}")
     return size
 
 
 def _forms_of(entry: Any, folder: str, known_columns: dict[Any, Any]) -> list[Shard]:
     """The shard as it is and, if it has one, compressed."""
     if (kind := _field(entry, "format", str)) != "mds":
-        raise _BadIndex(f"its shards are of streaming's format {kind!r}, and only 'mds' is read")
+        raise ValueError(f"its shards are of streaming's format {kind!r}, and only 'mds' is read")
     columns = _columns(entry)
     columns = known_columns.setdefault(columns, columns)
     raw = _field(entry, "raw_data", dict)
@@ -110,12 +103,11 @@ def _forms_of(entry: Any, folder: str, known_columns: dict[Any, Any]) -> list[Sh
     if entry.get("zip_data") is not None:
         codec = _field(entry, "compression", str).partition(":")[0]
         if codec not in OF_RECORDS:
-            raise _BadIndex(f"a shard has the unknown compression {codec!r}")
+            raise ValueError(f"a shard has the unknown compression {codec!r}")
         packed = _field(entry, "zip_data", dict)
         stored_bytes = _size(packed, "bytes", 2 * raw_bytes + 1024)
-        forms.append(
-            Shard(_inside(folder, packed), columns, records, raw_bytes, codec, stored_bytes)
-        )
+        name = _inside(folder, packed)
+        forms.append(Shard(name, columns, records, raw_bytes, codec, stored_bytes))
     return forms
 
 
@@ -124,7 +116,7 @@ def _columns(entry: Any) -> tuple[StoredColumn, ...]:
         _field(entry, key, list) for key in ("column_names", "column_encodings", "column_sizes")
     )
     if not 0 < len(names) == len(encodings) == len(sizes) <= MAX_COLUMNS:
-        raise _BadIndex(
+        raise ValueError(
             f"a shard has {len(names)} column names, {len(encodings)} encodings and {len(sizes)} "
             f"sizes. They must be equally many, from 1 to {MAX_COLUMNS:,}"
         )
@@ -134,7 +126,7 @@ def _columns(entry: Any) -> tuple[StoredColumn, ...]:
         or any(type(size) is not int or not 0 <= size <= _MAX_SHARD_BYTES for size in sizes)
         or len(set(names)) < len(names)
     ):
-        raise _BadIndex("a shard's columns have a bad name, encoding or size")
+        raise ValueError("a shard's columns have a bad name, encoding or size")
     return tuple(map(StoredColumn, names, encodings, sizes))
 
 
@@ -143,9 +135,9 @@ def _inside(folder: str, file: dict[str, Any]) -> str:
     path = _field(file, "basename", str).replace("\\", "/")  # An index merged on Windows.
     for reading in (path, unquote(path).replace("\\", "/")):  # A web server takes the second.
         if reading.startswith("/") or "::" in reading or ".." in reading.split("/"):
-            raise _BadIndex(f"the shard {path!r} lies outside its folder")
+            raise ValueError(f"the shard {path!r} lies outside its folder")
     if not path.isprintable() or posixpath.normpath(path) == ".":
-        raise _BadIndex(f"{path!r} is not the name of a file")
+        raise ValueError(f"{path!r} is not the name of a file")
     return f"{folder}/{posixpath.normpath(path)}"
 
 
@@ -160,15 +152,12 @@ def _present_form(forms: list[Shard], index_name: str) -> Shard:
         if size == shard.stored_bytes:
             return shard
         with open(shard.name, "rb") as file:
-            is_pointer = file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE
+            start = file.read(64)
         complaint = OSError(
-            f"Cannot read {shard.name!r}: "
-            + (
-                "it is a Git LFS pointer. Run `git lfs pull`."
-                if is_pointer
-                else f"it has {size:,} bytes, but {index_name!r} says {shard.stored_bytes:,}. "
-                "If it is still being written, wait; otherwise copy it again."
-            )
+            LFS.refusal(shard.name)
+            if LFS.begins(start)
+            else f"Cannot read {shard.name!r}: it has {size:,} bytes, but {index_name!r} says "
+            f"{shard.stored_bytes:,}. If it is still being written, wait; otherwise copy it again."
         )
     raise complaint or FileNotFoundError(
         f"Cannot read {forms[-1].name!r}: there is no such file, though {index_name!r} lists it."

@@ -17,6 +17,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from fastloader import _core
+from fastloader._core import Codec
 from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs
 from fastloader.readers.formats.part import (
@@ -29,9 +30,10 @@ from fastloader.readers.formats.part import (
     one_chunk_table,
     without_obstacle,
 )
+from fastloader.readers.formats.registry import NPY
 from fastloader.readers.storage.stores import Store
 
-MAGIC = b"\x93NUMPY"
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, UnicodeError, RuntimeError)
 MAX_HEADER_BYTES = 1 << 20
 # A stored member's checksum covers all of it, so it is checked once, when that is quick.
 MAX_CHECKED_MEMBER_BYTES = 256 << 20
@@ -68,7 +70,7 @@ def _parse(text: str) -> tuple[Shape, np.dtype, bool]:
 def read_header(file: IO[bytes], label: str) -> Header:
     """NumPy's own reader has no public form for version 3, and refuses long headers."""
     start = file.read(8)
-    if len(start) < 8 or not start.startswith(MAGIC):
+    if len(start) < 8 or not NPY.begins(start):
         raise OSError(f"Cannot read {label}: it is {'not a .npy file' if start else 'empty'}.")
     if start[6] not in (1, 2, 3):
         raise OSError(f"Cannot read {label}: .npy version {start[6]}.{start[7]} is unknown.")
@@ -153,14 +155,7 @@ def _archive(store: Store, name: str, label: str) -> Iterator[tuple[IO[bytes], z
     try:
         with store.open(name) as file, zipfile.ZipFile(file) as archive:
             yield file, archive
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        UnicodeError,
-        RuntimeError,
-    ) as error:
+    except _ZIP_ERRORS as error:
         message = f"Cannot read {label}: the archive or this chunk of it is damaged ({error})."
         raise OSError(message) from error
     except OSError as error:
@@ -181,11 +176,6 @@ def _members(archive: zipfile.ZipFile, name: str) -> dict[str, zipfile.ZipInfo]:
             "store or a torch.save file, open it with its library and pass the array."
         )
     return members
-
-
-def npz_keys(store: Store, name: str) -> list[str]:
-    with _archive(store, name, repr(name)) as (_, archive):
-        return list(_members(archive, name))
 
 
 class NpzPart(NpyPart):
@@ -214,16 +204,22 @@ class NpzPart(NpyPart):
         self.start, self.stored_bytes = start, member.compress_size
         self.codecs = (zipfile.compressor_names.get(member.compress_type, "unknown"),)  # type: ignore[attr-defined]
         has_no_tail = member.file_size == len(self.header.raw) + self.header.data_bytes
-        stages: list[codecs.Stage] = [
-            (_core.Codec.DEFLATE, 0),
-            (_core.Codec.EXPECT_CRC32, member.CRC),
-        ]
+        stages: list[codecs.Stage] = [(Codec.DEFLATE, 0), (Codec.EXPECT_CRC32, member.CRC)]
         if member.compress_type != zipfile.ZIP_DEFLATED or not has_no_tail:
             self.obstacle = f"it is compressed with {self.codecs[0]}"
         elif missing := codecs.first_missing(codec for codec, _ in stages):
             self.obstacle = missing
         else:
             self.stages = stages
+
+    @classmethod
+    def from_file(cls, store: Store, name: str, key: str | None) -> Part:
+        return cls(store, name, key)
+
+    @classmethod
+    def keys_in(cls, store: Store, name: str) -> list[str]:
+        with _archive(store, name, repr(name)) as (_, archive):
+            return list(_members(archive, name))
 
     def prepare(self) -> None:
         if self.is_decoded or not self.store.is_local:
@@ -245,11 +241,9 @@ class NpzPart(NpyPart):
         if self.stages or not self.is_decoded:
             return super().chunk_map()
         pending = np.zeros(4, np.uint64)  # For good, so the chunk comes from read_box().
-        layout = self.layout([(_core.Codec.DEFLATE, 0)])
-        file = os.fsencode(self.file)
-        return _core.table_map(
-            layout, self.store.core, file, self.version, pending, self.read_chunk
-        )
+        layout = self.layout([(Codec.DEFLATE, 0)])
+        storage, file = self.store.core, os.fsencode(self.file)
+        return _core.table_map(layout, storage, file, self.version, pending, self.read_chunk)
 
     def read_box(self, box: Box) -> np.ndarray:
         with self._contents() as contents:

@@ -7,7 +7,7 @@ import functools
 import importlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ import torch
 
 from fastloader import _core
 from fastloader.contract.pickles import storable
+from fastloader.readers.formats import key_globs
 from fastloader.readers.formats.codecs import Stage
 from fastloader.readers.formats.meaning import Meaning
 from fastloader.readers.storage.cache import Cache
@@ -76,16 +77,23 @@ def import_extra(module: str, purpose: str) -> ModuleType:
         ) from error
 
 
+def _listed(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:50])) + (", ..." if len(keys) > 50 else "")
+
+
+def no_such_key(keys: list[str], key: str | None, name: str) -> KeyError:
+    return KeyError(f"{name!r} has no array {key!r}. It has: {_listed(keys) or 'none'}.")
+
+
 def choose_key(keys: list[str], key: str | None, name: str) -> str:
-    """The only array of a file. Raises an error that lists them if `key` is set or is needed."""
-    if key is None and len(keys) == 1:
-        return keys[0]
-    shown = ", ".join(map(repr, keys[:50])) + (", ..." if len(keys) > 50 else "")
+    """Gives a file's only array. `key` is one that was asked for and not found, if any."""
     if key is not None:
-        raise KeyError(f"{name!r} has no array {key!r}. It has: {shown or 'none'}.")
+        raise no_such_key(keys, key, name)
+    if len(keys) > 1:
+        raise ValueError(f"{name!r} holds several arrays, so pass one as the key: {_listed(keys)}.")
     if not keys:
         raise ValueError(f"{name!r} holds no array.")
-    raise ValueError(f"{name!r} holds several arrays, so pass one as the key: {shown}.")
+    return keys[0]
 
 
 class Slabs(NamedTuple):
@@ -121,9 +129,27 @@ class Part:
     has_even_slabs = True  # Whether `slabs` follows from the grid alone.
     continues_last = False  # Whether it and the part before it are one array to the user.
 
+    _members: Sequence[Part] = ()  # It reads through these, if it has no file of its own.
     store: Store | None = None
     file = ""  # The one whose version stands for this description.
     version = 0
+
+    @classmethod
+    def from_file(cls, store: Store, name: str, key: str | None) -> Part:
+        """Opens a file of its format. By default that has one array, for `cls(store, name)`."""
+        if key and key.strip("/"):
+            raise KeyError(f"{name!r} is a file with one array, so it has no key {key!r}.")
+        return cls(store, name)  # type: ignore[call-arg]
+
+    @classmethod
+    def keys_in(cls, store: Store, name: str) -> Sequence[str | None]:
+        """Lists a file's arrays. None stands for a file that is itself an array."""
+        return [None]
+
+    @classmethod
+    def keys_like(cls, store: Store, name: str, pattern: str) -> list[str]:
+        children = key_globs.children_in_list(cls.keys_in(store, name))
+        return key_globs.matching_keys(pattern, children, repr(name))
 
     def chunk_map(self) -> _core.ChunkMap:
         raise NotImplementedError
@@ -149,6 +175,9 @@ class Part:
     def cf_attributes(self) -> dict[str, Any]:
         """As xarray sees them before it decodes."""
         return self.attributes()
+
+    def watch_attributes(self) -> None:
+        """Makes `is_current` notice a change of its attributes too."""
 
     def group_attributes(self) -> dict[str, Any]:
         """Of the group that it is in."""
@@ -179,18 +208,27 @@ class Part:
 
     def prepare(self) -> None:
         """Do the slow part of opening, which a mere description does not need."""
+        for part in self._members:
+            part.check_limits()
+            part.prepare()
 
     def begin_pass(self) -> None:
         """Stop trusting cached chunks whose source may have changed unseen."""
+        for part in self._members:
+            part.begin_pass()
 
     def after_read(self) -> None:
         """Give up what was only needed for the read that just ended."""
+        for part in self._members:
+            part.after_read()
 
     def held(self) -> list[object]:
         """The user's objects that reads depend on."""
-        return []
+        return [held for part in self._members for held in part.held()]
 
     def is_current(self) -> bool:
+        if self._members:
+            return all(part.is_current() for part in self._members)
         return self.store is None or self.store.version(self.file) == self.version
 
     @property
@@ -201,7 +239,7 @@ class Part:
     @property
     def is_indexed(self) -> bool:
         """False while the library stands in for a chunk index that is being built."""
-        return True
+        return all(part.is_indexed for part in self._members)
 
     @property
     def is_cached(self) -> bool:
@@ -223,12 +261,10 @@ class Part:
         return tuple(-(-n // c) for n, c in zip(self.shape or (1,), self.chunk_shape, strict=True))
 
     def check_limits(self) -> None:
-        problem = None
+        problem, size_bytes = None, math.prod(max(1, n) for n in self.shape) * self.dtype.itemsize
         if len(self.shape) > MAX_AXES:
             problem = f"it has {len(self.shape)} axes, over the limit of {MAX_AXES}"
-        elif math.prod(max(1, n) for n in self.shape) * self.dtype.itemsize > MAX_ARRAY_BYTES or (
-            self.chunk_bytes > MAX_ARRAY_BYTES
-        ):
+        elif max(size_bytes, self.chunk_bytes) > MAX_ARRAY_BYTES:
             problem = f"its shape {self.shape} is over the limit of 2**60 bytes"
         elif self.is_decoded and self.chunk_bytes > MAX_CHUNK_BYTES:
             problem = (
@@ -273,9 +309,8 @@ class Part:
         """A whole chunk through the library, padded at the array's edges."""
         chunk_shape = self.chunk_shape
         box: list[slice] = []
-        for count, step, length in zip(
-            self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False
-        ):
+        axes = zip(self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False)
+        for count, step, length in axes:
             number, position = divmod(number, count)
             box.insert(0, slice(position * step, min(length, (position + 1) * step)))
         values = np.ascontiguousarray(self.read_box(tuple(box)), self.dtype)
@@ -342,10 +377,9 @@ class MemoryPart(Part):
     def _moved_values(self) -> np.ndarray | None:
         """torch frees a tensor's bytes when it moves them into shared memory."""
         tensor: Any = self.values.base
-        is_tensor = hasattr(tensor, "data_ptr") and self.values.size
-        return (
-            tensor.numpy() if is_tensor and tensor.data_ptr() != self.values.ctypes.data else None
-        )
+        has_bytes = hasattr(tensor, "data_ptr") and self.values.size
+        has_moved = has_bytes and tensor.data_ptr() != self.values.ctypes.data
+        return tensor.numpy() if has_moved else None
 
     def __getstate__(self) -> dict[str, Any]:
         moved = self._moved_values()

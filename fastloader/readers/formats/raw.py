@@ -10,15 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastloader.contract.pickles import storable
-from fastloader.readers.formats import npy
+from fastloader.readers.formats import npy, registry
 from fastloader.readers.formats.part import Part, Shape, numpy_dtype
 from fastloader.readers.storage.stores import Store
-
-_WITH_HEADERS = {
-    npy.MAGIC: "a .npy file",
-    b"\x89HDF\r\n\x1a\n": "an HDF5 file",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
 
 
 @storable
@@ -53,9 +47,9 @@ class RawPart(npy.NpyPart):
         dtype, shape, offset = given
         with store.open(name) as file:
             start, size_bytes = file.read(32), file.seek(0, os.SEEK_END)
-        for magic, what in _WITH_HEADERS.items():
-            if start.startswith(magic) and not offset:
-                raise ValueError(f"dtype= is for raw files, but {self.label} is {what}.")
+        for known in (registry.NPY, registry.HDF5, registry.LFS):  # Other magic could be numbers.
+            if known.begins(start) and not offset:
+                raise ValueError(f"dtype= is for raw files, but {self.label} is {known.what}.")
         unit_bytes = abs(math.prod(shape)) * dtype.itemsize
         needed_bytes = offset + (0 if -1 in shape else unit_bytes)
         fault = f"Cannot read {self.label} as {dtype} {shape} from byte {offset:,}: it has"

@@ -12,7 +12,6 @@ from fastloader.contract.pickles import storable
 from fastloader.readers.storage.cache import Cache
 from fastloader.readers.storage.stores import Store
 
-START_BYTES = 512
 _QUIET_S = 3.0  # An opening that takes longer shows its progress.
 _LOG_EVERY_S = 30.0
 
@@ -83,20 +82,13 @@ class RecordFile:
     """One version of a file that holds or lists shards. Each format has a subclass."""
 
     format: ClassVar[str]
-    named_like: ClassVar[str]  # A pattern for the names that such files have as a rule.
-    # Such a file may only be a packed copy of its neighbours, so a folder's other formats come
-    # first.
+    # An archive may be a mere copy of its neighbours, so a folder's other formats come first.
     is_archive: ClassVar[bool] = False
 
     store: Store
     index_name: str
     version: int
     shards: list[Shard]
-
-    @staticmethod
-    def has_signature(start: bytes) -> bool:
-        """Of a file's first `START_BYTES`."""
-        return False
 
     @classmethod
     def read(cls, store: Store, name: str, version: int, opening: Opening) -> "RecordFile":

@@ -18,6 +18,7 @@ from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs, table_samples
 from fastloader.readers.formats.part import MAX_CHUNK_BYTES
 from fastloader.readers.formats.record_file import Opening, RecordFile, StoredColumn
+from fastloader.readers.formats.registry import compression_of
 from fastloader.readers.formats.table_samples import KEY, dotted_key
 from fastloader.readers.storage.stores import Store
 
@@ -25,7 +26,6 @@ MAX_FIELDS = 256
 # The name holds the version of the format.
 _FOLDER_NAME = "fastloader-index-1"
 _IN_TEXT = 1 << 63  # See table_shard.h.
-_COMPRESSIONS = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}
 _FAR_BUFFER_BYTES = 4 << 20  # Far away, a request for each header costs more than all the bytes.
 
 # A record's key, and the offset and size of each of its fields. No field starts at 0.
@@ -103,7 +103,7 @@ class TableFile(RecordFile):
             if codec == "xz":  # It may be padded, and Python takes zeros for another stream.
                 stored_bytes = _end_before_zeros(source, stored_bytes)
             source.seek(0)
-            packed: Any = _Start(source, stored_bytes)
+            packed: Any = _Prefix(source, stored_bytes)
             file = codecs.TABLE[codecs.OF_RECORDS[codec]].open(packed) if codec else source  # type: ignore[misc]
 
             def located() -> Iterator[Located]:
@@ -126,10 +126,6 @@ class TableFile(RecordFile):
 _CUT_SHORT = "it is cut short. If it is still being written, wait; otherwise copy it again"
 
 
-def compression_of(start: bytes) -> str:
-    return next((codec for magic, codec in _COMPRESSIONS.items() if start.startswith(magic)), "")
-
-
 def _end_before_zeros(file: IO[bytes], end: int) -> int:
     while True:
         start = file.seek(max(0, end - (1 << 16)))
@@ -138,7 +134,7 @@ def _end_before_zeros(file: IO[bytes], end: int) -> int:
         end = start
 
 
-class _Start:
+class _Prefix:
     """The first bytes of a file, for a decompressor."""
 
     def __init__(self, file: IO[bytes], size_bytes: int) -> None:

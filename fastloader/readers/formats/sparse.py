@@ -31,6 +31,8 @@ def open_matrix(open_member: Callable[[str], Part]) -> Part | None:
 
 
 class SparsePart(Part):
+    has_even_slabs = False
+
     def __init__(self, values: Part, columns: Part, starts: Part) -> None:
         self.values, self.columns, self._starts_part = self._members = values, columns, starts
         self.format, self.codecs = f"{values.format} CSR", values.codecs
@@ -50,13 +52,9 @@ class SparsePart(Part):
         if self.shape[1] * self.dtype.itemsize > MAX_ROW_BYTES:
             raise OSError(f"Cannot read {self.label}: one dense row is over the limit of 1 GiB.")
         self._expect(starts.shape == (self.shape[0] + 1,), "indptr does not match its rows")
-        self._expect(
-            len(values.shape) == 1 and values.shape == columns.shape,
-            "data and indices differ in length",
-        )
-        self._expect(
-            {columns.dtype.kind, starts.dtype.kind} <= {"i", "u"}, "an index is no integer"
-        )
+        are_lines = len(values.shape) == 1 and values.shape == columns.shape
+        self._expect(are_lines, "data and indices differ in length")
+        self._expect({columns.dtype.kind, starts.dtype.kind} <= {*"iu"}, "an index is no integer")
         self.is_decoded = values.is_decoded or columns.is_decoded
         self._is_odd = self.dtype.kind not in "biuf" or self.dtype.char in "eg"
         self.is_direct = (
@@ -78,10 +76,6 @@ class SparsePart(Part):
         return not self.is_direct and (self.values.is_cached or self.columns.is_cached)
 
     @property
-    def is_indexed(self) -> bool:
-        return self.values.is_indexed and self.columns.is_indexed
-
-    @property
     def chunk_bytes(self) -> int:
         return sum(part.chunk_bytes for part in self._members[:2] if part.is_cached)
 
@@ -95,8 +89,6 @@ class SparsePart(Part):
             self._expect(is_inside and (np.diff(starts) >= 0).all(), "indptr is out of order")
             self._starts = starts
         return self._starts
-
-    has_even_slabs = False
 
     def slabs(self, axis: int) -> Slabs:
         cached = [part for part in self._members[:2] if part.is_cached]
@@ -132,20 +124,8 @@ class SparsePart(Part):
         return dense[:, box[1]]
 
     def prepare(self) -> None:
-        for part in self._members:
-            part.check_limits()
-            part.prepare()
-        self.starts  # noqa: B018  Read now, so that workers share it.
+        super().prepare()
+        self._starts = self.starts  # Read them now, so that workers share them.
 
     def reopen(self) -> Part:
         return SparsePart(*(part.reopen() for part in self._members))
-
-    def after_read(self) -> None:
-        for part in self._members:
-            part.after_read()
-
-    def held(self) -> list[object]:
-        return [held for part in self._members for held in part.held()]
-
-    def is_current(self) -> bool:
-        return all(part.is_current() for part in self._members)

@@ -4,7 +4,6 @@ Python's tarfile is not used. It takes a damaged or missing header for the end o
 would drop samples in silence, and is several times slower.
 """
 
-import lzma
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,35 +11,20 @@ from contextlib import suppress
 from typing import IO
 
 from fastloader import system
-from fastloader.readers.formats.record_table import KEY, BadFile, Located, TableFile, compression_of
+from fastloader.readers.formats.record_table import KEY, BadFile, Located, TableFile
 
 _BLOCK = 512
 _MAX_EXTENSION_BYTES = 16 << 20  # Of a long name or a pax header.
 _MAX_PADDING_BYTES = 2 << 20
 _MAX_RECORD_BYTES = 64 << 20  # `tar -b` pads to a whole record.
 _METADATA = re.compile(rb"__[^/]*__($|/)")  # Names that webdataset passes over.
-_OTHER_PACKINGS = {
-    b"\x28\xb5\x2f\xfd": "it is compressed with zstd. Decompress it first, or use gzip",
-    b"\x04\x22\x4d\x18": "it is compressed with LZ4. Decompress it first, or use gzip",
-    b"PK\x03\x04": "it is a zip file. Pack its files with tar",
-}
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 
 
 class TarFile(TableFile):
     format = "tar"
-    named_like = r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|tbz2?|txz|tzst)($|\?)"
     is_archive = True
     advice = " A sample's files must be neighbours, as from `tar --sort=name --hard-dereference`."
-
-    @staticmethod
-    def has_signature(start: bytes) -> bool:
-        with suppress(zlib.error, lzma.LZMAError):
-            if (codec := compression_of(start)) == "gz":
-                start = zlib.decompressobj(wbits=31).decompress(start, _BLOCK)
-            elif codec == "xz":
-                start = lzma.LZMADecompressor().decompress(start, _BLOCK)
-        return start[257:262] == b"ustar"
 
     @staticmethod
     def scan(file: IO[bytes]) -> Iterator[Located]:
@@ -55,9 +39,8 @@ class TarFile(TableFile):
                     yield key, fields
                 key, fields = folder + slash + stem, {}
             if (field := system.decode_name(extension).lower()) in fields or field == KEY:
-                raise BadFile(
-                    f"its sample {system.decode_name(key)!r} has the field {field!r} twice"
-                )
+                sample = system.decode_name(key)
+                raise BadFile(f"its sample {sample!r} has the field {field!r} twice")
             fields[field] = offset, size
         if fields:
             yield key, fields
@@ -66,9 +49,7 @@ class TarFile(TableFile):
 def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
     """The name, offset and size of each regular file."""
     at, extended = 0, dict[bytes, bytes]()
-    header = file.read(_BLOCK)
-    if len(header) < _BLOCK:
-        raise BadFile(_OTHER_PACKINGS[header[:4]]) if header[:4] in _OTHER_PACKINGS else EOFError
+    header = _read(file, 0, _BLOCK)
     while _is_header(header):
         at, kind = at + _BLOCK, header[156]
         size = _number(header[124:136])
@@ -85,9 +66,8 @@ def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
                 name = _text(header[345:500]) + b"/" + name
             name = extended.get(b"path", name)
             if kind in b"S" or (extended and any(k.startswith(b"GNU.sparse") for k in extended)):
-                raise BadFile(
-                    f"{system.decode_name(name)!r} is a sparse file. Pack it without --sparse"
-                )
+                shown = system.decode_name(name)
+                raise BadFile(f"{shown!r} is a sparse file. Pack it without --sparse")
             if kind in b"0\x007":
                 yield name, at, size
             size, extended = 0 if kind in b"123456" else size, {}  # Links, devices and folders.
@@ -141,8 +121,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 def _check_end(file: IO[bytes], at: int, block: bytes) -> None:
     """An unfinished download has zeros too, so only padding may follow them."""
     if any(block):
-        cause = _OTHER_PACKINGS.get(block[:4], "it is not a tar file")
-        raise BadFile(f"the header at byte {at:,} is damaged" if at else cause)
+        raise BadFile(f"the header at byte {at:,} is damaged" if at else "it is not a tar file")
     rest = file.read(_MAX_PADDING_BYTES + 1)
     if len(rest) > _MAX_PADDING_BYTES:
         rest += file.read(_MAX_RECORD_BYTES)

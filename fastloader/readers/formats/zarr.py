@@ -15,18 +15,19 @@ import numpy as np
 
 from fastloader import _core
 from fastloader.contract.declined import Declined, decline_if
-from fastloader.readers.formats import codecs, meaning, zarr_metadata
+from fastloader.readers.formats import codecs, meaning, registry, zarr_metadata
 from fastloader.readers.formats.foreign import ForeignPart
-from fastloader.readers.formats.part import Box, Part, choose_key, import_extra
+from fastloader.readers.formats.part import Box, Part, choose_key, import_extra, no_such_key
 from fastloader.readers.storage.names import is_litter, natural_key
 from fastloader.readers.storage.secrets import masked
 from fastloader.readers.storage.stores import Locate, Store
 
-METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+METADATA_FILES = registry.ZARR.marks
 MAX_METADATA_BYTES = 64 << 20
 MAX_GROUP_DEPTH = 32
 MAX_CHUNKS_PER_SHARD = 1 << 24
 
+_PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, SyntaxError)
 Document = dict[str, Any]
 
 
@@ -34,15 +35,7 @@ Document = dict[str, Any]
 def _parsing(file: str) -> Iterator[None]:
     try:
         yield
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except (*_PARSING_ERRORS, OverflowError, RecursionError) as error:
         cause = f"it has no entry {error}" if type(error) is KeyError else error
         raise OSError(f"Cannot read {file!r}: this Zarr metadata is damaged ({cause}).") from error
 
@@ -59,8 +52,8 @@ def _read_json(store: Store, file: str) -> Document | None:
         return None
     if len(text) > MAX_METADATA_BYTES:
         raise OSError(f"Cannot read {file!r}: it is over the limit of 64 MiB for Zarr metadata.")
-    if text.startswith(b"version https://git-lfs"):
-        raise OSError(f"Cannot read {file!r}: it is a Git LFS pointer. Run `git lfs pull`.")
+    if registry.LFS.begins(text):
+        raise OSError(registry.LFS.refusal(file))
     with _parsing(file):
         document = json.loads(text)  # Given bytes, it skips a byte-order mark.
         if not isinstance(document, dict):
@@ -119,23 +112,21 @@ def keys(group: Node, depth: int = 0) -> list[str]:
     return found
 
 
-def open_part(store: Store, folder: str, key: str | None, root: Node | None = None) -> Part:
+def open_part(store: Store, folder: str, key: str | None) -> Part:
     key = key and key.strip("/")
-    node = find_node(store, f"{folder}/{key}") if key else root or find_node(store, folder)
+    node = find_node(store, f"{folder}/{key}" if key else folder)
     if node is None:
-        root = root or find_node(store, folder)
-        if root is None:
+        if (root := find_node(store, folder)) is None:
             raise FileNotFoundError(f"There is no Zarr array at {folder!r}.")
         if root.is_array:
             raise KeyError(f"{folder!r} is itself an array, so it takes no key, but got {key!r}.")
-        choose_key(keys(root), key, folder)
-    assert node is not None
+        raise no_such_key(keys(root), key, folder)
     if node.is_array:
         return ZarrPart(node)
     return open_part(store, node.folder, choose_key(keys(node), None, node.folder))
 
 
-def _is_nested_unsaid(node: Node) -> bool:
+def _has_undeclared_folders(node: Node) -> bool:
     """Before zarr 2.8 only the store's class knew that chunks are in folders, not the metadata."""
     document = node.document
     if document["zarr_format"] != 2 or document.get("dimension_separator"):
@@ -203,7 +194,7 @@ class _Group:
         self.attrs = _attributes(node)
 
 
-class _Line(_Group):
+class _Coordinate(_Group):
     """As much of zarr's own array as it takes to read a coordinate."""
 
     def __init__(self, node: Node) -> None:
@@ -232,14 +223,14 @@ class ZarrPart(Part):
             self.format = f"Zarr v{node.document['zarr_format']}"
             self.naming = zarr_metadata.naming(node.document)
             self.codecs = zarr_metadata.codec_names(node.document)
-            if is_nested_unsaid := _is_nested_unsaid(node):
+            if is_nested := _has_undeclared_folders(node):
                 self.naming.separator = "/"
         try:
             self.metadata = native_metadata(node)
         except Declined as why:
             self.obstacle = str(why)
         if self.obstacle:
-            if is_nested_unsaid:
+            if is_nested:
                 raise OSError(
                     f"Cannot read {self.label}: its chunks are in folders, and zarr would not find "
                     f'them. Add "dimension_separator": "/" to {node.file!r}.'
@@ -256,16 +247,27 @@ class ZarrPart(Part):
         if math.prod(self.metadata.chunks_per_shard) > MAX_CHUNKS_PER_SHARD:
             raise OSError(f"Cannot read {self.label}: a shard has over 2**24 chunks, the limit.")
 
+    @classmethod
+    def from_file(cls, store: Store, name: str, key: str | None) -> Part:
+        return open_part(store, name, key)
+
+    @classmethod
+    def keys_in(cls, store: Store, name: str) -> list[str | None]:
+        root = find_node(store, name)
+        return [None] if root is None or root.is_array else [*keys(root)]
+
     def attributes(self) -> dict[str, Any]:
         return _attributes(find_node(self.store, self.folder))
 
     def group_attributes(self) -> dict[str, Any]:
         return _attributes(find_node(self.store, self.folder.rpartition("/")[0]))
 
+    def watch_attributes(self) -> None:
+        if self.format == "Zarr v2" and self.store.is_local and self._zattrs_version is None:
+            self._zattrs_version = self.store.version(f"{self.folder}/.zattrs")
+
     def cf_attributes(self, masks_any_fill: bool = False) -> dict[str, Any]:
         is_v2 = self.format == "Zarr v2"
-        if is_v2 and self.store.is_local and self._zattrs_version is None:
-            self._zattrs_version = self.store.version(f"{self.folder}/.zattrs")
         node = find_node(self.store, self.folder)
         found, document = _attributes(node), node.document if node else {}
         with _parsing(self.file):
@@ -280,7 +282,7 @@ class ZarrPart(Part):
                 if self.store.is_local:
                     raise
                 return None
-            return None if node is None else (_Line if node.is_array else _Group)(node)
+            return None if node is None else (_Coordinate if node.is_array else _Group)(node)
 
         node = find_node(self.store, self.folder)
         names = node.document.get("dimension_names") if node else None
@@ -291,14 +293,11 @@ class ZarrPart(Part):
         if opened is None or opened[0] != os.getpid():
             zarr = import_extra("zarr", f"Reading {self.label} ({self.obstacle})")
             try:
-                opened = self._array = (
-                    os.getpid(),
-                    zarr.open_array(self.store.address(self.folder), mode="r"),
-                )
+                array = zarr.open_array(self.store.address(self.folder), mode="r")
             except Exception as error:
-                raise OSError(
-                    f"Cannot read {self.label}: zarr says: {masked(repr(error))}"
-                ) from None
+                cause = masked(repr(error))
+                raise OSError(f"Cannot read {self.label}: zarr says: {cause}") from None
+            opened = self._array = os.getpid(), array
         return opened[1]
 
     def chunk_map(self, storage: _core.Storage | None = None) -> _core.ChunkMap:
@@ -325,9 +324,8 @@ class ZarrPart(Part):
             return np.asarray(array[box], self.dtype)
         except Exception as error:  # Each codec has errors of its own.
             first = tuple(part.start // n for part, n in zip(box, self.chunk_shape, strict=False))
-            raise OSError(
-                f"Cannot read chunk {first} of {self.label}: {masked(repr(error))}"
-            ) from None
+            cause = masked(repr(error))
+            raise OSError(f"Cannot read chunk {first} of {self.label}: {cause}") from None
 
     def is_current(self) -> bool:
         known = self._zattrs_version
@@ -350,10 +348,8 @@ def folder_of(member: Any) -> str | None:
         return os.path.join(store.root, member.path)
     if kind == "ConsolidatedMetadataStore":  # zarr 2: a copy of the metadata, beside the store.
         store, kind = member.chunk_store, type(member.chunk_store).__name__
-    is_in_zarr_2 = (
-        kind in ("DirectoryStore", "NestedDirectoryStore") and member.chunk_store is store
-    )
-    return os.path.join(store.path, member.path) if is_in_zarr_2 else None
+    is_folder = kind in ("DirectoryStore", "NestedDirectoryStore") and member.chunk_store is store
+    return os.path.join(store.path, member.path) if is_folder else None
 
 
 class ZarrObjectPart(ForeignPart):

@@ -15,11 +15,22 @@ from fastloader.compat import accelerate_internals
 from fastloader.compat.frames import users_stack_level
 from fastloader.contract.pickles import storable
 from fastloader.readers.sampling import sharing
-from fastloader.readers.sampling.blocks import BlockMix
-from fastloader.readers.sampling.held_arrays import chunkings_of, chunkings_of_version_1
+from fastloader.readers.sampling.held_arrays import (
+    chunkings_of,
+    chunkings_of_version_1,
+    keep_shared_chunks,
+)
 from fastloader.readers.sampling.layout import ChunkGroups, group_by_chunk
-from fastloader.readers.sampling.order import Mix, Pieces, Stirring, derive_key, offsets_in_chunks
+from fastloader.readers.sampling.order import (
+    BlockMix,
+    Mix,
+    Pieces,
+    Stirring,
+    derive_key,
+    offsets_in_chunks,
+)
 from fastloader.readers.sampling.read_ahead import read_ahead
+from fastloader.survey.wrappers import unwrap
 
 # Add one with any change to the order: a checkpoint is only a position in it.
 # A state is of version 2 only if it has a turn, which a reader of 1 would pass over.
@@ -96,7 +107,8 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._rank = _optional("rank", rank, minimum=0)
         self._given_buffer = _optional("buffer_chunks", buffer_chunks, minimum=1)
         if num_replicas is not None and rank is not None:
-            self._ranks()
+            _check_rank(rank, num_replicas)
+        keep_shared_chunks(unwrap(dataset).leaves())  # Before any worker gets the dataset.
         self._groups = group_by_chunk(dataset)
         if self._groups.unknown:
             warnings.warn(
@@ -108,7 +120,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             )
         self._resumed: _Position | None = None  # For the next pass.
         self._running: _Position | None = None
-        accelerate_internals.leave_unsharded(_shards_itself)
+        accelerate_internals.leave_unsharded(_settle_sharding)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
@@ -239,8 +251,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             )
         if rank is None:
             rank = torch.distributed.get_rank() if ranks > 1 else 0
-        if rank >= ranks:
-            raise ValueError(f"rank must be below num_replicas={ranks}, but is {rank}.")
+        _check_rank(rank, ranks)
         return ranks, rank
 
     def _check_accelerate(self) -> None:
@@ -313,6 +324,11 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             yield groups.samples(chunks, offsets_in_chunks(chunks, positions, sizes, key))
 
 
+def _check_rank(rank: int, ranks: int) -> None:
+    if rank >= ranks:
+        raise ValueError(f"rank must be below num_replicas={ranks}, but is {rank}.")
+
+
 def _integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, but is {value!r}.")
@@ -327,7 +343,7 @@ def _optional(name: str, value: Any, *, minimum: int) -> int | None:
     return operator.index(value)
 
 
-def _shards_itself(sampler: Any, splits_batches: bool, has_mesh: bool) -> bool:
+def _settle_sharding(sampler: Any, splits_batches: bool, has_mesh: bool) -> bool:
     """Whether accelerate must leave it whole. Or all but 1/N of the data would be dropped."""
     if not isinstance(sampler, ChunkShuffleSampler):
         return False

@@ -29,10 +29,10 @@ class Chunking(NamedTuple):
     sample_bytes: int
     is_decoded: bool = True  # If not, a sample costs only its own bytes, in any order.
     caches: frozenset[str] = frozenset()  # The names of those that it draws on.
+    is_foreseen: bool = True  # Whether its reader knows which chunks an index will need.
     labels: np.ndarray | None = None  # The group of each run, if they are not one each.
     width: int = 1  # So many neighbouring runs make one group.
     merged_bytes: int = 0  # What the largest of those needs, if they are several.
-    is_foreseen: bool = True  # Whether its reader knows which chunks an index will need.
     stored_bytes: int = 0  # Of all the chunks, each once, if groups may have some in common.
     is_rough: bool = False  # Then `starts` has only its ends, and the sizes are estimates.
 
@@ -148,7 +148,8 @@ def chunking_of(
     budget_bytes: int,
     sample_bytes: int,
     caches: frozenset[str],
-    is_rough: bool = False,
+    is_rough: bool,
+    is_foreseen: bool,
 ) -> Chunking | None:
     """None if no two samples share a chunk. A rough one takes no longer for more chunks."""
     tracks = [track for track in tracks if track.axes and track.axes[0] >= 0]
@@ -158,22 +159,19 @@ def chunking_of(
         return None
     earliest = min(track.earliest for track in tracks)
     are_apart = max(track.latest for track in tracks) - earliest < timeline.stride
-    is_by_row = all(part.chunk_shape[t.axes[0]] == 1 for t in tracks for part in t.parts)
     if len({tuple(track.runs[0][0]) for track in tracks}) > 1:
         are_apart = False  # Such as a.view[:-6] and a.view[6:].
-    if is_by_row and samples_per_time == 1 and are_apart:
-        return None  # As below, without a look at each of perhaps millions of chunks.
     along = [(part, track.axes[0]) for track in tracks for part in track.parts]
-    if is_rough and sum(part.grid[axis] for part, axis in along) > _ROUGH_FROM_SLABS:
-        is_sparing = all(part.chunk_shape[axis] <= timeline.stride for part, axis in along)
-        if is_sparing and samples_per_time == 1 and are_apart:
-            return None
-        if all(part.stored.has_even_slabs for part, _ in along):
-            run_bytes, stored_bytes = _rough_sizes(tracks)
-            ends = np.array([0, timeline.count * samples_per_time])
-            rough = Chunking(ends, run_bytes, budget_bytes, sample_bytes, bool(cached), caches)
-            return rough._replace(stored_bytes=stored_bytes, is_rough=True)
-
+    is_rough = is_rough and sum(part.grid[axis] for part, axis in along) > _ROUGH_FROM_SLABS
+    most_rows = timeline.stride if is_rough else 1
+    are_short = all(part.chunk_shape[axis] <= most_rows for part, axis in along)
+    if are_short and samples_per_time == 1 and are_apart:
+        return None  # The test below would say so too, after a look at each chunk.
+    ends = np.array([0, timeline.count * samples_per_time])
+    plain = Chunking(ends, 0, budget_bytes, sample_bytes, bool(cached), caches, is_foreseen)
+    if is_rough and all(part.stored.has_even_slabs for part, _ in along):
+        run_bytes, stored_bytes = _rough_sizes(tracks)
+        return plain._replace(chunk_bytes=run_bytes, stored_bytes=stored_bytes, is_rough=True)
     groups, (lead, *others) = _Groups(timeline, earliest), _cuts_of(tracks)
     edges, cuts = _leading_edges([lead, *others]), [lead]
     for other in others:
@@ -194,13 +192,10 @@ def chunking_of(
     starts = groups.starts(edges)
     if len(starts) > timeline.count * samples_per_time and are_apart and lead.tracks[0].is_in_order:
         return None
-    chunking = Chunking(
-        starts * samples_per_time,
-        int(groups.sizes(starts, cuts).max()),
-        budget_bytes,
-        sample_bytes,
-        bool(cached),
-        caches,
+    chunking = plain._replace(
+        starts=starts * samples_per_time,
+        chunk_bytes=int(groups.sizes(starts, cuts).max()),
+        budget_bytes=budget_bytes,
         stored_bytes=int(sum(cut.total_bytes for cut in cuts)),
     )
     if not all(track.is_in_order for cut in cuts for track in cut.tracks):

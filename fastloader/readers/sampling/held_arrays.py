@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
+from fastloader.contract.declined import Declined
 from fastloader.contract.reader import Reader
 from fastloader.readers.formats import foreign
 from fastloader.readers.formats.part import Part
@@ -22,19 +21,19 @@ _LISTED_MEMBERS = 64  # Of a group.
 _LONGEST_WINDOW = 64  # In rows. A dataset that is shorter by more is taken to be a split.
 
 
-def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int | None:
-    """How many rows after row i sample i is taken to read. None if the lengths are unrelated."""
+def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int:
+    """Guesses how many rows after row i sample i reads, or raises Declined."""
     if not length <= rows < 2 * length:
-        return None
+        raise Declined("their lengths are unrelated")
     # So many that they cannot be one sample's: the dataset is a split, at an unknown offset.
     return rows - length if (rows - length) * row_bytes <= budget_bytes // 8 else 1
 
 
-def most_rows(length: int, rows: int) -> int:
-    """In a sample of a dataset of that length: a sliding window, or one of several end to end."""
-    if length < rows < 2 * length and rows - length <= _LONGEST_WINDOW:
-        return rows - length + 1
-    return max(1, rows // length)
+def with_largest_sample(chunking: Chunking | None, length: int, rows: int) -> Chunking | None:
+    """Assumes the most rows to a sample that the lengths allow, so that no cost is overstated."""
+    is_sliding = length < rows < 2 * length and rows - length <= _LONGEST_WINDOW
+    most_rows = rows - length + 1 if is_sliding else max(1, rows // length)
+    return chunking and chunking._replace(sample_bytes=chunking.sample_bytes * most_rows)
 
 
 class LibraryArray(Reader):
@@ -42,29 +41,25 @@ class LibraryArray(Reader):
 
     def __init__(self, parts: Sequence[Part], budget_bytes: int) -> None:
         self._parts, self._budget_bytes = parts, budget_bytes
+        self._rows = sum(part.shape[0] for part in parts)
 
-    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | bool:
-        first = self._parts[0]
-        rows, row_bytes = sum(p.shape[0] for p in self._parts), math.prod(first.shape[1:])
-        row_bytes *= first.dtype.itemsize
-        if (reach := rows_read_by(length, rows, row_bytes, self._budget_bytes)) is None:
-            return False
-        chunking = chunking_of(
+    def _chunking_under(self, length: int, is_rough: bool = False) -> Chunking | None:
+        row_bytes = math.prod(self._parts[0].shape[1:]) * self._parts[0].dtype.itemsize
+        reach = rows_read_by(length, self._rows, row_bytes, self._budget_bytes)
+        return chunking_of(
             [Track.through_all(self._parts, reach)],
-            Timeline.within(np.array([length]), 0, 0),
+            Timeline.of_rows(length),
             budget_bytes=self._budget_bytes,
             sample_bytes=row_bytes,
             caches=frozenset({DEFAULT_NAME}),
             is_rough=is_rough,
+            is_foreseen=False,
         )
-        return chunking._replace(is_foreseen=False) if chunking else True
 
     def as_sampled(self, length: int) -> Chunking | None:
-        """With the largest sample that fits the lengths, so that no cost is overstated."""
-        if not isinstance(chunking := self._chunking_under(length, is_rough=True), Chunking):
-            return None
-        rows = most_rows(length, sum(part.shape[0] for part in self._parts))
-        return chunking._replace(sample_bytes=chunking.sample_bytes * rows)
+        with suppress(Declined):
+            return with_largest_sample(self._chunking_under(length, True), length, self._rows)
+        return None
 
 
 def _is(value: Any, library: str, *kinds: str) -> bool:
@@ -109,14 +104,23 @@ def chunkings_of(
     """
     if isinstance(dataset, Reader):
         return {dataset: chunking} if (chunking := dataset._chunking(is_rough)) else {}
-    readers = [value for value in held_values(dataset) if issubclass(type(value), Reader)]
-    readers += library_arrays(dataset) if with_libraries else []
-    found = {reader: reader._chunking_under(len(dataset), is_rough) for reader in readers}
-    if not any(found.values()):
-        return None
-    return {
-        reader: chunking for reader, chunking in found.items() if isinstance(chunking, Chunking)
-    }
+    found = {}
+    for reader in (*held_readers(dataset), *(library_arrays(dataset) if with_libraries else ())):
+        with suppress(Declined):
+            found[reader] = reader._chunking_under(len(dataset), is_rough)
+    return {reader: chunking for reader, chunking in found.items() if chunking} if found else None
+
+
+def held_readers(dataset: Any) -> list[Reader]:
+    held = () if isinstance(dataset, Reader) else held_values(dataset)
+    return [value for value in held if issubclass(type(value), Reader)]
+
+
+def keep_shared_chunks(leaves: Sequence[Any]) -> None:
+    for leaf in leaves:
+        for reader in held_readers(leaf):
+            with suppress(Declined):
+                reader._keep_shared_chunks(len(leaf))
 
 
 def chunkings_of_version_1(dataset: Any) -> dict[Reader, Chunking]:

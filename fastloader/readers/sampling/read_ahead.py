@@ -13,7 +13,7 @@ import numpy as np
 
 from fastloader.contract.indices import as_indices
 from fastloader.contract.reader import Reader
-from fastloader.readers.sampling.held_arrays import chunkings_of
+from fastloader.readers.sampling.held_arrays import chunkings_of, keep_shared_chunks
 from fastloader.survey.wrappers import Nest, unwrap
 
 Tickets = list[tuple[Reader, Any, int]]  # Whose samples, who was told of them, and the number.
@@ -56,22 +56,19 @@ def _slices(blocks: Iterable[np.ndarray], first_size: int, most: int) -> Iterato
             block = block[size:]
 
 
+def _foreseen_chunkings(leaf: Any) -> dict[Reader, Any]:
+    found = chunkings_of(leaf, with_libraries=False, is_rough=True) or {}
+    return {reader: it for reader, it in found.items() if it.is_decoded and it.is_foreseen}
+
+
 def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
     """Yield the indices in `blocks`, and tell the cache of them about one budget before.
 
     The cache then decodes chunks as room frees up, and keeps each until its last use.
     """
     nest = unwrap(dataset)
-    found = {
-        id(leaf): {
-            reader: chunking
-            for reader, chunking in (
-                chunkings_of(leaf, with_libraries=False, is_rough=True) or {}
-            ).items()
-            if chunking.is_decoded and chunking.is_foreseen
-        }
-        for leaf in nest.leaves()
-    }
+    keep_shared_chunks(leaves := nest.leaves())
+    found = {id(leaf): _foreseen_chunkings(leaf) for leaf in leaves}
     readers = {leaf: list(some) for leaf, some in found.items()}
     chunkings = [chunking for some in found.values() for chunking in some.values()]
     for reader in itertools.chain(*readers.values()):

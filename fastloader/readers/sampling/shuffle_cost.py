@@ -12,15 +12,19 @@ from torch.utils import data
 from fastloader.compat.frames import users_stack_level
 from fastloader.contract.reader import Reader
 from fastloader.readers.sampling.chunking import Chunking
-from fastloader.readers.sampling.held_arrays import library_arrays, most_rows
+from fastloader.readers.sampling.held_arrays import (
+    held_readers,
+    library_arrays,
+    with_largest_sample,
+)
 from fastloader.readers.storage.cache import DEFAULT_NAME, cache_named, default_bytes
 from fastloader.readers.storage.sizes import format_size
 from fastloader.stats.recorder import Recorder
-from fastloader.survey.holdings import Survey, held_values
+from fastloader.survey.holdings import Survey
 
 WASTEFUL = 4  # Bytes decoded for each one delivered.
 _SHUFFLES = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_JUDGED_DATASETS = 64
+_CHECKED_DATASETS = 64
 _LARGER_CACHE = "Or open the data with a larger fastloader.Cache."
 _LARGER_DEFAULT = "Or enlarge the cache, as with FASTLOADER_CACHE=8GiB in the environment."
 
@@ -68,32 +72,25 @@ def shuffled_batch_size(sampler: object) -> int | None:
     return batch_size if isinstance(sampler, _SHUFFLES) or is_sharded_shuffle else None
 
 
-_judged: weakref.WeakSet[Reader] = weakref.WeakSet()
+_checked: weakref.WeakSet[Reader] = weakref.WeakSet()
 
 
 def warn_if_costly(survey: Survey, sampler: object) -> None:
     """Each reader is judged at its first shuffle only."""
     if batch_size := shuffled_batch_size(sampler):
-        if not (unjudged := [reader for reader in survey.readers if reader not in _judged]):
+        if not (unchecked := [reader for reader in survey.readers if reader not in _checked]):
             return
-        _judged.update(unjudged)
-        lengths = {
-            id(held): len(leaf)
-            for leaf in survey.leaves
-            if isinstance(leaf, Sized) and not isinstance(leaf, Reader)
-            for held in held_values(leaf)
-            if issubclass(type(held), Reader)
-        }
-        chunkings = [_as_sampled(reader, lengths.get(id(reader))) for reader in unjudged]
-        _judge(chunkings, batch_size, _LARGER_CACHE)
+        _checked.update(unchecked)
+        sized = (leaf for leaf in survey.leaves if isinstance(leaf, Sized))
+        lengths = {id(held): len(leaf) for leaf in sized for held in held_readers(leaf)}
+        chunkings = [_as_sampled(reader, lengths.get(id(reader))) for reader in unchecked]
+        _warn_if_wasteful(chunkings, batch_size, _LARGER_CACHE)
 
 
 def _as_sampled(reader: Any, length: int | None) -> Chunking | None:
     """`length` is that of the user's class that holds it, whose samples may be several rows."""
-    chunking: Chunking | None = reader._chunking(is_rough=True)
-    if chunking is None or not length:
-        return chunking
-    return chunking._replace(sample_bytes=chunking.sample_bytes * most_rows(length, len(reader)))
+    chunking = reader._chunking(is_rough=True)
+    return with_largest_sample(chunking, length, len(reader)) if chunking and length else chunking
 
 
 def watch_library_arrays(survey: Survey, sampler: object, recorder: Recorder) -> None:
@@ -101,10 +98,10 @@ def watch_library_arrays(survey: Survey, sampler: object, recorder: Recorder) ->
     if batch_size := shuffled_batch_size(sampler):
         chunkings = [
             array.as_sampled(len(leaf))
-            for leaf in survey.leaves[:_JUDGED_DATASETS]
+            for leaf in survey.leaves[:_CHECKED_DATASETS]
             for array in library_arrays(leaf, depth=0)
         ]
-        recorder.may_warn_of_shuffle = not _judge(chunkings, batch_size, _LARGER_DEFAULT)
+        recorder.may_warn_of_shuffle = not _warn_if_wasteful(chunkings, batch_size, _LARGER_DEFAULT)
 
 
 def stored_and_budget(found: Iterable[Chunking | None]) -> tuple[int, int]:
@@ -121,7 +118,7 @@ def stored_and_budget(found: Iterable[Chunking | None]) -> tuple[int, int]:
     return sum(c.total_bytes for c in chunkings), sum(budgets.values())
 
 
-def _judge(found: Iterable[Chunking | None], batch_size: int, remedy: str) -> bool:
+def _warn_if_wasteful(found: Iterable[Chunking | None], batch_size: int, remedy: str) -> bool:
     """Whether it warned."""
     chunkings = [c for c in found if c and c.is_decoded]
     if not chunkings:
@@ -137,13 +134,9 @@ def _judge(found: Iterable[Chunking | None], batch_size: int, remedy: str) -> bo
     )
     if cost.amplification < WASTEFUL:
         return False
-    sizes = format_size(costliest.sample_bytes), format_size(costliest.chunk_bytes)
-    _warn(
-        cost.amplification,
-        "a sample of {} costs {} of chunks, and ".format(*sizes),
-        budget_bytes,
-        remedy,
-    )
+    sample, chunks = format_size(costliest.sample_bytes), format_size(costliest.chunk_bytes)
+    cause = f"a sample of {sample} costs {chunks} of chunks, and "
+    _warn(cost.amplification, cause, budget_bytes, remedy)
     return True
 
 

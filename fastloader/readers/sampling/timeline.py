@@ -21,6 +21,10 @@ class Timeline:
         counts = -((first_times + max(latest, 0) - ends) // stride)
         return cls(np.stack([firsts, ends, first_times, counts], 1)[counts > 0], stride)
 
+    @classmethod
+    def of_rows(cls, count: int) -> Timeline:
+        return cls.within(np.array([count]), 0, 0)
+
     def times(self, samples: np.ndarray) -> np.ndarray:
         episodes = np.searchsorted(self._firsts, samples, "right") - 1
         return self._first_times[episodes] + (samples - self._firsts[episodes]) * self.stride

@@ -6,9 +6,7 @@ the server honoured the range, so it could give bytes of a replaced file or of t
 
 import asyncio
 import contextlib
-import errno
 import html
-import os
 import re
 import time
 import warnings
@@ -24,6 +22,7 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from fastloader.readers.storage.http_session import GuardedSession
 from fastloader.readers.storage.requests import Facts, Listing, Transient, remember, timeout_s
+from fastloader.readers.storage.stores import not_found
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(?:(\d+)|\*)")
 _ABSENT = (404, 410)
@@ -240,7 +239,7 @@ class HttpClient:
         with _network_errors(url):
             async with await self._request("GET", folder) as response:
                 if response.status in _ABSENT:
-                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+                    raise not_found(url)
                 check_status(url, response.status, response.reason, response.headers)
                 self._refuse_other_pages(folder, response)
                 page = (await response.read()).decode(errors="replace")

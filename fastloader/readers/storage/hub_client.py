@@ -6,8 +6,6 @@ the ranges go straight to where that address redirects.
 
 import asyncio
 import contextlib
-import errno
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +21,7 @@ from fastloader.readers.storage.http_client import (
     private_client,
 )
 from fastloader.readers.storage.requests import Config, Facts, Listing
+from fastloader.readers.storage.stores import not_found
 
 
 @contextlib.contextmanager
@@ -31,7 +30,7 @@ def _hub_errors(url: str) -> Iterator[None]:
         yield
     except HfHubHTTPError as error:
         if error.response.status_code == 404:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
+            raise not_found(url) from error
         check_status(url, error.response.status_code, None, error.response.headers)
         raise
 

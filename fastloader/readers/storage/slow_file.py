@@ -7,6 +7,7 @@ from collections import OrderedDict
 from typing import Any
 
 from fastloader import _core
+from fastloader.readers.storage.stores import not_found
 
 _BLOCK_BYTES = 16 << 10
 _MAX_AHEAD_BLOCKS = 256
@@ -21,7 +22,7 @@ class SlowFile(io.RawIOBase):
         self._storage = storage
         self._version, self._size = storage.version_and_size(os.fsencode(name))
         if not self._version:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+            raise not_found(name)
         self._position = 0
         self._blocks: OrderedDict[int, bytearray] = OrderedDict()
         self._fetched = range(0)

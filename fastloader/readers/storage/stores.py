@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import time
@@ -17,6 +18,10 @@ Result = TypeVar("Result")
 
 _WAITING_THREADS = 32
 _PATIENCE_S = 0.2
+
+
+def not_found(name: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
 
 
 @storable
