@@ -17,14 +17,19 @@ namespace {
 using namespace read;
 using namespace nb::literals;
 
-// Python's `function(codec, data, capacity)` gives the bytes, or in words why there are none.
+// Python's `function(codec, data, capacity)` gives the bytes, or raises ValueError for damage.
 nb::handle fallback_function;
 
 std::size_t decode_in_python(Codec codec, ByteView input, std::byte* output, std::size_t capacity) {
   const nb::gil_scoped_acquire gil;
-  const nb::object result = fallback_function(codec, nb::bytes(input.data, input.size), capacity);
-  if (nb::isinstance<nb::str>(result)) throw damage(nb::cast<std::string>(result));
-  const auto bytes = nb::cast<nb::bytes>(result);
+  nb::bytes bytes;
+  try {
+    bytes = nb::cast<nb::bytes>(
+        fallback_function(codec, nb::bytes(input.data, input.size), capacity));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ValueError)) throw;
+    throw damage(nb::str(error.value()).c_str());
+  }
   if (bytes.size() > capacity) throw damage("it decodes to too many bytes");
   std::memcpy(output, bytes.data(), bytes.size());
   return bytes.size();

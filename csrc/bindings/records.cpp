@@ -38,7 +38,7 @@ class CollectingSink : public Sink {
   }
 
   // (values, draw, steps). A value is (bytes, why a pickle is no plain array), or the arguments of
-  // fastloader.readers.formats.pickled_array.build_array.
+  // fastloader.readers.datasets.record_samples._build_array.
   nb::tuple take(std::size_t slot) {
     const Sample& sample = samples_[slot];
     nb::list values;

@@ -1,4 +1,4 @@
-"""The codecs: what each format calls them, and what decodes them here."""
+"""Lists what each format calls the codecs, and what decodes them here."""
 
 import bz2
 import functools
@@ -17,10 +17,10 @@ from fastloader._core import Codec
 from fastloader.compat.frames import users_stack_level
 from fastloader.contract.pickles import storable
 
-Filter = tuple[str, str, float, float]  # The stored and decoded types, as "i2"; scale; offset.
+Filter = tuple[str, str, float, float]  # It has the stored and decoded type, scale and offset.
 Stage = tuple[Codec, int | Filter]
 storable(Codec)
-STREAM_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)  # Of damaged data, in `Known.open`.
+STREAM_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 _DEFLATE = "libdeflate, from `pip install deflate`"
 _BLOSC = "the library of the blosc2 wheel, which was missing when fastloader was built"
@@ -45,12 +45,12 @@ def _zstd(file: IO[bytes]) -> Any:
 
 
 class Known(NamedTuple):
-    name: str  # Also numcodecs', if `is_in_zarr`.
+    name: str  # numcodecs calls it so too, if `is_in_zarr`.
     is_in_zarr: bool = False
-    hdf5: tuple[int, str] | None = None  # By The HDF Group's registry of filters.
-    records: str | None = None  # As MDS calls it.
-    library: str | None = None  # What the extension needs for it.
-    # Python's decoder, for records. A stream, or else at most about so many bytes.
+    hdf5: tuple[int, str] | None = None  # The HDF Group registers these.
+    records: str | None = None
+    library: str | None = None
+    # Python decodes records with one of these: as a stream, or up to a given size.
     open: Callable[[IO[bytes]], Any] | None = None
     decode: Callable[[bytes, int], bytes] | None = None
     package: str | None = None
@@ -94,7 +94,7 @@ def _file_of(module: str) -> str | None:
 
 @functools.cache
 def load_libraries() -> bool:
-    """In each process, before anything is decoded. Returns whether libdeflate is there."""
+    """Must run in each process before it decodes. Returns whether libdeflate is there."""
     _core.set_fallback_decoder(_decode_in_python)
     if brotli := _file_of("_brotli"):
         _core.load_brotli(os.fsencode(brotli))
@@ -103,7 +103,7 @@ def load_libraries() -> bool:
 
 
 def missing_library(codec: Codec) -> str | None:
-    """In words, what the extension needs to decode it at full speed, and has not found."""
+    """Names what the extension lacks to decode it at full speed."""
     library, has_libdeflate = TABLE[codec].library, load_libraries()
     is_complete = _core.codec_is_available(codec) and (has_libdeflate or library != _DEFLATE)
     return None if is_complete else library
@@ -121,18 +121,19 @@ def _is_native(codec: Codec) -> bool:
 
 
 def first_missing(codecs: Iterable[Codec]) -> str | None:
-    """In words, which has no native decoder. Warns once if that is for want of a library."""
+    """Says which has no native decoder, and warns once if a library is missing."""
     missing = next((codec for codec in codecs if not _is_native(codec)), None)
     return None if missing is None else f"there is no native {TABLE[missing].name} decoder here"
 
 
-def _decode_in_python(codec: Codec, data: bytes, size: int) -> bytes | str:
-    """At most about `size` bytes, or in words why there are none."""
+def _decode_in_python(codec: Codec, data: bytes, size: int) -> bytes:
+    """Gives at most about `size` bytes. C++ reports a ValueError as damage to the record."""
     known = TABLE[codec]
     try:
         if known.open:  # The checksum comes last, so one more byte is asked for.
             return known.open(io.BytesIO(data)).read(size + 1)
-        return known.decode(data, size) if known.decode else f"there is no {known.name} decoder"
+        if known.decode:
+            return known.decode(data, size)
     except ImportError as error:
         raise ImportError(
             f"These records are compressed with {known.name}: `pip install {known.package}`."
@@ -140,4 +141,5 @@ def _decode_in_python(codec: Codec, data: bytes, size: int) -> bytes | str:
     except MemoryError:
         raise
     except Exception as error:  # Each library has exceptions of its own.
-        return f"its {known.name} data does not decode ({error})"
+        raise ValueError(f"its {known.name} data does not decode ({error})") from None
+    raise ValueError(f"there is no {known.name} decoder")
