@@ -1,4 +1,4 @@
-"""The `fastloader` command.
+"""Implements the `fastloader` command.
 
 Each subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`. It is given
 `--json`, and whatever it raises is shown as one line.
@@ -63,7 +63,6 @@ def one_line(error: Exception) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     if chosen != "run":  # Whose options are the script's. torch's users type --batch_size.

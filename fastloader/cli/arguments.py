@@ -1,10 +1,11 @@
-"""Arguments that several commands take: counts, and files whose glob the shell has expanded."""
+"""Parses the arguments that several commands take."""
 
 import argparse
-import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
+
+from fastloader.cli.folding import shared_start
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -17,7 +18,7 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 
 def files_and_key(words: Sequence[str]) -> tuple[str | list[str], str | None]:
-    """Of FILE... [KEY]. Several files are a glob again where one stands for just them."""
+    """Splits FILE... [KEY]. Several files become a glob again if one stands for just them."""
     *files, last = words
     key = last if files and not _is_another_file(files[0], last) else None
     files += [last] if key is None else []
@@ -36,9 +37,7 @@ def _is_another_file(first: str, word: str) -> bool:
 
 def _as_glob(files: list[str]) -> str | None:
     """A shell puts part10 before part2, and a glob here does not. Another order is meant."""
-    from fastloader.readers.storage.names import (
-        expand,
-    )  # `fastloader run` starts without the readers.
+    from fastloader.readers.storage.names import expand  # `run` starts without the readers.
 
     in_locale = sorted(files, key=lambda name: re.sub(r"[\W_]", "", name).lower())
     if files not in (sorted(files), in_locale) or not all(map(os.path.exists, files)):
@@ -57,10 +56,5 @@ def _as_glob(files: list[str]) -> str | None:
 def _pattern_of(names: Sequence[str]) -> str:
     if len(set(names)) == 1:
         return names[0]
-    start = _common_start(names)
-    return f"{start}*{_common_start([name[len(start) :][::-1] for name in names])[::-1]}"
-
-
-def _common_start(names: Sequence[str]) -> str:
-    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
-    return "".join(letters[0] for letters in alike)
+    start = shared_start(names)
+    return f"{start}*{shared_start([name[len(start) :][::-1] for name in names])[::-1]}"

@@ -1,4 +1,4 @@
-"""`fastloader bench`: the user's data under torch's loader and this one, across worker counts."""
+"""Times the user's data under torch's loader and this one, for `fastloader bench`."""
 
 import argparse
 import dataclasses
@@ -114,11 +114,9 @@ def _loader(kind: Any, make: Callable[[], Data], workers: int, args: argparse.Na
 
 
 def _compare(source: Source, workers: int, args: argparse.Namespace, progress: Progress) -> Row:
-    theirs = functools.partial(
-        _loader, torch.utils.data.DataLoader, source.for_torch, workers, args
-    )
-    ours = functools.partial(_loader, DataLoader, source.for_fastloader, workers, args)
-
+    make = functools.partial(_loader, workers=workers, args=args)
+    theirs = functools.partial(make, torch.utils.data.DataLoader, source.for_torch)
+    ours = functools.partial(make, DataLoader, source.for_fastloader)
     # The check reads all that the timings will, so both find the same in the page cache.
     progress.step(f"{workers} workers: checking the batches")
     count = _affordable_batches(theirs, args.batches, args.seconds)
@@ -159,7 +157,7 @@ def _digests(make: MakeLoader, passes: int, count: int) -> list[bytes]:
 
 
 def _contents(value: Any, above: set[int]) -> Iterator[bytes]:
-    """Bytes that are equal for batches of equal structure, types and values."""
+    """Yields bytes that are equal for batches of equal structure, types and values."""
     yield type(value).__name__.encode()
     members: Any = ()
     if isinstance(value, torch.Tensor) and not value.is_nested:

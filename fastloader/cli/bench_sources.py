@@ -1,4 +1,4 @@
-"""What `fastloader bench` loads: the user's own dataset, or a file as each loader reads it."""
+"""Finds what `fastloader bench` loads: the user's own dataset, or a file."""
 
 import bisect
 import functools
@@ -8,8 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.utils.data
@@ -29,14 +28,12 @@ _KEPT_OF_A_LOADER = (
 )
 
 
-@dataclass
-class Data:
+class Data(NamedTuple):
     dataset: Any
-    options: dict[str, Any] = field(default_factory=dict)  # Those of a loader that was given.
+    options: dict[str, Any] | None = None  # A loader that was given had these.
 
 
-@dataclass
-class Source:
+class Source(NamedTuple):
     """Each call makes the data anew, so that no run gains from another's cache."""
 
     description: str
@@ -45,7 +42,6 @@ class Source:
 
 
 def find_source(target: Any, key: str | None) -> Source:
-    """`target` is one word, or a list of files."""
     if (match := _FUNCTION.fullmatch(str(target))) and not os.path.exists(target):
         if key is not None:
             raise ValueError(f"KEY is for files, and {target!r} names a function.")
@@ -113,7 +109,7 @@ def _call(target: str, function: Any) -> Data:
 
 
 class LibraryRows(torch.utils.data.Dataset[Any]):
-    """The usual hand-written dataset: h5py, zarr or NumPy, opened once in each process."""
+    """Reads rows as a hand-written dataset would, with h5py, zarr or NumPy."""
 
     def __init__(self, array: Array) -> None:
         self._parts, self._dtype = array._parts, array.dtype

@@ -1,4 +1,4 @@
-"""`fastloader check`: which fast paths work on this machine, and why the others do not."""
+"""Tells which fast paths work on this machine, and why the others do not."""
 
 import argparse
 import importlib.metadata
@@ -42,9 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in args.names if name not in probes.PROBES]:
-        raise ValueError(
-            f"There is no check {unknown[0]!r}. There are: {', '.join(probes.PROBES)}."
-        )
+        known = ", ".join(probes.PROBES)
+        raise ValueError(f"There is no check {unknown[0]!r}. There are: {known}.")
     if not 0 < args.timeout < 1e6:
         raise ValueError(f"--timeout must be a positive number of seconds, but is {args.timeout}.")
     names = [*dict.fromkeys(args.names or probes.PROBES)]
@@ -86,12 +85,10 @@ def _in_a_child(
                     yield Finding(name, FAILED, f"it did not finish in {timeout_s:g} s")
                     return
                 if not line:
-                    status = child.wait()
+                    ending = f"it ended with status {child.wait()}"
                     log.seek(0)
                     said = log.read().decode(errors="replace").strip().splitlines()[-1:]
-                    yield Finding(
-                        name, FAILED, ": ".join([f"it ended with status {status}", *said])
-                    )
+                    yield Finding(name, FAILED, ": ".join([ending, *said]))
                     return
                 yield Finding(*json.loads(line))
             with suppress(subprocess.TimeoutExpired):
@@ -110,14 +107,12 @@ def _relay(output: IO[str], lines: "queue.SimpleQueue[str]") -> None:
 
 def _machine() -> str:
     memory = format_size(resources.memory_limit_bytes())
-    hardware = (
-        f"{resources.usual_cpus()} CPUs ({torch.backends.cpu.get_cpu_capability()}), {memory}"
-    )
-    return f"{platform.platform()}, {hardware}, Python {platform.python_version()}"
+    cpus = f"{resources.usual_cpus()} CPUs ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{platform.platform()}, {cpus}, {memory}, Python {platform.python_version()}"
 
 
 def _versions() -> dict[str, str]:
-    """Of those installed, which are not imported for it."""
+    """Lists the installed libraries without importing them."""
     versions = {"fastloader": cli.version()}
     for name in _LIBRARIES.split():
         with suppress(importlib.metadata.PackageNotFoundError):

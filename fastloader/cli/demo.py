@@ -1,4 +1,4 @@
-"""`fastloader demo`: one ordinary h5py dataset under torch's loader and under this one."""
+"""Compares torch's loader with this one on an ordinary h5py dataset."""
 
 import argparse
 import hashlib
@@ -24,7 +24,7 @@ _BATCH_SIZE, _SIDE = 128, 64
 
 
 class Sprites(Dataset[tuple[np.ndarray, int]]):
-    """Written as torch's loader needs it: each worker opens the file on its first sample."""
+    """Opens its file on each worker's first sample, as torch's loader needs."""
 
     def __init__(self, path: Path, length: int) -> None:
         self.path, self.length = path, length

@@ -2,7 +2,7 @@
 
 import fnmatch
 import glob
-import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,6 @@ _LEAST_GROUPS, _LEAST_ARRAYS = 4, 16
 
 
 def fold(keys: Sequence[str]) -> list[str]:
-    """The keys, with those that repeat replaced by globs."""
     below: dict[str, list[str]] = defaultdict(list)  # By name. An array has "" below it.
     for key in keys:
         name, _, rest = key.partition("/")
@@ -29,7 +28,7 @@ def fold(keys: Sequence[str]) -> list[str]:
 
 
 def _families(below: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
-    """Names that differ only in their numbers, and then groups that hold the same arrays."""
+    """Finds names that differ only in their numbers, and then groups that hold the same arrays."""
     numbered, alike = defaultdict(list), defaultdict(list)
     for name, rests in below.items():
         numbered[re.sub(r"\d+", "*", glob.escape(name)), rests == [""]].append(name)
@@ -50,7 +49,7 @@ def _families(below: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
 
 
 def _glob_for(names: list[str], patterns: list[str], below: dict[str, list[str]]) -> str | None:
-    """The first that takes in no array of another name."""
+    """Picks the first pattern that matches no array of another name."""
     is_array = below[names[0]] == [""]
     if len(names) < (_LEAST_ARRAYS if is_array else _LEAST_GROUPS):
         return None
@@ -63,5 +62,4 @@ def _glob_for(names: list[str], patterns: list[str], below: dict[str, list[str]]
 
 
 def shared_start(names: Sequence[str]) -> str:
-    columns = itertools.takewhile(lambda column: len({*column}) == 1, zip(*names, strict=False))
-    return "".join(column[0] for column in columns)
+    return os.path.commonprefix(names)  # noqa: RUF071  These are names, not paths.

@@ -1,4 +1,4 @@
-"""`fastloader inspect`: how a file's arrays are stored, and how to load them well."""
+"""Shows how a file's arrays are stored, and how to load them well."""
 
 import argparse
 import dataclasses
@@ -134,7 +134,6 @@ def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
 def _samples(
     file: Any, loading: Loading, writer: loading_code.Writer, not_arrays: Exception
 ) -> Entry:
-    """Records, or else a .npy file for each sample."""
     try:
         records = RecordDataset(file)
     except (OSError, ValueError) as not_records:
@@ -154,7 +153,7 @@ def _samples(
 
 def _shape_in_words(entry: Entry) -> str:
     if entry.least_shape is None:
-        joined = f", joined from {entry.matches:,}" * key_globs.is_glob(entry.key)
+        joined = f", joined from {entry.matches:,}" if key_globs.is_glob(entry.key) else ""
         return f"{entry.shape} {entry.dtype}{joined}"
     pairs = zip(entry.least_shape, entry.shape, strict=True)
     extents = (f"{least}..{most}" if least < most else str(most) for least, most in pairs)
@@ -177,7 +176,7 @@ def _row(entry: Entry) -> list[Any]:
 def _facts(entry: Entry) -> list[tuple[str, Any]]:
     if entry.error:
         return [("error", entry.error)]
-    facts = [("format", entry.format + f", {entry.files:,} files" * (entry.files > 1))]
+    facts = [("format", entry.format + (f", {entry.files:,} files" if entry.files > 1 else ""))]
     if entry.size_bytes is None:
         facts += [("samples", f"{entry.shape[0]:,}, {entry.dtype}")]
     else:
@@ -201,9 +200,9 @@ def _cost_in_words(shuffle: Shuffle | None) -> str:
     cache = f"a cache of {format_size(shuffle.cache_bytes)}"
     if not shuffle.decoded_bytes:
         return f"it all fits in {cache}, so each chunk is decoded once"
+    advice = ": use ChunkShuffleSampler" if shuffle.needs_sampler else ""
     return (
         f"with {cache}, a batch of {shuffle.batch_size} decodes "
         f"{format_size(shuffle.decoded_bytes)}, {shuffle.amplification:,g}x what it delivers"
-        + ": use ChunkShuffleSampler"
-        * shuffle.needs_sampler
+        + advice
     )

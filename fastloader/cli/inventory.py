@@ -1,4 +1,4 @@
-"""What a file holds, and what a shuffle of it would cost. Of arrays, only metadata is read."""
+"""Describes what a file holds, and what a shuffle of it would cost."""
 
 import dataclasses
 import math
@@ -21,16 +21,12 @@ _LEAST_CHUNKS_TO_MIX = 4
 
 
 class Loading(NamedTuple):
-    """How the user means to load it."""
-
     batch_size: int
     cache_bytes: int | None
 
 
 @dataclasses.dataclass
 class Shuffle:
-    """One batch of a true shuffle."""
-
     batch_size: int
     cache_bytes: int
     chunks_touched: float
@@ -67,7 +63,7 @@ class Described(NamedTuple):
 
 
 class Inventory:
-    """The arrays of some files that are to be joined. Each inner list has one glob's matches."""
+    """Describes the arrays of files that are to be joined, given as one list for each glob."""
 
     def __init__(
         self,
@@ -105,7 +101,7 @@ class Inventory:
             return Described(Entry(key, error=str(error)))
 
     def folded(self, keys: Sequence[str | None]) -> list[str | None]:
-        """With a sparse matrix in the place of its three arrays, and globs for repeated groups."""
+        """Puts one key in the place of a sparse matrix's arrays, and globs for repeated groups."""
         named = [key for key in keys if key]
         for group in [key.removesuffix("/indptr") for key in named if key.endswith("/indptr")]:
             if self.describe_or_blame(group).parts:

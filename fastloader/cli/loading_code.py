@@ -1,4 +1,4 @@
-"""The program that `fastloader inspect` prints. It must run as it is."""
+"""Writes the program that `fastloader inspect` prints. It must run as it is."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,6 @@ from fastloader.readers.storage.sizes import size_argument
 
 _MOST_FIELDS, _MOST_COLUMNS = 8, 32
 _STEPS, _PATCH_EXTENT, _CONTEXT = 4, 96, 1024
-_AS_LISTS = "collate_fn=list"  # For samples that torch cannot stack.
 
 
 def _is_tensor(dtype: np.dtype) -> bool:
@@ -39,8 +38,7 @@ class Writer:
         self._file, self._batch_size, self._options = file, batch_size, opening_options
 
     def for_samples(self, dataset: Any, shuffle: Shuffle | None, can_stack: bool = True) -> str:
-        """Of a RecordDataset or a FileDataset."""
-        kind, options = type(dataset).__name__, ", cache=cache" * bool(_cache_size(shuffle))
+        kind, options = type(dataset).__name__, ", cache=cache" if _cache_size(shuffle) else ""
         count = min(len(dataset), self._batch_size)
         try:
             samples = dataset.__getitems__(range(count))
@@ -50,13 +48,13 @@ class Writer:
             options += ", allow_pickle=True"
             warning = "# Only if you trust these files: their pickles can run any code."
             lines = [warning, f"dataset = fastloader.{kind}({self._file!r}{options})"]
-            return self._program(lines, shuffle, _AS_LISTS)
+            return self._program(lines, shuffle, can_stack=False)
         try:
             default_collate(samples)
         except (TypeError, RuntimeError, IndexError):
             can_stack = False
         lines = [f"dataset = fastloader.{kind}({self._file!r}{options})"]
-        return self._program(lines, shuffle, _AS_LISTS * (not can_stack))
+        return self._program(lines, shuffle, can_stack)
 
     def for_rows(self, array: Described) -> str | None:
         """A sample is a row of this one array."""
@@ -70,7 +68,7 @@ class Writer:
             lines += ["dataset = fastloader.ArrayDataset({c: array.view[c] for c in columns})"]
         else:
             lines += ["dataset = fastloader.ArrayDataset(array)"]
-        return self._program(lines, entry.shuffle, _AS_LISTS * (not columns and not _stacks(array)))
+        return self._program(lines, entry.shuffle, bool(columns) or _stacks(array))
 
     def for_file(self, arrays: Sequence[Described]) -> str | None:
         """A sample has the main array and those that go with it, laid out as they suggest."""
@@ -149,18 +147,17 @@ class Writer:
             and array.entry.size_bytes
         ]
         fields, owners = fields[:_MOST_FIELDS], _owners(main)
-        lines = [f"# A sample is {'a random patch of ' * bool(patch)}one of these."]
+        lines = [f"# A sample is {'a random patch of one' if patch else 'one'} of these."]
         lines += [f"names = {self._listing(main, owners)}", "dataset = ConcatDataset("]
         lines += ["    fastloader.ArrayDataset(", "        {"]
         for name, array in zip(_field_names(fields), fields, strict=True):
             rest = _split(array)[1]
             opening = self._opening(array, f"name + {rest!r}" if rest else "name", None)
             lines += [f"            {name!r}: {opening}.view[None],"]
-        lines += ["        },", *[f"        random_window={patch},"] * bool(patch), "    )"]
+        lines += ["        },", *([f"        random_window={patch},"] if patch else []), "    )"]
         return self._program([*lines, "    for name in names", ")"], None)
 
     def _listing(self, array: Described, names: list[str]) -> str:
-        """An expression that gives the names."""
         prefix = folding.shared_start(names).rstrip("0123456789")
         if digits := re.fullmatch(r"\d+", names[0].removeprefix(prefix)):
             first, width = int(digits[0]), len(digits[0])
@@ -169,7 +166,7 @@ class Writer:
                 number = "str(n)" if width == 1 else f"str(n).zfill({width})"
                 return f"[{prefix!r} + {number} for n in {numbers}]"
         part, (group, slash, _) = array.parts[0], _split(array)[0].rpartition("/")
-        if part.format == "hdf5" and part.store and part.store.is_local and part.file == self._file:
+        if part.format == "HDF5" and part.store and part.store.is_local and part.file == self._file:
             import h5py
 
             with h5py.File(self._file, "r") as file:
@@ -180,24 +177,25 @@ class Writer:
         return repr(names)
 
     def _opening(self, array: Described, key: str, shuffle: Shuffle | None) -> str:
-        arguments = [repr(self._file), *[key] * (key != "None")]
-        arguments += [self._options] * bool(self._options)
-        arguments += ["cache=cache"] * bool(_cache_size(shuffle))
-        return f"fastloader.open({', '.join(arguments)})"
+        cache = "cache=cache" if _cache_size(shuffle) else ""
+        arguments = repr(self._file), "" if key == "None" else key, self._options, cache
+        return f"fastloader.open({', '.join(filter(None, arguments))})"
 
-    def _program(self, body: list[str], shuffle: Shuffle | None, collate: str = "") -> str:
+    def _program(self, body: list[str], shuffle: Shuffle | None, can_stack: bool = True) -> str:
         lines = ["import fastloader"]
-        lines += ["import h5py"] * any(" in h5py.File(" in line for line in body)
+        if any(" in h5py.File(" in line for line in body):
+            lines += ["import h5py"]
         if "dataset = ConcatDataset(" in body:
             lines += ["from torch.utils.data import ConcatDataset"]
         size = _cache_size(shuffle)
-        lines += ["", *[f"cache = fastloader.Cache({size!r})"] * bool(size), *body]
+        lines += ["", *([f"cache = fastloader.Cache({size!r})"] if size else []), *body]
         order = "shuffle=True"
         if shuffle and shuffle.needs_sampler:
             lines += [
                 "sampler = fastloader.ChunkShuffleSampler(dataset)  # set_epoch() each epoch."
             ]
             order = "sampler=sampler"
+        collate = "" if can_stack else "collate_fn=list"
         options = [f"batch_size={self._batch_size}", order, "num_workers='auto'", collate]
         loader = f"loader = fastloader.DataLoader(dataset, {', '.join(filter(None, options))})"
         return "\n".join([*lines, loader])
@@ -225,14 +223,13 @@ def _extents(array: Described, axes: slice) -> list[Shape]:
 
 
 def _split(array: Described) -> tuple[str, str]:
-    """Its key, after the last level that is a glob: ("data/demo_*", "/obs/image")."""
+    """Splits its key after the last glob, as in ("data/demo_*", "/obs/image")."""
     levels = (array.entry.key or "").split("/")
     count = max((n for n, level in enumerate(levels, 1) if key_globs.is_glob(level)), default=0)
     return "/".join(levels[:count]), "".join(f"/{level}" for level in levels[count:])
 
 
 def _owners(array: Described) -> list[str]:
-    """The repeated groups that its key matches."""
     return [(key or "").removesuffix(_split(array)[1]) for key in array.keys]
 
 

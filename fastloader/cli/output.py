@@ -1,4 +1,4 @@
-"""What the commands print: results on standard output, progress on standard error."""
+"""Prints results on standard output, and progress on standard error."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ def print_json(result: Any) -> None:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:
-    """Aligned columns: the first `text_columns` to the left, and the figures to the right."""
+    """Aligns the first `text_columns` to the left, and the figures to the right."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

@@ -1,4 +1,4 @@
-"""`fastloader run`: an unchanged script under `patch()`.
+"""Runs an unchanged script under `patch()`, for `fastloader run`.
 
 This process becomes `python SCRIPT`, so arguments, signals, tracebacks and the exit status are the
 script's own. The patch comes in through `startup/sitecustomize.py`, and so also reaches the ranks

@@ -1,4 +1,4 @@
-"""Inside a script under `fastloader run`: patches torch, and prints each loader's stats at exit."""
+"""Patches torch inside a script under `fastloader run`, and prints the stats at exit."""
 
 import atexit
 import itertools
@@ -85,7 +85,7 @@ def _watch_for_the_end(kind: type[Any]) -> None:
 
 
 def _note(loader: DataLoader[Any]) -> None:
-    """At iter() and not when it is built, since frameworks build loaders that they never use."""
+    """Notes a loader at iter(), since frameworks build loaders that they never use."""
     recorder = loader._session.recorder
     _watch_for_the_end(type(loader))
     if sighting := _by_recorder.get(recorder):

@@ -1,4 +1,4 @@
-"""LazyHandle: an open file or connection for each worker."""
+"""Gives each worker an open file or connection of its own."""
 
 import contextlib
 import sys
@@ -14,8 +14,6 @@ T = TypeVar("T")
 
 
 class _Opened(threading.local):
-    """What the calling thread has opened."""
-
     def __init__(self) -> None:
         self.handles: weakref.WeakKeyDictionary[LazyHandle[Any], Any] = weakref.WeakKeyDictionary()
 
@@ -35,7 +33,7 @@ def _is_lmdb(handle: object) -> bool:
 
 def _forget_after_fork() -> None:
     global _opening
-    # Kept and not dropped: closing a parent's handle could flush its buffers or free its locks.
+    # They are kept, since closing a parent's handle could flush its buffers or free its locks.
     # LMDB's knows when it has been forked, and must go before the database can be opened again.
     _inherited.extend(handle for handle in _opened.handles.values() if not _is_lmdb(handle))
     _opened.handles.clear()
@@ -48,7 +46,7 @@ system.after_fork(_forget_after_fork)
 
 @storable
 class LazyHandle(Generic[T]):
-    """`opener(*args, **kwargs)`, called on first use in each process and thread.
+    """Calls `opener(*args, **kwargs)` on first use in each process and thread.
 
     It forwards attributes, `[]`, `len()`, `in` and iteration to what the opener returned, and
     pickles as its arguments. A worker closes what it opened when its pass ends.
@@ -65,7 +63,7 @@ class LazyHandle(Generic[T]):
         self._opener, self._args, self._kwargs = opener, args, kwargs
 
     def get(self) -> T:
-        """The calling worker's own open object."""
+        """Gives the calling worker's own open object."""
         try:
             return _opened.handles[self]
         except KeyError:
@@ -80,7 +78,7 @@ class LazyHandle(Generic[T]):
         return handle
 
     def close(self) -> None:
-        """Close the calling worker's object, if it opened one. The next use opens it again."""
+        """Closes the calling worker's object, if it has one. The next use opens it again."""
         handle = _opened.handles.pop(self, None)
         close = getattr(handle, "close", None)
         if callable(close) and not _is_lmdb(handle):  # That closes when its last thread drops it.
@@ -127,6 +125,5 @@ def _rebuild(kind: Any, opener: Any, args: Any, kwargs: Any) -> Any:
 
 
 def close_all() -> None:
-    """Close what the calling thread opened, newest first."""
     for handle in reversed(list(_opened.handles)):
         handle.close()

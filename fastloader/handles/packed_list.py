@@ -1,4 +1,4 @@
-"""PackedList: a long list that workers read without each getting a copy.
+"""Packs a long list so that workers read it without each getting a copy.
 
 Reading a Python object writes to its reference count, so a forked worker that only reads a list
 still copies every page of it. Here the items are bytes in one block, which nothing writes to.
@@ -34,7 +34,7 @@ def _encode(item: object) -> bytes:
 
 @storable
 class PackedList(Sequence[T]):
-    """A read-only list of anything that pickles. Each access makes a new copy of the item."""
+    """Holds a read-only list of anything that pickles. Each access makes a new copy of the item."""
 
     __slots__ = ("__weakref__", "_content", "_count", "_ends", "_file")
 

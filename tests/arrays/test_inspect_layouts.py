@@ -107,6 +107,12 @@ def test_volumes_of_differing_shapes_give_patches(tmp_path, inspect, name_of):
     assert torch.equal(batch["label"].bool(), batch["image"][:, 0] > 0.5)
 
 
+def test_groups_with_unrelated_names_are_listed_by_h5py(tmp_path, inspect):
+    arrays = {f"scan{n * n}/image": np.zeros((6 + n, 9 - n, 7)) for n in range(5)}
+    text, (batch,), _ = inspect(write(tmp_path / "a.h5", arrays))
+    assert "h5py.File(" in text and "scan16" not in text and len(batch["image"]) == 5
+
+
 def test_an_array_for_each_sample_is_not_cut_into_rows(tmp_path, inspect):
     arrays = {f"img_{number}": np.full((4, 5), number) for number in range(20)}
     images = joined(inspect(write(tmp_path / "a.h5", arrays))[1], "x")

@@ -184,3 +184,15 @@ def test_a_key_glob_follows_links_and_does_not_pass_over_a_broken_one(tmp_path):
         file["demo_3"] = h5py.ExternalLink("gone.h5", "/")
     with pytest.raises(OSError, match=r"demo_3.*a\.h5"):
         fastloader.open(tmp_path / "a.h5", "demo_*/x")
+
+
+def test_a_matrix_in_an_open_store_is_read_anew_in_each_pass():
+    zarr = pytest.importorskip("zarr", "3")
+    group = zarr.open_group(zarr.storage.WrapperStore(zarr.storage.MemoryStore()), mode="w")
+    matrix = group.create_group("X", attributes={"encoding-type": "csr_matrix", "shape": [2, 2]})
+    for name, values in {"data": [5, 6], "indices": [1, 0], "indptr": [0, 1, 2]}.items():
+        matrix.create_array(name, data=np.array(values))
+    loader = fastloader.DataLoader(fastloader.ArrayDataset(fastloader.open(group, "X")), 2)
+    assert next(iter(loader))[0].tolist() == [[0, 5], [6, 0]]
+    matrix["data"][:] = [7, 8]
+    assert next(iter(loader))[0].tolist() == [[0, 7], [8, 0]]

@@ -1,4 +1,4 @@
-"""What `fastloader check` tries. A probe runs one fast path, and compares it with torch."""
+"""Lists the probes of `fastloader check`. Each compares one fast path with torch."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def try_out(name: str, folder: Path) -> Finding:
 
 
 def serve() -> None:
-    """In the command's child: a line of JSON for each name among the arguments."""
+    """Runs in the command's child, and prints a line of JSON for each probe."""
     folder, *names = sys.argv[1:]
     with os.fdopen(os.dup(1), "w") as findings:
         os.dup2(2, 1)  # What libraries print must not come between the lines.

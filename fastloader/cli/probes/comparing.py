@@ -1,4 +1,4 @@
-"""What the probes share."""
+"""Compares a probe's batches with torch's."""
 
 import importlib
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Probes of the frameworks whose insides fastloader relies on."""
+"""Probes the frameworks whose insides fastloader relies on."""
 
 import os
 from importlib.util import find_spec

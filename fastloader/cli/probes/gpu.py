@@ -1,4 +1,4 @@
-"""The probe of the pinned ring and of `device=`: their results, and their speed against torch."""
+"""Probes the results and the speed of the pinned ring and of `device=`."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Probes of the loader itself."""
+"""Probes the loader itself."""
 
 import importlib
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Probes of the readers, and of the shortcuts that lead to them."""
+"""Probes the readers, and the shortcuts that lead to them."""
 
 from collections import defaultdict
 from pathlib import Path

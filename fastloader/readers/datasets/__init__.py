@@ -1,1 +1,1 @@
-"""Arrays and datasets over files, and the operations on their samples."""
+"""Defines arrays and datasets over files, and the operations on their samples."""

@@ -1,7 +1,5 @@
 """Refuses to join arrays whose files say that their numbers mean different things."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections import defaultdict, deque
@@ -22,13 +20,13 @@ _RECENT_GRIDS = 256
 
 
 class Disagreement(ValueError):
-    """The arrays have shapes that would join."""
+    """Arrays have shapes that would join, but their numbers mean different things."""
 
 
 class Member(NamedTuple):
     label: str
     meaning: Meaning
-    glob: Hashable  # Shared by those whose order came from one pattern, or else None.
+    glob: Hashable  # It is None unless its order came from a pattern.
 
 
 class _Claim(NamedTuple):
@@ -69,7 +67,7 @@ class _Grids:
 
 
 def check_agreement(members: Iterable[Member]) -> None:
-    """What only one file states is no difference."""
+    """Raises Disagreement if two files contradict each other. One that is silent agrees."""
     claims: dict[Hashable, tuple[str, _Claim]] = {}
     latest: dict[Hashable, tuple[str, Axis]] = {}
     grids: defaultdict[int, _Grids] = defaultdict(_Grids)
@@ -92,7 +90,7 @@ def check_agreement(members: Iterable[Member]) -> None:
 
 
 def members_of(parts: Sequence[Part]) -> Iterator[Member]:
-    """Of the matches of one glob. An empty file has nothing to agree on."""
+    """Describes the matches of one glob. An empty file has nothing to agree on."""
     for part in parts:
         if part.shape[:1] != (0,) and not part.continues_last:
             yield Member(part.label, part.meaning(), id(parts))
@@ -125,9 +123,8 @@ def _claims_of_values(
     if len(values) > 1 and np.ptp(steps := np.sign(np.diff(values).astype(float))) == 0:
         yield _Claim((number, "direction"), what, steps[0], shown)
     unit, name = units.canonical(axis.attributes.get("units")), axis.name or ""
-    members, order = grids.identify(
-        values, unit == "degrees_east" or bool(_LONGITUDES.fullmatch(name))
-    )
+    wraps = unit == "degrees_east" or bool(_LONGITUDES.fullmatch(name))
+    members, order = grids.identify(values, wraps)
     yield _Claim((number, members), what, order, shown, is_of_a_place=True)
     if unit in ("Pa", "hPa") or _LEVELS.fullmatch(name):
         yield _Claim((number, "levels"), f"the values of {title}", members, shown)
@@ -164,13 +161,9 @@ def _is_time(axis: Axis) -> bool:
 
 
 def _seconds(axis: Axis, value: Any) -> Any:
-    about = axis.attributes
-    is_number = value.dtype.kind != "M"
-    return (
-        units.seconds(value.item(), about.get("units"), about.get("calendar"))
-        if is_number
-        else None
-    )
+    if value.dtype.kind == "M":
+        return None
+    return units.seconds(value.item(), *map(axis.attributes.get, ("units", "calendar")))
 
 
 def _check_rising(label_before: str, before: Axis, label: str, after: Axis) -> None:

@@ -32,7 +32,7 @@ from fastloader.readers.storage.sizes import format_size
 
 
 class Array(RowReader):
-    """A read-only array in storage. Index it as you would a NumPy array. Made by `open`.
+    """Reads a stored array when you index it as you would a NumPy array. `open` makes one.
 
     It pickles, and any number of threads and workers may read it. If its file is replaced or
     rewritten, the next read gives the new contents.
@@ -42,12 +42,12 @@ class Array(RowReader):
 
     @property
     def chunks(self) -> Shape | None:
-        """The shape of a chunk (of the first file), or None if the array is stored in one piece."""
+        """Gives the first file's chunk shape, or None if it is stored in one piece."""
         return self._parts[0].chunks
 
     @property
     def native(self) -> bool:
-        """Whether C++ reads it. If not, the format's own library does, with the same values."""
+        """Is true if C++ reads it. If not, the format's own library gives the same values."""
         return self._obstacle() is None
 
     @property
@@ -60,12 +60,12 @@ class Array(RowReader):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attributes that its file gives it. Of the first, if several are joined."""
+        """Copies the attributes that its file gives it, or the first of several files."""
         return self._all_parts[0].attributes()
 
     @property
     def ends(self) -> np.ndarray:
-        """Where each of the joined arrays ends on axis 0."""
+        """Tells where each of the joined arrays ends on axis 0."""
         if not self.shape:
             raise TypeError("An array with no axes has no ends.")
         parts = self._all_parts
@@ -141,7 +141,7 @@ class Array(RowReader):
                 array._refresh()
 
     def _obstacle(self) -> str | None:
-        parts = (part for array in self._stored_arrays() for part in array._parts)
+        parts = self._stored_parts()
         return next((f"{part.label}: {part.obstacle}" for part in parts if part.obstacle), None)
 
     def _chunking(self, is_rough: bool = False) -> Chunking | None:
@@ -177,7 +177,7 @@ class Array(RowReader):
 
 @storable
 class ViewMaker:
-    """`array.view`: index it to get an Array."""
+    """Gives a view when it is indexed. This is what `array.view` is."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -189,7 +189,7 @@ class ViewMaker:
 
 
 class Derived(Array):
-    """It follows its members when their files change."""
+    """Arranges other arrays without reading them, and follows them when their files change."""
 
     def __init__(self, members: Sequence[Array], how: Any = None) -> None:
         self._members, self._how = tuple(members), how
@@ -284,7 +284,7 @@ class Derived(Array):
         return self._rows_source
 
     def _totals(self) -> dict[str, int]:
-        return self._counters.plus(a._counters for a in self._arrays if self._is_direct)
+        return self._counters.totals(a._counters for a in self._arrays if self._is_direct)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_arranged": None, "_tiled": None, "_rows_source": None}

@@ -1,6 +1,4 @@
-"""A dataset over arrays in storage: a row, a window or a patch of each is one sample."""
-
-from __future__ import annotations
+"""Defines a dataset in which a row, a window or a patch of stored arrays is one sample."""
 
 import copy
 import functools
@@ -31,7 +29,7 @@ _NO_TURN = pass_seed.Turn()
 
 
 class ArrayDataset(NativeDataset):
-    """Like `TensorDataset`, for arrays in storage. A sample is a tuple of NumPy arrays.
+    """Works like `TensorDataset`, for arrays in storage. A sample is a tuple of NumPy arrays.
 
     Args:
         *arrays: Results of `fastloader.open`, or anything that it takes without a key. Given one
@@ -53,7 +51,7 @@ class ArrayDataset(NativeDataset):
 
     _OWN_STATE = ("_sampling", "_counters")
     # Not under the arguments' names, which users' subclasses may have for their own attributes.
-    _declared = Declared()  # Also for a dataset that an earlier release pickled.
+    _declared = Declared()
 
     def __init__(
         self,
@@ -81,8 +79,7 @@ class ArrayDataset(NativeDataset):
         if is_operation(transform):
             transform._check_fields(self._sampling.numeric_forms)
         for array, operation in zip(self._sampling.arrays, self._sampling.operations, strict=True):
-            parts = (part for stored in array._stored_arrays() for part in stored._parts)
-            if operation and (masked := next(filter(masks_integers, parts), None)):
+            if operation and (masked := next(filter(masks_integers, array._stored_parts()), None)):
                 operation._check_missing_values(masked.label)
 
     def _settings(self) -> Settings:
@@ -181,7 +178,9 @@ class ArrayDataset(NativeDataset):
 
     def _totals(self) -> dict[str, int]:
         direct = (self.arrays[number] for number in self._current().direct)
-        return self._counters.plus(s._counters for array in direct for s in array._stored_arrays())
+        return self._counters.totals(
+            s._counters for array in direct for s in array._stored_arrays()
+        )
 
     def _begin_pass(self) -> None:
         for array in self.arrays:
@@ -192,8 +191,8 @@ class ArrayDataset(NativeDataset):
 
 
 def _in_memory(array: Array) -> list[np.ndarray]:
-    parts = (part for stored in array._stored_arrays() for part in stored._parts)
-    return [held for part in parts for held in part.held() if isinstance(held, np.ndarray)]
+    parts = array._stored_parts()
+    return [it for part in parts for it in part.held() if isinstance(it, np.ndarray)]
 
 
 def _frozen_part(freeze: Freeze, part: Part) -> Part:

@@ -1,7 +1,5 @@
 """Reads the samples of an ArrayDataset."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -29,8 +27,6 @@ def _files(array: Array, places: _core.SamplePlaces, field: int, indices: list[i
 
 
 class ArraySamples:
-    """For a dataset's settings and its arrays as they are now."""
-
     def __init__(self, given: Settings, counters: SharedCounters) -> None:
         self.arrays, self.keys = given.arrays, given.keys
         self.stored = list({id(s): s for a in self.arrays for s in a._stored_arrays()}.values())
@@ -102,7 +98,6 @@ class ArraySamples:
         return _core.ZipSource(sources, owner_of_field)
 
     def read(self, indices: np.ndarray, turn: Turn) -> list[np.ndarray]:
-        """A column for each field."""
         columns = [np.empty((len(indices), *shape), dtype) for dtype, shape in self.fields]
         if outputs := [column for n, column in enumerate(columns) if n not in self.direct]:
             if isinstance(self.source, _core.ArraySource):

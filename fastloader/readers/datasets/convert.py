@@ -1,6 +1,4 @@
-"""What most users do to every sample, done in C++ while the batch is gathered."""
-
-from __future__ import annotations
+"""Defines what most users do to every sample, which C++ does while it gathers the batch."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -52,13 +50,13 @@ def _to_factors(values: Any, argument: str) -> Factors:
 
 
 def _axis_of(values: Any) -> int:
-    """Where NumPy would broadcast them, counted from the end."""
+    """Tells where NumPy would broadcast them, counted from the end."""
     shape = np.shape(values.tolist() if hasattr(values, "tolist") else values)
     return next((axis - len(shape) for axis, length in enumerate(shape) if length > 1), -1)
 
 
 class Convert(Operation):
-    """A transform that keeps the native lane: `x.astype(dtype) * scale + offset`, and so on.
+    """Computes `x.astype(dtype) * scale + offset` and so on, and keeps the native lane.
 
     Given a sample of several arrays, it converts those that have an axis, and leaves scalars
     (labels) alone. To choose, pass the dataset a tuple or dict with a Convert or None for each.
@@ -99,19 +97,15 @@ class Convert(Operation):
     channels_first = property(lambda self: self._settings["channels_first"])
 
     def __call__(self, sample: Any) -> Any:
-        """Convert an array or tensor, or a tuple, list or dict of them."""
+        """Converts an array or tensor, or a tuple, list or dict of them."""
+        if not isinstance(sample, Mapping | tuple | list):
+            return self._apply(sample)
+        fields = dict(sample) if isinstance(sample, Mapping) else dict(enumerate(sample))
+        chosen = self._fields({key: _field_shape(value) for key, value in fields.items()})
+        fields |= {key: self._apply(value) for key, value in fields.items() if key in chosen}
         if isinstance(sample, Mapping):
-            chosen = self._fields({key: _field_shape(value) for key, value in sample.items()})
-            return {
-                key: self._apply(value) if key in chosen else value for key, value in sample.items()
-            }
-        if isinstance(sample, tuple | list):
-            chosen = self._fields(dict(enumerate(map(_field_shape, sample))))
-            fields = [
-                self._apply(value) if i in chosen else value for i, value in enumerate(sample)
-            ]
-            return tuple(fields) if isinstance(sample, tuple) else fields
-        return self._apply(sample)
+            return fields
+        return (tuple if isinstance(sample, tuple) else list)(fields.values())
 
     def _apply(self, values: Any) -> Any:
         if isinstance(values, torch.Tensor):
@@ -143,13 +137,12 @@ class Convert(Operation):
             dtype, scale = work, ()
         moves = self.channels_first and len(shape) > 1
         rest = _core.Conversion(element_of(output), scale, offset, self.fill_nan, moves)
-        steps.append(
-            _core.ConvertOperation(element_of(dtype), rest, shape, offset_axis or scale_axis or -1)
-        )
+        axis = offset_axis or scale_axis or -1
+        steps.append(_core.ConvertOperation(element_of(dtype), rest, shape, axis))
         return steps, Form(output, (shape[-1], *shape[:-1]) if moves else shape)
 
     def _factors(self, name: str, shape: Shape) -> tuple[tuple[float, ...], int | None]:
-        """With the axis, counted from the end, along which they differ."""
+        """Gives the factors, and the axis along which they differ, counted from the end."""
         values = self._settings[name]
         if not isinstance(values, tuple):
             return () if values is None else (values,), None
@@ -216,10 +209,9 @@ def _looks_like_labels(form: Form, main: Form) -> bool:
     if form.dtype.kind in "biu":
         has_one_channel = form.shape[-1:] == (1,) != main.shape[-1:]
         return has_one_channel or (len(form.shape), form.dtype) != (len(main.shape), main.dtype)
-    # Floats beside pixels, or a mask or a window of single numbers beside images.
-    is_flatter = (
-        len(main.shape) > 2 and main.shape[-1] <= _MOST_COLOURS and form.shape == main.shape[:-1]
-    )
+    # Labels may be floats beside pixels, or a mask or a row of numbers beside images.
+    has_colours = len(main.shape) > 2 and main.shape[-1] <= _MOST_COLOURS
+    is_flatter = has_colours and form.shape == main.shape[:-1]
     return main.dtype.kind in "biu" or is_flatter or (len(form.shape) == 1 and len(main.shape) > 2)
 
 

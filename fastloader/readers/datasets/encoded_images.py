@@ -1,4 +1,4 @@
-"""A torchvision transform that is given for a field of image files."""
+"""Applies a torchvision transform to a field of image files."""
 
 import contextlib
 import io
@@ -12,10 +12,10 @@ _LIBRARIES = ("torchvision.transforms.", "timm.data.")
 
 
 class Undecoded(NamedTuple):
-    """An image file, which a shortcut may decode only in part."""
+    """Holds an image file, which a shortcut may decode only in part."""
 
     read: Callable[[], bytes]
-    load: Callable[[], Any]  # Gives the RGB image.
+    load: Callable[[], Any]
 
 
 class _Shortcut(threading.local):
@@ -42,7 +42,7 @@ def is_image_transform(transform: Any) -> bool:
 
 
 def starts_with_image(transform: Any) -> bool:
-    """Whether it is no use on bytes. One that starts with the user's own code may decode them."""
+    """Is true if it cannot take bytes. The user's own first step may decode them."""
     while is_image_transform(transform) and (steps := getattr(transform, "transforms", None)):
         transform = steps[0]
     kind = type(transform)
@@ -87,10 +87,9 @@ class OnImage(NamedTuple):
         return _shortcut.apply(self.transform, image)
 
     def _ways_to(self, value: Any) -> tuple[Callable[[], bytes] | None, Callable[[], Any]]:
-        """The file, if there is one, and the image."""
         from PIL import Image
 
-        if isinstance(value, Image.Image):  # Of an MDS column. It has yet to be decoded.
+        if isinstance(value, Image.Image):  # An MDS column gives this, still undecoded.
             opened = getattr(value, "fp", None)
             return getattr(opened, "getvalue", None), lambda: value.convert("RGB")
         try:

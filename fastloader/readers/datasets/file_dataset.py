@@ -1,6 +1,4 @@
-"""A dataset with one .npy file for each sample."""
-
-from __future__ import annotations
+"""Defines a dataset with one .npy file for each sample."""
 
 import operator
 import os
@@ -25,8 +23,6 @@ _PROBED_FILES = 8
 
 
 class _NativeReading(NamedTuple):
-    """How C++ reads files that all have one header, and applies a Convert to them."""
-
     convert: Any
     paths: tuple[str, ...]
     header: Any = None

@@ -1,7 +1,5 @@
 """Splits a NumPy index into a read that the engine can do and an index for what it returns."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any, NamedTuple
 
@@ -46,7 +44,7 @@ def _axes_taken(entry: Any) -> int:
 
 
 def _entries(key: Any, shape: Shape) -> list[Any]:
-    """The key with masks as integer arrays, and a slice for each axis that it leaves out."""
+    """Turns masks into integer arrays, and adds a slice for each axis that is left out."""
     entries = [_normalised(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     taken = sum(map(_axes_taken, entries))
     ellipses = sum(entry is Ellipsis for entry in entries)
@@ -62,7 +60,7 @@ def _entries(key: Any, shape: Shape) -> list[Any]:
     for entry in entries:
         axis = sum(map(_axes_taken, expanded))
         if entry is Ellipsis:
-            expanded += [entry, *left_out]  # Even of no axes, it parts the arrays beside it.
+            expanded += [entry, *left_out]  # Even with no axes, it parts its neighbours.
         elif _is_mask(entry) and entry.ndim:
             if entry.shape != shape[axis : axis + entry.ndim]:
                 raise IndexError(
@@ -132,7 +130,7 @@ def select(key: Any, shape: Shape) -> Selection:
             if axis:
                 rest.append(entry - low)
             elif arrays == entry.ndim == 1 and not any(isinstance(e, int) for e in entries):
-                wanted = entry  # Already in place, which saves a copy.
+                wanted = entry  # It is already in place, which saves a copy.
                 rest.append(slice(None))
             else:
                 wanted, positions = np.unique(entry, return_inverse=True)

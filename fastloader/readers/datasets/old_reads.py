@@ -1,4 +1,4 @@
-"""Has every reader in the process forget, between passes, what it cannot tell to be current.
+"""Makes every reader in the process forget, between passes, what may be out of date.
 
 A read notices by itself that a local file has changed. But what is known of a URL, and the cached
 chunks of another library's array, last until the next pass. No search could find all the readers

@@ -1,6 +1,4 @@
-"""`fastloader.open` and `fastloader.stack`."""
-
-from __future__ import annotations
+"""Defines `fastloader.open` and `fastloader.stack`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -28,7 +26,7 @@ def open(
     shape: int | Sequence[int] | None = None,
     offset: int = 0,
 ) -> Array:
-    """Open an array for reading. Nothing but its metadata is read yet.
+    """Opens an array for reading. Nothing but its metadata is read yet.
 
     Args:
         source: A path or URL of an HDF5, NetCDF-4, MATLAB 7.3, .npy or .npz file or a Zarr store;
@@ -84,7 +82,7 @@ def open(
     return joined
 
 
-Opened = Array | list[list[Part]]  # As `open_parts` gives them.
+Opened = Array | list[list[Part]]
 
 
 def _parts_of(item: Opened, decode: bool | None) -> list[Part]:
@@ -112,7 +110,7 @@ def _described(opened: list[Opened]) -> Iterator[Member]:
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> Array:
-    """`np.stack`, with nothing read.
+    """Stacks arrays as `np.stack` does, but reads nothing.
 
     Args:
         arrays: Of one shape: results of `open`, views, or anything that `open` takes without a key.

@@ -1,4 +1,4 @@
-"""Transforms that C++ runs on a field of each sample, between its source and the batch."""
+"""Defines transforms that C++ runs on a field of each sample, between its source and the batch."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -20,27 +20,27 @@ class Operation:
         raise NotImplementedError
 
     def _bind(self, form: Form) -> tuple[list[_core.Operation], Form]:
-        """Its steps for input of this form, and the form that comes of them."""
+        """Gives the C++ steps for input of this form, and the form of their output."""
         raise NotImplementedError
 
     def _fields(self, shapes: Mapping[Any, Shape | None]) -> set[Hashable]:
-        """Which it applies to, if it is given the whole sample. A shape of None is no number."""
+        """Picks its fields from a whole sample. A shape of None means no numbers."""
         raise NotImplementedError
 
     def _check_fields(self, forms: Mapping[Any, Form]) -> None:
-        """May refuse, given the numeric fields of the whole sample that it was passed for."""
+        """Raises ValueError if it would harm one of a whole sample's numeric fields."""
 
     def _check_missing_values(self, label: str) -> None:
-        """May refuse a field of stored integers in which decoding has put NaN for missing ones."""
+        """Raises ValueError if it would harm the NaNs that stand for missing integers."""
 
 
 def is_operation(transform: Any) -> bool:
-    """A user's subclass is Python code."""
+    """Is false for a user's subclass, which is Python code."""
     return isinstance(transform, Operation) and type(transform).__module__.startswith("fastloader.")
 
 
 def make_chain(operation: Operation | None, form: Form) -> tuple[_core.Chain, Form]:
-    """Its output is in this machine's byte order."""
+    """The chain's output is in this machine's byte order."""
     steps: list[_core.Operation] = []
     output = Form(native_order(form.dtype), form.shape)
     if operation is not None:
@@ -54,7 +54,7 @@ def make_chain(operation: Operation | None, form: Form) -> tuple[_core.Chain, Fo
 def split_transform(
     transform: Any, shapes: Mapping[Any, Shape | None]
 ) -> tuple[dict[Any, Any], Callable[[Any], Any] | None]:
-    """For each field its Operation, OnImage, `int` or None, and what is left for Python."""
+    """Gives each field its Operation, OnImage, `int` or None, and what is left for Python."""
     operations: dict[Any, Any] = dict.fromkeys(shapes)
     if is_operation(transform):
         return operations | dict.fromkeys(transform._fields(shapes), transform), None

@@ -1,4 +1,4 @@
-"""A RecordDataset's files as they were when it opened them."""
+"""Holds a RecordDataset's files as they were when it opened them."""
 
 import os
 from functools import cached_property
@@ -23,7 +23,7 @@ from fastloader.readers.sampling.chunking import Chunking
 from fastloader.readers.storage.cache import Cache, default_bytes, default_cache
 from fastloader.readers.storage.counters import SharedCounters
 
-# Without a Cache of the user's: enough to read in order while several workers cross a boundary.
+# The default cache holds enough to read in order while workers cross a boundary.
 _DEFAULT_GROUPS = 4
 
 
@@ -35,7 +35,7 @@ def _kind_of(column: Column) -> object:
 
 @storable
 class RecordFiles:
-    """Immutable. A change to a file means a new one."""
+    """It never changes. When a file does, the dataset makes a new one."""
 
     def __init__(
         self,
@@ -60,13 +60,8 @@ class RecordFiles:
                 if shard.columns not in makers:
                     makers[shard.columns] = SampleMaker(selection, shard.columns, source.index_name)
                 maker = makers[shard.columns]
-                file = _core.ShardFile(
-                    source.store.core,
-                    os.fsencode(shard.name),
-                    index_name,
-                    source.version,
-                    maker.core,
-                )
+                name, storage = os.fsencode(shard.name), source.store.core
+                file = _core.ShardFile(storage, name, index_name, source.version, maker.core)
                 shards.append(shard.open(file))
                 self._shards.append((shard.name, self.size, maker))
                 self.size += shard.records

@@ -1,6 +1,7 @@
-"""What a RecordDataset takes of each record, and the sample that it makes of that."""
+"""Decides what a RecordDataset takes of each record, and makes the sample of that."""
 
 import operator
+import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from fastloader import _core
 from fastloader._core import ColumnEncoding
 from fastloader.contract.pickles import storable
 from fastloader.readers.formats.mds_encodings import Encoding, parse_encoding
-from fastloader.readers.formats.pickled_array import UnsafePickle, build_array, load_pickle
+from fastloader.readers.formats.part import numpy_dtype
 from fastloader.readers.formats.record_file import StoredColumn, alternatives
 
 _MAX_EXTENT = 2**62
@@ -21,8 +22,6 @@ _MAX_EXTENT = 2**62
 @storable
 @dataclass(frozen=True)
 class Selection:
-    """RecordDataset's arguments, checked."""
-
     columns: tuple[str, ...] | None
     dtype: np.dtype | None
     shape: tuple[int, ...] | None
@@ -50,11 +49,8 @@ class Selection:
 
 
 def _checked_columns(columns: Any) -> tuple[str, ...]:
-    names = (
-        list(columns)
-        if isinstance(columns, Iterable) and not isinstance(columns, str)
-        else [columns]
-    )
+    is_list = isinstance(columns, Iterable) and not isinstance(columns, str)
+    names = list(columns) if is_list else [columns]
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(f"columns must name at least one column, but is {columns!r}.")
     # The order of a set differs between processes.
@@ -62,11 +58,7 @@ def _checked_columns(columns: Any) -> tuple[str, ...]:
 
 
 def _checked_dtype(dtype: Any) -> np.dtype:
-    checked = (
-        torch.empty(0, dtype=dtype).numpy().dtype
-        if isinstance(dtype, torch.dtype)
-        else np.dtype(dtype)
-    )
+    checked = numpy_dtype(dtype)
     if checked.hasobject or checked.itemsize == 0 or checked.subdtype:
         raise ValueError(f"dtype must be one of plain elements of a fixed size, not {checked}.")
     return checked
@@ -102,7 +94,7 @@ class Column:
     name: str
     position: int
     encoding: Encoding
-    window: int  # 0 for all of it.
+    window: int  # Zero means all of it.
 
     @property
     def description(self) -> str:
@@ -110,7 +102,7 @@ class Column:
 
 
 class SampleMaker:
-    """For the shards that store one set of columns. `stored` is None for ArrayRecord."""
+    """Makes samples for shards with one set of columns. `stored` is None for ArrayRecord."""
 
     def __init__(
         self, selection: Selection, stored: tuple[StoredColumn, ...] | None, source: str
@@ -172,7 +164,7 @@ class SampleMaker:
         return Column(stored.name, position, encoding, window.get(stored.name, 0))
 
     def make(self, found: list[tuple[Any, ...]], draw: int, steps: int) -> Any:
-        """The sample of what `_core.RecordReader.read` found. Errors do not name the record."""
+        """Makes a sample of what `RecordReader.read` found. Errors do not name the record."""
         values, uncut = {}, []
         for column, parts in zip(self.columns, found, strict=True):
             values[column.name] = self._value(column, parts)
@@ -184,19 +176,25 @@ class SampleMaker:
 
     def _value(self, column: Column, parts: tuple[Any, ...]) -> Any:
         encoding = column.encoding
+        is_pickle = encoding.layout is ColumnEncoding.PICKLE and len(parts) == 2
+        if is_pickle and not self._selection.allow_pickle:
+            why = f" ({parts[1]})" if parts[1] else ""
+            raise ValueError(
+                f"column {column.name!r}: it is a pickle, and not of a plain NumPy array{why}. "
+                "Loading it can run any code: pass allow_pickle=True if you trust the file, or "
+                "leave it out with columns="
+            )
         try:
             if encoding.layout is ColumnEncoding.BARE_ARRAY:
                 # Not by the dtype's name, which does not give a structured type back.
                 value: Any = np.ndarray(parts[2], encoding.dtype, parts[0])
             elif len(parts) > 2:
-                value = build_array(*parts)
-            elif encoding.layout is ColumnEncoding.PICKLE:
-                value = load_pickle(parts[0], parts[1], self._selection.allow_pickle)
+                value = _build_array(*parts)
+            elif is_pickle:
+                value = pickle.loads(parts[0])
             else:
                 value = parts[0]
             return value if encoding.finish is None else encoding.finish(value)
-        except UnsafePickle as error:
-            raise ValueError(f"column {column.name!r}: {error}") from None
         except (ImportError, MemoryError):
             raise
         except Exception as error:
@@ -206,7 +204,7 @@ class SampleMaker:
     def _cut_windows(
         self, values: dict[str, Any], uncut: list[Column], draw: int, steps: int
     ) -> None:
-        """For values that had to be read whole, by the rule of csrc/sources/records/columns.cpp."""
+        """Cuts values that were read whole, by the rule of csrc/sources/records/columns.cpp."""
         is_named = isinstance(self._selection.window, dict)
         for column in uncut:
             value = values[column.name]
@@ -239,7 +237,6 @@ class SampleMaker:
 
 
 def is_plain_array(parts: tuple[Any, ...], *, min_axes: int = 0) -> bool:
-    """Whether the extension can cut and copy this value's elements as they are stored."""
     if len(parts) == 2:
         return False
     _, _, shape, axes, is_latin1, _ = parts
@@ -257,3 +254,21 @@ def _core_column(column: Column) -> _core.RecordColumn:
         encoding.shape,
         column.window,
     )
+
+
+def _build_array(
+    data: np.ndarray,
+    dtype: str,
+    shape: list[int],
+    axes: list[int],
+    is_latin1: bool,
+    to_native_order: bool,
+) -> np.ndarray:
+    if is_latin1:
+        data = np.frombuffer(bytearray(data.tobytes().decode(), "latin1"), np.uint8)
+        array = data.view(dtype).reshape(shape)
+    else:
+        array = np.ndarray(shape, dtype, data)
+    if to_native_order and dtype[0] == ">":
+        array = array.astype(array.dtype.newbyteorder("="))
+    return array.transpose(axes) if axes else array

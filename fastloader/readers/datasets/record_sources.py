@@ -18,7 +18,7 @@ from fastloader.readers.storage.stores import Store, each, not_found
 
 Found = tuple[Store, str, type[RecordFile]]
 
-_MAX_DEPTH = 32  # Of folders that are searched. It ends a loop that a server's links make.
+_MAX_DEPTH = 32  # This ends a loop of folders that a server's links make.
 
 
 def open_sources(sources: Any, cache: Cache | None) -> list[RecordFile]:
@@ -49,7 +49,7 @@ class ChangeWatch:
             versions.append(source.version)
 
     def reopen_changed(self, cache: Cache | None) -> list[RecordFile] | None:
-        """All the sources as they are now, or None if no index has changed."""
+        """Gives all the sources as they are now, or None if no index has changed."""
         changed: set[tuple[Store, str]] = set()
         for store, (names, versions) in self._known.items():
             store.refresh()

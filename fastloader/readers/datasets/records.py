@@ -1,4 +1,4 @@
-"""A dataset over files of records: MDS, ArrayRecord and tar."""
+"""Defines the dataset over files of records."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,7 +33,7 @@ from fastloader.readers.storage.counters import SharedCounters
 
 
 class RecordDataset(NativeDataset):
-    """The records of MDS folders, ArrayRecord files or WebDataset's tar shards, read in place.
+    """Reads MDS folders, ArrayRecord files or WebDataset's tar shards in place.
 
     An MDS sample is a dict of its columns, with the values that mosaicml-streaming gives. An
     ArrayRecord sample is bytes, or an array if `dtype` is given. A tar sample is a dict of bytes by
@@ -171,9 +171,8 @@ class RecordDataset(NativeDataset):
             raise Declined("the samples hold no numbers")
         keys = tuple(stored) if files.makers[0].is_dict else None
         remark = f"{files.codec_remark}, so Python's is called" if files.codec_remark else ""
-        return NativeSource(
-            _core.RecordSource(files.reader, fields), outputs, files.size, keys, remark
-        )
+        core = _core.RecordSource(files.reader, fields)
+        return NativeSource(core, outputs, files.size, keys, remark)
 
     def _chunking(self, is_rough: bool = False) -> Chunking | None:
         return self._files.chunking

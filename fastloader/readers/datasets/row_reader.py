@@ -18,15 +18,12 @@ from fastloader.readers.datasets.reopening import reopening_on_change
 from fastloader.readers.formats.converted import reopened
 from fastloader.readers.formats.meaning import Meaning
 from fastloader.readers.formats.part import Part, Shape, native_order
-from fastloader.readers.sampling.chunking import (
-    need_in_any_order,
-    need_in_order,
-)
+from fastloader.readers.sampling.chunking import need_in_any_order, need_in_order
 from fastloader.readers.storage.cache import Cache, default_bytes, default_cache, the_default
 from fastloader.readers.storage.counters import SharedCounters
 
 Result = TypeVar("Result")
-_SLAB_BYTES = 64 << 20  # The most that is read at once only to be thinned out.
+_SLAB_BYTES = 64 << 20  # A strided read takes at most this much at once.
 
 
 def check_joinable(parts: Sequence[Part]) -> None:
@@ -45,7 +42,7 @@ class RowReader(Reader):
     """Reads parts that are joined along axis 0. `Array` gives it NumPy's interface."""
 
     _checks_join = False  # Again, when one of its files has changed.
-    _keeps_all = False  # Even chunks that one read uses up: a sampler has found that reads overlap.
+    _keeps_all = False  # A sampler sets it when reads overlap, to cache even used-up chunks.
 
     def __init__(self, parts: Sequence[Part], cache: Cache | None) -> None:
         self._cache, self._has_own_cache = cache, cache is not None
@@ -93,7 +90,7 @@ class RowReader(Reader):
 
     @property
     def dtype(self) -> np.dtype:
-        """In this machine's byte order, whatever the file's."""
+        """It is in this machine's byte order, whatever the file's."""
         return self._dtype
 
     @property
@@ -106,7 +103,7 @@ class RowReader(Reader):
         return self._parts[0].label + (f" and {more} more" if more else "")
 
     def _read_row(self, row: int) -> Any:
-        """What a user's own dataset asks for each sample, so it keeps its reader."""
+        """Keeps its source, since a user's own dataset calls it for each sample."""
         if self._is_direct or not self.shape:  # Its file has just changed.
             return self._index(select(row, self.shape))
         values = np.empty(self.shape[1:], self.dtype)
@@ -153,7 +150,7 @@ class RowReader(Reader):
         return values
 
     def _read_outer(self, positions: Sequence[np.ndarray]) -> np.ndarray:
-        """Each combination of the positions on each axis."""
+        """Reads each combination of the positions on each axis."""
         rows: range | np.ndarray = positions[0]
         if (np.diff(positions[0]) == 1).all():
             rows = range(rows[0], rows[-1] + 1)
@@ -165,7 +162,7 @@ class RowReader(Reader):
         return values
 
     def _read_box(self, start: Shape, into: np.ndarray) -> None:
-        """For arrays with a part that the engine cannot serve."""
+        """Reads part by part, for arrays that C++ cannot serve whole."""
         inner = tuple(slice(a, a + n) for a, n in zip(start[1:], into.shape[1:], strict=True))
         if not self.shape:
             into[...] = self._parts[0].read_box(())
@@ -190,15 +187,18 @@ class RowReader(Reader):
                 self._counters.core.add_uncached(values.nbytes, values.nbytes)
 
     def _stored_arrays(self) -> Sequence[RowReader]:
-        """Those that have the files. Views and stacks have none of their own."""
+        """Lists the arrays that have the files. Views and stacks have none of their own."""
         return (self,)
 
+    def _stored_parts(self) -> list[Part]:
+        return [part for array in self._stored_arrays() for part in array._parts]
+
     def _meaning(self) -> Meaning:
-        """Of its first file. The others were compared with that when they were joined."""
+        """Asks the first file. The others were compared with it when they were joined."""
         return self._parts[0].meaning()
 
     def _engine(self) -> _core.JoinedArray:
-        """A new object whenever the parts have changed."""
+        """Gives a new object whenever the parts have changed."""
         joined = self._joined
         if joined is None:
             maps = [part.chunk_map() for part in self._parts]
@@ -253,7 +253,7 @@ def retrying(read: Callable[[], Result], readers: Sequence[RowReader]) -> Result
 
 
 def budget_of(arrays: Sequence[RowReader]) -> int:
-    """The budget that these arrays can count on in order, whatever else the process has opened."""
+    """Gives the budget that they can count on, whatever else the process has opened."""
     cached = [array for array in arrays if array._caches_chunks()] or arrays
     budgets = [a._cache.memory for a in cached if a._cache is not None and a._has_own_cache]
     sharing = [array for array in cached if not array._has_own_cache]

@@ -1,6 +1,4 @@
-"""Which elements of its arrays each sample of an ArrayDataset has, by that dataset's arguments."""
-
-from __future__ import annotations
+"""Decides which elements of its arrays each sample of an ArrayDataset has."""
 
 import math
 import operator
@@ -20,8 +18,6 @@ MAX_STEP = 1 << 60
 
 @storable
 class Declared(NamedTuple):
-    """The arguments of these names."""
-
     steps: Any = None
     episode_ends: np.ndarray | None = None
     pad: Any = None
@@ -87,7 +83,7 @@ def _steps_by_field(steps: Any, names: Sequence[Any]) -> list[np.ndarray]:
 
 
 class SampleLayout:
-    """For the arrays as they are now. Refuses arguments that do not fit them, or each other."""
+    """Lays samples over the arrays, and refuses arguments that do not fit."""
 
     def __init__(self, given: Settings) -> None:
         self._arrays, self._declared = given.arrays, given.declared
@@ -113,7 +109,7 @@ class SampleLayout:
         self.shapes = [
             b if has else b[1:] for b, has in zip(self.boxes, self._has_axis, strict=True)
         ]
-        # Whether each field of sample i is the one box at the i-th point of a grid.
+        # In a grid, each field of sample i is the one box at the i-th point.
         self.is_grid = all(setting is None for setting in self._declared)
 
     def _field(self, number: int) -> str:
@@ -140,7 +136,6 @@ class SampleLayout:
         return lengths
 
     def _take_rows(self, given: Settings) -> None:
-        """For each field, its rows as counted from the sample's time."""
         count = len(self._arrays)
         self._rows: Sequence[Any] = [range(self.window[0])] * count
         self._has_axis = [given.window is not None] * count
@@ -189,7 +184,7 @@ class SampleLayout:
         for number, box in enumerate(self._whole_boxes):
             shape = box if self._has_axis[number] else box[1:]
             if len(shape) < rank and len(box) == 1:
-                continue  # A label for the whole sample.
+                continue
             if len(shape) < rank or any(map(operator.gt, window, shape[-rank:])):
                 raise ValueError(
                     f"random_window={window} does not fit in {self._field(number)}, whose samples "
@@ -211,7 +206,7 @@ class SampleLayout:
 
     @property
     def has_overlap(self) -> bool:
-        """Whether samples, or turns of one sample, have elements in common."""
+        """Is true if samples, or turns of one sample, have elements in common."""
         earliest, latest = self._span
         window = (latest - earliest + 1, *self.window[1:])
         return bool(self.random_window) or any(map(operator.gt, window, self.stride))

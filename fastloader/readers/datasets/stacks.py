@@ -1,7 +1,5 @@
 """Stacks and joins arrays without reading them."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Which elements of which stored arrays a view or a stack has, and where. Nothing is read here."""
+"""Tells which elements of which stored arrays a view or a stack has, and where."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _at(place: int) -> Runs:
 
 
 class Tile(NamedTuple):
-    """As in csrc/sources/arrays/tiled_array.h."""
+    """Places some of a stored array in a view, as in csrc/sources/arrays/tiled_array.h."""
 
     array: RowReader
     fixed: Shape
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     runs: tuple[Runs, ...]
 
     def picked(self, picks: Sequence[tuple[int, Runs]], points: dict[int, int]) -> Tile | None:
-        """`picks` has, for each new axis, the old one or none. None if nothing of it is left."""
+        """Gives what is left of it, if anything. `picks` has the old axis for each new one."""
         fixed = list(self.fixed)
         for axis, point in points.items():
             found = _core.compose_runs(_core.runs_of(range(point, point + 1)), self.runs[axis])
@@ -46,7 +46,6 @@ class Tile(NamedTuple):
         return Tile(self.array, tuple(fixed), tuple(axes[axis] for axis, _ in picks), runs)
 
     def read_into(self, whole: np.ndarray) -> None:
-        """For arrays that the engine cannot serve."""
         places, positions = zip(*map(expanded, self.runs), strict=True) if self.runs else ((), ())
         by_axis = [np.array([point]) for point in self.fixed]
         for axis, some in zip(self.axes, positions, strict=True):
@@ -126,5 +125,4 @@ class Tiling(NamedTuple):
         return _core.TiledArray(self.shape, dtype.itemsize, tiles, overlap)
 
     def tracks(self, earliest: int, latest: int) -> list[Track]:
-        """For samples that take the rows from `earliest` to `latest` after their time."""
         return [Track(tile.array._parts, *tile[1:], earliest, latest) for tile in self.tiles]

@@ -1,6 +1,4 @@
-"""CF's units and times, as far as it takes to compare those of two files."""
-
-from __future__ import annotations
+"""Parses CF's units and times, as far as it takes to compare those of two files."""
 
 import datetime
 import re
@@ -17,10 +15,9 @@ _SECONDS_IN: dict[str, int | Fraction] = {
     **dict.fromkeys(("hour", "hr", "h"), 3600),
     **dict.fromkeys(("minute", "min"), 60),
     **dict.fromkeys(("second", "sec", "s"), 1),
-    **{
-        f"{part}second": Fraction(1, 1000**n)
-        for n, part in enumerate(("milli", "micro", "nano"), 1)
-    },
+    "millisecond": Fraction(1, 10**3),
+    "microsecond": Fraction(1, 10**6),
+    "nanosecond": Fraction(1, 10**9),
 }
 _CALENDARS = {
     **dict.fromkeys(("gregorian", "proleptic_gregorian"), "standard"),
@@ -42,8 +39,8 @@ _SPELLINGS = [
 
 class _Clock(NamedTuple):
     unit_s: int | Fraction
-    date: tuple[int, int, int] | None  # None for a duration.
-    start_s: Fraction  # After that date's midnight, in UTC.
+    date: tuple[int, int, int] | None
+    start_s: Fraction  # It counts from that date's midnight, in UTC.
 
 
 def calendar(name: Any) -> str:
@@ -51,7 +48,7 @@ def calendar(name: Any) -> str:
 
 
 def canonical(units: Any) -> Any:
-    """Equal for the usual spellings of one unit."""
+    """Gives equal values for the usual spellings of one unit."""
     if not isinstance(units, str):
         return units
     if clock := _clock(units):
@@ -66,9 +63,8 @@ def are_dates(units: Any) -> bool:
 
 
 def _clock(units: Any) -> _Clock | None:
-    match = _TIME.fullmatch(str(units)) or (
-        " " in str(units) and _TIME.fullmatch(str(units).lower())
-    )
+    text = str(units)
+    match = _TIME.fullmatch(text) or (" " in text and _TIME.fullmatch(text.lower()))
     if not match or not (unit_s := _SECONDS_IN.get(match["unit"].removesuffix("s") or "s")):
         return None
     if match["year"] is None:
@@ -83,7 +79,7 @@ def _clock(units: Any) -> _Clock | None:
 
 
 def seconds(value: float, units: Any, its_calendar: Any) -> Fraction | None:
-    """Exactly, and from the start of the calendar. None if the units are not understood."""
+    """Counts exactly from the start of the calendar, or gives None for unknown units."""
     if (clock := _clock(units)) is None:
         return None
     try:

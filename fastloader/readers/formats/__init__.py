@@ -1,1 +1,1 @@
-"""A module for each file format, which turns its metadata into a chunk map or into shards."""
+"""Each module here turns one format's metadata into a chunk map or into shards."""

@@ -1,4 +1,4 @@
-"""ArrayRecord, the format of Grain. csrc/sources/records/array_record_shard.h has its layout."""
+"""Reads ArrayRecord, whose layout is in csrc/sources/records/array_record_shard.h."""
 
 import os
 from typing import NamedTuple

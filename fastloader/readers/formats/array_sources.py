@@ -1,7 +1,5 @@
 """Opens the parts that a path, a glob or another library's array stands for."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys
@@ -109,7 +107,6 @@ def _keys_in_object(source: Any, key: str | None) -> Sequence[str | None]:
 
 
 def sources_in(source: Any) -> list[Any]:
-    """What is to be joined, in its order."""
     is_single = is_location(source) or hasattr(source, "shape") or hasattr(source, "keys")
     if is_single or not hasattr(source, "__iter__"):
         return [source]
@@ -122,7 +119,7 @@ def sources_in(source: Any) -> list[Any]:
 def open_parts(
     source: Any, key: str | None, cache: Cache | None, local: LocalStore
 ) -> list[list[Part]]:
-    """Of one source. Each inner list has one part, or those whose order came from one glob."""
+    """Gives one list for each part of a source, or for those whose order came from one glob."""
     if not is_location(source):
         opener = functools.partial(_open_object, source, cache=cache, local=local)
         keys = _keys_in_object(source, key)

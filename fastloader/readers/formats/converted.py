@@ -1,6 +1,4 @@
-"""A stored array that is read as other elements: a field of its records, unpacked, or cast."""
-
-from __future__ import annotations
+"""Reads a stored array as other elements: a field of its records, unpacked, or cast."""
 
 import copy
 from typing import Any, NamedTuple
@@ -25,12 +23,12 @@ from fastloader.readers.formats.zarr import ZarrPart
 
 @storable
 class _Reading(NamedTuple):
-    """In this order."""
+    """Lists the conversions in the order in which they apply."""
 
-    fields: tuple[str, ...] = ()  # Each inside the one before.
+    fields: tuple[str, ...] = ()  # Each is inside the one before.
     unpacks: bool = False
     cast: np.dtype | None = None
-    # As in the pickles of earlier releases: also that of a Zarr array which is not xarray's.
+    # Old pickles also mask the fill value of a Zarr array that is not xarray's.
     masks_any_fill: bool = True
 
 
@@ -91,7 +89,7 @@ def cast(part: Part, dtype: np.dtype) -> Part:
 
 
 def promoted(parts: list[Part]) -> list[Part]:
-    """For joining. Where files follow CF, their dtypes depend on how each was packed."""
+    """Casts parts to one dtype for a join, since CF packing decides the dtype of each."""
     dtypes = {native_order(part.dtype) for part in parts if 0 not in part.shape}
     if len(dtypes) < 2 or any(dtype.kind not in "iuf" for dtype in dtypes):
         return parts

@@ -1,6 +1,4 @@
-"""Arrays that only their own library can read: xarray's, dask's, and zarr's in unusual stores."""
-
-from __future__ import annotations
+"""Wraps arrays that only their own library can read, such as xarray's and dask's."""
 
 import itertools
 import uuid
@@ -36,7 +34,7 @@ def _values(array: Any, box: Box, label: str) -> np.ndarray:
                 "floats have NaN for that. Fill them first, or turn its masking off."
             )
         values = values.filled(np.nan)
-    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)  # SciPy's sparse.
+    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
 
 def _delivered_dtype(source: Any, label: str) -> np.dtype:
@@ -58,7 +56,7 @@ def _is_netcdf4(source: Any) -> bool:
 
 
 class ForeignPart(Part):
-    """Rows of an object with `shape`, `dtype` and slicing.
+    """Reads rows of an object with `shape`, `dtype` and slicing.
 
     Nothing tells when its source changes, so its cached chunks last for one pass of a loader.
     """
@@ -78,19 +76,16 @@ class ForeignPart(Part):
     ) -> None:
         self.array, self.label, self.obstacle = array, label, obstacle
         self.format = type(array).__module__.partition(".")[0]
-        self.shape, self.dtype = (
-            tuple(array.shape),
-            np.dtype(array.dtype if dtype is None else dtype),
-        )
+        self.shape = tuple(array.shape)
+        self.dtype = np.dtype(array.dtype if dtype is None else dtype)
         self._first_row = 0
         if rows is not None:
             self._first_row, self.shape = rows.start, (len(rows), *self.shape[1:])
             self.continues_last = rows.start > 0
         self.chunks = chunks and tuple(map(int, chunks))
         has_fixed_size = not self.dtype.hasobject and self.dtype.itemsize > 0
-        self.is_decoded = bool(is_cached and chunks and has_fixed_size) and (
-            self.chunk_bytes <= MAX_CHUNK_BYTES
-        )
+        fits = has_fixed_size and self.chunk_bytes <= MAX_CHUNK_BYTES
+        self.is_decoded = bool(is_cached and chunks and fits)
         self.is_direct = not self.is_decoded
         self._generation = SharedCounters()
         self._identity = uuid.uuid4().hex
@@ -109,10 +104,8 @@ class ForeignPart(Part):
             return values
         with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(self.dtype)
-            is_exact = (
-                (cast.astype(values.dtype) == values) | ((values != values) & (cast != cast))
-            ).all()
-        if not is_exact:
+            is_exact = (cast.astype(values.dtype) == values) | ((values != values) & (cast != cast))
+        if not is_exact.all():
             raise ValueError(
                 f"Cannot read {self.label}: it was opened as {self.dtype}, but gave values of "
                 f"{values.dtype} that this cannot hold."
@@ -143,7 +136,7 @@ class ForeignPart(Part):
 def _parts_by_blocks(
     array: Any, blocks: tuple[Shape, ...], label: str, obstacle: str
 ) -> list[ForeignPart]:
-    """A part for each run of equal blocks on axis 0, so that our chunks are dask's."""
+    """Makes a part for each run of equal blocks on axis 0, so that our chunks are dask's."""
     inner = tuple(max(lengths) for lengths in blocks[1:])
     runs = [(length, len(list(run))) for length, run in itertools.groupby(blocks[0]) if length]
     parts: list[ForeignPart] = []

@@ -1,4 +1,4 @@
-"""HDF5, and so NetCDF-4 and MATLAB 7.3. h5py reads the metadata, and whatever is not native."""
+"""Reads HDF5, NetCDF-4 and MATLAB 7.3. h5py reads the metadata, and whatever is not native."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _meaning_of(dataset: Any, of_group: bool) -> meaning.Meaning:
         facts = meaning.facts_in(dataset.attrs)
         if categories := h5py.check_enum_dtype(dataset.dtype):
             facts["categories"] = categories
-        elif isinstance(older := dataset.attrs.get("categories"), h5py.Reference):  # AnnData 0.7.
+        elif isinstance(older := dataset.attrs.get("categories"), h5py.Reference):
             facts["categories"] = meaning.plain(dataset.file[older][...])
         found = meaning.Meaning(facts, netcdf.axes_of(dataset))
         found = meaning.with_coordinates(
@@ -68,7 +68,7 @@ def _meaning_of(dataset: Any, of_group: bool) -> meaning.Meaning:
 
 class _DatasetPart(Part):
     format = "HDF5"
-    # What opening has seen, which spares most datasets a second look. Old pickles lack them.
+    # These spare most datasets a second opening. Old pickles lack them.
     _has_attributes = True
     _cf_attributes: dict[str, Any] | None = None
 
@@ -117,10 +117,8 @@ class _DatasetPart(Part):
 
 
 class Hdf5Part(_DatasetPart):
-    """A dataset of a file that is opened by its name."""
-
     store: Store
-    _is_variable = True  # Whether it is read as NetCDF would, and not as h5py.
+    _is_variable = True  # If true it is read as NetCDF would, and not as h5py.
 
     def __init__(
         self, dataset: Any, store: Store, name: str, version: int, by_path: bool, is_variable: bool
@@ -276,7 +274,7 @@ class Hdf5Part(_DatasetPart):
         return {**vars(self), "_handle": None}
 
 
-_with_handles: deque[weakref.ref[Hdf5Part]] = deque()  # Oldest first.
+_with_handles: deque[weakref.ref[Hdf5Part]] = deque()
 
 
 def _note_handle(part: Hdf5Part) -> None:
@@ -336,7 +334,7 @@ def open_part(
 
 
 class OpenDatasetPart(_DatasetPart):
-    """A dataset that only its open handle can read: in memory, or in a file being written."""
+    """Reads a dataset that only its open handle can read: in memory, or in a file being written."""
 
     is_direct = True
 
@@ -365,7 +363,7 @@ class OpenDatasetPart(_DatasetPart):
 
 
 def from_object(source: Any, key: str | None, locate: Locate) -> Part:
-    """An open h5py File, Group or Dataset. `locate(path)` gives the path's store and name."""
+    """Takes an open h5py File, Group or Dataset. `locate` gives a path's store and name."""
     if not source.id.valid:
         raise ValueError("This h5py object is closed. Pass the file's path and a key instead.")
     dataset = source

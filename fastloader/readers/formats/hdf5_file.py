@@ -1,7 +1,5 @@
 """Opens HDF5 files with h5py, and finds the datasets in them."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re
@@ -51,7 +49,7 @@ def _open_by_path(path: str, avoids_lock: bool) -> Any:
 def opened_file(
     store: Store, name: str, by_path: bool, avoids_lock: bool = False
 ) -> Iterator[tuple[Any, IO[bytes] | None]]:
-    """The file in h5py, and its bytes unless it had to be opened by its path.
+    """Gives the file in h5py, and its bytes unless it had to be opened by its path.
 
     Through a file object, HDF5 takes no lock, and shares no cached metadata with other handles
     on the file. But it then cannot follow links to other files, or join a live writer.
@@ -74,10 +72,10 @@ def keys_in(group: Any) -> list[str]:
     keys: list[str] = []
     seen: set[int] = set()
 
-    # By links, not objects: for each object HDF5 would walk all of its chunk index.
+    # It visits links, since for each object HDF5 would walk its whole chunk index.
     def note(name: bytes, link: Any) -> bool | None:
         is_new = link.type == h5py.h5l.TYPE_HARD and link.u not in seen
-        if is_new and not name.startswith(b"#"):  # MATLAB's own.
+        if is_new and not name.startswith(b"#"):
             seen.add(link.u)
             if h5py.h5g.get_objinfo(group.id, name).type == h5py.h5g.DATASET:
                 keys.append(name.decode(errors="surrogateescape"))
@@ -112,13 +110,12 @@ def _variable(opened: Any, key: str) -> Any:
 
 
 def uses_other_files(dataset: Any) -> bool:
-    """Ask before anything else: through a file object, even its shape may be wrong, or hang."""
+    """Must be asked first: through a file object, even its shape may be wrong, or hang."""
     properties = dataset.id.get_create_plist()
     return properties.get_layout() == h5py.h5d.VIRTUAL or properties.get_external_count() > 0
 
 
 def _places_of_sources(dataset: Any) -> dict[str, list[str]]:
-    """Where HDF5 looks for each file of a virtual dataset."""
     properties, folder = dataset.id.get_create_plist(), os.path.dirname(dataset.file.filename)
     names = {properties.get_virtual_filename(i) for i in range(properties.get_virtual_count())}
 
@@ -133,7 +130,7 @@ def _places_of_sources(dataset: Any) -> dict[str, list[str]]:
 
 
 def check_sources(dataset: Any, label: str, looks_inside: bool) -> None:
-    """Of a virtual dataset. HDF5 gives the fill value for those that are missing, in silence."""
+    """Refuses a virtual dataset with missing sources, which HDF5 would fill in silence."""
     if not dataset.is_virtual:
         return
     properties, keys = dataset.id.get_create_plist(), defaultdict(set)
@@ -166,7 +163,7 @@ def _keys_not_in(path: str, keys: set[str]) -> list[str]:
 
 
 def _is_open_without_lock(path: str) -> bool:
-    """By trying, since a file's properties do not tell in every version."""
+    """Tries it, since a file's properties do not tell in every version."""
     try:
         h5py.File(path, "r").close()
     except OSError as error:
@@ -211,8 +208,8 @@ def may_lead_outside(opened: Any, key: str) -> bool:
 
 
 def descriptor_of(member: Any) -> int | None:
-    """The descriptor behind an h5py file, group or dataset, if the file is plain and read-only."""
-    file = h5py.h5i.get_file_id(member.id)  # Much quicker than `member.file`.
+    """Gives the descriptor behind an h5py object, if its file is plain and read-only."""
+    file = h5py.h5i.get_file_id(member.id)  # `member.file` is much slower.
     is_writable = file.get_intent() & (h5py.h5f.ACC_RDWR | h5py.h5f.ACC_SWMR_WRITE)
     if is_writable or file.get_access_plist().get_driver() != h5py.h5fd.SEC2:
         return None
@@ -220,7 +217,7 @@ def descriptor_of(member: Any) -> int | None:
 
 
 def path_of(descriptor: int, name: str) -> str:
-    """Of an open file. Its name may be relative to a directory that the process has left."""
+    """Finds an open file, whose name may be relative to a folder that the process has left."""
     return system.whole_path(name if os.path.isabs(name) else system.path_of(descriptor) or name)
 
 
@@ -229,7 +226,7 @@ def version_of(descriptor: int, path: str) -> int:
 
 
 def version_at_path(descriptor: int, path: str) -> int | None:
-    """None unless the file at the path is the one that is open."""
+    """Gives None unless the file at the path is the one that is open."""
     try:
         version_of(descriptor, path)  # A drive whose inode numbers vary shows at the second look.
         found = LocalStore().version(path)

@@ -1,4 +1,4 @@
-"""The chunk index of an HDF5 dataset: built once, and shared with workers."""
+"""Builds the chunk index of an HDF5 dataset once, and shares it with workers."""
 
 from __future__ import annotations
 
@@ -16,16 +16,13 @@ from fastloader import _core, system
 from fastloader.contract.pickles import is_pickling_for_worker, storable
 from fastloader.readers.formats import hdf5_listing
 from fastloader.readers.formats.hdf5_listing import FAILED, PENDING, READY
-from fastloader.readers.storage.shared_memory import (
-    SharedBlock,
-    descriptor_allowance,
-)
+from fastloader.readers.storage.shared_memory import SharedBlock, descriptor_allowance
 
-MAX_CHUNKS = 1 << 27  # 2 GiB of table. Beyond that, h5py does the reading.
+MAX_CHUNKS = 1 << 27  # That is 2 GiB of table. Beyond it, h5py reads.
 # Up to here, listing is about as quick as starting two workers. Beyond, a helper process does it.
 QUICK_CHUNKS = 1 << 17
 _SHARED_CHUNKS = 1 << 15  # A smaller table is cheaper to copy than to keep a descriptor for.
-_MAX_HELPERS = 2  # At once. A glob may bring hundreds of large files.
+_MAX_HELPERS = 2  # A glob may bring hundreds of large files at once.
 
 # A bare module stands in for the package, whose __init__ imports torch. The pause leaves the
 # processors to the start of the workers and to the first batch, which h5py reads.
@@ -101,7 +98,7 @@ class ChunkIndex:
 
     @property
     def is_abandoned(self) -> bool:
-        """Whether this is a copy of an index that was not ready."""
+        """Is true for a copy of an index that was not ready."""
         return self._block is None and bool(self.table[0] == PENDING)
 
 
@@ -109,7 +106,6 @@ _indexes: weakref.WeakValueDictionary[tuple[int, str], ChunkIndex] = weakref.Wea
 
 
 def chunk_index(dataset: Any, file: IO[bytes], version: int, chunk_count: int) -> ChunkIndex:
-    """The index of `dataset`, whose file has these bytes and this version. It may not be ready."""
     index = _indexes.get((version, dataset.name))
     if index is not None:
         return index

@@ -1,7 +1,5 @@
 """Asks h5py how a dataset is stored, and decides whether the engine can read that."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import os
@@ -29,16 +27,15 @@ _OTHER_FILTERS = {4: "szip", 5: "nbit", 6: "scaleoffset", 307: "bzip2", 32008: "
 class Storage:
     filter_ids: list[int] = field(default_factory=list)
     filter_names: list[str] = field(default_factory=list)
-    stages: list[codecs.Stage] = field(default_factory=list)  # In the order of reading.
+    stages: list[codecs.Stage] = field(default_factory=list)  # They are in the order of reading.
     fill: bytes = b""
     is_compact: bool = False
     uses_other_files: bool = False
     obstacle: str | None = None
-    native_fields: frozenset[str] = frozenset()  # Of records, which are not native as a whole.
+    native_fields: frozenset[str] = frozenset()  # Records are native only field by field.
 
 
 def _ask_library(function: str, object_id: int) -> int | None:
-    """Call a getter of HDF5 that h5py does not wrap."""
     answer = ctypes.c_uint()
     if not (address := _core.library_symbol(os.fsencode(h5py.defs.__file__), function)):
         return None
@@ -49,7 +46,7 @@ def _ask_library(function: str, object_id: int) -> int | None:
 
 
 def _is_plain(dtype: np.dtype, stored: Any) -> bool:
-    """Whether the stored bytes are those of the dtype. HDF5 also has odd widths and paddings."""
+    """Is true if the stored bytes are the dtype's. HDF5 also has odd widths and paddings."""
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         return False
     if stored.get_class() == h5py.h5t.ENUM:
@@ -109,9 +106,8 @@ def storage_of(dataset: Any) -> Storage:
     for position in range(properties.get_nfilters()):
         number, _, options, stored_name = properties.get_filter(position)
         other_name = _OTHER_FILTERS.get(number) or stored_name.decode(errors="replace")
-        name, codec = codecs.OF_HDF5.get(
-            number, (other_name.split(";")[0] or f"number {number}", None)
-        )
+        other_name = other_name.split(";")[0] or f"number {number}"
+        name, codec = codecs.OF_HDF5.get(number, (other_name, None))
         if codec is Codec.BLOSC and options[6:7] == (_BLOSC_SNAPPY,):
             name, codec = "blosc with snappy", None
         storage.filter_ids.append(number)

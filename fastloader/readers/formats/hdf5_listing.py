@@ -4,8 +4,6 @@ A helper process does it for large indexes: HDF5 takes a global lock for the who
 file imports nothing that would bring torch and its seconds of start-up.
 """
 
-from __future__ import annotations
-
 import os
 from typing import IO, Any
 
@@ -18,7 +16,7 @@ _SIZE_MASK = (1 << 48) - 1
 
 
 def _agrees_with_library(dataset: Any, file: IO[bytes], table: np.ndarray) -> bool:
-    """Compare a few chunks: some versions of HDF5 list offsets without the user block."""
+    """Compares a few chunks, since some versions of HDF5 leave out the user block."""
     entries = table[2:].reshape(-1, 2)
     written = np.flatnonzero(entries[:, 1])
     grid = [-(-length // step) for length, step in zip(dataset.shape, dataset.chunks, strict=True)]
@@ -38,7 +36,7 @@ def _agrees_with_library(dataset: Any, file: IO[bytes], table: np.ndarray) -> bo
 
 
 def list_chunks(dataset: Any, file: IO[bytes], table: np.ndarray) -> None:
-    """Fill a zeroed table and set its state. `file` has the bytes of the dataset's file."""
+    """Fills a zeroed table and sets its state. `file` has the bytes of the dataset's file."""
     import h5py
 
     state = FAILED
@@ -56,7 +54,6 @@ def list_chunks(dataset: Any, file: IO[bytes], table: np.ndarray) -> None:
 
 
 def serve(key: str, parent: int, table_bytes: int, file_handle: int, table_handle: int) -> None:
-    """All that a helper process does."""
     import h5py
 
     _core.exit_with(parent)

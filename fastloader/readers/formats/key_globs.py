@@ -1,6 +1,4 @@
-"""Which arrays of a file or group a key such as "data/demo_*/actions" stands for."""
-
-from __future__ import annotations
+"""Finds the arrays that a key such as "data/demo_*/actions" stands for."""
 
 import fnmatch
 import glob
@@ -10,7 +8,7 @@ from typing import Any
 
 from fastloader.readers.storage.names import natural_key
 
-Children = Callable[[str], Iterable[str]]  # The names in the group with this key. The root's is "".
+Children = Callable[[str], Iterable[str]]  # It lists the group with a key. The root's is "".
 
 
 def is_glob(key: str | None) -> bool:
@@ -18,7 +16,7 @@ def is_glob(key: str | None) -> bool:
 
 
 def matching_keys(pattern: str, children: Children, label: str) -> list[str]:
-    """In natural order. A name that really has such characters means itself."""
+    """Sorts them naturally. A name that really has such characters means itself."""
     found = [""]
     for step in pattern.strip("/").split("/"):
         if step == "**":
@@ -28,7 +26,7 @@ def matching_keys(pattern: str, children: Children, label: str) -> list[str]:
         for group in groups:
             try:
                 seen = sorted(children(group), key=natural_key)
-            except (KeyError, RuntimeError) as error:  # A link that leads nowhere, say.
+            except (KeyError, RuntimeError) as error:
                 raise OSError(f"Cannot list {group!r} in {label}: {error}") from error
             names = [step] if step in seen else [n for n in seen if fnmatch.fnmatchcase(n, step)]
             found += [f"{group}/{name}".lstrip("/") for name in names]
@@ -41,7 +39,6 @@ def matching_keys(pattern: str, children: Children, label: str) -> list[str]:
 
 
 def children_in_group(root: Any) -> Children:
-    """Of h5py or zarr."""
 
     def children(key: str) -> Iterable[str]:
         member = root[key] if key else root

@@ -1,4 +1,4 @@
-"""MDS, the format of mosaicml-streaming: an `index.json` that lists the shards beside it."""
+"""Reads mosaicml-streaming's MDS, where an `index.json` lists the shards beside it."""
 
 import json
 import os
@@ -14,9 +14,9 @@ from fastloader.readers.formats.registry import LFS
 from fastloader.readers.storage.stores import Store
 
 INDEX_NAME = "index.json"
-MAX_INDEX_BYTES = 512 << 20  # About a million shards.
+MAX_INDEX_BYTES = 512 << 20
 MAX_COLUMNS = 1 << 16
-_MAX_SHARD_BYTES = 2**32 - 1  # The format's own limit.
+_MAX_SHARD_BYTES = 2**32 - 1
 
 
 @storable
@@ -25,7 +25,7 @@ class Shard(NamedTuple):
     columns: tuple[StoredColumn, ...]
     records: int
     raw_bytes: int
-    codec: str  # Empty if the file is not compressed.
+    codec: str
     stored_bytes: int
 
     def open(self, file: _core.ShardFile) -> _core.RecordShard:
@@ -67,7 +67,7 @@ def _shards(store: Store, name: str) -> list[Shard]:
 
 def _entries(text: bytes) -> list[Any]:
     try:
-        index = json.loads(text)  # Given bytes, it knows byte-order marks.
+        index = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
     if not isinstance(index, dict) or not isinstance(index.get("shards"), list):
@@ -91,7 +91,6 @@ def _size(entry: Any, key: str, limit: int) -> int:
 
 
 def _forms_of(entry: Any, folder: str, known_columns: dict[Any, Any]) -> list[Shard]:
-    """The shard as it is and, if it has one, compressed."""
     if (kind := _field(entry, "format", str)) != "mds":
         raise ValueError(f"its shards are of streaming's format {kind!r}, and only 'mds' is read")
     columns = _columns(entry)
@@ -132,7 +131,7 @@ def _columns(entry: Any) -> tuple[StoredColumn, ...]:
 
 def _inside(folder: str, file: dict[str, Any]) -> str:
     """Links are followed, as whoever made them had the folder in hand. The index is only data."""
-    path = _field(file, "basename", str).replace("\\", "/")  # An index merged on Windows.
+    path = _field(file, "basename", str).replace("\\", "/")  # Windows may have merged it.
     for reading in (path, unquote(path).replace("\\", "/")):  # A web server takes the second.
         if reading.startswith("/") or "::" in reading or ".." in reading.split("/"):
             raise ValueError(f"the shard {path!r} lies outside its folder")
@@ -142,7 +141,7 @@ def _inside(folder: str, file: dict[str, Any]) -> str:
 
 
 def _present_form(forms: list[Shard], index_name: str) -> Shard:
-    """The first that is whole. An interrupted decompression may have left a part of the other."""
+    """Picks the first whole one, since an interrupted decompression may have left a part."""
     complaint: OSError | None = None
     for shard in forms:
         try:

@@ -1,4 +1,4 @@
-"""MDS's column encodings, and the values that mosaicml-streaming gives for them."""
+"""Decodes MDS's columns to the values that mosaicml-streaming gives."""
 
 import io
 import json
@@ -23,7 +23,7 @@ _NUMBER_TYPES += ["float16", "float32", "float64"]
 @dataclass(frozen=True)
 class Encoding:
     layout: ColumnEncoding
-    # From the bytes or the array that the layout gives to the value. None if they are the value.
+    # It makes the value from the layout's bytes or array, unless they are the value.
     finish: Callable[[Any], Any] | None = None
     dtype: np.dtype = np.dtype(np.uint8)  # noqa: RUF009
     shape: tuple[int, ...] = ()
@@ -31,14 +31,13 @@ class Encoding:
 
     @property
     def may_be_array(self) -> bool:
-        """Of at least one axis."""
         if self.layout is ColumnEncoding.BARE_ARRAY:
             return bool(self.shape)
         return self.layout is not ColumnEncoding.BYTES
 
     @property
     def is_varying(self) -> bool:
-        """Whether the native lane can take it as bytes: text, bytes, or an image's file."""
+        """Is true if the native lane can take it as bytes: text, bytes, or an image's file."""
         is_bytes = self.layout is ColumnEncoding.BYTES
         return is_bytes and self.finish in (None, bytes.decode, system.decode_name, image_file)
 
@@ -49,7 +48,6 @@ class Encoding:
 
 
 def parse_encoding(name: str) -> Encoding | None:
-    """None for one that is not standard."""
     if name == "int":
         return Encoding(ColumnEncoding.BARE_ARRAY, int, np.dtype("<i8"))
     if name in _NUMBER_TYPES:
@@ -100,7 +98,7 @@ def image_file(data: bytes) -> Any:
 
 
 def _list_of(decode: Callable[[bytes], Any], count_at: int, data: bytes) -> list[Any]:
-    """A count, the size of each item, then the items."""
+    """Parses a count, the size of each item, and then the items."""
     (count,) = struct.unpack_from("<I", data, count_at)
     sizes = np.frombuffer(data, "<u4", count, count_at + 4).tolist()
     offset, items = count_at + 4 + 4 * count, []
@@ -115,7 +113,7 @@ def _list_of(decode: Callable[[bytes], Any], count_at: int, data: bytes) -> list
 _DECODERS: dict[str, Callable[[bytes], Any] | None] = {
     "bytes": None,
     "str": bytes.decode,
-    "file name": system.decode_name,  # Not MDS's: the key of a sample in a table.
+    "file name": system.decode_name,  # This is ours, for a table's keys.
     "str_int": lambda data: int(data.decode()),
     "str_float": lambda data: float(data.decode()),
     "str_decimal": lambda data: Decimal(data.decode()),

@@ -1,6 +1,4 @@
-"""What a file says of an array besides its numbers: its axes, units, categories and labels."""
-
-from __future__ import annotations
+"""Reads what a file says of an array besides numbers: its axes, units, categories and labels."""
 
 import posixpath
 from collections.abc import Callable, Mapping
@@ -19,21 +17,21 @@ _OF_VALUES = ("units", "calendar", "flag_values", "flag_masks", "flag_meanings")
 @storable
 class Axis(NamedTuple):
     name: str | None = None
-    attributes: Mapping[str, Any] = {}  # Of its coordinate.
-    # Its coordinates or labels. Of axis 0, which is joined, at most the first and the last.
+    attributes: Mapping[str, Any] = {}
+    # These are its coordinates or labels. Axis 0 keeps only the first and the last.
     values: np.ndarray | None = None
 
 
 @storable
 class Meaning(NamedTuple):
-    facts: Mapping[str, Any] = {}  # Such as its units, by their names in messages.
+    facts: Mapping[str, Any] = {}
     axes: Mapping[int, Axis] = {}
-    # Other coordinates, by name: a single value, or a list of the names of its columns.
+    # Each other coordinate is a single value, or lists the names of the columns.
     beside: Mapping[str, Any] = {}
 
 
 def plain(value: Any) -> Any:
-    """Python's own numbers and text, which are equal whichever library has read them."""
+    """Gives Python's own numbers and text, which are equal whichever library read them."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -61,7 +59,7 @@ def axis_of(number: int, name: str | None, coordinate: Any) -> Axis:
 
 
 def _length_of(coordinate: Any) -> int:
-    """0 unless it is a line. NetCDF's classic text has its letters on a second axis."""
+    """Gives 0 unless it is a line. NetCDF's classic text has its letters on a second axis."""
     is_line = len(coordinate.shape) == 1 + (coordinate.dtype == "S1" and len(coordinate.shape) > 1)
     return int(coordinate.shape[0]) if is_line else 0
 
@@ -91,7 +89,6 @@ def with_coordinates(
 
 
 def may_have_labels(path: str) -> bool:
-    """Whether `with_labels` could find any for the array at this path."""
     folder, name = posixpath.split(path)
     is_layer = posixpath.basename(folder) == "layers"
     return is_layer or name in ("X", "codes") or name.endswith("_values")
@@ -121,21 +118,20 @@ def _variable_names(owner: str, find: Find) -> np.ndarray | None:
     path = posixpath.join(owner, "var")
     if (table := find(path)) is None:
         return None
-    if hasattr(table, "dtype"):  # Records, before AnnData 0.7.
+    if hasattr(table, "dtype"):  # AnnData stored records before 0.7.
         return table[:]["index"] if "index" in (table.dtype.names or ()) else None
     return _values_at(f"{path}/{plain(table.attrs.get('_index', '_index'))}", find)
 
 
 def _values_at(path: str, find: Find) -> np.ndarray | None:
     found = find(path)
-    if found is not None and not hasattr(found, "dtype"):  # With a mask beside its values.
+    if found is not None and not hasattr(found, "dtype"):  # It has a mask beside its values.
         found = find(f"{path}/values")
     is_line = found is not None and len(getattr(found, "shape", None) or ()) == 1
     return np.asarray(found[0 : found.shape[0]]) if is_line else None
 
 
 def of_xarray(source: Any) -> Meaning:
-    """Of a DataArray or a Variable."""
     coordinates = dict(getattr(source, "coords", {}))  # Its own `get` makes up missing ones.
     axes = {
         number: axis_of(number, str(name), coordinates.get(name))

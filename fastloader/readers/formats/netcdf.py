@@ -1,4 +1,4 @@
-"""Where NetCDF-4's variables differ from the HDF5 datasets that hold them."""
+"""Knows where NetCDF-4's variables differ from the HDF5 datasets that hold them."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ import numpy as np
 from fastloader.readers.formats import meaning
 from fastloader.readers.formats.part import Shape
 
-# Of a variable that has the name of a dimension, and is not its coordinate.
+# A variable gets this prefix if it has a dimension's name, and is not its coordinate.
 RENAMED = "_nc4_non_coord_"
-# From netcdf.h.
+# These come from netcdf.h.
 _DEFAULT_FILLS: dict[str, Any] = {
     **{f"i{size}": 1 - 2 ** (8 * size - 1) for size in (1, 2, 4)},
     **{f"u{size}": 2 ** (8 * size) - 1 for size in (1, 2, 4)},
@@ -18,14 +18,11 @@ _DEFAULT_FILLS: dict[str, Any] = {
     "u8": 2**64 - 2,
 }
 _OWN_ATTRIBUTES = {"_Netcdf4Dimid", "_Netcdf4Coordinates", "_nc3_strict", "_NCProperties"}
-_OF_SCALES = {
-    "DIMENSION_LIST",
-    "REFERENCE_LIST",
-}  # References, which mean nothing outside the file.
+_OF_SCALES = {"DIMENSION_LIST", "REFERENCE_LIST"}  # These mean nothing outside the file.
 
 
 def attributes_of(member: Any) -> dict[str, Any]:
-    """As h5py gives them, or in a NetCDF file as its library does: text as str, one number bare."""
+    """Follows h5py, or in a NetCDF file its library, which gives str and bare numbers."""
     names = [name for name in member.attrs if name not in _OF_SCALES]
     if "_NCProperties" not in member.file.attrs and not _OWN_ATTRIBUTES & {*names}:
         return {name: member.attrs[name] for name in names}
@@ -34,7 +31,6 @@ def attributes_of(member: Any) -> dict[str, Any]:
 
 
 def values_of(member: Any, names: list[str]) -> dict[str, Any]:
-    """These attributes, as NetCDF's library gives them."""
     return {name: _plain(member.attrs[name]) for name in names}
 
 
@@ -47,7 +43,7 @@ def _plain(value: Any) -> Any:
 
 
 def axes_of(dataset: Any) -> dict[int, meaning.Axis]:
-    """By its dimension scales and their labels, which plain HDF5 files may have too."""
+    """Goes by dimension scales and their labels, which plain HDF5 files may have too."""
     axes = {}
     for number, dimension in enumerate(dataset.dims):
         scale = dimension[0] if len(dimension) else None

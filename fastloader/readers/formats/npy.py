@@ -1,6 +1,4 @@
-"""NumPy's .npy files, alone or in a .npz archive."""
-
-from __future__ import annotations
+"""Reads NumPy's .npy files, alone or in a .npz archive."""
 
 import ast
 import functools
@@ -56,7 +54,7 @@ def _parse(text: str) -> tuple[Shape, np.dtype, bool]:
     try:
         fields = ast.literal_eval(text)
     except SyntaxError:
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=\s*[,)])", "", text))  # From Python 2.
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=\s*[,)])", "", text))
     shape, is_fortran = fields["shape"], fields["fortran_order"]
     is_shape = isinstance(shape, tuple) and all(type(n) is int and n >= 0 for n in shape)
     if not is_shape or not isinstance(is_fortran, bool):
@@ -103,7 +101,6 @@ def check_size(header: Header, size_bytes: int, label: str) -> None:
 
 
 def read_values(file: IO[bytes], header: Header, label: str) -> np.ndarray:
-    """All of the array whose header was just read."""
     data = np.empty(header.data_bytes, np.uint8)
     check_size(header, len(header.raw) + file.readinto(data), label)  # type: ignore[attr-defined]
     return np.ndarray(header.shape, header.dtype, data, order="F" if header.is_fortran else "C")
@@ -194,7 +191,7 @@ class NpzPart(NpyPart):
             with archive.open(member) as contents:
                 self._describe(read_header(contents, self.label))
             check_size(self.header, member.file_size, self.label)
-            file.seek(member.header_offset + 26)  # The lengths of the name and the extra field.
+            file.seek(member.header_offset + 26)  # The name and the extra field are so long.
             start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
         self.is_decoded = member.compress_type != zipfile.ZIP_STORED
@@ -226,7 +223,7 @@ class NpzPart(NpyPart):
             return
         if self.header.data_bytes <= MAX_CHECKED_MEMBER_BYTES:
             with self._contents() as contents:
-                while contents.read(1 << 20):  # Raises at the end if the checksum differs.
+                while contents.read(1 << 20):  # The end raises if the checksum differs.
                     pass
 
     @contextmanager
@@ -240,7 +237,7 @@ class NpzPart(NpyPart):
     def chunk_map(self) -> _core.ChunkMap:
         if self.stages or not self.is_decoded:
             return super().chunk_map()
-        pending = np.zeros(4, np.uint64)  # For good, so the chunk comes from read_box().
+        pending = np.zeros(4, np.uint64)  # It stays so, and the chunk comes from read_box().
         layout = self.layout([(Codec.DEFLATE, 0)])
         storage, file = self.store.core, os.fsencode(self.file)
         return _core.table_map(layout, storage, file, self.version, pending, self.read_chunk)

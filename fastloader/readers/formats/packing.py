@@ -1,6 +1,4 @@
-"""The CF conventions for packed and missing values, with the types and rounding that xarray has."""
-
-from __future__ import annotations
+"""Applies CF's packing and missing values, with xarray's types and rounding."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,10 +15,10 @@ ATTRIBUTES = (*_SCALING, *_MISSING, "_Unsigned")
 
 @storable
 class Packing(NamedTuple):
-    stored: np.dtype  # With the sign that `_Unsigned` gives it.
+    stored: np.dtype  # It has the sign that `_Unsigned` gives it.
     unpacked: np.dtype
     missing: tuple[float, ...]
-    scale: Any  # Numbers of the attribute's own type, which decides how NumPy rounds. Or None.
+    scale: Any  # It keeps the attribute's own type, which decides how NumPy rounds.
     offset: Any
 
     @property
@@ -29,7 +27,7 @@ class Packing(NamedTuple):
         return self.unpacked.char in "fd" or (self.scale is None and self.offset is None)
 
     def factors(self) -> list[list[float]]:
-        """The scale and the offset, if any, each in the precision in which NumPy would use it."""
+        """Gives the scale and the offset, if any, in the precision in which NumPy uses them."""
         one = np.ones(1, self.unpacked)
         return [[] if f is None else (one * f).tolist() for f in (self.scale, self.offset)]
 
@@ -65,9 +63,6 @@ def _float_for(stored: np.dtype, scale: Any, offset: Any) -> np.dtype:
 
 
 def packing_of(dtype: np.dtype, attributes: Mapping[str, Any], label: str) -> Packing | None:
-    """None if decoding leaves the values as they are."""
-    if dtype.kind not in "iuf":
-        return None
     scale, offset = (_factor(attributes, name, label) for name in _SCALING)
     kind = {("i", "true"): "u", ("u", "false"): "i"}.get(
         (dtype.kind, str(plain(attributes.get("_Unsigned")))), dtype.kind
@@ -88,7 +83,7 @@ def packing_of(dtype: np.dtype, attributes: Mapping[str, Any], label: str) -> Pa
         unpacked = _float_for(stored, scale, offset)
     elif is_masked and kind != "f":
         unpacked = np.dtype("f4" if stored.itemsize <= 2 else "f8")
-    elif str(plain(attributes.get("dtype"))) == "bool":  # As xarray stores them in NetCDF.
+    elif str(plain(attributes.get("dtype"))) == "bool":  # xarray stores them so in NetCDF.
         unpacked = np.dtype(bool)
     elif not (is_scaled or missing or kind != dtype.kind):
         return None

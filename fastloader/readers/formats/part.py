@@ -1,4 +1,4 @@
-"""What every format provides: one stored array, described well enough to read it."""
+"""Defines what every array format provides: one stored array, described for reading."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ AnyPart = TypeVar("AnyPart", bound="Part")
 
 
 def native_order(dtype: np.dtype) -> np.dtype:
-    """The dtype that reads deliver. Records stay as they are stored."""
+    """Gives the dtype that reads deliver. Records stay as they are stored."""
     if dtype.kind in "OVST":
         return dtype
     return np.dtype(dtype.newbyteorder("=").str)
@@ -49,7 +49,6 @@ def numpy_dtype(dtype: Any) -> np.dtype:
 
 
 def cut(values: np.ndarray, box: Box) -> np.ndarray:
-    """An array, even if it has no axes."""
     key: Any = (*box, ...)
     return values[key]
 
@@ -97,41 +96,41 @@ def choose_key(keys: list[str], key: str | None, name: str) -> str:
 
 
 class Slabs(NamedTuple):
-    """An array, cut along one axis where other chunks begin."""
+    """Cuts an array along one axis, where other chunks begin."""
 
     starts: np.ndarray
-    # Decoded bytes: of the chunks before those that each slab needs, and of those too.
+    # These count the decoded bytes before each slab's chunks, and up to their end.
     before: np.ndarray
     through: np.ndarray
 
 
 @storable
 class Part:
-    """One array of one file, or one that is already open.
+    """Describes one array of one file, or one that is already open.
 
     A part pickles, and holds nothing of the engine. It describes one version of its file.
     """
 
-    label: str  # For messages.
+    label: str
     format: str
     shape: Shape
-    dtype: np.dtype  # As stored.
+    dtype: np.dtype  # It is the stored one.
     chunks: Shape | None = None
-    codecs: tuple[str, ...] = ()  # In the order of writing.
-    obstacle: str | None = None  # In words, why it is not native.
-    # Whether reads go to read_box() and not through chunk_map() and the cache.
+    codecs: tuple[str, ...] = ()  # They are in the order of writing.
+    obstacle: str | None = None  # It says why the part is not native.
+    # If true, reads go to read_box() and not through chunk_map() and the cache.
     is_direct = False
-    # Whether reading a part of a chunk costs the whole of it.
+    # If true, reading some of a chunk costs the whole of it.
     is_decoded = False
-    is_stored_form = True  # False if its library has already applied what its attributes say.
-    # Whether it is to be unpacked, should its file come to ask for that. See converted.unpacked.
+    is_stored_form = True  # It is false if its library has already applied its attributes.
+    # If true, it is unpacked once its file asks for that. See converted.unpacked.
     awaits_packing = False
-    has_even_slabs = True  # Whether `slabs` follows from the grid alone.
-    continues_last = False  # Whether it and the part before it are one array to the user.
+    has_even_slabs = True  # If true, `slabs` follows from the grid alone.
+    continues_last = False  # If true, the user sees it and the part before as one array.
 
     _members: Sequence[Part] = ()  # It reads through these, if it has no file of its own.
     store: Store | None = None
-    file = ""  # The one whose version stands for this description.
+    file = ""  # This file's version stands for the description.
     version = 0
 
     @classmethod
@@ -155,11 +154,11 @@ class Part:
         raise NotImplementedError
 
     def read_box(self, box: Box) -> np.ndarray:
-        """Through the format's library."""
+        """Reads through the format's library."""
         raise NotImplementedError
 
     def read_any_box(self, box: Box) -> np.ndarray:
-        """Through the engine if that can, with nothing cached."""
+        """Reads through C++ if that can, and caches nothing."""
         if self.is_direct:
             return self.read_box(box)
         values = np.empty([side.stop - side.start for side in box], native_order(self.dtype))
@@ -173,27 +172,24 @@ class Part:
         return {}
 
     def cf_attributes(self) -> dict[str, Any]:
-        """As xarray sees them before it decodes."""
+        """Gives the attributes as xarray sees them before it decodes."""
         return self.attributes()
 
     def watch_attributes(self) -> None:
         """Makes `is_current` notice a change of its attributes too."""
 
     def group_attributes(self) -> dict[str, Any]:
-        """Of the group that it is in."""
         return {}
 
     def meaning(self, of_group: bool = False) -> Meaning:
-        """It may read coordinates. With `of_group`, of the matrix that it is a member of."""
+        """May read coordinates. With `of_group`, it describes the matrix that holds this."""
         return Meaning()
 
     def for_field(self, name: str) -> Part:
-        """The same records, for a reader that takes only this field of them."""
         return self
 
     @property
     def stored(self) -> Part:
-        """The part whose chunks these are."""
         return self
 
     def slabs(self, axis: int) -> Slabs:
@@ -203,27 +199,26 @@ class Part:
         return Slabs(numbers * self.chunk_shape[axis], before, before + size_bytes)
 
     def reopen(self) -> Part:
-        """The same array in the file as it is now."""
         return self
 
     def prepare(self) -> None:
-        """Do the slow part of opening, which a mere description does not need."""
+        """Does the slow part of opening, which a mere description does not need."""
         for part in self._members:
             part.check_limits()
             part.prepare()
 
     def begin_pass(self) -> None:
-        """Stop trusting cached chunks whose source may have changed unseen."""
+        """Stops trusting cached chunks whose source may have changed unseen."""
         for part in self._members:
             part.begin_pass()
 
     def after_read(self) -> None:
-        """Give up what was only needed for the read that just ended."""
+        """Gives up what only the last read needed."""
         for part in self._members:
             part.after_read()
 
     def held(self) -> list[object]:
-        """The user's objects that reads depend on."""
+        """Lists the user's objects that reads depend on."""
         return [held for part in self._members for held in part.held()]
 
     def is_current(self) -> bool:
@@ -233,23 +228,22 @@ class Part:
 
     @property
     def is_settled(self) -> bool:
-        """False if its file was so new when it was opened that a rewrite may not have shown."""
+        """Is false if its file was so new at opening that a rewrite may not show."""
         return self.store is None or not self.store.is_local or _core.is_settled(self.version)
 
     @property
     def is_indexed(self) -> bool:
-        """False while the library stands in for a chunk index that is being built."""
+        """Is false while the library stands in for a chunk index that is being built."""
         return all(part.is_indexed for part in self._members)
 
     @property
     def is_cached(self) -> bool:
-        """Whether its chunks are fetched whole, and kept in the cache."""
         is_far = self.store is not None and self.store.core.is_slow
         return not self.is_direct and (self.is_decoded or (is_far and self.chunks is not None))
 
     @property
     def chunk_shape(self) -> Shape:
-        """As the engine sees it: at least one axis, none of them empty."""
+        """It has at least one axis and no empty one, as C++ needs."""
         return tuple(max(1, length) for length in self.chunks or self.shape) or (1,)
 
     @property
@@ -306,7 +300,7 @@ class Part:
         )
 
     def read_chunk(self, number: int) -> np.ndarray:
-        """A whole chunk through the library, padded at the array's edges."""
+        """Reads a whole chunk through the library, padded at the array's edges."""
         chunk_shape = self.chunk_shape
         box: list[slice] = []
         axes = zip(self.grid[::-1], chunk_shape[::-1], self.shape[::-1], strict=False)
@@ -328,19 +322,19 @@ def without_obstacle(part: AnyPart) -> AnyPart:
 
 
 def tiled(array: _core.JoinedArray, shape: Shape, dtype: np.dtype) -> _core.TiledArray:
-    """All of an array that has elements, for reading any selection."""
+    """Wraps all of an array that has elements, so that any selection can be read."""
     runs = [_core.runs_of(range(length)) for length in shape]
     whole = _core.Tile(array, [0] * max(1, len(shape)), range(len(shape)), runs)
     return _core.TiledArray(shape, dtype.itemsize, [whole], False)
 
 
 def one_chunk_table(offset: int, size_bytes: int) -> np.ndarray:
-    """A ready chunk table (see chunk_map.h) for an array that is stored in one piece."""
+    """Makes a ready chunk table (see chunk_map.h) for an array that is stored in one piece."""
     return np.array([1, 0, offset, size_bytes], np.uint64)
 
 
 class MemoryPart(Part):
-    """A NumPy array, read where it lies. Changes to it show at once."""
+    """Reads a NumPy array, read where it lies. Changes to it show at once."""
 
     format = "memory"
     given_attributes: Mapping[str, Any] = {}

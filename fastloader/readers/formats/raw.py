@@ -1,4 +1,4 @@
-"""A file of bare numbers, as `ndarray.tofile` and `np.memmap` write it."""
+"""Reads a file of bare numbers, as `ndarray.tofile` and `np.memmap` write it."""
 
 from __future__ import annotations
 

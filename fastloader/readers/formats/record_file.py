@@ -1,4 +1,4 @@
-"""What every record format provides: shards that can tell where the fields of a record are."""
+"""Defines what every record format provides: shards that know where each field is."""
 
 import sys
 import threading
@@ -19,8 +19,8 @@ _LOG_EVERY_S = 30.0
 @storable
 class StoredColumn(NamedTuple):
     name: str
-    encoding: str  # See mds_encodings.py.
-    size: int  # 0 if it differs between records.
+    encoding: str
+    size: int  # It is 0 if it differs between records.
 
 
 class Shard(Protocol):
@@ -28,20 +28,18 @@ class Shard(Protocol):
     def name(self) -> str: ...
     @property
     def columns(self) -> tuple[StoredColumn, ...] | None:
-        """None if a record is one value."""
+        """Is None if a record is one value."""
 
     @property
     def records(self) -> int: ...
     @property
     def codec(self) -> str:
-        """A key of `codecs.OF_RECORDS`, or empty."""
+        """Is a key of `codecs.OF_RECORDS`, or empty."""
 
     def open(self, file: _core.ShardFile) -> _core.RecordShard: ...
 
 
 class Opening:
-    """The opening of some files, by any number of threads."""
-
     def __init__(self, cache: Cache | None, count: int) -> None:
         self.cache = cache
         self._count, self._done = count, 0
@@ -79,7 +77,7 @@ class Opening:
 @storable
 @dataclass(frozen=True)
 class RecordFile:
-    """One version of a file that holds or lists shards. Each format has a subclass."""
+    """Describes one version of a file that holds or lists shards. Each format has a subclass."""
 
     format: ClassVar[str]
     # An archive may be a mere copy of its neighbours, so a folder's other formats come first.
@@ -98,12 +96,12 @@ class RecordFile:
     def choose(
         cls, shards: Sequence[Shard], columns: Sequence[str] | None, skip_incomplete: bool
     ) -> Sequence[Shard]:
-        """Each of a dataset's shards as it is to be read. ValueError if they do not go together."""
+        """Gives the shards as they are to be read, or refuses those that do not go together."""
         if skip_incomplete:
             raise ValueError(f"skip_incomplete is for tar shards, and these are {cls.format}.")
         return shards
 
 
 def alternatives(column: str, stored: Collection[str]) -> list[str]:
-    """The stored names that a column such as "jpg;png" stands for, the preferred first."""
+    """Lists the stored names that a column such as "jpg;png" stands for, the preferred first."""
     return [column] if column in stored else [name for name in column.split(";") if name in stored]

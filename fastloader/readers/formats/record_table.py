@@ -1,4 +1,4 @@
-"""Record formats that are indexed here, into a table of byte ranges by record and field."""
+"""Indexes a record file into a table of byte ranges by record and field."""
 
 import hashlib
 import io
@@ -25,23 +25,23 @@ from fastloader.readers.storage.stores import Store
 MAX_FIELDS = 256
 # The name holds the version of the format.
 _FOLDER_NAME = "fastloader-index-1"
-_IN_TEXT = 1 << 63  # See table_shard.h.
+_IN_TEXT = 1 << 63
 _FAR_BUFFER_BYTES = 4 << 20  # Far away, a request for each header costs more than all the bytes.
 
-# A record's key, and the offset and size of each of its fields. No field starts at 0.
+# This is a record's key, and each field's offset and size. No field starts at 0.
 Located = tuple[bytes, dict[str, tuple[int, int]]]
 
 
 class BadFile(Exception):
-    """The text is the cause."""
+    """A format's `scan` raises this with the cause as its text."""
 
 
 @storable
 class TableShard(NamedTuple):
     name: str
-    fields: tuple[str, ...]  # KEY first.
-    spans: np.ndarray  # By record and field: an offset and a size. Zeros where it has none.
-    text: np.ndarray  # The keys, end to end.
+    fields: tuple[str, ...]  # KEY comes first.
+    spans: np.ndarray  # Each record has an offset and a size for each field, or zeros.
+    text: np.ndarray
     raw_bytes: int
     codec: str
     stored_bytes: int
@@ -66,9 +66,9 @@ class TableShard(NamedTuple):
 
 
 class TableFile(RecordFile):
-    """One shard, perhaps compressed as a whole. A format only has to `scan` it."""
+    """Reads one shard, perhaps compressed as a whole. A format only has to `scan` it."""
 
-    advice = ""  # For a sample whose fields lie apart.
+    advice = ""
 
     @staticmethod
     def scan(file: IO[bytes]) -> Iterator[Located]:
@@ -114,7 +114,7 @@ class TableFile(RecordFile):
 
             try:
                 fields, spans, text = _tabulate(_bounded(located()) if codec else located())
-                raw_bytes = file.seek(0, os.SEEK_END)  # Tests the checksum of a compressed one.
+                raw_bytes = file.seek(0, os.SEEK_END)  # This tests a compressed file's checksum.
             except (BadFile, *codecs.STREAM_ERRORS) as error:
                 if isinstance(error, OSError) and (error.errno or name in str(error)):
                     raise
@@ -135,8 +135,6 @@ def _end_before_zeros(file: IO[bytes], end: int) -> int:
 
 
 class _Prefix:
-    """The first bytes of a file, for a decompressor."""
-
     def __init__(self, file: IO[bytes], size_bytes: int) -> None:
         self._file, self._left_bytes = file, size_bytes
 
@@ -157,7 +155,7 @@ def _bounded(records: Iterator[Located]) -> Iterator[Located]:
 
 
 def _tabulate(records: Iterator[Located]) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-    entries: dict[str, array[int]] = {KEY: array("Q")}  # A record, an offset and a size each.
+    entries: dict[str, array[int]] = {KEY: array("Q")}  # Each holds records, offsets and sizes.
     text, count = bytearray(), 0
     for key, spans in records:
         entries[KEY].extend((count, _IN_TEXT + len(text), len(key)))

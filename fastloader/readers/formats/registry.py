@@ -19,7 +19,7 @@ class Format(NamedTuple):
     """Recognises a format. Its reader is given as "module:Class", and imported on first use."""
 
     what: str  # It completes "it is" in a message.
-    magic: bytes | tuple[bytes, ...] | Callable[[bytes], bool] = ()  # It tests a file's start.
+    magic: bytes | tuple[bytes, ...] | Callable[[bytes], bool] = ()
     way_out: str = ""
     name: str = ""
     arrays: str = ""  # This names a subclass of Part.
@@ -58,7 +58,7 @@ ZARR = Format(
 )
 ARRAY_RECORD = Format(
     "an ArrayRecord file",
-    bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000"),  # Riegeli's header.
+    bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000"),
     name="ArrayRecord",
     records="array_record:ArrayRecordFile",
     named_like=r"\.(array_?records?|riegeli)\b",

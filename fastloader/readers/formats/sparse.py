@@ -1,6 +1,4 @@
-"""A CSR matrix in a group of an HDF5 file or a Zarr store, as AnnData writes it."""
-
-from __future__ import annotations
+"""Reads a CSR matrix in a group of an HDF5 file or a Zarr store, as AnnData writes it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +19,6 @@ def _encoding(attributes: dict[str, Any]) -> str:
 
 
 def open_matrix(open_member: Callable[[str], Part]) -> Part | None:
-    """None if the group is no sparse matrix."""
     try:
         members = [open_member(name) for name in MEMBERS]
     except (KeyError, ValueError):
@@ -81,7 +78,6 @@ class SparsePart(Part):
 
     @property
     def starts(self) -> np.ndarray:
-        """Where each row's entries start, and their end."""
         if self._starts is None:
             starts = self._starts_part.read_any_box((slice(0, self.shape[0] + 1),)).astype(np.int64)
             self._starts_part.after_read()
@@ -125,7 +121,7 @@ class SparsePart(Part):
 
     def prepare(self) -> None:
         super().prepare()
-        self._starts = self.starts  # Read them now, so that workers share them.
+        self._starts = self.starts  # Workers share what is read now.
 
     def reopen(self) -> Part:
         return SparsePart(*(part.reopen() for part in self._members))

@@ -1,4 +1,4 @@
-"""Which records of a table are samples, and which field each of their columns is."""
+"""Decides which records of a table are samples, and which field each column is."""
 
 import re
 from collections import Counter
@@ -11,15 +11,15 @@ from fastloader.readers.formats.record_file import alternatives
 
 KEY = "__key__"
 _NOTES = {"md", "rst"}
-_MOST_SHOWN = 12  # Of the fields of a sample.
+_MOST_SHOWN = 12
 
-Table = Any  # A record_table.TableShard.
+Table = Any
 
 
 class _Found(NamedTuple):
     shard: Table
-    held: np.ndarray  # By record and field.
-    picks: np.ndarray  # By record and column: the position of its field, or 0 for none.
+    held: np.ndarray
+    picks: np.ndarray  # It gives each record's field for each column, or 0.
 
     @classmethod
     def of(cls, shard: Table, columns: Sequence[str]) -> "_Found":
@@ -41,7 +41,7 @@ class _Found(NamedTuple):
 def choose(
     shards: Sequence[Table], chosen: Sequence[str] | None, skip_incomplete: bool, advice: str
 ) -> list[Table]:
-    """The shards with only their samples. `advice` is for a sample whose fields lie apart."""
+    """Cuts the shards to their samples. `advice` is for a sample whose fields lie apart."""
     if not shards:
         return []
     stored = sorted({field for shard in shards for field in shard.fields} - {KEY})
@@ -60,13 +60,12 @@ def choose(
 
 
 def _without_strays(shards: Sequence[Table], fields: list[str], skips: bool) -> list[str]:
-    """A stray's field stands only alone, among samples of several. Unasked, only notes are that."""
+    """Drops fields that only stand alone among samples of several. Unless `skips`, only notes."""
     paired = set[str]()
     for shard in shards if skips or _NOTES & {*fields} else ():
         held = shard.spans[:, :, 0] != 0
-        paired.update(
-            shard.fields[at] for at in np.flatnonzero(held[held.sum(axis=1) > 2].any(axis=0))
-        )
+        in_samples = held[held.sum(axis=1) > 2].any(axis=0)
+        paired.update(shard.fields[at] for at in np.flatnonzero(in_samples))
     return [it for it in fields if it in paired or not (paired and (skips or it in _NOTES))]
 
 
@@ -83,7 +82,7 @@ def _cut(table: _Found, complete: np.ndarray, columns: Sequence[str]) -> Table:
 def _check_the_rest(
     tables: list[_Found], complete: list[np.ndarray], columns: list[str], skips: bool, advice: str
 ) -> None:
-    """Refuse to leave out a sample unasked. A lone file that no column names is not one."""
+    """Refuses to leave out a sample unasked. A lone file that no column names is not one."""
     usual = {
         table.shard.fields[position]
         for table in tables
@@ -118,7 +117,7 @@ def _check_the_rest(
 
 
 def _way_out(tables: list[_Found], columns: list[str]) -> str:
-    """Arguments that work. Fields that no sample has together are taken for alternatives."""
+    """Suggests arguments. Fields that no sample has together are taken for alternatives."""
     kinds = Counter[frozenset[str]]()
     for table in tables:
         _, records, counts = np.unique(table.held, axis=0, return_index=True, return_counts=True)
@@ -145,18 +144,12 @@ def _way_out(tables: list[_Found], columns: list[str]) -> str:
 
 
 def dotted_key(key: str, fields: Iterable[str], is_alone: bool = False) -> str:
-    """The cause in words, if one of these fields looks like a part of the key.
+    """Explains the cause, if one of these fields looks like a part of the key.
 
     `is_alone`: none of them is a column, so any dot may be the cause.
     """
-    field = next(
-        (
-            field
-            for field in fields
-            if re.search(r"\d[^.]*\.", field) or (is_alone and "." in field)
-        ),
-        None,
-    )
+    dotted = (it for it in fields if re.search(r"\d[^.]*\.", it) or (is_alone and "." in it))
+    field = next(dotted, None)
     if field is None:
         return ""
     return (

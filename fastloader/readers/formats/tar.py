@@ -1,4 +1,4 @@
-"""WebDataset's shards: tar files in which neighbours with one stem are the fields of a sample.
+"""Reads WebDataset's shards, in which neighbouring files with one stem make a sample.
 
 Python's tarfile is not used. It takes a damaged or missing header for the end of the archive, which
 would drop samples in silence, and is several times slower.
@@ -14,10 +14,10 @@ from fastloader import system
 from fastloader.readers.formats.record_table import KEY, BadFile, Located, TableFile
 
 _BLOCK = 512
-_MAX_EXTENSION_BYTES = 16 << 20  # Of a long name or a pax header.
+_MAX_EXTENSION_BYTES = 16 << 20
 _MAX_PADDING_BYTES = 2 << 20
 _MAX_RECORD_BYTES = 64 << 20  # `tar -b` pads to a whole record.
-_METADATA = re.compile(rb"__[^/]*__($|/)")  # Names that webdataset passes over.
+_METADATA = re.compile(rb"__[^/]*__($|/)")
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 
 
@@ -47,7 +47,6 @@ class TarFile(TableFile):
 
 
 def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
-    """The name, offset and size of each regular file."""
     at, extended = 0, dict[bytes, bytes]()
     header = _read(file, 0, _BLOCK)
     while _is_header(header):
@@ -70,7 +69,7 @@ def _files(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
                 raise BadFile(f"{shown!r} is a sparse file. Pack it without --sparse")
             if kind in b"0\x007":
                 yield name, at, size
-            size, extended = 0 if kind in b"123456" else size, {}  # Links, devices and folders.
+            size, extended = 0 if kind in b"123456" else size, {}  # Links and folders have no data.
         at += size + -size % _BLOCK
         header = _read(file, at, _BLOCK)
     _check_end(file, at, header)
@@ -89,7 +88,7 @@ def _text(field: bytes) -> bytes:
 
 
 def _number(field: bytes, base: int = 8) -> int:
-    if field[:1] == b"\x80":  # GNU's form for 8 GiB and more.
+    if field[:1] == b"\x80":  # GNU writes 8 GiB and more this way.
         return int.from_bytes(field[1:], "big")
     with suppress(ValueError):
         if (number := int(_text(field).strip() or b"0", base)) >= 0:
@@ -98,7 +97,7 @@ def _number(field: bytes, base: int = 8) -> int:
 
 
 def _is_header(block: bytes) -> bool:
-    """Whether its bytes add up to its checksum, in whose place they count as spaces."""
+    """Is true if its bytes add up to its checksum, in whose place they count as spaces."""
     try:
         wanted = int(_text(block[148:156]), 8) - 8 * 32 + sum(block[148:156])
     except ValueError:

@@ -1,6 +1,4 @@
-"""Zarr stores. The zarr library is needed only for what is not native."""
-
-from __future__ import annotations
+"""Reads Zarr stores. The zarr library is needed only for what is not native."""
 
 import base64
 import json
@@ -55,14 +53,14 @@ def _read_json(store: Store, file: str) -> Document | None:
     if registry.LFS.begins(text):
         raise OSError(registry.LFS.refusal(file))
     with _parsing(file):
-        document = json.loads(text)  # Given bytes, it skips a byte-order mark.
+        document = json.loads(text)
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
     return document
 
 
 class Node:
-    """An array or a group, with the version of its metadata from before that was read."""
+    """Holds an array's or group's metadata, and its version from before that was read."""
 
     def __init__(
         self, store: Store, folder: str, file: str, version: int, document: Document
@@ -110,20 +108,6 @@ def keys(group: Node, depth: int = 0) -> list[str]:
         if node is not None:
             found += [child] if node.is_array else [f"{child}/{k}" for k in keys(node, depth + 1)]
     return found
-
-
-def open_part(store: Store, folder: str, key: str | None) -> Part:
-    key = key and key.strip("/")
-    node = find_node(store, f"{folder}/{key}" if key else folder)
-    if node is None:
-        if (root := find_node(store, folder)) is None:
-            raise FileNotFoundError(f"There is no Zarr array at {folder!r}.")
-        if root.is_array:
-            raise KeyError(f"{folder!r} is itself an array, so it takes no key, but got {key!r}.")
-        raise no_such_key(keys(root), key, folder)
-    if node.is_array:
-        return ZarrPart(node)
-    return open_part(store, node.folder, choose_key(keys(node), None, node.folder))
 
 
 def _has_undeclared_folders(node: Node) -> bool:
@@ -195,8 +179,6 @@ class _Group:
 
 
 class _Coordinate(_Group):
-    """As much of zarr's own array as it takes to read a coordinate."""
-
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._part = ZarrPart(node)
@@ -248,8 +230,18 @@ class ZarrPart(Part):
             raise OSError(f"Cannot read {self.label}: a shard has over 2**24 chunks, the limit.")
 
     @classmethod
-    def from_file(cls, store: Store, name: str, key: str | None) -> Part:
-        return open_part(store, name, key)
+    def from_file(cls, store: Store, folder: str, key: str | None) -> Part:
+        key = key and key.strip("/")
+        node = find_node(store, f"{folder}/{key}" if key else folder)
+        if node is None:
+            if (root := find_node(store, folder)) is None:
+                raise FileNotFoundError(f"There is no Zarr array at {folder!r}.")
+            if root.is_array:
+                raise KeyError(f"{folder!r} is itself an array, so it has no key {key!r}.")
+            raise no_such_key(keys(root), key, folder)
+        if node.is_array:
+            return cls(node)
+        return cls.from_file(store, node.folder, choose_key(keys(node), None, node.folder))
 
     @classmethod
     def keys_in(cls, store: Store, name: str) -> list[str | None]:
@@ -333,33 +325,31 @@ class ZarrPart(Part):
         return has_attributes and super().is_current()
 
     def reopen(self) -> Part:
-        return open_part(self.store, self.folder, None)
+        return ZarrPart.from_file(self.store, self.folder, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_array": None}
 
 
 def folder_of(member: Any) -> str | None:
-    """Of an open zarr Array or Group, if its files there are all that there is to it."""
+    """Finds the folder of an open zarr Array or Group, if its files there are all of it."""
     store, kind = member.store, type(member.store).__name__
-    if getattr(member, "is_view", False):  # zarr 2: other filters, or another dtype.
+    if getattr(member, "is_view", False):  # zarr 2 gives a view other filters or another dtype.
         return None
     if kind == "LocalStore":
         return os.path.join(store.root, member.path)
-    if kind == "ConsolidatedMetadataStore":  # zarr 2: a copy of the metadata, beside the store.
+    if kind == "ConsolidatedMetadataStore":  # zarr 2 keeps a copy of the metadata there.
         store, kind = member.chunk_store, type(member.chunk_store).__name__
     is_folder = kind in ("DirectoryStore", "NestedDirectoryStore") and member.chunk_store is store
     return os.path.join(store.path, member.path) if is_folder else None
 
 
 class ZarrObjectPart(ForeignPart):
-    """An open array in a store that is no folder, such as a zip file."""
-
     def _find(self, path: str) -> Any:
         zarr, array = import_extra("zarr", f"Reading {self.label}"), self.array
         try:
             return zarr.open(store=array.store, path=path, mode="r")
-        except (FileNotFoundError, KeyError, ValueError):  # By its version.
+        except (FileNotFoundError, KeyError, ValueError):
             return None
 
     def group_attributes(self) -> dict[str, Any]:
@@ -377,13 +367,13 @@ class ZarrObjectPart(ForeignPart):
 
 
 def from_object(source: Any, key: str | None, locate: Locate) -> Part:
-    """An open zarr Array or Group. `locate(path)` gives the path's store and name."""
+    """Takes an open zarr Array or Group. `locate` gives a path's store and name."""
     if not hasattr(source, "dtype"):
         if key is None:
             key = choose_key(sorted(source.array_keys()), None, str(source.store))
         return from_object(source[key.strip("/")], None, locate)
     if (folder := folder_of(source)) is not None:
-        return open_part(*locate(folder), None)
+        return ZarrPart.from_file(*locate(folder), None)
     kind, is_view = type(source.store).__name__, getattr(source, "is_view", False)
     is_in_memory = kind in ("MemoryStore", "KVStore")
     place = getattr(source.store, "path", None)

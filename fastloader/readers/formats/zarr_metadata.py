@@ -1,6 +1,4 @@
-"""Zarr's JSON documents, versions 2 and 3, as far as the engine can read what they describe."""
-
-from __future__ import annotations
+"""Parses Zarr's metadata, versions 2 and 3, as far as C++ can read what it describes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,19 +15,15 @@ _V3_TYPES = {"bool", "float16", "float32", "float64", "complex64", "complex128"}
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _V3_FIELDS = {
-    "zarr_format",
-    "node_type",
-    "shape",
-    "data_type",
-    "chunk_grid",
-    "chunk_key_encoding",
-} | {"fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"}
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
+    *("fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"),
+}
 
 
 @storable
 @dataclass
 class Naming:
-    prefix: str = ""  # Of a chunk's key, before its coordinates.
+    prefix: str = ""  # It comes before the coordinates in a chunk's key.
     separator: str = "."
     scalar_key: str = "0"
 
@@ -42,7 +36,7 @@ class Metadata:
     dtype: np.dtype
     fill: bytes = b""
     axis_order: Shape = ()
-    stages: list[Stage] = field(default_factory=list)  # In the order of reading.
+    stages: list[Stage] = field(default_factory=list)  # They are in the order of reading.
     chunks_per_shard: Shape = ()
     index_at_end: bool = True
     index_has_checksum: bool = True
@@ -62,6 +56,10 @@ def _lengths(entries: dict[str, Any], key: str, least: int, rank: int | None = N
     if rank not in (None, len(values)):
         raise ValueError(f"its {key!r} is {values!r:.80}, which does not have {rank} axes")
     return tuple(values)
+
+
+def _chunk_shape(entries: dict[str, Any], key: str, shape: Shape) -> Shape:
+    return tuple(max(1, n) for n in _lengths(entries, key, 1 if all(shape) else 0, len(shape)))
 
 
 def _named(entry: Any) -> tuple[str, dict[str, Any]]:
@@ -130,16 +128,12 @@ def _take_filters(chain: list[tuple[str, Any]], dtype: np.dtype) -> tuple[list[S
 
 
 def _v2_codecs(document: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        entry for entry in (*(document.get("filters") or ()), document.get("compressor")) if entry
-    ]
+    return [*filter(None, (*(document.get("filters") or ()), document.get("compressor")))]
 
 
 def _parse_v2(document: dict[str, Any]) -> Metadata:
     shape = _lengths(document, "shape", 0)
-    chunks = tuple(
-        max(1, n) for n in _lengths(document, "chunks", 1 if all(shape) else 0, len(shape))
-    )
+    chunks = _chunk_shape(document, "chunks", shape)
     dtype = np.dtype(document["dtype"]) if isinstance(document["dtype"], str) else None
     if dtype is None or not is_number(dtype):
         raise Declined(f"its elements ({document['dtype']!s:.60}) are not numbers")
@@ -184,8 +178,8 @@ def _parse_v3(document: dict[str, Any]) -> Metadata:
     type_name, _ = _named(document["data_type"])
     if type_name not in _V3_TYPES:
         raise Declined(f"its elements ({type_name}) are not plain numbers")
-    chunks = _lengths(grid, "chunk_shape", 1 if all(shape) else 0, len(shape))
-    metadata = Metadata(shape, tuple(max(1, n) for n in chunks), np.dtype(type_name))
+    chunks = _chunk_shape(grid, "chunk_shape", shape)
+    metadata = Metadata(shape, chunks, np.dtype(type_name))
 
     chain = [_named(entry) for entry in document["codecs"]]
     if [name for name, _ in chain] == ["sharding_indexed"]:
@@ -228,7 +222,7 @@ def naming(document: dict[str, Any]) -> Naming:
 
 
 def codec_names(document: dict[str, Any]) -> tuple[str, ...]:
-    """In the order of writing, leaving out the one that only lays elements end to end."""
+    """Lists them in the order of writing, without the one that only lays out the elements."""
     if document.get("zarr_format") == 2:
         return tuple(str(entry["id"]) for entry in _v2_codecs(document))
     names: list[str] = []

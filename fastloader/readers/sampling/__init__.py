@@ -1,1 +1,1 @@
-"""Chunk-aware order, and reading ahead for it."""
+"""Orders samples by their chunks, and reads ahead for that order."""

@@ -1,4 +1,4 @@
-"""A shuffle that reads each chunk once."""
+"""Defines a shuffle that reads each chunk once."""
 
 import itertools
 import operator
@@ -25,7 +25,7 @@ from fastloader.readers.sampling.order import (
     BlockMix,
     Mix,
     Pieces,
-    Stirring,
+    PieceShuffle,
     derive_key,
     offsets_in_chunks,
 )
@@ -35,16 +35,14 @@ from fastloader.survey.wrappers import unwrap
 # Add one with any change to the order: a checkpoint is only a position in it.
 # A state is of version 2 only if it has a turn, which a reader of 1 would pass over.
 _STATE_VERSIONS = (1, 2)
-_CHUNK_ORDER, _SAMPLE_ORDER, _MIXING, _STIRRING = range(4)
+_CHUNK_ORDER, _SAMPLE_ORDER, _MIXING, _PIECE_ORDER = range(4)
 
 
 @storable
 class _Leg(NamedTuple):
-    """A part of an epoch that ran on one number of ranks."""
-
     ranks: int
     buffer_chunks: int
-    consumed: int  # By each rank.
+    consumed: int
     in_blocks: int = 0
 
     def mix(self, share: Pieces, key: int) -> Mix:
@@ -56,7 +54,7 @@ class _Leg(NamedTuple):
 class _Position:
     epoch: int
     legs: tuple[_Leg, ...]  # The last one is under way.
-    turn: int = 0  # Changes the order within each rank's share, and not the shares.
+    turn: int = 0  # It changes the order within each rank's share, and not the shares.
 
 
 @storable
@@ -81,7 +79,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     # Here, since a sampler that an earlier release pickled has none.
     _is_steered = False  # Somebody calls set_epoch.
     _unsteered_passes = 0
-    _peeks = 0  # In a row. Only the first is taken back, or a loop of them would never move on.
+    _peeks = 0  # Only the first in a row is taken back, or a loop would never move on.
 
     def __init__(
         self,
@@ -108,7 +106,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._given_buffer = _optional("buffer_chunks", buffer_chunks, minimum=1)
         if num_replicas is not None and rank is not None:
             _check_rank(rank, num_replicas)
-        keep_shared_chunks(unwrap(dataset).leaves())  # Before any worker gets the dataset.
+        keep_shared_chunks(unwrap(dataset).leaves())  # Workers must get it in this state.
         self._groups = group_by_chunk(dataset)
         if self._groups.unknown:
             warnings.warn(
@@ -118,7 +116,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
                 "self.data = fastloader.open(path, key).",
                 stacklevel=users_stack_level(),
             )
-        self._resumed: _Position | None = None  # For the next pass.
+        self._resumed: _Position | None = None
         self._running: _Position | None = None
         accelerate_internals.leave_unsharded(_settle_sharding)
 
@@ -173,7 +171,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._peeks = 0 if counts else self._peeks
 
     def _resume_state(self, consumed: int) -> dict[str, Any]:
-        """The position after `consumed` samples of the latest pass. Equal on all ranks."""
+        """Gives the position after `consumed` samples of the latest pass, equal on all ranks."""
         return self._state_in(self._running, consumed)
 
     def _state_in(self, running: _Position | None, consumed: int) -> dict[str, Any]:
@@ -193,7 +191,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         }
 
     def _resume_from(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from `state`, unless `set_epoch` first moves to another."""
+        """Makes the next pass go on from `state`, unless `set_epoch` first moves to another."""
         if not isinstance(state, dict) or state.get("version") not in _STATE_VERSIONS:
             raise ValueError(
                 f"Cannot resume: the state is not one of ChunkShuffleSampler's versions "
@@ -218,15 +216,14 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._resumed, self._running = _Position(epoch, legs, turn), None
 
     def _groups_of(self, state: dict[str, Any]) -> ChunkGroups:
-        """Those that it was made with, which another cache or the first release chose otherwise."""
+        """Finds a state's groups, which another cache or the first release chose otherwise."""
         widths: Any = state.get("widths")
         if self._identity(self._groups).items() <= state.items():
             return self._groups
         are_sound = isinstance(widths, list) and all(type(n) is int and n > 0 for n in widths)
+        widths = widths if are_sound else itertools.repeat(1)
         for find in (chunkings_of, chunkings_of_version_1):
-            groups = group_by_chunk(
-                self.dataset, find, widths if are_sound else itertools.repeat(1)
-            )
+            groups = group_by_chunk(self.dataset, find, widths)
             if self._identity(groups).items() <= state.items():
                 return groups
         return self._groups
@@ -284,7 +281,6 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         return Pieces.shuffled(np.diff(self._groups.edges), key)
 
     def _line(self, position: _Position) -> Pieces:
-        """What the last leg divides among its ranks."""
         line = self._first_line(position)
         for number, leg in enumerate(position.legs[:-1]):
             mixes = (
@@ -315,9 +311,9 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             last = mix.pieces if mix.size else line
             blocks = itertools.chain(blocks, [(last.chunk[-1:], last.first[-1:])])
         if position.turn:
-            key = derive_key(self.seed, position.epoch, _STIRRING, position.turn)
-            stir = Stirring(self._first_line(position), position.legs[0].ranks, key)
-            blocks = ((chunks, stir(chunks, positions)) for chunks, positions in blocks)
+            key = derive_key(self.seed, position.epoch, _PIECE_ORDER, position.turn)
+            shuffle = PieceShuffle(self._first_line(position), position.legs[0].ranks, key)
+            blocks = ((chunks, shuffle(chunks, positions)) for chunks, positions in blocks)
         sizes = np.diff(groups.edges)
         key = derive_key(self.seed, position.epoch, _SAMPLE_ORDER)
         for chunks, positions in blocks:
@@ -344,7 +340,7 @@ def _optional(name: str, value: Any, *, minimum: int) -> int | None:
 
 
 def _settle_sharding(sampler: Any, splits_batches: bool, has_mesh: bool) -> bool:
-    """Whether accelerate must leave it whole. Or all but 1/N of the data would be dropped."""
+    """Decides who shards, and returns True if the sampler does. Both would drop most samples."""
     if not isinstance(sampler, ChunkShuffleSampler):
         return False
     if sampler._num_replicas is None and (splits_batches or has_mesh):

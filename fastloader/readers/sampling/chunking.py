@@ -1,6 +1,4 @@
-"""Which samples share chunks, for the chunk-aware sampler and the warning about plain shuffles."""
-
-from __future__ import annotations
+"""Tells which samples share chunks, for the sampler and the warning about plain shuffles."""
 
 import math
 from collections import defaultdict
@@ -22,22 +20,22 @@ _ROUGH_FROM_SLABS = 1 << 12
 
 
 class Chunking(NamedTuple):
-    # The first sample of each run of samples that share chunks, and then the number of samples.
+    # It has the first sample of each run that shares chunks, and then the count of samples.
     starts: np.ndarray
-    chunk_bytes: int  # What the largest run needs in the cache.
+    chunk_bytes: int  # The largest run needs this much of the cache.
     budget_bytes: int
     sample_bytes: int
     is_decoded: bool = True  # If not, a sample costs only its own bytes, in any order.
-    caches: frozenset[str] = frozenset()  # The names of those that it draws on.
-    is_foreseen: bool = True  # Whether its reader knows which chunks an index will need.
+    caches: frozenset[str] = frozenset()
+    is_foreseen: bool = True  # If true, its reader knows which chunks an index will need.
     labels: np.ndarray | None = None  # The group of each run, if they are not one each.
     width: int = 1  # So many neighbouring runs make one group.
-    merged_bytes: int = 0  # What the largest of those needs, if they are several.
-    stored_bytes: int = 0  # Of all the chunks, each once, if groups may have some in common.
+    merged_bytes: int = 0  # The largest group needs this, if it has several runs.
+    stored_bytes: int = 0  # It counts each chunk once, if groups may share some.
     is_rough: bool = False  # Then `starts` has only its ends, and the sizes are estimates.
 
     def group_bytes(self, width: int) -> int:
-        """About what the largest group needs. A checkpoint may ask for another width."""
+        """Estimates what the largest group needs. A checkpoint may ask for another width."""
         return self.merged_bytes if width == self.width > 1 else self.chunk_bytes * width
 
     @property
@@ -52,12 +50,11 @@ class Chunking(NamedTuple):
 
 
 def chunk_row_bytes(part: Part) -> int:
-    """The decoded size of the chunks that hold one row."""
     return part.chunk_bytes * math.prod(part.grid[1:])
 
 
 def need_in_order(parts: Sequence[Part]) -> int:
-    """The cache that it takes to decode each chunk once when reading in order."""
+    """Gives the cache that it takes to decode each chunk once when reading in order."""
     sizes = [(chunk_row_bytes(part), part.grid[0]) for part in parts if part.is_cached]
     largest = max((size for size, _ in sizes), default=0)
     total = sum(size * count for size, count in sizes)
@@ -65,7 +62,7 @@ def need_in_order(parts: Sequence[Part]) -> int:
 
 
 def need_in_any_order(parts: Sequence[Part]) -> int:
-    """All of an array in so few chunks that any read decodes much of it, such as an .npz member."""
+    """Gives room for all of an array in very few chunks, such as an .npz member."""
     chunks = sum(math.prod(part.grid) for part in parts if part.is_cached)
     return need_in_order(parts) if chunks <= _CHUNK_ROWS_IN_ORDER else 0
 
@@ -80,12 +77,11 @@ def _by_array(tracks: Sequence[Track]) -> list[list[Track]]:
 
 
 def _cuts_of(tracks: Sequence[Track]) -> list[Cut]:
-    """The largest first."""
     return sorted(map(Cut, _by_array(tracks)), key=lambda cut: -cut.total_bytes)
 
 
 def _rough_sizes(tracks: Sequence[Track]) -> tuple[int, int]:
-    """The bytes of the chunks that a run of samples needs, and of all. It looks at no chunk."""
+    """Estimates the bytes that a run of samples needs, and all, without a look at any chunk."""
     run_bytes = stored_bytes = 0.0
     rows = max(track.rows.stop for track in tracks)
     for some in _by_array(tracks):
@@ -101,7 +97,7 @@ def _rough_sizes(tracks: Sequence[Track]) -> tuple[int, int]:
 
 
 def _leading_edges(cuts: Sequence[Cut]) -> np.ndarray:
-    """For each stretch of rows, those of the largest array that is read there."""
+    """Gives each stretch of rows the chunk edges of the largest array that is read there."""
     taken: list[range] = []
     edges = []
     for cut in cuts:
@@ -128,7 +124,7 @@ class _Groups:
     def merging(
         self, starts: np.ndarray, cuts: Sequence[Cut], budget_bytes: int
     ) -> tuple[int, int]:
-        """How many runs to take as one, as far as two such fit in the cache, and their bytes."""
+        """Merges runs as far as two groups fit in the cache. Gives their count and bytes."""
         total_bytes = self.sizes(starts[[0, -1]], cuts)[0]
         best, sizes, width = (1, 0), self.sizes(starts, cuts), 1
         while total_bytes > budget_bytes and sizes.sum() > _DECODED_PER_STORED * total_bytes:
@@ -151,7 +147,7 @@ def chunking_of(
     is_rough: bool,
     is_foreseen: bool,
 ) -> Chunking | None:
-    """None if no two samples share a chunk. A rough one takes no longer for more chunks."""
+    """Gives None if no two samples share a chunk. A rough one is quick for any number."""
     tracks = [track for track in tracks if track.axes and track.axes[0] >= 0]
     cached = [track for track in tracks if any(part.is_cached for part in track.parts)]
     tracks = cached or [track for track in tracks if any(part.chunks for part in track.parts)]
@@ -160,7 +156,7 @@ def chunking_of(
     earliest = min(track.earliest for track in tracks)
     are_apart = max(track.latest for track in tracks) - earliest < timeline.stride
     if len({tuple(track.runs[0][0]) for track in tracks}) > 1:
-        are_apart = False  # Such as a.view[:-6] and a.view[6:].
+        are_apart = False  # a.view[:-6] and a.view[6:] overlap, for example.
     along = [(part, track.axes[0]) for track in tracks for part in track.parts]
     is_rough = is_rough and sum(part.grid[axis] for part, axis in along) > _ROUGH_FROM_SLABS
     most_rows = timeline.stride if is_rough else 1

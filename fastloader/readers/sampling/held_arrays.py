@@ -1,6 +1,4 @@
-"""The arrays that a user's own dataset holds, and which of their chunks its samples share."""
-
-from __future__ import annotations
+"""Finds the arrays that a user's own dataset holds, and the chunks that its samples share."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,8 +15,8 @@ from fastloader.readers.sampling.tracks import Track
 from fastloader.readers.storage.cache import DEFAULT_NAME, default_bytes
 from fastloader.survey.holdings import held_values, types_in
 
-_LISTED_MEMBERS = 64  # Of a group.
-_LONGEST_WINDOW = 64  # In rows. A dataset that is shorter by more is taken to be a split.
+_LISTED_MEMBERS = 64
+_LONGEST_WINDOW = 64  # A dataset that is shorter by more rows is taken to be a split.
 
 
 def rows_read_by(length: int, rows: int, row_bytes: int, budget_bytes: int) -> int:
@@ -37,7 +35,7 @@ def with_largest_sample(chunking: Chunking | None, length: int, rows: int) -> Ch
 
 
 class LibraryArray(Reader):
-    """One of h5py, zarr or xarray. A shortcut reads it, into the default cache."""
+    """Stands for an array of h5py, zarr or xarray, which shortcuts keep in the default cache."""
 
     def __init__(self, parts: Sequence[Part], budget_bytes: int) -> None:
         self._parts, self._budget_bytes = parts, budget_bytes
@@ -88,7 +86,7 @@ def library_arrays(dataset: Any, depth: int = 2) -> list[LibraryArray]:
     """`depth` is how far into groups it looks."""
     found: list[list[Part]] = []
     for value in held_values(dataset):
-        # A closed file, say. That is for the dataset's own reads to report.
+        # A closed file, say, is for the dataset's own reads to report.
         with suppress(OSError, ValueError, KeyError, RuntimeError, TypeError, NotImplementedError):
             found += _library_parts(value, depth)
     budget_bytes = default_bytes(sum(map(need_in_order, found)))
@@ -124,7 +122,7 @@ def keep_shared_chunks(leaves: Sequence[Any]) -> None:
 
 
 def chunkings_of_version_1(dataset: Any) -> dict[Reader, Chunking]:
-    """As the first release found them. Its checkpoints are positions in the order of these."""
+    """Finds them as the first release did, whose checkpoints are positions in their order."""
     held = [dataset] if isinstance(dataset, Reader) else getattr(dataset, "__dict__", {}).values()
     found: Any = ((each, each._chunking()) for each in held if issubclass(type(each), Reader))
     return {reader: c for reader, c in found if c and len(reader) == len(dataset)}

@@ -1,4 +1,4 @@
-"""Which samples of a dataset share a chunk, also through Subset and ConcatDataset."""
+"""Groups a dataset's samples by chunk, also through Subset and ConcatDataset."""
 
 import math
 import zlib
@@ -24,20 +24,19 @@ _MAX_PLAIN_RUNS = 1 << 18
 @storable
 @dataclass(frozen=True)
 class ChunkGroups:
-    """A dataset's samples by chunk: chunk c has `order[edges[c] : edges[c + 1]]`."""
+    """Chunk c has the samples `order[edges[c] : edges[c + 1]]`."""
 
     edges: np.ndarray
-    order: np.ndarray | None  # None: the samples are grouped as they stand.
-    chunks_in_budget: int | None  # None: no limit.
+    order: np.ndarray | None  # It is None if the samples are grouped as they stand.
+    chunks_in_budget: int | None
     unknown: tuple[str, ...] = ()  # The classes in it of whose storage nothing is known.
-    widths: tuple[int, ...] = ()  # For each dataset in it: how many rows of chunks count as one.
+    widths: tuple[int, ...] = ()  # In each dataset, so many rows of chunks count as one.
     room: Room = Room()  # noqa: RUF009 - it is a tuple
 
     @cached_property
     def checksum(self) -> int:
-        return zlib.crc32(
-            b"" if self.order is None else self.order.data, zlib.crc32(self.edges.data)
-        )
+        of_edges = zlib.crc32(self.edges.data)
+        return of_edges if self.order is None else zlib.crc32(self.order.data, of_edges)
 
     def samples(self, chunks: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         positions = self.edges[chunks] + offsets
@@ -75,9 +74,8 @@ def _room_for(chunkings: list[Chunking], group_bytes: int) -> Room:
     together_bytes = min(2 * sum(c.chunk_bytes for c in decoded), stored_bytes)
     budget_bytes = max(together_bytes, *(c.budget_bytes for c in decoded))
     caches = frozenset[str]().union(*(c.caches for c in decoded))
-    return Room(
-        caches, budget_bytes, group_bytes, stored_bytes, all(c.is_foreseen for c in decoded)
-    )
+    is_foreseen = all(c.is_foreseen for c in decoded)
+    return Room(caches, budget_bytes, group_bytes, stored_bytes, is_foreseen)
 
 
 class _Numbering:
@@ -93,7 +91,7 @@ class _Numbering:
         self._chunk_count = 0
 
     def runs(self, nest: Nest) -> tuple[np.ndarray, np.ndarray]:
-        """The first sample and the chunk of each run of neighbours in one chunk."""
+        """Gives the first sample and the chunk of each run of neighbours in one chunk."""
         if len(nest.dataset) == 0:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         if nest.firsts is not None:

@@ -1,4 +1,4 @@
-"""The order of ChunkShuffleSampler, as a pure function of a few integers.
+"""Computes ChunkShuffleSampler's order, as a pure function of a few integers.
 
 The chunks are shuffled and laid end to end, and each rank takes an equal stretch of that line.
 A rank mixes its pieces `width` at a time: piece j is spread evenly over steps j-width+1 to j, so
@@ -16,13 +16,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Samples put in order at once: enough to hide NumPy's overhead, too few to delay a batch.
+# Ordering so many at once hides NumPy's overhead, and delays no batch.
 _ROUND_SAMPLES = 1 << 14
 _STEP_BITS = 24
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
+    """This is SplitMix64's output function."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
@@ -36,12 +36,12 @@ def _below(random: np.ndarray, bound: np.ndarray | int) -> np.ndarray:
     return (random >> np.uint64(1)).astype(np.int64) % bound
 
 
-def _order_of(luck: np.ndarray) -> np.ndarray:
-    """A stable argsort of numbers that are rarely equal, in a fraction of its time."""
-    order = np.argsort(luck)
-    if len(tied := np.flatnonzero(np.diff(luck[order]) == 0)):
+def _order_of(draws: np.ndarray) -> np.ndarray:
+    """Argsorts numbers that are rarely equal, stably, in a fraction of NumPy's time."""
+    order = np.argsort(draws)
+    if len(tied := np.flatnonzero(np.diff(draws[order]) == 0)):
         places = np.union1d(tied, tied + 1)
-        order[places] = order[places][np.lexsort((order[places], luck[order[places]]))]
+        order[places] = order[places][np.lexsort((order[places], draws[order[places]]))]
     return order
 
 
@@ -53,11 +53,10 @@ def derive_key(*numbers: int) -> int:
 
 
 def permute(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Send each position through the permutation of range(size) that its key selects."""
     rows = np.ceil(np.sqrt(sizes)).astype(np.int64)
     columns = -(-sizes // rows)
     row, column = np.divmod(positions, columns)
-    for turn in range(3):  # A Feistel network on a grid just large enough.
+    for turn in range(3):  # This is a Feistel network on a grid just large enough.
         salted = keys + np.uint64(turn << 56)
         row = (row + _below(_scramble(salted + column.astype(np.uint64)), rows)) % rows
         column = (column + _below(_scramble(~salted + row.astype(np.uint64)), columns)) % columns
@@ -70,7 +69,7 @@ def permute(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.nd
 
 @dataclass(frozen=True)
 class Pieces:
-    """Stretches of chunks: `count` samples from position `first` of the chunk's own order."""
+    """Each piece is `count` samples of a chunk, from position `first` of its own order."""
 
     chunk: np.ndarray
     first: np.ndarray
@@ -87,7 +86,7 @@ class Pieces:
         return cls(*(np.concatenate(column) for column in columns))
 
     def shares(self, ranks: int, wanted: range) -> Iterator["Pieces"]:
-        """The stretches of the `wanted` ranks. Their sizes differ by one sample at most."""
+        """Gives the stretches of the `wanted` ranks. Their sizes differ by one sample at most."""
         ends = np.cumsum(self.count)
         each, extra = divmod(int(ends[-1]) if len(ends) else 0, ranks)
         for rank in wanted:
@@ -120,8 +119,6 @@ class _Round:
 
 
 class Mix:
-    """The order in which one rank reads its pieces."""
-
     def __init__(self, pieces: Pieces, width: int, key: int) -> None:
         self.pieces = pieces
         self.size = int(pieces.count.sum())
@@ -132,7 +129,7 @@ class Mix:
         self._dither = _draw(key, np.arange(len(pieces.count)))
 
     def positions(self, skip: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Blocks of (chunk, position in the chunk's own order), after the first `skip`."""
+        """Yields blocks of (chunk, position in the chunk's own order), after the first `skip`."""
         for round_, done in self._rounds_from(skip):
             piece, given = self._order(round_)
             piece, given = piece[done:], given[done:]
@@ -184,16 +181,16 @@ class Mix:
         return np.clip(given, 0, count)
 
     def _order(self, round_: _Round) -> tuple[np.ndarray, np.ndarray]:
-        """For each sample of the round in turn: its piece, and how many that gave before it."""
+        """Gives each sample's piece in turn, and how many that piece gave before it."""
         amount = round_.after - round_.before
         piece = np.repeat(np.arange(len(amount)) + round_.base, amount)
         given = np.arange(len(piece)) + np.repeat(round_.after - np.cumsum(amount), amount)
-        # The inverse of _given_before: the step that gives each sample.
+        # This inverts _given_before, to find the step that gives each sample.
         due = (given + 1) * self._width - _below(self._dither[piece], self._width)
         step = np.clip(piece - self._width - (-due // self.pieces.count[piece]), 0, self._last_step)
-        luck = _draw(derive_key(self._key, round_.number), np.arange(len(piece)))
+        draws = _draw(derive_key(self._key, round_.number), np.arange(len(piece)))
         rank = (step - round_.base).astype(np.uint64) << np.uint64(64 - _STEP_BITS)
-        piece = piece[_order_of(rank | (luck >> np.uint64(_STEP_BITS)))]
+        piece = piece[_order_of(rank | (draws >> np.uint64(_STEP_BITS)))]
         in_turn = np.empty_like(given)
         count = len(piece)  # This is a stable argsort too.
         in_turn[np.sort((piece - round_.base) * count + np.arange(count)) % count] = given
@@ -215,7 +212,7 @@ class BlockMix(Mix):
         return Pieces.joined([block.left_after(done) for block, done in self._blocks(consumed)])
 
     def _blocks(self, consumed: int) -> Iterator[tuple[Mix, int]]:
-        """Each block, with how many of the first `consumed` samples are in it or after it."""
+        """Yields each block, with how many of the `consumed` samples are in it or after it."""
         chunk, first, count = self.pieces.chunk, self.pieces.first, self.pieces.count
         for start in range(0, max(1, len(count)), self._width):
             part = slice(start, start + self._width)
@@ -231,12 +228,12 @@ def offsets_in_chunks(
     return permute(positions, chunk_sizes[chunks], _draw(key, chunks))
 
 
-class Stirring:
+class PieceShuffle:
     """Permutes the positions within each piece of a line, as that is divided among `ranks`."""
 
     def __init__(self, line: Pieces, ranks: int, key: int) -> None:
         ends = np.cumsum(line.count)
-        self._starts = np.empty_like(ends)  # Of each chunk, in the line.
+        self._starts = np.empty_like(ends)
         self._starts[line.chunk] = ends - line.count
         sizes = [share.count.sum() for share in line.shares(ranks, range(ranks))]
         self._cuts = np.unique(np.concatenate([[0], ends, np.cumsum(sizes)]))

@@ -1,7 +1,5 @@
 """Tells the cache which samples a sampler will give next."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections import deque
@@ -16,8 +14,8 @@ from fastloader.contract.reader import Reader
 from fastloader.readers.sampling.held_arrays import chunkings_of, keep_shared_chunks
 from fastloader.survey.wrappers import Nest, unwrap
 
-Tickets = list[tuple[Reader, Any, int]]  # Whose samples, who was told of them, and the number.
-# Tickets of passes that ended. Their last batches were still being read then.
+Tickets = list[tuple[Reader, Any, int]]  # Each has a reader, its source and a number.
+# A pass leaves these when it ends, since its last batches are still being read.
 _left_over: weakref.WeakKeyDictionary[Reader, list[tuple[Any, int]]] = weakref.WeakKeyDictionary()
 # A sample's turn is the number of its pass in the bits above these, and then its place in that.
 _TURN_BITS = 40
@@ -46,7 +44,6 @@ def _retire(tickets: Iterable[tuple[Any, ...]]) -> None:
 
 
 def _slices(blocks: Iterable[np.ndarray], first_size: int, most: int) -> Iterator[np.ndarray]:
-    """They grow from that size to the most."""
     given = 0
     for block in blocks:
         while len(block):
@@ -62,7 +59,7 @@ def _foreseen_chunkings(leaf: Any) -> dict[Reader, Any]:
 
 
 def read_ahead(dataset: object, blocks: Iterable[np.ndarray]) -> Iterator[int]:
-    """Yield the indices in `blocks`, and tell the cache of them about one budget before.
+    """Yields the indices in `blocks`, and tells the cache of them about one budget before.
 
     The cache then decodes chunks as room frees up, and keeps each until its last use.
     """

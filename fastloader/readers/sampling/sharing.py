@@ -15,16 +15,13 @@ from fastloader.readers.storage.cache import Cache, cache_named
 
 @storable
 class Room(NamedTuple):
-    """What a sampler's dataset needs of its caches."""
-
-    caches: frozenset[str] = frozenset()  # By their names, since a sampler pickles.
-    budget_bytes: int = 0  # What its order was planned for. The default cache grows to that.
-    group_bytes: int = 0  # For each chunk that it mixes.
+    caches: frozenset[str] = frozenset()  # They are names, since a sampler pickles.
+    budget_bytes: int = 0  # Its order was planned for this, to which the default cache grows.
+    group_bytes: int = 0
     stored_bytes: int = 0
-    is_foreseen: bool = True  # Whether the cache is told which chunks are still needed.
+    is_foreseen: bool = True  # If true, the cache is told which chunks are still needed.
 
     def plus(self, other: Room) -> Room:
-        """For a ConcatDataset of the two."""
         return Room(
             self.caches | other.caches,
             max(self.budget_bytes, other.budget_bytes),
@@ -42,7 +39,7 @@ class _Pass:
         self.room, self.ranks = room, ranks
         self.mixed_bytes = min(chunks * room.group_bytes, room.stored_bytes)
         self.beside = beside  # The samplers for which it has left room.
-        self.joined_by: set[int] = set()  # Those that have left room for it.
+        self.joined_by: set[int] = set()
         self.ticks = itertools.repeat(True, sys.maxsize)  # One goes with each index.
 
     @property
@@ -50,11 +47,11 @@ class _Pass:
         return id(self), operator.length_hint(self.ticks)
 
 
-_passes: dict[int, _Pass] = {}  # Those under way, by the id of their sampler.
-# For each sampler, those whose pass stood still throughout its last one. A loader with persistent
+_passes: dict[int, _Pass] = {}
+# These samplers' passes stood still during the key's last one. A loader with persistent
 # workers keeps a pass that was left, such as a validation of a few batches.
 _dormant: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
-_company: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # In its last pass.
+_joiner_counts: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 def _passes_on(caches: Set[str]) -> dict[int, _Pass]:
@@ -62,7 +59,7 @@ def _passes_on(caches: Set[str]) -> dict[int, _Pass]:
     return {key: each for key, each in passes if not each.room.caches.isdisjoint(caches)}
 
 
-def _rivals(sampler: object, caches: Set[str], ranks: int) -> dict[int, _Pass]:
+def _other_passes(sampler: object, caches: Set[str], ranks: int) -> dict[int, _Pass]:
     ignored = {id(sampler), *_dormant.get(sampler, ())}
     return {
         key: each
@@ -73,15 +70,15 @@ def _rivals(sampler: object, caches: Set[str], ranks: int) -> dict[int, _Pass]:
 
 
 def chunks_left(sampler: object, room: Room, ranks: int) -> int | None:
-    """How many fit beside those that other samplers are mixing. None if there is no other."""
+    """Counts those that fit beside what other samplers mix, or gives None if there is none."""
     left_bytes = []
     for name, cache in room.live_caches():
-        size_bytes, rivals = cache._core.capacity_bytes, _rivals(sampler, {name}, ranks)
-        if rivals:
-            left_bytes.append(size_bytes - sum(each.mixed_bytes for each in rivals.values()))
+        size_bytes, others = cache._core.capacity_bytes, _other_passes(sampler, {name}, ranks)
+        if others:
+            left_bytes.append(size_bytes - sum(each.mixed_bytes for each in others.values()))
         # Such chunks leave oldest first, so the others' arrivals push them out in mid-use.
-        if not room.is_foreseen and (others := max(len(rivals), _company.get(sampler, 0))):
-            left_bytes.append(size_bytes // (1 + others))
+        if not room.is_foreseen and (count := max(len(others), _joiner_counts.get(sampler, 0))):
+            left_bytes.append(size_bytes // (1 + count))
     return max(0, min(left_bytes)) // room.group_bytes if left_bytes else None
 
 
@@ -89,28 +86,28 @@ def claiming(
     sampler: object, room: Room, chunks: int, ranks: int, indices: Iterator[int]
 ) -> Iterator[int]:
     """Yields the indices of a pass, and meanwhile holds room for the chunks that it mixes."""
-    rivals = _rivals(sampler, room.caches, ranks)
+    others = _other_passes(sampler, room.caches, ranks)
     before = {key: each.progress for key, each in _passes_on(room.caches).items()}
-    own = _passes[id(sampler)] = _Pass(room, chunks, ranks, set(rivals))
+    own = _passes[id(sampler)] = _Pass(room, chunks, ranks, set(others))
     try:
-        for each in rivals.values():
+        for each in others.values():
             if each.ranks == 1 or ranks > 1:
                 each.joined_by.add(id(sampler))
-        taken_bytes = sum(each.mixed_bytes for each in rivals.values())
+        taken_bytes = sum(each.mixed_bytes for each in others.values())
         for _, cache in room.live_caches():
             cache._core.grow_budget(min(taken_bytes + room.budget_bytes, 1 << 62))
-        _note_crowds(room)
+        _mark_crowded(room)
         yield from itertools.compress(indices, own.ticks)
         after = _passes_on(room.caches).items()
         _dormant[sampler] = {key for key, each in after if before.get(key) == each.progress}
     finally:
-        _company[sampler] = len(own.joined_by)
+        _joiner_counts[sampler] = len(own.joined_by)
         if _passes.get(id(sampler)) is own:  # Otherwise a later pass has taken its place.
             del _passes[id(sampler)]
-        _note_crowds(room)
+        _mark_crowded(room)
 
 
-def _note_crowds(room: Room) -> None:
+def _mark_crowded(room: Room) -> None:
     for name, cache in room.live_caches():
         passes = _passes_on({name})
         is_shared = any(not each.beside.isdisjoint(passes) for each in passes.values())

@@ -1,6 +1,4 @@
-"""What a true shuffle costs when samples share chunks."""
-
-from __future__ import annotations
+"""Estimates what a true shuffle costs when samples share chunks."""
 
 import warnings
 import weakref
@@ -22,7 +20,7 @@ from fastloader.readers.storage.sizes import format_size
 from fastloader.stats.recorder import Recorder
 from fastloader.survey.holdings import Survey
 
-WASTEFUL = 4  # Bytes decoded for each one delivered.
+WASTEFUL = 4  # It counts the bytes decoded for each one delivered.
 _SHUFFLES = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _CHECKED_DATASETS = 64
 _LARGER_CACHE = "Or open the data with a larger fastloader.Cache."
@@ -30,9 +28,9 @@ _LARGER_DEFAULT = "Or enlarge the cache, as with FASTLOADER_CACHE=8GiB in the en
 
 
 class ShuffleCost(NamedTuple):
-    """Of one batch, on average, once the cache is full."""
+    """These are the averages for one batch, once the cache is full."""
 
-    chunks: float  # That it touches.
+    chunks: float
     decoded_bytes: float
     amplification: float
 
@@ -49,11 +47,11 @@ def shuffle_cost(
 
 
 class CostlyReads(NamedTuple):
-    """A worker's note: what a shortcut's reads have cost since the cache was full."""
+    """A worker sends this to say what a shortcut's reads have cost since the cache was full."""
 
     amplification: float
     budget_bytes: int
-    stored_bytes: int  # Of the arrays that it has met, decoded.
+    stored_bytes: int
 
     def deliver(self, recorder: Recorder) -> None:
         recorder.costly_reads = self
@@ -63,7 +61,6 @@ class CostlyReads(NamedTuple):
 
 
 def shuffled_batch_size(sampler: object) -> int | None:
-    """None unless it is a true shuffle."""
     batch_size = 1
     # A subclass need not have BatchSampler's attributes.
     while isinstance(sampler, data.BatchSampler) and hasattr(sampler, "sampler"):
@@ -76,7 +73,7 @@ _checked: weakref.WeakSet[Reader] = weakref.WeakSet()
 
 
 def warn_if_costly(survey: Survey, sampler: object) -> None:
-    """Each reader is judged at its first shuffle only."""
+    """Checks each reader at its first shuffle only."""
     if batch_size := shuffled_batch_size(sampler):
         if not (unchecked := [reader for reader in survey.readers if reader not in _checked]):
             return
@@ -105,7 +102,7 @@ def watch_library_arrays(survey: Survey, sampler: object, recorder: Recorder) ->
 
 
 def stored_and_budget(found: Iterable[Chunking | None]) -> tuple[int, int]:
-    """The bytes of all their decoded chunks, and of their caches.
+    """Adds up the bytes of their decoded chunks, and of their caches.
 
     Concatenated datasets may each fit in the cache that they share, and not all together.
     """
@@ -119,7 +116,6 @@ def stored_and_budget(found: Iterable[Chunking | None]) -> tuple[int, int]:
 
 
 def _warn_if_wasteful(found: Iterable[Chunking | None], batch_size: int, remedy: str) -> bool:
-    """Whether it warned."""
     chunkings = [c for c in found if c and c.is_decoded]
     if not chunkings:
         return False

@@ -1,4 +1,4 @@
-"""At which row, its time, each sample of a dataset is."""
+"""Tells at which row, its time, each sample of a dataset is."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 
 class Timeline:
     def __init__(self, episodes: np.ndarray, stride: int) -> None:
-        """A row for each episode that has samples: its first row, end, first time and count."""
+        """Each row of `episodes` has an episode's first row, end, first time and sample count."""
         self.episodes, self.stride = np.ascontiguousarray(episodes, np.int64), stride
         self._first_times, self._counts = self.episodes[:, 2], self.episodes[:, 3]
         self._firsts = np.cumsum(self._counts) - self._counts
@@ -15,7 +15,7 @@ class Timeline:
 
     @classmethod
     def within(cls, ends: np.ndarray, earliest: int, latest: int, stride: int = 1) -> Timeline:
-        """The times whose rows from `earliest` to `latest` after them are in their episode."""
+        """Keeps the times whose rows, from `earliest` to `latest` on, are in their episode."""
         firsts = np.append(0, ends[:-1])
         first_times = firsts - min(earliest, 0)
         counts = -((first_times + max(latest, 0) - ends) // stride)
@@ -30,7 +30,7 @@ class Timeline:
         return self._first_times[episodes] + (samples - self._firsts[episodes]) * self.stride
 
     def first_samples(self, times: np.ndarray) -> np.ndarray:
-        """For each time the first sample at it or after it, or else `count`."""
+        """Gives the first sample at or after each time, or else `count`."""
         episodes = np.maximum(np.searchsorted(self._first_times, times, "right") - 1, 0)
         inside = -((self._first_times[episodes] - times) // self.stride)
         return self._firsts[episodes] + np.clip(inside, 0, self._counts[episodes])

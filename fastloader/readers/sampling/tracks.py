@@ -1,4 +1,4 @@
-"""Which chunks of a stored array a stretch of samples needs."""
+"""Tells which chunks of a stored array a stretch of samples needs."""
 
 from __future__ import annotations
 
@@ -10,25 +10,24 @@ import numpy as np
 
 from fastloader.readers.formats.part import Part, Shape
 
-# As in csrc/sources/arrays/runs.h. Each row is a place, a count, a position and a step.
+# Each row is a place, a count, a position and a step, as in csrc/sources/arrays/runs.h.
 Runs = np.ndarray
 
 
 def distinct(*some: Any) -> np.ndarray:
-    """As `np.unique` of them all, which hashes, and takes seconds for a million sorted numbers."""
+    """Replaces `np.unique`, which hashes, and takes seconds for a million sorted numbers."""
     values = np.sort(np.concatenate(some), kind="stable")
     return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
 
 
 def expanded(runs: Runs) -> tuple[np.ndarray, np.ndarray]:
-    """Each place, and the position that it gets."""
     to, count, first, step = np.repeat(runs, runs[:, 1], axis=0).T
     within = np.arange(len(count)) - np.repeat(np.cumsum(runs[:, 1]) - runs[:, 1], runs[:, 1])
     return to + within, first + within * step
 
 
 class Track(NamedTuple):
-    """How the rows of one field run through one stored array. See `datasets.tiling.Tile`."""
+    """Tells how the rows of one field run through one stored array. See `datasets.tiling.Tile`."""
 
     parts: Sequence[Part]
     fixed: Shape
@@ -54,15 +53,14 @@ class Track(NamedTuple):
         return bool((moves >= 0).all() or (moves <= 0).all())
 
     def positions(self, rows: np.ndarray) -> np.ndarray:
-        """Where the nearest rows that it has are stored."""
+        """Tells where the nearest rows that it has are stored."""
         runs = self.runs[0]
-        to, count, first, step = runs[
-            np.maximum(np.searchsorted(runs[:, 0], rows, "right") - 1, 0)
-        ].T
+        nearest = np.maximum(np.searchsorted(runs[:, 0], rows, "right") - 1, 0)
+        to, count, first, step = runs[nearest].T
         return first + np.clip(rows - to, 0, count - 1) * step
 
     def chunks_across(self, part: Part) -> tuple[Shape, ...]:
-        """On each stored axis but that of its rows: the first and last chunk met, and how many."""
+        """Gives the first and last chunk met, and their count, on each axis but the rows'."""
         found = []
         for axis, extent in enumerate(part.chunk_shape):
             if axis == self.axes[0]:
@@ -81,7 +79,7 @@ class Track(NamedTuple):
 
 
 def shares_met(tracks: Sequence[Track]) -> Iterator[tuple[Part, float]]:
-    """Each part along the tracks of one stored array, and the share of a slab that they meet."""
+    """Yields each part along one array's tracks, and the share of a slab that they meet."""
     axis = tracks[0].axes[0]
     shares: dict[tuple[Shape, Shape], float] = {}
     for number, part in enumerate(tracks[0].parts[:1] if axis else tracks[0].parts):
@@ -94,7 +92,7 @@ def shares_met(tracks: Sequence[Track]) -> Iterator[tuple[Part, float]]:
 
 
 class Cut:
-    """One stored array, as slabs of chunks along the axis that its tracks follow."""
+    """Cuts one stored array into slabs of chunks, along the axis that its tracks follow."""
 
     def __init__(self, tracks: Sequence[Track]) -> None:
         axis = tracks[0].axes[0]
@@ -115,7 +113,6 @@ class Cut:
         return np.searchsorted(self._bounds, track.positions(rows), "right") - 1
 
     def edges(self, track: Track) -> np.ndarray:
-        """The rows at which the track enters another slab, and its end."""
         to, count, first, step = track.runs[0][0]
         if len(track.runs[0]) > 1:
             rows = expanded(track.runs[0])[0]

@@ -1,1 +1,1 @@
-"""Bytes: local, behind a network, or staged on a local disk; and the cache of decoded ones."""
+"""Fetches bytes that are local, remote or staged on a disk, and caches decoded ones."""

@@ -1,4 +1,4 @@
-"""One budget of decoded chunks for a process and its workers."""
+"""Keeps one budget of decoded chunks for a process and its workers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _given_bytes() -> int | None:
 
 
 def default_bytes(need_bytes: int = 0) -> int:
-    """The budget of the default cache, once arrays that need so much are read in order."""
+    """Gives the default cache's budget, once arrays that need so much are read in order."""
     given_bytes = _given_bytes()
     return max(_DEFAULT_BYTES, need_bytes) if given_bytes is None else given_bytes
 
@@ -43,10 +43,6 @@ def nearest_existing(path: Path) -> Path:
         if os.path.exists(folder):
             return folder
     raise FileNotFoundError(errno.ENOENT, f"There is no drive {path.anchor}", str(path))
-
-
-def _disk_bytes(directory: Path) -> int:
-    return shutil.disk_usage(nearest_existing(directory)).total
 
 
 @storable
@@ -70,16 +66,14 @@ class Cache:
         disk: int | str | None = None,
     ) -> None:
         memory_bytes = parse_size(memory, "memory", memory_share_bytes)
-        self.directory = folder = (
-            None if directory is None else Path(directory).expanduser().absolute()
-        )
-        if folder is not None:
-            nearest_existing(folder)
+        folder = None if directory is None else Path(directory).expanduser().absolute()
+        existing = folder and nearest_existing(folder)  # It raises if the drive is missing.
+        self.directory = folder
         self.disk: int | None = None
         if disk is not None:
-            if folder is None:
+            if existing is None:
                 raise ValueError("disk= limits the files in directory=, so pass that too.")
-            self.disk = parse_size(disk, "disk", lambda: _disk_bytes(folder))
+            self.disk = parse_size(disk, "disk", lambda: shutil.disk_usage(existing).total)
         self._memory = memory_bytes
         self._allocate(min(memory_bytes, 4 * memory_limit_bytes()), uuid.uuid4().hex)
         self._core.grow_budget(memory_bytes)
@@ -95,12 +89,10 @@ class Cache:
 
     @property
     def memory(self) -> int:
-        """The budget, in bytes."""
         return self._memory
 
     @property
     def _name(self) -> str:
-        """For `cache_named`, in any process."""
         return self._identity
 
     def __repr__(self) -> str:
@@ -146,7 +138,7 @@ def _restore(
 
 
 class _DefaultCache(Cache):
-    """For arrays opened without a cache. Unless the user has set its size, it can grow."""
+    """Serves arrays that have no cache of their own. It can grow, unless the user has sized it."""
 
     def __init__(self) -> None:
         self.directory = self.disk = None
@@ -202,7 +194,7 @@ def the_default() -> _DefaultCache:
 def default_cache(
     owner: object, need_bytes: int, is_user: Callable[[], bool] = lambda: True
 ) -> Cache:
-    """The cache of this process and its workers, with room for `need_bytes` while `owner` lives.
+    """Gives the process's cache, with room for `need_bytes` while `owner` lives.
 
     It is emptied when no owner is left that is a user. `is_user` must not refer to the owner.
     """
@@ -217,6 +209,4 @@ def cache_named(name: str) -> Cache | None:
 
 def check_cache(cache: object) -> None:
     if cache is not None and not isinstance(cache, Cache):
-        raise TypeError(
-            f"cache must be a fastloader.Cache, such as Cache('4GiB'), but got {cache!r}."
-        )
+        raise TypeError(f"cache must be a fastloader.Cache, such as Cache('4GiB'), not {cache!r}.")

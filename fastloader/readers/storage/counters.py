@@ -1,4 +1,4 @@
-"""A dataset's running totals, summed over its workers."""
+"""Keeps a dataset's running totals, summed over its workers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
 
 @storable
 class SharedCounters:
-    """Pickled for a worker, it is the same counters there. Any other copy starts at zero."""
+    """A worker's copy shares these counters. Any other copy starts at zero."""
 
     def __init__(self) -> None:
         page = _pages.get(os.getpid())
@@ -40,11 +40,7 @@ class SharedCounters:
         self.__setstate__((page.block, slot))
         self.is_received = False
 
-    def totals(self) -> dict[str, int]:
-        return dict(zip(NAMES, self.core.totals(), strict=True))
-
-    def plus(self, others: Iterable[SharedCounters]) -> dict[str, int]:
-        """The totals of all together."""
+    def totals(self, others: Iterable[SharedCounters] = ()) -> dict[str, int]:
         columns = zip(*(each.core.totals() for each in (self, *others)), strict=True)
         return dict(zip(NAMES, map(sum, columns), strict=True))
 

@@ -1,4 +1,4 @@
-"""Ranges from any other fsspec file system, through its blocking interface."""
+"""Fetches ranges from any other fsspec file system, through its blocking interface."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from fsspec.core import url_to_fs
 
 from fastloader.readers.storage.requests import UNTOLD, Config, Facts, Listing, Transient, timeout_s
 
-# What the file systems call the things that change with a file's contents.
+# Under these names, file systems give what changes with a file's contents.
 _VALIDATORS = (
     *("etag", "ETag", "generation", "md5Hash", "blob_id", "sha", "CRC"),
     *("mtime", "last_modified", "LastModified", "modify", "updated", "created"),
@@ -26,13 +26,12 @@ def options_of(protocol: str, config: Config) -> dict[str, Any]:
 
 
 def asynchronous_file_system(protocol: str, config: Config) -> Any:
-    """One that nobody else has, for the running loop."""
+    """Makes a file system for the running loop that nobody else has."""
     own = {"asynchronous": True, "skip_instance_cache": True, "use_listings_cache": False}
     return fsspec.filesystem(protocol, **options_of(protocol, config) | own)
 
 
 def options_by_protocol(url: str, config: Config) -> Config:
-    """For fsspec itself to read `url`, or each link of a chain."""
     protocols = re.findall(r"(?:^|::)([\w+.-]+)(?=://|::)", url)
     found = {protocol: options_of(protocol, config) for protocol in protocols}
     for protocol in found.keys() & {"http", "https"}:

@@ -1,4 +1,4 @@
-"""Ranges over HTTP, on the aiohttp session that fsspec makes from the user's settings.
+"""Fetches ranges over HTTP, on the session that fsspec makes from the user's settings.
 
 fsspec's own `cat_file` will not do: it tells neither which version of a file answered nor whether
 the server honoured the range, so it could give bytes of a replaced file or of the wrong place.
@@ -29,7 +29,7 @@ _ABSENT = (404, 410)
 # S3 gives some of these with status 400.
 _PASSING_CODES = re.compile("RequestTimeout|PriorRequestNotComplete|SlowDown|Throttl")
 _ERROR_CODE = re.compile(rb"<Code>(\w+)</Code>")
-# The limits that are used up, in the two forms that the draft standard has had.
+# It finds the limits that are used up, in both forms of the draft standard.
 _RATE_LIMIT = re.compile(r"\b(?:r|remaining)\s*=\s*0\s*[;,]\s*(?:t|reset)\s*=\s*(\d{1,12})")
 _LINK = re.compile(
     r"""<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))"""
@@ -45,7 +45,6 @@ def facts_in(headers: Mapping[str, str], size: int) -> Facts:
 
 
 def is_proxied(url: str) -> bool:
-    """Whether the environment names a proxy for this URL."""
     parts = urlsplit(url)
     return bool({parts.scheme, "all"} & getproxies().keys()) and not proxy_bypass(parts.netloc)
 
@@ -55,7 +54,7 @@ def check_status(url: str, status: int, reason: str | None, headers: Mapping[str
     is_passing = status == 400 and _PASSING_CODES.match(reason or "")
     if is_passing or status in (408, 429) or (status >= 500 and status != 501):
         wait_s = _asked_wait_s(headers) or (_quota_wait_s(headers) if status == 429 else 0.0)
-        error = Transient(answer + f", and asks to wait {wait_s:g} s" * bool(wait_s))
+        error = Transient(f"{answer}, and asks to wait {wait_s:g} s" if wait_s else answer)
         error.wait_s = wait_s
         raise error
     if status not in (200, 206):
@@ -97,11 +96,11 @@ class HttpClient:
         self._headers = headers | {"Accept-Encoding": "identity"}
         self._connecting = asyncio.Lock()
         self._session: GuardedSession | None = None
-        # By URL: where it last redirected to, if anywhere, and its size when last described.
+        # These tell where each URL last redirected to, and its size when last described.
         self._targets: dict[str, yarl.URL | None] = {}
         self._sizes: dict[str, int] = {}
         self._finding: dict[str, asyncio.Event] = {}
-        self._redirects: bool | None = None  # Whether any URL has. None before the first answer.
+        self._redirects: bool | None = None  # It tells if any URL has, after the first answer.
 
     async def _request(
         self, method: str, url: str, span: str | None = None, target: yarl.URL | None = None
@@ -216,9 +215,9 @@ class HttpClient:
                 if facts is None or facts.size < offset + size:
                     return b"", None
                 span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-                first, end = (
-                    (int(span[1]), int(span[2]) + 1) if span and span[1] else (0, facts.size)
-                )
+                first, end = 0, facts.size
+                if span and span[1]:
+                    first, end = int(span[1]), int(span[2]) + 1
                 if not first <= offset < end:
                     raise OSError(f"Cannot read {url!r}: the server sent the wrong range.")
                 if (skipped := offset - first) > _WASTE_WARNING_BYTES:
@@ -290,7 +289,7 @@ class HttpClient:
 
 
 def private_client(trusts_head: bool = False, **options: Any) -> HttpClient:
-    """For quoted URLs. Calling fsspec's class would add the user's headers for other servers."""
+    """Makes one for quoted URLs. Calling fsspec's class would add the user's headers."""
     files = object.__new__(HTTPFileSystem)
     files.__init__(asynchronous=True, encoded=True, **options)
     return HttpClient(files, trusts_head=trusts_head)

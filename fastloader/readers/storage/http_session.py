@@ -1,4 +1,4 @@
-"""An aiohttp session that follows redirects, and keeps credentials at the origin that was asked.
+"""Follows redirects, and keeps credentials at the origin that was asked.
 
 A session can hold a credential in many places: headers, auth, cookies, middlewares, trace hooks or
 a subclass. aiohttp withholds only some. So no other origin is asked through the user's session at
@@ -14,14 +14,14 @@ import yarl
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
-# What another origin gets of a request's options and headers.
+# Another origin gets only these of a request's options and headers.
 _ROUTE = {"timeout", "proxy", "proxy_auth", "proxy_headers", "ssl", "ssl_context", "verify_ssl"}
 _HARMLESS_OPTIONS = _ROUTE | {"read_bufsize", "max_line_size", "max_field_size"}
 _HARMLESS_HEADERS = {"user-agent", "accept", "accept-encoding", "range"}
 
 
 class _Request:
-    """Can be awaited or entered, like aiohttp's."""
+    """It can be awaited or entered, like aiohttp's."""
 
     def __init__(self, sending: Coroutine[Any, Any, aiohttp.ClientResponse]) -> None:
         self._sending = sending
@@ -38,7 +38,7 @@ class _Request:
 
 
 class GuardedSession:
-    """Has what fsspec's HTTP file system needs of a session for reading."""
+    """Offers what fsspec's HTTP file system needs of a session for reading."""
 
     def __init__(self, users: aiohttp.ClientSession) -> None:
         self._users = users
@@ -76,7 +76,7 @@ class GuardedSession:
             if not (location and allow_redirects):
                 return response
             response.release()
-            # As it is: quoting it again would spoil a signature.
+            # Quoting it again would spoil a signature.
             is_quoted = location.isascii() and " " not in location
             address = (address or first).join(yarl.URL(location, encoded=is_quoted))
         raise OSError(f"Cannot read {str(url)!r}: it redirects more than {_MAX_REDIRECTS} times.")
@@ -117,7 +117,7 @@ class GuardedSession:
         }
 
     def _cookies_for(self, address: yarl.URL) -> dict[str, Any]:
-        """Those whose domain names this host. One that names none is for the URL that was asked."""
+        """Picks those that name this host. One that names none is for the URL that was asked."""
         jar = self._users.cookie_jar
         unbound = {cookie.key for cookie in jar if not cookie["domain"]}
         return {name: c for name, c in jar.filter_cookies(address).items() if name not in unbound}
@@ -131,6 +131,5 @@ class GuardedSession:
 def _is_same_origin(first: yarl.URL, now: yarl.URL) -> bool:
     """A move from HTTP to HTTPS counts as the same."""
     is_upgrade = (first.scheme, first.port, now.scheme, now.port) == ("http", 80, "https", 443)
-    return first.host == now.host and (
-        is_upgrade or (first.scheme, first.port) == (now.scheme, now.port)
-    )
+    is_unchanged = (first.scheme, first.port) == (now.scheme, now.port)
+    return first.host == now.host and (is_upgrade or is_unchanged)

@@ -1,4 +1,4 @@
-"""Ranges from the Hugging Face hub, which allows only so many requests in five minutes.
+"""Reads from the Hugging Face hub, which allows only so many requests in five minutes.
 
 huggingface_hub asks the hub for every range. Here it only finds a file's address and the token, and
 the ranges go straight to where that address redirects.
@@ -50,10 +50,10 @@ class HubClient(FsspecClient):
             found = self._files.resolve_path(url)
         except FileNotFoundError:
             return None
-        if not hasattr(found, "repo_id"):  # A bucket.
+        if not hasattr(found, "repo_id"):
             return self._files.url(url)
         place = {"repo_type": found.repo_type, "revision": found.revision}
-        # Not the file system's url(), which lists the whole folder.
+        # The file system's url() would list the whole folder.
         return found.path_in_repo and hf_hub_url(
             found.repo_id, found.path_in_repo, endpoint=self._files.endpoint, **place
         )

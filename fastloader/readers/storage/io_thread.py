@@ -1,4 +1,4 @@
-"""The thread on which a process makes all its requests.
+"""Runs the thread on which a process makes all its requests.
 
 It is not fsspec's, because it has to end: when it has been idle for a while, when a worker's pass
 is over, and at exit. The next request starts another.
@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 from fastloader import system
 
 _IDLE_S = 10.0
-_BLOCKING_THREADS = 32  # For file systems with no asynchronous interface.
+_BLOCKING_THREADS = 32
 
 Result = TypeVar("Result")
 
 
 class IoThread:
     def __init__(self) -> None:
-        self.clients: dict[object, Any] = {}  # Closed when the thread ends.
-        self.callers = 0  # Guarded by the module's lock.
+        self.clients: dict[object, Any] = {}
+        self.callers = 0  # The module's lock guards it.
         self.loop = asyncio.new_event_loop()
         self.loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS, "fastloader-io"))
         self._calls_seen = self.calls = 0
@@ -62,7 +62,7 @@ _inherited: list[IoThread] = []
 
 
 def run(work: Callable[[IoThread], Awaitable[Result]]) -> Result:
-    """Run `work` on the thread and wait for it. Ctrl-C cancels it."""
+    """Runs `work` on the thread and waits for it. Ctrl-C cancels it."""
     global _current
     with _lock:
         thread = _current = _current or IoThread()
@@ -92,7 +92,7 @@ def _retire(thread: IoThread) -> bool:
 
 @atexit.register
 def stop() -> None:
-    """End the thread and close its connections, unless somebody is waiting for it."""
+    """Ends the thread and closes its connections, unless somebody is waiting for it."""
     thread = _current
     if thread is not None and _retire(thread):
         thread.stop()

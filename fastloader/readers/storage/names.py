@@ -1,6 +1,4 @@
-"""From what users write (paths, URLs, globs and ranges) to stores and the names of files."""
-
-from __future__ import annotations
+"""Turns paths, URLs, globs and ranges into stores and the names of files."""
 
 import errno
 import fnmatch
@@ -21,7 +19,7 @@ from fastloader.readers.storage.stores import Kind, LocalStore, Store, each
 
 MAX_NAMES_IN_BRACES = 1 << 24
 _UNCHECKED_NAMES = 1 << 10  # Beyond these, a few names of a range are looked up as they come.
-_MAX_DEPTH = 40  # Under "**". Linux follows no more links in one path.
+_MAX_DEPTH = 40  # It bounds "**". Linux follows no more links in one path.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*://")
 _FILE_URL = re.compile(r"file:(?://(?:localhost(?=/))?|(?=/))")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}/,]*(?:,[^{}/,]*)+)\}")
@@ -33,7 +31,6 @@ def is_location(source: object) -> bool:
 
 
 def is_litter(name: str) -> bool:
-    """Whether a file was left by a file manager or the system, and is not anybody's data."""
     base = name.rpartition("/")[2]
     return base.startswith(".") or base.lower() in _LITTER
 
@@ -47,7 +44,6 @@ def natural_key(name: str) -> tuple[list[Any], str]:
 def resolve(
     location: Any, cache: Cache | None = None, local: LocalStore | None = None
 ) -> tuple[Store, str]:
-    """The store of a path or URL, and its name there. A plain path gets `local`, if given."""
     name = os.fsdecode(location)
     if match := _FILE_URL.match(name):
         name = system.url_path(name[match.end() :])
@@ -86,11 +82,9 @@ def in_order(sources: Iterable[Any]) -> list[Any]:
     return given
 
 
-def expand(
-    source: Any, cache: Cache | None = None, local: LocalStore | None = None
-) -> list[tuple[Store, str]]:
-    """The files of a path, a glob or a list of them. A list keeps its order, and so do braces."""
-    return [file for files in expand_by_glob(source, cache, local) for file in files]
+def expand(source: Any, cache: Cache | None = None) -> list[tuple[Store, str]]:
+    """Lists the files of a path, a glob or a list. A list keeps its order, and so do braces."""
+    return [file for files in expand_by_glob(source, cache) for file in files]
 
 
 def expand_by_glob(
@@ -121,7 +115,7 @@ class _Choice(NamedTuple):
 
 
 def _combinations(choices: list[_Choice]) -> Iterator[str]:
-    """One at a time, where `itertools.product` would first list each range."""
+    """Yields one at a time, where `itertools.product` would first list each range."""
     for number in range(math.prod(len(choice.options) for choice in choices)):
         pieces = []
         for options, digits in reversed(choices):
@@ -131,7 +125,7 @@ def _combinations(choices: list[_Choice]) -> Iterator[str]:
 
 
 def _without_braces(store: Store, name: str) -> Iterable[str]:
-    """As a shell expands {08..10} and {a,b}."""
+    """Expands {08..10} and {a,b} as a shell does."""
     if "{" not in name:
         return [name]
     path, mark, query = (name, "", "") if store.is_local else name.partition("?")
@@ -154,7 +148,7 @@ def _without_braces(store: Store, name: str) -> Iterable[str]:
 def _numbers(first: str, last: str) -> _Choice:
     step = 1 if int(first) <= int(last) else -1
     is_padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-    digits = max(len(first), len(last)) * is_padded
+    digits = max(len(first), len(last)) if is_padded else 0
     return _Choice(range(int(first), int(last) + step, step), digits)
 
 
@@ -166,7 +160,7 @@ def _is_pattern(store: Store, name: str) -> bool:
 
 
 def _matches(store: Store, pattern: str) -> list[str]:
-    """Not Python's glob or fsspec's: they pass over a folder that they cannot list."""
+    """Python's glob and fsspec's will not do: they pass over a folder that they cannot list."""
     # Of a chain such as "zip://*.npy::https://...", only one link is a pattern.
     end = -1 if store.is_local else pattern.find("::", pattern.index("*"))
     path, chained = (pattern, "") if end < 0 else (pattern[:end], pattern[end:])
@@ -176,7 +170,7 @@ def _matches(store: Store, pattern: str) -> list[str]:
 
     def children(store: Store, folder: str) -> dict[str, Kind | None]:
         is_root = not folder or folder.endswith("/") or os.path.splitdrive(folder) == (folder, "")
-        return store.children(folder + "/" * is_root + chained)
+        return store.children(folder + ("/" if is_root else "") + chained)
 
     def listed(folders: list[str]) -> Iterable[tuple[str, dict[str, Kind | None]]]:
         return zip(folders, each(children, [(store, folder) for folder in folders]), strict=True)
@@ -186,7 +180,7 @@ def _matches(store: Store, pattern: str) -> list[str]:
         level = dict(listed([top]))
     except (FileNotFoundError, NotADirectoryError):
         return []
-    steps = steps[first:] + ["*"] * (steps[-1] == "**")
+    steps = [*steps[first:], "*"] if steps[-1] == "**" else steps[first:]
     for step in filter(None, steps[:-1]):
         below = dict(listed(_matching(store, level, step, wants_folders=True)))
         for depth in itertools.count() if step == "**" else ():
@@ -203,7 +197,7 @@ def _matches(store: Store, pattern: str) -> list[str]:
 
 
 def _leads_back(folder: str, name: str) -> bool:
-    """By a symbolic link, or by what Windows calls a junction."""
+    """Is true if a symbolic link, or a junction on Windows, leads to a folder above it."""
     return Path(folder or "/").resolve().is_relative_to(os.path.realpath(f"{folder}/{name}"))
 
 
@@ -218,7 +212,7 @@ def _matching(
             matches = (name for name in kinds if fnmatch.fnmatchcase(name, step))
             names = [name for name in matches if step.startswith(".") or not is_litter(name)]
         elif not names and store.is_local and (kind := store.kind(f"{folder}/{step}")):
-            names, kinds = [step], {step: kind}  # Such as "..", or a name in another case.
+            names, kinds = [step], {step: kind}  # It may be "..", or a name in another case.
         for name in names:
             if kinds[name] is None:
                 raise FileNotFoundError(

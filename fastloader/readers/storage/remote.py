@@ -1,4 +1,4 @@
-"""The stores behind a network: URLs, and mounted drives when there is a disk to stage them on."""
+"""Defines the stores for URLs, and for mounted drives that are staged on a local disk."""
 
 import contextlib
 import copy
@@ -27,8 +27,7 @@ _PROTOCOL = re.compile(r"([a-zA-Z][\w+.-]+)(?:://|::)")
 _FOLDER_MARKS = ("zarr.json", ".zarray", ".zgroup", "index.json")
 _SETTINGS_PREFIXES = ("AWS_", "FSSPEC_", "HF_", "FASTLOADER_REMOTE_")
 
-_stores: "weakref.WeakValueDictionary[object, UrlStore | DriveStore]"
-_stores = weakref.WeakValueDictionary()
+_stores = weakref.WeakValueDictionary[object, "UrlStore | DriveStore"]()
 _live: "weakref.WeakSet[UrlStore]" = weakref.WeakSet()
 
 
@@ -56,7 +55,7 @@ class UrlStore(Store):
 
     def kind(self, name: str) -> Kind | None:
         refusal = None
-        # The likelier first: some servers answer badly when asked about a folder.
+        # The likelier goes first, since some servers answer badly when asked about a folder.
         looks_like_file = re.search(r"\?|\.(?!zarr$)[^/]*$", name.rpartition("/")[2], re.IGNORECASE)
         kinds: tuple[Kind, Kind] = ("file", "folder") if looks_like_file else ("folder", "file")
         for kind in kinds:
@@ -82,13 +81,6 @@ class UrlStore(Store):
     def address(self, name: str) -> str:
         return self.backend.secrets.reveal(name)
 
-    def fsspec_options(self, name: str) -> dict[str, Any]:
-        """For a library that opens the `address` through fsspec."""
-        from fastloader.readers.storage.fsspec_client import options_by_protocol
-
-        options = options_by_protocol(name, self.backend.config)
-        return options if "::" in name else options.get(self.backend.protocol, {})
-
     def refresh(self) -> None:
         self.core.refresh()
 
@@ -107,7 +99,7 @@ class DriveStore(LocalStore):
 
 @pass_hooks.at_pass_end
 def _end_pass() -> None:
-    """In a worker: forget what is known of every URL, and give up the thread and its sockets."""
+    """Makes a worker forget what it knows of URLs, and give up the thread and its sockets."""
     for store in list(_live):
         store.refresh()
     if io_thread := sys.modules.get("fastloader.readers.storage.io_thread"):
@@ -115,7 +107,7 @@ def _end_pass() -> None:
 
 
 def remote_place(location: str, cache: Cache | None) -> tuple[Store, str] | None:
-    """The store, and the name there. None for a path that is read where it is."""
+    """Gives the store and the name there, or None for a path that is read where it is."""
     directory, disk = (None, None) if cache is None else (cache.directory, cache.disk)
     match = _PROTOCOL.match(location)
     protocol = match[1].lower() if match else None
@@ -143,15 +135,13 @@ def _is_reusable(store: UrlStore | DriveStore) -> bool:
 
 
 def _fsspec_config() -> dict[str, Any]:
-    """As it is now. A spawned worker reads fsspec's files, but knows nothing that code has set."""
-    module = sys.modules.get("fsspec.config")
-    return {
-        protocol: copy.copy(options) for protocol, options in getattr(module, "conf", {}).items()
-    }
+    """Copies it, since a spawned worker reads fsspec's files but not what code has set."""
+    config = getattr(sys.modules.get("fsspec.config"), "conf", {})
+    return {protocol: copy.copy(options) for protocol, options in config.items()}
 
 
 def _what_pickles(config: dict[str, Any]) -> dict[str, Any]:
-    """An SSL context does not. A worker then has what its own imports have set."""
+    """Leaves out the likes of an SSL context. A worker then has what its own imports set."""
     kept = {}
     for protocol, options in config.items():
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
@@ -161,11 +151,11 @@ def _what_pickles(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings() -> str:
-    """What decides which server a URL means, and how it is asked."""
+    """Gathers what decides which server a URL means, and how it is asked."""
     variables = [item for item in os.environ.items() if item[0].startswith(_SETTINGS_PREFIXES)]
     return repr((variables, _fsspec_config()))
 
 
 def _device(location: str | os.PathLike[str]) -> int:
-    """Of the path, or of the nearest folder above a pattern or a path yet to be made."""
+    """Asks the nearest folder that exists, since this may be a pattern or yet to be made."""
     return nearest_existing(Path(os.path.abspath(location))).stat().st_dev

@@ -1,4 +1,4 @@
-"""What the clients of all protocols share: their interface, timeouts and retries."""
+"""Holds what the clients of all protocols share: their interface, timeouts and retries."""
 
 import asyncio
 import math
@@ -12,47 +12,46 @@ from fastloader.readers.storage.stores import Kind
 
 Result = TypeVar("Result")
 Listing = dict[str, Kind | None]
-Config = dict[str, Any]  # Options by protocol, as in `fsspec.config.conf`.
+Config = dict[str, Any]
 
-_MAX_FAILURES = 12  # With the pauses below, about ten seconds of a server that refuses.
+_MAX_FAILURES = 12  # With the pauses below, that lasts about ten seconds.
 _MAX_TIMEOUTS = 3
-_MAX_ASKED_WAIT_S = 900  # In all, for one request. A quota often lasts five minutes.
+_MAX_ASKED_WAIT_S = 900  # It bounds one request. A quota often lasts five minutes.
 _MAX_REMEMBERED = 1 << 14
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
 
 class Facts(NamedTuple):
     size: int
-    validator: str | None  # Changes with the contents. None if the server offers nothing that does.
-    modified: str | None = None  # A web server's time. It is the validator if there is no ETag.
+    validator: str | None  # It changes with the contents, if the server offers one.
+    modified: str | None = None  # This time is the validator if there is no ETag.
 
 
-UNTOLD = Facts(-1, None)  # Of an answer that says nothing about its file.
+UNTOLD = Facts(-1, None)  # An answer may say nothing about its file.
 
 
 class Transient(Exception):
-    """A failure that the next attempt may not meet."""
+    """The next attempt may not meet this failure."""
 
-    wait_s = 0.0  # As the server has asked.
+    wait_s = 0.0
 
 
 class Client(Protocol):
-    """One attempt at each operation. Used on the I/O thread only."""
+    """Makes one attempt at each operation, on the I/O thread only."""
 
     async def describe(self, url: str) -> Facts | None:
-        """None if there is no such file."""
+        """Gives None if there is no such file."""
 
     async def fetch(self, url: str, offset: int, size: int) -> tuple[bytes, Facts | None]:
-        """The bytes, and the file that they came from: None if it is gone or too short."""
+        """Gives the bytes and the facts of their file, or None if that is gone or too short."""
 
     async def children(self, url: str) -> Listing:
-        """All of them, or an error."""
+        """Lists all of them, or raises an error."""
 
     async def close(self) -> None: ...
 
 
 def timeout_s() -> float:
-    """How long a request may make no progress."""
     text = os.environ.get("FASTLOADER_REMOTE_TIMEOUT", "10")
     try:
         seconds = float(text)
@@ -64,12 +63,12 @@ def timeout_s() -> float:
 
 
 def max_in_flight() -> int:
-    most = 100  # The connections of an aiohttp session.
+    most = 100  # An aiohttp session has so many connections.
     return max(2, min(most, system.descriptor_limit() // 8))
 
 
 def remember(table: dict[Any, Result], key: Any, value: Result) -> None:
-    """For what can be asked again, in a table that must not grow with the number of files."""
+    """Stores what can be asked again, in a table that must not grow with the files."""
     if len(table) >= _MAX_REMEMBERED and key not in table:
         table.clear()
     table[key] = value
@@ -99,9 +98,8 @@ async def with_retries(
             if failures == _MAX_FAILURES or asked_wait_s > _MAX_ASKED_WAIT_S:
                 message = f"Cannot read {url!r}: {error} (tried {failures} times)."
                 raise ConnectionError(message) from error.__cause__
-            await asyncio.sleep(
-                error.wait_s + min(2.0, 0.01 * 2**failures) * _jitter.uniform(0.5, 1.0)
-            )
+            pause_s = min(2.0, 0.01 * 2**failures) * _jitter.uniform(0.5, 1.0)
+            await asyncio.sleep(error.wait_s + pause_s)
 
 
 async def all_or_first_error(work: Iterable[Awaitable[Result]]) -> list[Result]:

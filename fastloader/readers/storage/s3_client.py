@@ -1,4 +1,4 @@
-"""Ranges from S3, with the credentials and settings that s3fs finds.
+"""Fetches ranges from S3, with the credentials and settings that s3fs finds.
 
 s3fs's `cat_file` does not tell which version of an object answered, so this uses its botocore
 client. That spends about four times the CPU on a request that aiohttp does, which bounds a process
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 
 _SIGNED_FOR_S = 900
 _REUSED_FOR_S = 300  # botocore renews temporary credentials ten minutes before they end.
-_REFUSED_FOR_S = 60  # How long botocore serves a bucket that has refused a new signature.
+_REFUSED_FOR_S = 60  # botocore serves a bucket so long after it refuses a new signature.
 
 
 @contextlib.contextmanager
@@ -48,9 +48,8 @@ def _botocore_errors(url: str) -> Iterator[None]:
         status = answer["HTTPStatusCode"]
         if status in (404, 416):
             raise FileNotFoundError(url) from error
-        check_status(
-            url, status, error.response.get("Error", {}).get("Code"), answer["HTTPHeaders"]
-        )
+        code = error.response.get("Error", {}).get("Code")
+        check_status(url, status, code, answer["HTTPHeaders"])
         raise
     except errors.NoCredentialsError as error:
         raise PermissionError(
@@ -83,9 +82,9 @@ def _keep_version_4(signature_version: Any, **event: Any) -> str | None:
 
 
 class S3Client:
-    def __init__(self, files: Any, protocol: str) -> None:
+    def __init__(self, files: Any) -> None:
         """`files` is an asynchronous S3FileSystem, and becomes this client's."""
-        self._files, self._protocol = files, protocol
+        self._files = files
         files.retries = 1
         files.config_kwargs = {
             "connect_timeout": timeout_s(),
@@ -99,16 +98,15 @@ class S3Client:
         self._http = private_client(trusts_head=True)
         self._signs = True
         self._signed: dict[tuple[str, str], tuple[str, float]] = {}
-        self._refused_until_s: dict[str, float] = {}  # By bucket.
+        self._refused_until_s: dict[str, float] = {}
 
     async def _connect(self) -> Any:
         async with self._connecting:
             if self._client is None:
                 client = await self._files.set_session()
                 client.meta.events.register_first("choose-signer.s3", _keep_version_4)
-                self._signs = not (
-                    client.meta.config.proxies or is_proxied(client.meta.endpoint_url)
-                )
+                has_proxy = client.meta.config.proxies or is_proxied(client.meta.endpoint_url)
+                self._signs = not has_proxy
                 self._client = client
         return self._client
 
@@ -159,7 +157,7 @@ class S3Client:
             return result
 
     async def _get(self, url: str, offset: int, size: int) -> tuple[bytes | None, Facts]:
-        """Through botocore. None for the bytes if the object is too short."""
+        """Asks botocore. The bytes are None if the object is too short."""
         span = f"bytes={offset}-{offset + size - 1}"
         reply = await self._client.get_object(Range=span, **self._parameters(url))
         total = int(reply.get("ContentRange", f"/{reply['ContentLength']}").rpartition("/")[2])
@@ -207,7 +205,7 @@ class S3Client:
                 found |= {entry["Key"]: "file" for entry in page.get("Contents", ())}
                 found |= {entry["Prefix"]: "folder" for entry in page.get("CommonPrefixes", ())}
         names = {path.removeprefix(prefix).rstrip("/"): kind for path, kind in found.items()}
-        names.pop("", None)  # The empty object that stands for a folder.
+        names.pop("", None)  # This empty object stands for a folder.
         return names
 
     async def close(self) -> None:

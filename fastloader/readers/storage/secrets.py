@@ -1,4 +1,4 @@
-"""Passwords and signatures in URLs. Names have stand-ins for them, so no message shows one."""
+"""Replaces the passwords and signatures in URLs with stand-ins, so that no message shows one."""
 
 import re
 
@@ -21,8 +21,6 @@ def masked(text: str) -> str:
 
 @storable
 class Secrets(dict[str, str]):
-    """By their stand-ins."""
-
     def __init__(self) -> None:
         self._stand_ins: dict[str, str] = {}
 

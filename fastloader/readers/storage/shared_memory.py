@@ -1,6 +1,4 @@
-"""Shared memory that goes to workers by descriptor, under every start method."""
-
-from __future__ import annotations
+"""Shares memory with workers by descriptor, under every start method."""
 
 from typing import Any
 
@@ -8,12 +6,12 @@ from fastloader import _core, system
 
 
 def descriptor_allowance() -> int:
-    """How many descriptors one kind of thing may keep open, however many files there are."""
+    """Limits the descriptors that one kind of thing keeps open, however many files there are."""
     return min(64, max(1, system.descriptor_limit() // 16))
 
 
 class SharedBlock:
-    """Zeroed memory. Pickle it only while `is_pickling_for_worker()`."""
+    """Holds zeroed memory. Pickle it only while `is_pickling_for_worker()`."""
 
     def __init__(self, size_bytes: int, is_sparse: bool = False) -> None:
         self.core = _core.SharedBlock(size_bytes, is_sparse)

@@ -1,6 +1,4 @@
-"""Sizes as people write them: 1048576, "4GiB", "4 gb" or "25%"."""
-
-from __future__ import annotations
+"""Parses and prints sizes as people write them: 1048576, "4GiB", "4 gb" or "25%"."""
 
 import math
 import numbers
@@ -15,7 +13,7 @@ _SIZE = re.compile(r"((?:\d[\d_]*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(%|b|bytes?|([
 
 
 def parse_size(size: object, argument: str, whole_bytes: Callable[[], int]) -> int:
-    """Bytes. A percentage is of `whole_bytes()`. "GB" is 10**9 bytes; "GiB" and "G" are 2**30."""
+    """A percentage is of `whole_bytes()`. "GB" is 10**9 bytes, and "GiB" and "G" are 2**30."""
     forms = 'a number of bytes, or a string such as "4GiB", "500 MB" or "25%"'
     if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
         raise TypeError(f"{argument} must be {forms}, but got {size!r}.")
@@ -53,6 +51,6 @@ def format_size(size_bytes: float) -> str:
 
 
 def size_argument(size_bytes: int) -> str:
-    """At least so much, as a user would type it."""
+    """Rounds a size up to one that a user would type."""
     mebibytes = -(-size_bytes // 2**20)
     return f"{mebibytes // 1024}GiB" if mebibytes % 1024 == 0 else f"{mebibytes}MiB"

@@ -1,4 +1,4 @@
-"""A file object over a slow storage, for the libraries that read headers and indexes."""
+"""Makes a slow storage look like a file, for the libraries that read headers and indexes."""
 
 import errno
 import io

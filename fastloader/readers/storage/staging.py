@@ -42,7 +42,6 @@ class Staging:
         return Staging, self._arguments
 
     def is_in_place(self) -> bool:
-        """False once somebody has cleared the directory."""
         return (self._folder / "blocks").exists()
 
     def warn_if_failing(self) -> None:

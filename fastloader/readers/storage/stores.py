@@ -1,6 +1,4 @@
-"""File systems, as the formats see them."""
-
-from __future__ import annotations
+"""Defines file systems as the formats see them."""
 
 import errno
 import os
@@ -26,9 +24,9 @@ def not_found(name: str) -> FileNotFoundError:
 
 @storable
 class Store:
-    """A file system. A name is a whole path or URL, and a child's name is `f"{name}/{child}"`."""
+    """A name here is a whole path or URL, and a child's name is `f"{name}/{child}"`."""
 
-    is_local = False  # Whether libraries may open names as paths.
+    is_local = False  # If true, libraries may open names as paths.
 
     @property
     def core(self) -> _core.Storage:
@@ -41,23 +39,23 @@ class Store:
         raise NotImplementedError
 
     def children(self, name: str) -> dict[str, Kind | None]:
-        """All of them, or an error. None for a link that leads nowhere."""
+        """Lists all of them, or raises. A link that leads nowhere has no kind."""
         raise NotImplementedError
 
     def address(self, name: str) -> str:
-        """For a library that opens the file itself."""
+        """Gives the name for a library that opens the file itself."""
         return name
 
     def version(self, name: str) -> int:
-        """A number that changes with the file's contents, or 0 if there is no such file."""
+        """Gives a number that changes with the file's contents, or 0 if there is no such file."""
         return self.core.version(os.fsencode(name))
 
     def refresh(self) -> None:
-        """Forget the versions that were remembered. Called before each pass."""
+        """Forgets the versions that it has remembered. It is called before each pass."""
 
 
 class LocalStore(Store):
-    """Paths. The descriptors that its reads keep open are closed when it is dropped."""
+    """Reads paths. The descriptors that it keeps open are closed when it is dropped."""
 
     is_local = True
     _storage: _core.Storage | None = None

@@ -1,4 +1,4 @@
-"""What `_core.SlowStorage` calls for the bytes behind URLs. Any thread may call it."""
+"""Fetches the bytes behind URLs for `_core.SlowStorage`. Any thread may call it."""
 
 import asyncio
 import contextlib
@@ -25,18 +25,16 @@ from fastloader.readers.storage.secrets import Secrets, masked
 from fastloader.readers.storage.staging import Staging
 
 Result = TypeVar("Result")
-_Verdict = Literal["same", "mirror", "changed"]
+_Comparison = Literal["same", "mirror", "changed"]
 
 _WEB = ("http", "https")
 _ABSENT = (0, 0, True)
-# How often a web server is asked for a version, for each other version that it answers with.
+# A web server is asked so often for a version, for each other one that it answers with.
 _TRIES_A_MIRROR = 8
 _MAX_TRIES = 64
 
 
 class _Connection:
-    """A client, and the bound on its requests in flight."""
-
     def __init__(self, client: Client) -> None:
         self.client = client
         self.slots = asyncio.Semaphore(max_in_flight())
@@ -46,12 +44,10 @@ class _Connection:
         await self.client.close()
 
 
-class _Seen:
-    """What servers have answered so far. It stays out of pickles."""
-
+class _Answers:
     def __init__(self) -> None:
-        self.versions: dict[str, int] = {}  # By URL, as last described.
-        self.validators: dict[int, str | None] = {}  # By version, what came with its first bytes.
+        self.versions: dict[str, int] = {}
+        self.validators: dict[int, str | None] = {}  # Each came with a version's first bytes.
         self.mirrored_hosts: set[str] = set()  # They have answered with versions in turn.
 
 
@@ -64,7 +60,7 @@ class UrlBackend:
         self.protocol = protocol
         self.config = config
         self.staging = staging
-        # Whether it has met a file with no validator, whose version is then good for this object
+        # It is true once a file had no validator. That file's version is good for this object
         # and its copies only.
         self.has_guessed = False
         self._salt = os.urandom(8).hex()
@@ -73,7 +69,7 @@ class UrlBackend:
         return {name: value for name, value in vars(self).items() if name != "_seen"}
 
     def describe(self, names: list[bytes]) -> list[tuple[int, int, bool]]:
-        """For each file: its version, its size, and whether a change would show."""
+        """Gives each file's version and size, and whether a change would show."""
         urls = list(map(self._url, names))
         found = self._request_all(self._describe, [(u, self._seen.versions.get(u)) for u in urls])
         self.has_guessed |= any(facts and facts.validator is None for facts in found)
@@ -83,7 +79,7 @@ class UrlBackend:
         ]
 
     def fetch(self, ranges: list[tuple[bytes, int, int, int]]) -> list[bytes | None]:
-        """For each (name, version, offset, size): its bytes, or None if the file has changed."""
+        """Gives the bytes of each (name, version, offset, size), or None if its file changed."""
 
         if self.staging is not None:
             self.staging.warn_if_failing()
@@ -98,18 +94,18 @@ class UrlBackend:
                 results[number] = None if facts is None else data
                 if facts is not None and not self._is_of(version, url, facts):
                     doubts.setdefault((url, version, facts), []).append(number)
-            verdicts = self._request_all(self._judge, list(doubts)) if doubts else []
+            outcomes = self._request_all(self._compare_versions, list(doubts)) if doubts else []
             pending = []
-            for numbers, verdict in zip(doubts.values(), verdicts, strict=True):
-                for number in numbers if verdict != "same" else ():
+            for numbers, outcome in zip(doubts.values(), outcomes, strict=True):
+                for number in numbers if outcome != "same" else ():
                     results[number] = None
                     pending.append(number)
-            if not pending or "changed" in verdicts:
+            if not pending or "changed" in outcomes:
                 break
         return results
 
     async def _describe(self, client: Client, url: str, wanted: int | None) -> Facts | None:
-        """The `wanted` version if a mirror still has it."""
+        """Finds the `wanted` version if a mirror still has it."""
         others = set[Facts]()
         is_web = self.protocol in _WEB
         for tries in range(1, _MAX_TRIES + 1):
@@ -149,8 +145,10 @@ class UrlBackend:
             remember(self._seen.validators, version, facts.validator)
         return self._seen.validators[version] == facts.validator
 
-    async def _judge(self, client: Client, url: str, version: int, got: Facts) -> _Verdict:
-        """For bytes that came with `got`, which is not how `version` was described."""
+    async def _compare_versions(
+        self, client: Client, url: str, version: int, got: Facts
+    ) -> _Comparison:
+        """Decides on bytes that came with `got`, which is not how `version` was described."""
         now = await self._describe(client, url, version)
         if now is None or self._version(url, now) != version:
             return "changed"
@@ -178,8 +176,8 @@ class UrlBackend:
         return Secrets()
 
     @functools.cached_property
-    def _seen(self) -> _Seen:
-        return _Seen()
+    def _seen(self) -> _Answers:
+        return _Answers()
 
     def _url(self, name: bytes) -> str:
         return self.secrets.reveal(os.fsdecode(name))
@@ -217,10 +215,7 @@ class UrlBackend:
 
     def _new_client(self, url: str) -> Client:
         try:
-            from fastloader.readers.storage.fsspec_client import (
-                FsspecClient,
-                asynchronous_file_system,
-            )
+            from fastloader.readers.storage import fsspec_client
 
             if self.protocol == "hf":
                 with contextlib.suppress(ImportError):  # huggingface_hub does not need aiohttp.
@@ -228,15 +223,15 @@ class UrlBackend:
 
                     return HubClient(self.config)
             if self.protocol not in (*_WEB, "s3", "s3a"):
-                return FsspecClient(self.config)
+                return fsspec_client.FsspecClient(self.config)
             from fastloader.readers.storage.http_client import HttpClient
 
-            files = asynchronous_file_system(self.protocol, self.config)
+            files = fsspec_client.asynchronous_file_system(self.protocol, self.config)
             if self.protocol in _WEB:
                 return HttpClient(files, waits_out_fresh_files=self.staging is not None)
             from fastloader.readers.storage.s3_client import S3Client
 
-            return S3Client(files, self.protocol)
+            return S3Client(files)
         except ImportError as error:
             raise ImportError(
                 f"Reading {url!r} needs fastloader's `remote` extra (fsspec, aiohttp and s3fs): "
