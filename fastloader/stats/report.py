@@ -51,6 +51,12 @@ class Stats:
     pass_starts: list[PassStart] = dataclasses.field(default_factory=list)
     held_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Fills in the fields that an earlier release did not have."""
+        vars(self).update(shortcuts={}, copied_batches={}, native_fallbacks={}, held_bytes={})
+        vars(self).update(passes_loaded_ahead=0, lookahead="", remedies=[], pass_starts=[])
+        vars(self).update(state)
+
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

@@ -110,7 +110,7 @@ def test_what_is_not_a_dataset_loads_whole(release, places):
     convert, cache = load("subclasses")
     assert (convert(ROWS) == 2 * ROWS).all() and cache.memory == 1 << 20
     assert sorted(load("used sampler")) == list(range(len(ROWS)))
-    assert load("stats").batches == 1
+    assert load("stats").as_dict()["batches"] == 1 and str(load("stats"))
     assert all(getattr(fastloader, name) is it for name, it in load("public names").items())
 
 
