@@ -200,10 +200,6 @@ def _frozen_part(freeze: Freeze, part: Part) -> Part:
     held = {id(each) for each in part.held() if isinstance(each, np.ndarray)}
     if not held:
         return part
-    twin = copy.copy(part)
-    for name, value in vars(part).items():
-        if id(value) in held:
-            setattr(twin, name, freeze(value))
-        elif isinstance(value, Part):
-            setattr(twin, name, _frozen_part(freeze, value))
-    return twin
+    frozen = {name: freeze(it) for name, it in vars(part).items() if id(it) in held}
+    inner = {name: it for name, it in vars(part).items() if isinstance(it, Part)}
+    return part.replace(**frozen, **{name: _frozen_part(freeze, it) for name, it in inner.items()})

@@ -104,7 +104,7 @@ class RecordDataset(NativeDataset):
         return self._samples(indices)
 
     def _samples(self, indices: Sequence[int]) -> list[Any]:
-        seed = self._window_seed()
+        seed = 0 if self._selection.window is None else pass_seed.seed()
 
         def read() -> list[Any]:
             try:
@@ -137,9 +137,6 @@ class RecordDataset(NativeDataset):
             return self.transform(sample)
         by_column, _ = split_transform(self.transform, dict.fromkeys(sample))
         return {name: apply(each, sample[name]) for name, each in by_column.items()}
-
-    def _window_seed(self) -> int:
-        return 0 if self._selection.window is None else pass_seed.seed()
 
     def _begin_pass(self) -> None:
         if (sources := self._files.watch.reopen_changed(self._cache)) is not None:

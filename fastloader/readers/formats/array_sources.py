@@ -23,11 +23,6 @@ def list_keys(store: Store, name: str) -> Sequence[str | None]:
     return kind.keys_in(store, name)
 
 
-def _open_file(store: Store, name: str, key: str | None) -> Part:
-    kind, name = registry.array_reader(store, name, key)
-    return kind.from_file(store, name, key)
-
-
 def _is_from(source: object, library: str) -> bool:
     return any(base.__module__.partition(".")[0] == library for base in type(source).__mro__)
 
@@ -89,7 +84,8 @@ def _array_or_matrix(opener: Callable[[str | None], list[Part]], key: str | None
 
 
 def open_array_or_matrix(store: Store, name: str, key: str | None) -> Part:
-    return _array_or_matrix(lambda each: [_open_file(store, name, each)], key)[0]
+    kind, name = registry.array_reader(store, name, key)
+    return _array_or_matrix(lambda each: [kind.from_file(store, name, each)], key)[0]
 
 
 def keys_in_file(store: Store, name: str, key: str | None) -> Sequence[str | None]:

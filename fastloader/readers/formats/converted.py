@@ -1,6 +1,5 @@
 """Reads a stored array as other elements: a field of its records, unpacked, or cast."""
 
-import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,12 +47,12 @@ def unpacked(part: Part) -> Part:
     reading = _UNPACKING._replace(cast=reading.cast)
     if reading.cast is not None or _read_packing(whole, reading):
         return ConvertedPart(whole, reading)
-    return _awaiting_packing(whole, True)
+    return whole.replace(awaits_packing=True)
 
 
 def as_stored(part: Part) -> Part:
     whole, reading = _taken_apart(part)
-    return _awaiting_packing(whole, False) if reading.unpacks and not reading.fields else part
+    return whole.replace(awaits_packing=False) if reading.unpacks and not reading.fields else part
 
 
 def masks_integers(part: Part) -> bool:
@@ -63,12 +62,6 @@ def masks_integers(part: Part) -> bool:
 
 def reopened(part: Part) -> Part:
     return unpacked(part.reopen()) if part.awaits_packing else part.reopen()
-
-
-def _awaiting_packing(part: Part, awaits: bool) -> Part:
-    other = copy.copy(part)  # Another array may have it too.
-    other.awaits_packing = awaits
-    return other
 
 
 def _read_packing(whole: Part, reading: _Reading) -> packing.Packing | None:

@@ -27,7 +27,6 @@ from fastloader.readers.formats.part import (
     cut,
     import_extra,
     one_chunk_table,
-    without_obstacle,
 )
 from fastloader.readers.storage.shared_memory import descriptor_allowance
 from fastloader.readers.storage.stores import Locate, Store
@@ -179,11 +178,8 @@ class Hdf5Part(_DatasetPart):
         vars(self)["obstacle"] = why
 
     def for_field(self, name: str) -> Hdf5Part:
-        if name not in self.storage.native_fields:
-            return self
-        part = without_obstacle(self)
-        part.is_direct = False
-        return part
+        is_native = name in self.storage.native_fields
+        return self.replace(obstacle=None, is_direct=False) if is_native else self
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -257,7 +253,8 @@ class Hdf5Part(_DatasetPart):
                 check_sources(dataset, self.label, looks_inside=False)
                 weakref.finalize(dataset, _close_here, stack.pop_all(), os.getpid())
             handle = self._handle = (os.getpid(), dataset)
-            _note_handle(self)
+            _close_oldest(keep=descriptor_allowance() - 1)
+            _with_handles.append(weakref.ref(self))
         return handle[1]
 
     def close(self) -> None:
@@ -277,21 +274,14 @@ class Hdf5Part(_DatasetPart):
 _with_handles: deque[weakref.ref[Hdf5Part]] = deque()
 
 
-def _note_handle(part: Hdf5Part) -> None:
-    _close_oldest(keep=descriptor_allowance() - 1)
-    _with_handles.append(weakref.ref(part))
-
-
-@at_pass_end
-def _close_handles() -> None:
-    _close_oldest(keep=0)
-
-
-def _close_oldest(keep: int) -> None:
+def _close_oldest(keep: int = 0) -> None:
     with suppress(IndexError):  # Another thread took the last.
         while len(_with_handles) > keep:
             if part := _with_handles.popleft()():
                 part.close()
+
+
+at_pass_end(_close_oldest)
 
 
 def _close_here(stack: ExitStack, pid: int) -> None:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import operator
 import re
 import struct
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def parse_encoding(name: str) -> Encoding | None:
     if name == "int":
         return Encoding(ColumnEncoding.BARE_ARRAY, int, np.dtype("<i8"))
     if name in _NUMBER_TYPES:
-        return Encoding(ColumnEncoding.BARE_ARRAY, _scalar, _little_endian(name))
+        return Encoding(ColumnEncoding.BARE_ARRAY, operator.itemgetter(()), _little_endian(name))
     if name in ("ndarray", "ndarray:"):
         return Encoding(ColumnEncoding.TAGGED_ARRAY)
     if name == "pkl":
@@ -71,10 +72,6 @@ def parse_encoding(name: str) -> Encoding | None:
 
 def _little_endian(name: str) -> np.dtype:
     return np.dtype(name).newbyteorder("<")
-
-
-def _scalar(array: np.ndarray) -> Any:
-    return array[()]
 
 
 def _pillow() -> Any:

@@ -26,7 +26,6 @@ from fastloader.readers.formats.part import (
     cut,
     is_number,
     one_chunk_table,
-    without_obstacle,
 )
 from fastloader.readers.formats.registry import NPY
 from fastloader.readers.storage.stores import Store
@@ -141,7 +140,7 @@ class NpyPart(Part):
         return cut(np.zeros(self.shape, self.dtype), box)  # Only an array of no bytes is direct.
 
     def for_field(self, name: str) -> Part:
-        return without_obstacle(self) if self.stages or not self.is_decoded else self
+        return self.replace(obstacle=None) if self.stages or not self.is_decoded else self
 
     def reopen(self) -> Part:
         return NpyPart(self.store, self.file)

@@ -198,6 +198,12 @@ class Part:
         before = numbers * size_bytes
         return Slabs(numbers * self.chunk_shape[axis], before, before + size_bytes)
 
+    def replace(self: AnyPart, **changes: Any) -> AnyPart:
+        """Changes a copy, since another array may have this part too."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
     def reopen(self) -> Part:
         return self
 
@@ -315,12 +321,6 @@ class Part:
         return padded
 
 
-def without_obstacle(part: AnyPart) -> AnyPart:
-    other = copy.copy(part)
-    other.obstacle = None
-    return other
-
-
 def tiled(array: _core.JoinedArray, shape: Shape, dtype: np.dtype) -> _core.TiledArray:
     """Wraps all of an array that has elements, so that any selection can be read."""
     runs = [_core.runs_of(range(length)) for length in shape]
@@ -362,7 +362,7 @@ class MemoryPart(Part):
         return self.given_meaning
 
     def for_field(self, name: str) -> Part:
-        return without_obstacle(self) if not self.is_direct else self
+        return self.replace(obstacle=None) if not self.is_direct else self
 
     def is_current(self) -> bool:
         same_form = (self.values.shape, self.values.dtype) == (self.shape, self.dtype)

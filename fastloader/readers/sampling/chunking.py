@@ -76,10 +76,6 @@ def _by_array(tracks: Sequence[Track]) -> list[list[Track]]:
     return list(by_array.values())
 
 
-def _cuts_of(tracks: Sequence[Track]) -> list[Cut]:
-    return sorted(map(Cut, _by_array(tracks)), key=lambda cut: -cut.total_bytes)
-
-
 def _rough_sizes(tracks: Sequence[Track]) -> tuple[int, int]:
     """Estimates the bytes that a run of samples needs, and all, without a look at any chunk."""
     run_bytes = stored_bytes = 0.0
@@ -168,7 +164,8 @@ def chunking_of(
     if is_rough and all(part.stored.has_even_slabs for part, _ in along):
         run_bytes, stored_bytes = _rough_sizes(tracks)
         return plain._replace(chunk_bytes=run_bytes, stored_bytes=stored_bytes, is_rough=True)
-    groups, (lead, *others) = _Groups(timeline, earliest), _cuts_of(tracks)
+    groups = _Groups(timeline, earliest)
+    lead, *others = sorted(map(Cut, _by_array(tracks)), key=lambda cut: -cut.total_bytes)
     edges, cuts = _leading_edges([lead, *others]), [lead]
     for other in others:
         track = other.tracks[0]
