@@ -74,7 +74,10 @@ class Stats:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         def times(*names: str) -> str:
-            shown = [*names[:3], *(it for it in names[3:] if self.seconds[it] >= _SHOWN_FROM_S)]
+            shown = [
+                *names[:3],
+                *(it for it in names[3:] if self.seconds.get(it, 0) >= _SHOWN_FROM_S),
+            ]
             return ", ".join(f"{name} {self.seconds[name]:.2f} s" for name in shown)
 
         detail = f" ({self.lane_detail})" if self.lane_detail else ""
