@@ -70,6 +70,19 @@ def test_a_format_is_one_class_and_one_line(tmp_path, add_format):
         assert loader.stats().lane == "native"
 
 
+def test_an_array_format_is_too(tmp_path, add_format):
+    add_format("idx", magic=b"\0\0\x08", arrays="idx:IdxPart")
+    path = tmp_path / "images"
+    path.write_bytes(b"\0\0\x08\2" + np.array([2, 3], ">u4").tobytes() + bytes(range(6)))
+    with fastloader.DataLoader(fastloader.ArrayDataset(path), 2, num_workers=1) as loader:
+        assert [batch.tolist() for (batch,) in loader] == [[[0, 1, 2], [3, 4, 5]]]
+        assert loader.stats().lane == "native"
+        path.write_bytes(b"\0\0\x08\1\0\0\0\1\7")
+        assert [batch.tolist() for (batch,) in loader] == [[7]]
+    with pytest.raises(ValueError, match=r"idx file.*fastloader\.open"):
+        fastloader.RecordDataset(path)
+
+
 def test_shuffling(tmp_path, run_page):
     group = pytest.importorskip("zarr", "3").open_group(tmp_path / "climate.zarr", mode="w")
     group.create_array("temperature", data=ROWS, chunks=(16, 40, 50))
