@@ -1,4 +1,4 @@
-"""What `fastloader bench` loads: the user's own dataset, or a file as each loader reads it."""
+"""Finds what `fastloader bench` loads: the user's own dataset, or a file."""
 
 import bisect
 import functools
@@ -8,16 +8,16 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.utils.data
 
 import fastloader
 from fastloader.readers.datasets.array import Array
-from fastloader.readers.formats import detect
+from fastloader.readers.formats import array_sources
 from fastloader.readers.formats.part import Part
+from fastloader.readers.formats.registry import HoldsRecords
 from fastloader.readers.storage.names import expand
 
 _FUNCTION = re.compile(r"(?P<module>[\w.]+|[^:]+\.py):(?P<name>[\w.]+)")
@@ -28,14 +28,12 @@ _KEPT_OF_A_LOADER = (
 )
 
 
-@dataclass
-class Data:
+class Data(NamedTuple):
     dataset: Any
-    options: dict[str, Any] = field(default_factory=dict)  # Those of a loader that was given.
+    options: dict[str, Any] | None = None  # A loader that was given had these.
 
 
-@dataclass
-class Source:
+class Source(NamedTuple):
     """Each call makes the data anew, so that no run gains from another's cache."""
 
     description: str
@@ -44,7 +42,6 @@ class Source:
 
 
 def find_source(target: Any, key: str | None) -> Source:
-    """`target` is one word, or a list of files."""
     if (match := _FUNCTION.fullmatch(str(target))) and not os.path.exists(target):
         if key is not None:
             raise ValueError(f"KEY is for files, and {target!r} names a function.")
@@ -52,7 +49,7 @@ def find_source(target: Any, key: str | None) -> Source:
         return Source("the same dataset under both loaders", make, make)
     try:
         if key is None:
-            detect.list_keys(*expand(target)[0])
+            array_sources.list_keys(*expand(target)[0])
     except OSError as not_arrays:
         return _records_or_files(target, not_arrays)
     array = fastloader.open(target, key)
@@ -75,7 +72,7 @@ def _records_or_files(target: Any, not_arrays: OSError) -> Source:
         try:
             kind(target)
         except (OSError, ValueError):
-            if os.path.exists(os.path.join(first, "index.json")):
+            if isinstance(not_arrays, HoldsRecords):
                 raise
             continue
 
@@ -112,7 +109,7 @@ def _call(target: str, function: Any) -> Data:
 
 
 class LibraryRows(torch.utils.data.Dataset[Any]):
-    """The usual hand-written dataset: h5py, zarr or NumPy, opened once in each process."""
+    """Reads rows as a hand-written dataset would, with h5py, zarr or NumPy."""
 
     def __init__(self, array: Array) -> None:
         self._parts, self._dtype = array._parts, array.dtype

@@ -1,9 +1,8 @@
-"""`fastloader inspect`: how a file's arrays are stored, and how to load them well."""
+"""Shows how a file's arrays are stored, and how to load them well."""
 
 import argparse
 import dataclasses
 import math
-import os
 import re
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -15,8 +14,9 @@ from fastloader.cli.output import Progress, print_json, table
 from fastloader.readers.datasets.agreement import Disagreement
 from fastloader.readers.datasets.file_dataset import FileDataset
 from fastloader.readers.datasets.records import RecordDataset
-from fastloader.readers.formats import detect, key_globs
+from fastloader.readers.formats import array_sources, key_globs
 from fastloader.readers.formats.raw import RawLayout
+from fastloader.readers.formats.registry import HoldsRecords
 from fastloader.readers.storage.names import expand_by_glob
 from fastloader.readers.storage.sizes import format_size, parse_size
 from fastloader.system.resources import memory_share_bytes
@@ -90,7 +90,7 @@ def _raw(args: argparse.Namespace, loading: Loading) -> _Findings:
         raise ValueError(f"--dtype, --shape or --offset is wrong: {error}") from None
     given = {"dtype": args.dtype, "shape": shape, "offset": args.offset}
     options = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
-    parts = detect.open_raw_parts(args.file, layout, None)
+    parts = array_sources.open_raw_parts(args.file, layout, None)
     array = inventory.describe_parts(None, parts, [None], loading)
     array.entry.code = loading_code.Writer(args.file, args.batch_size, options).for_file([array])
     return _Findings.of(array.entry)
@@ -100,7 +100,7 @@ def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
     by_glob, writer = [*expand_by_glob(args.file)], loading_code.Writer(args.file, args.batch_size)
     files = [file for some in by_glob for file in some]
     try:
-        keys = [args.key] if args.key is not None else detect.list_keys(*files[0])
+        keys = [args.key] if args.key is not None else array_sources.list_keys(*files[0])
     except OSError as not_arrays:
         return _Findings.of(_samples(args.file, loading, writer, not_arrays))
     if not keys:
@@ -134,7 +134,6 @@ def _inspect(args: argparse.Namespace, loading: Loading) -> _Findings:
 def _samples(
     file: Any, loading: Loading, writer: loading_code.Writer, not_arrays: Exception
 ) -> Entry:
-    """Records, or else a .npy file for each sample."""
     try:
         records = RecordDataset(file)
     except (OSError, ValueError) as not_records:
@@ -143,10 +142,7 @@ def _samples(
             can_stack = entry.native and isinstance(not_arrays, OSError)
             entry.code = writer.for_samples(dataset, None, can_stack)
             return entry
-        file = file if isinstance(file, str) else file[0]
-        is_mds = os.path.exists(os.path.join(os.path.expanduser(file), "index.json"))
-        is_named_as_records = ".tar" in file or "record" in os.path.splitext(file)[1]
-        error = not_records if is_mds or is_named_as_records else not_arrays
+        error = not_records if isinstance(not_arrays, HoldsRecords) else not_arrays
         if "pass dtype=" in str(error):
             raise OSError(str(error).replace("pass dtype=", "give --dtype")) from None
         raise error from None
@@ -157,7 +153,7 @@ def _samples(
 
 def _shape_in_words(entry: Entry) -> str:
     if entry.least_shape is None:
-        joined = f", joined from {entry.matches:,}" * key_globs.is_glob(entry.key)
+        joined = f", joined from {entry.matches:,}" if key_globs.is_glob(entry.key) else ""
         return f"{entry.shape} {entry.dtype}{joined}"
     pairs = zip(entry.least_shape, entry.shape, strict=True)
     extents = (f"{least}..{most}" if least < most else str(most) for least, most in pairs)
@@ -180,7 +176,7 @@ def _row(entry: Entry) -> list[Any]:
 def _facts(entry: Entry) -> list[tuple[str, Any]]:
     if entry.error:
         return [("error", entry.error)]
-    facts = [("format", entry.format + f", {entry.files:,} files" * (entry.files > 1))]
+    facts = [("format", entry.format + (f", {entry.files:,} files" if entry.files > 1 else ""))]
     if entry.size_bytes is None:
         facts += [("samples", f"{entry.shape[0]:,}, {entry.dtype}")]
     else:
@@ -204,9 +200,9 @@ def _cost_in_words(shuffle: Shuffle | None) -> str:
     cache = f"a cache of {format_size(shuffle.cache_bytes)}"
     if not shuffle.decoded_bytes:
         return f"it all fits in {cache}, so each chunk is decoded once"
+    advice = ": use ChunkShuffleSampler" if shuffle.needs_sampler else ""
     return (
         f"with {cache}, a batch of {shuffle.batch_size} decodes "
         f"{format_size(shuffle.decoded_bytes)}, {shuffle.amplification:,g}x what it delivers"
-        + ": use ChunkShuffleSampler"
-        * shuffle.needs_sampler
+        + advice
     )

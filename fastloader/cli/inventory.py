@@ -1,4 +1,4 @@
-"""What a file holds, and what a shuffle of it would cost. Of arrays, only metadata is read."""
+"""Describes what a file holds, and what a shuffle of it would cost."""
 
 import dataclasses
 import math
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from fastloader.cli import folding
 from fastloader.readers.datasets.agreement import check_agreement, members_of
-from fastloader.readers.datasets.array import check_joinable
-from fastloader.readers.formats import converted, detect, key_globs, sparse
+from fastloader.readers.datasets.row_reader import check_joinable
+from fastloader.readers.formats import array_sources, converted, key_globs, sparse
 from fastloader.readers.formats.part import Part, Shape, native_order
 from fastloader.readers.sampling.chunking import chunk_row_bytes, need_in_any_order
 from fastloader.readers.sampling.shuffle_cost import WASTEFUL, shuffle_cost
@@ -21,16 +21,12 @@ _LEAST_CHUNKS_TO_MIX = 4
 
 
 class Loading(NamedTuple):
-    """How the user means to load it."""
-
     batch_size: int
     cache_bytes: int | None
 
 
 @dataclasses.dataclass
 class Shuffle:
-    """One batch of a true shuffle."""
-
     batch_size: int
     cache_bytes: int
     chunks_touched: float
@@ -67,7 +63,7 @@ class Described(NamedTuple):
 
 
 class Inventory:
-    """The arrays of some files that are to be joined. Each inner list has one glob's matches."""
+    """Describes the arrays of files that are to be joined, given as one list for each glob."""
 
     def __init__(
         self,
@@ -81,7 +77,11 @@ class Inventory:
 
     def describe(self, key: str | None) -> Described:
         if key not in self._described:
-            keys = {file: detect.keys_in_file(*file, key) for some in self._files for file in some}
+            keys = {
+                file: array_sources.keys_in_file(*file, key)
+                for some in self._files
+                for file in some
+            }
             by_glob = [
                 [self._open(*file, each) for file in some for each in keys[file]]
                 for some in self._files
@@ -101,7 +101,7 @@ class Inventory:
             return Described(Entry(key, error=str(error)))
 
     def folded(self, keys: Sequence[str | None]) -> list[str | None]:
-        """With a sparse matrix in the place of its three arrays, and globs for repeated groups."""
+        """Puts one key in the place of a sparse matrix's arrays, and globs for repeated groups."""
         named = [key for key in keys if key]
         for group in [key.removesuffix("/indptr") for key in named if key.endswith("/indptr")]:
             if self.describe_or_blame(group).parts:
@@ -112,7 +112,7 @@ class Inventory:
     def _open(self, store: Store, name: str, key: str | None) -> Part:
         if (name, key) not in self._opened:
             self._on_opening(key or name)
-            part = detect.open_array_or_matrix(store, name, key)
+            part = array_sources.open_array_or_matrix(store, name, key)
             self._opened[name, key] = converted.unpacked(part)
         return self._opened[name, key]
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fastloader.contract.pickles import storable
 from fastloader.stats.recorder import PassStart, Recorder
 from fastloader.stats.remedy import Remedy
 from fastloader.stats.totals import Totals
@@ -20,6 +21,7 @@ class Diagnosis(NamedTuple):
     remedies: list[Remedy]
 
 
+@storable
 @dataclasses.dataclass(frozen=True, repr=False)
 class Stats:
     """Totals since the loader was made. docs/why-slow.md explains each field."""
@@ -49,6 +51,12 @@ class Stats:
     pass_starts: list[PassStart] = dataclasses.field(default_factory=list)
     held_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Fills in the fields that an earlier release did not have."""
+        vars(self).update(shortcuts={}, copied_batches={}, native_fallbacks={}, held_bytes={})
+        vars(self).update(passes_loaded_ahead=0, lookahead="", remedies=[], pass_starts=[])
+        vars(self).update(state)
+
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -66,7 +74,10 @@ class Stats:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         def times(*names: str) -> str:
-            shown = [*names[:3], *(it for it in names[3:] if self.seconds[it] >= _SHOWN_FROM_S)]
+            shown = [
+                *names[:3],
+                *(it for it in names[3:] if self.seconds.get(it, 0) >= _SHOWN_FROM_S),
+            ]
             return ", ".join(f"{name} {self.seconds[name]:.2f} s" for name in shown)
 
         detail = f" ({self.lane_detail})" if self.lane_detail else ""

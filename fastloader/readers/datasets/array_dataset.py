@@ -1,6 +1,4 @@
-"""A dataset over arrays in storage: a row, a window or a patch of each is one sample."""
-
-from __future__ import annotations
+"""Defines a dataset in which a row, a window or a patch of stored arrays is one sample."""
 
 import copy
 import functools
@@ -20,7 +18,8 @@ from fastloader.readers.datasets.array import Array
 from fastloader.readers.datasets.array_samples import ArraySamples
 from fastloader.readers.datasets.opening import open as open_array
 from fastloader.readers.datasets.operations import PYTHON_TRANSFORM, is_operation
-from fastloader.readers.datasets.sample_layout import Declared, as_episode_ends
+from fastloader.readers.datasets.row_reader import retrying
+from fastloader.readers.datasets.sample_layout import Declared, Settings, as_episode_ends
 from fastloader.readers.formats.converted import masks_integers
 from fastloader.readers.formats.part import Part
 from fastloader.readers.sampling.chunking import Chunking
@@ -30,7 +29,7 @@ _NO_TURN = pass_seed.Turn()
 
 
 class ArrayDataset(NativeDataset):
-    """Like `TensorDataset`, for arrays in storage. A sample is a tuple of NumPy arrays.
+    """Works like `TensorDataset`, for arrays in storage. A sample is a tuple of NumPy arrays.
 
     Args:
         *arrays: Results of `fastloader.open`, or anything that it takes without a key. Given one
@@ -52,7 +51,7 @@ class ArrayDataset(NativeDataset):
 
     _OWN_STATE = ("_sampling", "_counters")
     # Not under the arguments' names, which users' subclasses may have for their own attributes.
-    _declared = Declared()  # Also for a dataset that an earlier release pickled.
+    _declared = Declared()
 
     def __init__(
         self,
@@ -76,26 +75,24 @@ class ArrayDataset(NativeDataset):
         ends = None if episode_ends is None else as_episode_ends(episode_ends)
         self._declared = Declared(copy.deepcopy(steps), ends, pad, copy.copy(random_window))
         self._counters = SharedCounters()
-        self._sampling: ArraySamples | None = ArraySamples(self)
+        self._sampling: ArraySamples | None = ArraySamples(self._settings(), self._counters)
         if is_operation(transform):
             transform._check_fields(self._sampling.numeric_forms)
         for array, operation in zip(self._sampling.arrays, self._sampling.operations, strict=True):
-            parts = (part for stored in array._stored_arrays() for part in stored._parts)
-            if operation and (masked := next(filter(masks_integers, parts), None)):
+            if operation and (masked := next(filter(masks_integers, array._stored_parts()), None)):
                 operation._check_missing_values(masked.label)
 
-    def _settings(self) -> tuple[Any, ...]:
-        transform = self.transform
-        entries = transform.values() if type(transform) is dict else ()
-        return (self.arrays, self.window, self.stride, transform, *entries)
+    def _settings(self) -> Settings:
+        changeable = self.window, self.stride, self.transform
+        return Settings(self.arrays, self._keys, *changeable, self._declared)
 
     def _take_turns(self, count: int) -> pass_seed.Turn:
         return _NO_TURN if self._declared.random_window is None else pass_seed.take_turns(count)
 
     def _current(self) -> ArraySamples:
-        sampling = self._sampling
-        if sampling is None or not sampling.is_current(self):
-            sampling = self._sampling = ArraySamples(self)
+        sampling, settings = self._sampling, self._settings()
+        if sampling is None or not sampling.is_current(settings):
+            sampling = self._sampling = ArraySamples(settings, self._counters)
         return sampling
 
     def _read(self, indices: Any) -> list[Any]:
@@ -107,7 +104,7 @@ class ArrayDataset(NativeDataset):
                 return sampling, sampling.read(np.array([in_range(indices, sampling.length)]), turn)
             return sampling, sampling.read(as_indices(indices, sampling.length), turn)
 
-        sampling, columns = Array._retrying(read, self.arrays)
+        sampling, columns = retrying(read, self.arrays)
         return sampling.samples(columns, [indices] if isinstance(indices, int) else indices)
 
     def __len__(self) -> int:
@@ -133,7 +130,7 @@ class ArrayDataset(NativeDataset):
             raise TypeError(
                 f"With a Python transform, an index must be an integer, not {indices!r:.80}."
             )
-        return Array._retrying(read, self.arrays)
+        return retrying(read, self.arrays)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not ArrayDataset.__getitem__:
@@ -181,7 +178,9 @@ class ArrayDataset(NativeDataset):
 
     def _totals(self) -> dict[str, int]:
         direct = (self.arrays[number] for number in self._current().direct)
-        return self._counters.plus(s._counters for array in direct for s in array._stored_arrays())
+        return self._counters.totals(
+            s._counters for array in direct for s in array._stored_arrays()
+        )
 
     def _begin_pass(self) -> None:
         for array in self.arrays:
@@ -192,8 +191,8 @@ class ArrayDataset(NativeDataset):
 
 
 def _in_memory(array: Array) -> list[np.ndarray]:
-    parts = (part for stored in array._stored_arrays() for part in stored._parts)
-    return [held for part in parts for held in part.held() if isinstance(held, np.ndarray)]
+    parts = array._stored_parts()
+    return [it for part in parts for it in part.held() if isinstance(it, np.ndarray)]
 
 
 def _frozen_part(freeze: Freeze, part: Part) -> Part:
@@ -201,10 +200,6 @@ def _frozen_part(freeze: Freeze, part: Part) -> Part:
     held = {id(each) for each in part.held() if isinstance(each, np.ndarray)}
     if not held:
         return part
-    twin = copy.copy(part)
-    for name, value in vars(part).items():
-        if id(value) in held:
-            setattr(twin, name, freeze(value))
-        elif isinstance(value, Part):
-            setattr(twin, name, _frozen_part(freeze, value))
-    return twin
+    frozen = {name: freeze(it) for name, it in vars(part).items() if id(it) in held}
+    inner = {name: it for name, it in vars(part).items() if isinstance(it, Part)}
+    return part.replace(**frozen, **{name: _frozen_part(freeze, it) for name, it in inner.items()})

@@ -1,15 +1,13 @@
-"""`fastloader.open` and `fastloader.stack`."""
-
-from __future__ import annotations
+"""Defines `fastloader.open` and `fastloader.stack`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fastloader.readers.datasets import views
+from fastloader.readers.datasets import stacks
 from fastloader.readers.datasets.agreement import Member, check_agreement, members_of
-from fastloader.readers.datasets.array import Array
+from fastloader.readers.datasets.array import Array, Derived
 from fastloader.readers.formats import converted
-from fastloader.readers.formats.detect import open_parts, open_raw_parts, sources_in
+from fastloader.readers.formats.array_sources import open_parts, open_raw_parts, sources_in
 from fastloader.readers.formats.part import Part
 from fastloader.readers.formats.raw import RawLayout
 from fastloader.readers.storage.cache import Cache, check_cache
@@ -28,7 +26,7 @@ def open(
     shape: int | Sequence[int] | None = None,
     offset: int = 0,
 ) -> Array:
-    """Open an array for reading. Nothing but its metadata is read yet.
+    """Opens an array for reading. Nothing but its metadata is read yet.
 
     Args:
         source: A path or URL of an HDF5, NetCDF-4, MATLAB 7.3, .npy or .npz file or a Zarr store;
@@ -69,11 +67,11 @@ def open(
         item if isinstance(item, Array) else open_parts(item, key, cache, local)
         for item in sources_in(source)
     ]
-    if any(isinstance(item, views.Derived) for item in opened):
+    if any(isinstance(item, Derived) for item in opened):
         if decode is not None:
             raise ValueError("Pass decode= where the files are opened, before view or stack.")
         members = [_member(item, cache) for item in opened]
-        joined = members[0] if len(members) == 1 else views.join(members)
+        joined = members[0] if len(members) == 1 else stacks.join(members)
     else:
         owned = (item._cache for item in opened if isinstance(item, Array) and item._has_own_cache)
         parts = [part for item in opened for part in _parts_of(item, decode)]
@@ -84,7 +82,7 @@ def open(
     return joined
 
 
-Opened = Array | list[list[Part]]  # As `open_parts` gives them.
+Opened = Array | list[list[Part]]
 
 
 def _parts_of(item: Opened, decode: bool | None) -> list[Part]:
@@ -112,7 +110,7 @@ def _described(opened: list[Opened]) -> Iterator[Member]:
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> Array:
-    """`np.stack`, with nothing read.
+    """Stacks arrays as `np.stack` does, but reads nothing.
 
     Args:
         arrays: Of one shape: results of `open`, views, or anything that `open` takes without a key.
@@ -120,4 +118,4 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Array:
     """
     if is_location(arrays) or hasattr(arrays, "shape"):
         raise TypeError(f"stack takes a list of arrays, but got one {type(arrays).__name__}.")
-    return views.stacked(map(open, in_order(arrays)), axis)
+    return stacks.stacked(map(open, in_order(arrays)), axis)

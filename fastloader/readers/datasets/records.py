@@ -1,4 +1,4 @@
-"""A dataset over files of records: MDS, ArrayRecord and tar."""
+"""Defines the dataset over files of records."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,7 +33,7 @@ from fastloader.readers.storage.counters import SharedCounters
 
 
 class RecordDataset(NativeDataset):
-    """The records of MDS folders, ArrayRecord files or WebDataset's tar shards, read in place.
+    """Reads MDS folders, ArrayRecord files or WebDataset's tar shards in place.
 
     An MDS sample is a dict of its columns, with the values that mosaicml-streaming gives. An
     ArrayRecord sample is bytes, or an array if `dtype` is given. A tar sample is a dict of bytes by
@@ -104,7 +104,7 @@ class RecordDataset(NativeDataset):
         return self._samples(indices)
 
     def _samples(self, indices: Sequence[int]) -> list[Any]:
-        seed = self._window_seed()
+        seed = 0 if self._selection.window is None else pass_seed.seed()
 
         def read() -> list[Any]:
             try:
@@ -138,9 +138,6 @@ class RecordDataset(NativeDataset):
         by_column, _ = split_transform(self.transform, dict.fromkeys(sample))
         return {name: apply(each, sample[name]) for name, each in by_column.items()}
 
-    def _window_seed(self) -> int:
-        return 0 if self._selection.window is None else pass_seed.seed()
-
     def _begin_pass(self) -> None:
         if (sources := self._files.watch.reopen_changed(self._cache)) is not None:
             self._files = RecordFiles(sources, self._selection, self._counters, self._cache)
@@ -171,18 +168,14 @@ class RecordDataset(NativeDataset):
             raise Declined("the samples hold no numbers")
         keys = tuple(stored) if files.makers[0].is_dict else None
         remark = f"{files.codec_remark}, so Python's is called" if files.codec_remark else ""
-        return NativeSource(
-            _core.RecordSource(files.reader, fields), outputs, files.size, keys, remark
-        )
+        core = _core.RecordSource(files.reader, fields)
+        return NativeSource(core, outputs, files.size, keys, remark)
 
     def _chunking(self, is_rough: bool = False) -> Chunking | None:
         return self._files.chunking
 
     def _chunk_user(self) -> _core.RecordReader:
         return self._files.reader
-
-    def _totals(self) -> dict[str, int]:
-        return self._counters.totals()
 
     def _reuse_state(self) -> tuple[object, list[object]]:
         signature, others = super()._reuse_state()

@@ -1,21 +1,19 @@
-"""Which elements of which stored arrays a view or a stack has, and where. Nothing is read here."""
+"""Tells which elements of which stored arrays a view or a stack has, and where."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core
 from fastloader.contract.indices import in_range
 from fastloader.readers.datasets.indexing import ViewKey
+from fastloader.readers.datasets.row_reader import RowReader
 from fastloader.readers.formats.part import Shape
 from fastloader.readers.sampling.tracks import Runs, Track, expanded
-
-if TYPE_CHECKING:
-    from fastloader.readers.datasets.array import Array
 
 _NO_AXIS = -1
 
@@ -25,15 +23,15 @@ def _at(place: int) -> Runs:
 
 
 class Tile(NamedTuple):
-    """As in csrc/sources/arrays/tiled_array.h."""
+    """Places some of a stored array in a view, as in csrc/sources/arrays/tiled_array.h."""
 
-    array: Array
+    array: RowReader
     fixed: Shape
     axes: Shape
     runs: tuple[Runs, ...]
 
     def picked(self, picks: Sequence[tuple[int, Runs]], points: dict[int, int]) -> Tile | None:
-        """`picks` has, for each new axis, the old one or none. None if nothing of it is left."""
+        """Gives what is left of it, if anything. `picks` has the old axis for each new one."""
         fixed = list(self.fixed)
         for axis, point in points.items():
             found = _core.compose_runs(_core.runs_of(range(point, point + 1)), self.runs[axis])
@@ -48,7 +46,6 @@ class Tile(NamedTuple):
         return Tile(self.array, tuple(fixed), tuple(axes[axis] for axis, _ in picks), runs)
 
     def read_into(self, whole: np.ndarray) -> None:
-        """For arrays that the engine cannot serve."""
         places, positions = zip(*map(expanded, self.runs), strict=True) if self.runs else ((), ())
         by_axis = [np.array([point]) for point in self.fixed]
         for axis, some in zip(self.axes, positions, strict=True):
@@ -67,10 +64,10 @@ class Tiling(NamedTuple):
     tiles: list[Tile]
 
     @classmethod
-    def of(cls, array: Array) -> Tiling:
+    def of(cls, array: RowReader) -> Tiling:
         runs = tuple(_core.runs_of(range(length)) for length in array.shape)
-        tile = Tile(array, (0,) * max(1, array.ndim), tuple(range(array.ndim)), runs)
-        return cls(array.shape, [tile] if array.size else [])
+        tile = Tile(array, (0,) * max(1, len(array.shape)), tuple(range(len(array.shape))), runs)
+        return cls(array.shape, [tile] if all(array.shape) else [])
 
     @classmethod
     def stacked(cls, members: Sequence[Tiling], axis: int) -> Tiling:
@@ -128,5 +125,4 @@ class Tiling(NamedTuple):
         return _core.TiledArray(self.shape, dtype.itemsize, tiles, overlap)
 
     def tracks(self, earliest: int, latest: int) -> list[Track]:
-        """For samples that take the rows from `earliest` to `latest` after their time."""
         return [Track(tile.array._parts, *tile[1:], earliest, latest) for tile in self.tiles]

@@ -1,13 +1,11 @@
-"""A stored array that is read as other elements: a field of its records, unpacked, or cast."""
+"""Reads a stored array as other elements: a field of its records, unpacked, or cast."""
 
-from __future__ import annotations
-
-import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastloader import _core
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import packing
 from fastloader.readers.formats.meaning import Meaning
 from fastloader.readers.formats.part import (
@@ -22,13 +20,14 @@ from fastloader.readers.formats.part import (
 from fastloader.readers.formats.zarr import ZarrPart
 
 
+@storable
 class _Reading(NamedTuple):
-    """In this order."""
+    """Lists the conversions in the order in which they apply."""
 
-    fields: tuple[str, ...] = ()  # Each inside the one before.
+    fields: tuple[str, ...] = ()  # Each is inside the one before.
     unpacks: bool = False
     cast: np.dtype | None = None
-    # As in the pickles of earlier releases: also that of a Zarr array which is not xarray's.
+    # Old pickles also mask the fill value of a Zarr array that is not xarray's.
     masks_any_fill: bool = True
 
 
@@ -46,14 +45,14 @@ def unpacked(part: Part) -> Part:
     if reading.unpacks or reading.fields:
         return part
     reading = _UNPACKING._replace(cast=reading.cast)
-    if reading.cast is not None or _packing_of(whole, reading):
+    if reading.cast is not None or _read_packing(whole, reading):
         return ConvertedPart(whole, reading)
-    return _awaiting_packing(whole, True)
+    return whole.replace(awaits_packing=True)
 
 
 def as_stored(part: Part) -> Part:
     whole, reading = _taken_apart(part)
-    return _awaiting_packing(whole, False) if reading.unpacks and not reading.fields else part
+    return whole.replace(awaits_packing=False) if reading.unpacks and not reading.fields else part
 
 
 def masks_integers(part: Part) -> bool:
@@ -65,15 +64,10 @@ def reopened(part: Part) -> Part:
     return unpacked(part.reopen()) if part.awaits_packing else part.reopen()
 
 
-def _awaiting_packing(part: Part, awaits: bool) -> Part:
-    other = copy.copy(part)  # Another array may have it too.
-    other.awaits_packing = awaits
-    return other
-
-
-def _packing_of(whole: Part, reading: _Reading) -> packing.Packing | None:
+def _read_packing(whole: Part, reading: _Reading) -> packing.Packing | None:
     if not reading.unpacks or reading.fields or whole.dtype.kind not in "iuf":
         return None
+    whole.watch_attributes()
     attributes = whole.cf_attributes()
     if reading.masks_any_fill and isinstance(whole, ZarrPart):
         attributes = whole.cf_attributes(masks_any_fill=True)
@@ -88,7 +82,7 @@ def cast(part: Part, dtype: np.dtype) -> Part:
 
 
 def promoted(parts: list[Part]) -> list[Part]:
-    """For joining. Where files follow CF, their dtypes depend on how each was packed."""
+    """Casts parts to one dtype for a join, since CF packing decides the dtype of each."""
     dtypes = {native_order(part.dtype) for part in parts if 0 not in part.shape}
     if len(dtypes) < 2 or any(dtype.kind not in "iuf" for dtype in dtypes):
         return parts
@@ -121,7 +115,7 @@ class ConvertedPart(Part):
             self.label, self._offset = f"the field {name!r} of {self.label}", self._offset + offset
         self.shape = whole.shape + self._field.shape
         self.chunks = whole.chunks and whole.chunks + self._field.shape
-        self._packing = _packing_of(whole, reading)
+        self._packing = _read_packing(whole, reading)
         own = self._packing.unpacked if self._packing else self._field.base
         self.dtype = own if reading.cast is None else np.result_type(own, reading.cast)
         self._is_odd = bool(self._packing and not self._packing.is_native)
@@ -144,8 +138,8 @@ class ConvertedPart(Part):
         return not self.is_direct and self.whole.is_cached
 
     @property
-    def is_indexed(self) -> bool:
-        return self.whole.is_indexed
+    def _members(self) -> tuple[Part]:  # type: ignore[override]
+        return (self.whole,)
 
     @property
     def chunk_bytes(self) -> int:
@@ -185,18 +179,3 @@ class ConvertedPart(Part):
 
     def reopen(self) -> Part:
         return ConvertedPart(self.whole.reopen(), self.reading)
-
-    def prepare(self) -> None:
-        self.whole.prepare()
-
-    def begin_pass(self) -> None:
-        self.whole.begin_pass()
-
-    def after_read(self) -> None:
-        self.whole.after_read()
-
-    def held(self) -> list[object]:
-        return self.whole.held()
-
-    def is_current(self) -> bool:
-        return self.whole.is_current()

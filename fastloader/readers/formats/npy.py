@@ -1,6 +1,4 @@
-"""NumPy's .npy files, alone or in a .npz archive."""
-
-from __future__ import annotations
+"""Reads NumPy's .npy files, alone or in a .npz archive."""
 
 import ast
 import functools
@@ -17,6 +15,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from fastloader import _core
+from fastloader._core import Codec
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs
 from fastloader.readers.formats.part import (
     Box,
@@ -26,16 +26,17 @@ from fastloader.readers.formats.part import (
     cut,
     is_number,
     one_chunk_table,
-    without_obstacle,
 )
+from fastloader.readers.formats.registry import NPY
 from fastloader.readers.storage.stores import Store
 
-MAGIC = b"\x93NUMPY"
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, UnicodeError, RuntimeError)
 MAX_HEADER_BYTES = 1 << 20
 # A stored member's checksum covers all of it, so it is checked once, when that is quick.
 MAX_CHECKED_MEMBER_BYTES = 256 << 20
 
 
+@storable
 class Header(NamedTuple):
     raw: bytes
     shape: Shape
@@ -52,7 +53,7 @@ def _parse(text: str) -> tuple[Shape, np.dtype, bool]:
     try:
         fields = ast.literal_eval(text)
     except SyntaxError:
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=\s*[,)])", "", text))  # From Python 2.
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=\s*[,)])", "", text))
     shape, is_fortran = fields["shape"], fields["fortran_order"]
     is_shape = isinstance(shape, tuple) and all(type(n) is int and n >= 0 for n in shape)
     if not is_shape or not isinstance(is_fortran, bool):
@@ -66,7 +67,7 @@ def _parse(text: str) -> tuple[Shape, np.dtype, bool]:
 def read_header(file: IO[bytes], label: str) -> Header:
     """NumPy's own reader has no public form for version 3, and refuses long headers."""
     start = file.read(8)
-    if len(start) < 8 or not start.startswith(MAGIC):
+    if len(start) < 8 or not NPY.begins(start):
         raise OSError(f"Cannot read {label}: it is {'not a .npy file' if start else 'empty'}.")
     if start[6] not in (1, 2, 3):
         raise OSError(f"Cannot read {label}: .npy version {start[6]}.{start[7]} is unknown.")
@@ -99,7 +100,6 @@ def check_size(header: Header, size_bytes: int, label: str) -> None:
 
 
 def read_values(file: IO[bytes], header: Header, label: str) -> np.ndarray:
-    """All of the array whose header was just read."""
     data = np.empty(header.data_bytes, np.uint8)
     check_size(header, len(header.raw) + file.readinto(data), label)  # type: ignore[attr-defined]
     return np.ndarray(header.shape, header.dtype, data, order="F" if header.is_fortran else "C")
@@ -140,7 +140,7 @@ class NpyPart(Part):
         return cut(np.zeros(self.shape, self.dtype), box)  # Only an array of no bytes is direct.
 
     def for_field(self, name: str) -> Part:
-        return without_obstacle(self) if self.stages or not self.is_decoded else self
+        return self.replace(obstacle=None) if self.stages or not self.is_decoded else self
 
     def reopen(self) -> Part:
         return NpyPart(self.store, self.file)
@@ -151,14 +151,7 @@ def _archive(store: Store, name: str, label: str) -> Iterator[tuple[IO[bytes], z
     try:
         with store.open(name) as file, zipfile.ZipFile(file) as archive:
             yield file, archive
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        UnicodeError,
-        RuntimeError,
-    ) as error:
+    except _ZIP_ERRORS as error:
         message = f"Cannot read {label}: the archive or this chunk of it is damaged ({error})."
         raise OSError(message) from error
     except OSError as error:
@@ -181,11 +174,6 @@ def _members(archive: zipfile.ZipFile, name: str) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def npz_keys(store: Store, name: str) -> list[str]:
-    with _archive(store, name, repr(name)) as (_, archive):
-        return list(_members(archive, name))
-
-
 class NpzPart(NpyPart):
     format = "npz"
 
@@ -202,7 +190,7 @@ class NpzPart(NpyPart):
             with archive.open(member) as contents:
                 self._describe(read_header(contents, self.label))
             check_size(self.header, member.file_size, self.label)
-            file.seek(member.header_offset + 26)  # The lengths of the name and the extra field.
+            file.seek(member.header_offset + 26)  # The name and the extra field are so long.
             start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
         self.is_decoded = member.compress_type != zipfile.ZIP_STORED
@@ -212,10 +200,7 @@ class NpzPart(NpyPart):
         self.start, self.stored_bytes = start, member.compress_size
         self.codecs = (zipfile.compressor_names.get(member.compress_type, "unknown"),)  # type: ignore[attr-defined]
         has_no_tail = member.file_size == len(self.header.raw) + self.header.data_bytes
-        stages: list[codecs.Stage] = [
-            (_core.Codec.DEFLATE, 0),
-            (_core.Codec.EXPECT_CRC32, member.CRC),
-        ]
+        stages: list[codecs.Stage] = [(Codec.DEFLATE, 0), (Codec.EXPECT_CRC32, member.CRC)]
         if member.compress_type != zipfile.ZIP_DEFLATED or not has_no_tail:
             self.obstacle = f"it is compressed with {self.codecs[0]}"
         elif missing := codecs.first_missing(codec for codec, _ in stages):
@@ -223,12 +208,21 @@ class NpzPart(NpyPart):
         else:
             self.stages = stages
 
+    @classmethod
+    def from_file(cls, store: Store, name: str, key: str | None) -> Part:
+        return cls(store, name, key)
+
+    @classmethod
+    def keys_in(cls, store: Store, name: str) -> list[str]:
+        with _archive(store, name, repr(name)) as (_, archive):
+            return list(_members(archive, name))
+
     def prepare(self) -> None:
         if self.is_decoded or not self.store.is_local:
             return
         if self.header.data_bytes <= MAX_CHECKED_MEMBER_BYTES:
             with self._contents() as contents:
-                while contents.read(1 << 20):  # Raises at the end if the checksum differs.
+                while contents.read(1 << 20):  # The end raises if the checksum differs.
                     pass
 
     @contextmanager
@@ -242,12 +236,10 @@ class NpzPart(NpyPart):
     def chunk_map(self) -> _core.ChunkMap:
         if self.stages or not self.is_decoded:
             return super().chunk_map()
-        pending = np.zeros(4, np.uint64)  # For good, so the chunk comes from read_box().
-        layout = self.layout([(_core.Codec.DEFLATE, 0)])
-        file = os.fsencode(self.file)
-        return _core.table_map(
-            layout, self.store.core, file, self.version, pending, self.read_chunk
-        )
+        pending = np.zeros(4, np.uint64)  # It stays so, and the chunk comes from read_box().
+        layout = self.layout([(Codec.DEFLATE, 0)])
+        storage, file = self.store.core, os.fsencode(self.file)
+        return _core.table_map(layout, storage, file, self.version, pending, self.read_chunk)
 
     def read_box(self, box: Box) -> np.ndarray:
         with self._contents() as contents:

@@ -1,4 +1,4 @@
-"""Record formats that are indexed here, into a table of byte ranges by record and field."""
+"""Indexes a record file into a table of byte ranges by record and field."""
 
 import hashlib
 import io
@@ -14,32 +14,34 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from fastloader import _core, system
+from fastloader.contract.pickles import storable
 from fastloader.readers.formats import codecs, table_samples
 from fastloader.readers.formats.part import MAX_CHUNK_BYTES
 from fastloader.readers.formats.record_file import Opening, RecordFile, StoredColumn
+from fastloader.readers.formats.registry import compression_of
 from fastloader.readers.formats.table_samples import KEY, dotted_key
 from fastloader.readers.storage.stores import Store
 
 MAX_FIELDS = 256
 # The name holds the version of the format.
 _FOLDER_NAME = "fastloader-index-1"
-_IN_TEXT = 1 << 63  # See table_shard.h.
-_COMPRESSIONS = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}
+_IN_TEXT = 1 << 63
 _FAR_BUFFER_BYTES = 4 << 20  # Far away, a request for each header costs more than all the bytes.
 
-# A record's key, and the offset and size of each of its fields. No field starts at 0.
+# This is a record's key, and each field's offset and size. No field starts at 0.
 Located = tuple[bytes, dict[str, tuple[int, int]]]
 
 
 class BadFile(Exception):
-    """The text is the cause."""
+    """A format's `scan` raises this with the cause as its text."""
 
 
+@storable
 class TableShard(NamedTuple):
     name: str
-    fields: tuple[str, ...]  # KEY first.
-    spans: np.ndarray  # By record and field: an offset and a size. Zeros where it has none.
-    text: np.ndarray  # The keys, end to end.
+    fields: tuple[str, ...]  # KEY comes first.
+    spans: np.ndarray  # Each record has an offset and a size for each field, or zeros.
+    text: np.ndarray
     raw_bytes: int
     codec: str
     stored_bytes: int
@@ -64,9 +66,9 @@ class TableShard(NamedTuple):
 
 
 class TableFile(RecordFile):
-    """One shard, perhaps compressed as a whole. A format only has to `scan` it."""
+    """Reads one shard, perhaps compressed as a whole. A format only has to `scan` it."""
 
-    advice = ""  # For a sample whose fields lie apart.
+    advice = ""
 
     @staticmethod
     def scan(file: IO[bytes]) -> Iterator[Located]:
@@ -101,7 +103,7 @@ class TableFile(RecordFile):
             if codec == "xz":  # It may be padded, and Python takes zeros for another stream.
                 stored_bytes = _end_before_zeros(source, stored_bytes)
             source.seek(0)
-            packed: Any = _Start(source, stored_bytes)
+            packed: Any = _Prefix(source, stored_bytes)
             file = codecs.TABLE[codecs.OF_RECORDS[codec]].open(packed) if codec else source  # type: ignore[misc]
 
             def located() -> Iterator[Located]:
@@ -112,7 +114,7 @@ class TableFile(RecordFile):
 
             try:
                 fields, spans, text = _tabulate(_bounded(located()) if codec else located())
-                raw_bytes = file.seek(0, os.SEEK_END)  # Tests the checksum of a compressed one.
+                raw_bytes = file.seek(0, os.SEEK_END)  # This tests a compressed file's checksum.
             except (BadFile, *codecs.STREAM_ERRORS) as error:
                 if isinstance(error, OSError) and (error.errno or name in str(error)):
                     raise
@@ -124,10 +126,6 @@ class TableFile(RecordFile):
 _CUT_SHORT = "it is cut short. If it is still being written, wait; otherwise copy it again"
 
 
-def compression_of(start: bytes) -> str:
-    return next((codec for magic, codec in _COMPRESSIONS.items() if start.startswith(magic)), "")
-
-
 def _end_before_zeros(file: IO[bytes], end: int) -> int:
     while True:
         start = file.seek(max(0, end - (1 << 16)))
@@ -136,9 +134,7 @@ def _end_before_zeros(file: IO[bytes], end: int) -> int:
         end = start
 
 
-class _Start:
-    """The first bytes of a file, for a decompressor."""
-
+class _Prefix:
     def __init__(self, file: IO[bytes], size_bytes: int) -> None:
         self._file, self._left_bytes = file, size_bytes
 
@@ -159,7 +155,7 @@ def _bounded(records: Iterator[Located]) -> Iterator[Located]:
 
 
 def _tabulate(records: Iterator[Located]) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-    entries: dict[str, array[int]] = {KEY: array("Q")}  # A record, an offset and a size each.
+    entries: dict[str, array[int]] = {KEY: array("Q")}  # Each holds records, offsets and sizes.
     text, count = bytearray(), 0
     for key, spans in records:
         entries[KEY].extend((count, _IN_TEXT + len(text), len(key)))

@@ -1,4 +1,4 @@
-"""Ranges from the Hugging Face hub, which allows only so many requests in five minutes.
+"""Reads from the Hugging Face hub, which allows only so many requests in five minutes.
 
 huggingface_hub asks the hub for every range. Here it only finds a file's address and the token, and
 the ranges go straight to where that address redirects.
@@ -6,8 +6,6 @@ the ranges go straight to where that address redirects.
 
 import asyncio
 import contextlib
-import errno
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +21,7 @@ from fastloader.readers.storage.http_client import (
     private_client,
 )
 from fastloader.readers.storage.requests import Config, Facts, Listing
+from fastloader.readers.storage.stores import not_found
 
 
 @contextlib.contextmanager
@@ -31,7 +30,7 @@ def _hub_errors(url: str) -> Iterator[None]:
         yield
     except HfHubHTTPError as error:
         if error.response.status_code == 404:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
+            raise not_found(url) from error
         check_status(url, error.response.status_code, None, error.response.headers)
         raise
 
@@ -51,10 +50,10 @@ class HubClient(FsspecClient):
             found = self._files.resolve_path(url)
         except FileNotFoundError:
             return None
-        if not hasattr(found, "repo_id"):  # A bucket.
+        if not hasattr(found, "repo_id"):
             return self._files.url(url)
         place = {"repo_type": found.repo_type, "revision": found.revision}
-        # Not the file system's url(), which lists the whole folder.
+        # The file system's url() would list the whole folder.
         return found.path_in_repo and hf_hub_url(
             found.repo_id, found.path_in_repo, endpoint=self._files.endpoint, **place
         )

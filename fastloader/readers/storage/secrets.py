@@ -1,6 +1,8 @@
-"""Passwords and signatures in URLs. Names have stand-ins for them, so no message shows one."""
+"""Replaces the passwords and signatures in URLs with stand-ins, so that no message shows one."""
 
 import re
+
+from fastloader.contract.pickles import storable
 
 _SECRET = re.compile(
     r"""(?P<before>
@@ -17,9 +19,8 @@ def masked(text: str) -> str:
     return _SECRET.sub(r"\g<before><hidden>", text)
 
 
+@storable
 class Secrets(dict[str, str]):
-    """By their stand-ins."""
-
     def __init__(self) -> None:
         self._stand_ins: dict[str, str] = {}
 
