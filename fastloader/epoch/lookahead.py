@@ -18,9 +18,7 @@ from fastloader.epoch.arguments import Loader
 from fastloader.pool.base import Opening, Pool
 from fastloader.pool.job import Job, PassPlan
 from fastloader.randomness import drift, shuffle
-from fastloader.randomness.seeds import (
-    draw_seed,
-)
+from fastloader.randomness.seeds import draw_seed
 from fastloader.stats.recorder import Recorder
 from fastloader.survey.wrappers import unwrap
 

@@ -19,10 +19,7 @@ from fastloader.epoch.session import Session
 from fastloader.pool import exit, idle
 from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan
-from fastloader.randomness.seeds import (
-    derive_seed,
-    next_pass_seed,
-)
+from fastloader.randomness.seeds import derive_seed, next_pass_seed
 from fastloader.resume.progress import new_order
 from fastloader.resume.restore import Resume
 from fastloader.resume.streams import StreamPosition

@@ -31,9 +31,7 @@ from fastloader.compat.lightning_internals import (
 from fastloader.epoch.arguments import Loader
 from fastloader.epoch.pooled import PooledIterator
 from fastloader.epoch.session import Session
-from fastloader.randomness.seeds import (
-    draw_seed,
-)
+from fastloader.randomness.seeds import draw_seed
 from fastloader.resume import order_state
 from fastloader.resume.bookmark import Bookmark
 from fastloader.resume.checkpoint import State

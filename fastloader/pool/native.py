@@ -22,9 +22,7 @@ from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, JobIdentity, PassPlan
 from fastloader.randomness import pass_seed
 from fastloader.randomness.generators import Generators
-from fastloader.randomness.seeds import (
-    derive_seed,
-)
+from fastloader.randomness.seeds import derive_seed
 from fastloader.transport import compact
 from fastloader.transport.stacking import TORCH_DTYPES
 from fastloader.transport.structure import numpy_collate, to_numpy

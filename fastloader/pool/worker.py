@@ -25,11 +25,7 @@ from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetche
 from fastloader.pool.job import Job, PassPlan, Tell
 from fastloader.pool.pace import Pace
 from fastloader.randomness import pass_seed
-from fastloader.randomness.seeds import (
-    derive_seed,
-    seed_batch,
-    seed_worker,
-)
+from fastloader.randomness.seeds import derive_seed, seed_batch, seed_worker
 from fastloader.resume.streams import Saved
 from fastloader.reuse.origin import only_seeds
 from fastloader.stats.clocks import CpuLaps, clock_without_gc, collected_s, time_the_collector

@@ -16,9 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from fastloader import _core
 from fastloader.compat import torch_internals
 from fastloader.compat.checks import Unexpected, self_check
-from fastloader.randomness.seeds import (
-    draw_seed,
-)
+from fastloader.randomness.seeds import draw_seed
 
 # Below, torch's way costs nothing. Some way above, torch.randperm changes its method.
 _LENGTHS = range(4096, 100_000_001)

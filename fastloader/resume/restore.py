@@ -17,11 +17,7 @@ from fastloader.compat import torch_internals
 from fastloader.compat.frames import users_stack_level
 from fastloader.randomness import shuffle
 from fastloader.randomness.generators import capture_globals, restore_globals
-from fastloader.randomness.seeds import (
-    derive_seed,
-    draw_seed,
-    next_pass_seed,
-)
+from fastloader.randomness.seeds import derive_seed, draw_seed, next_pass_seed
 from fastloader.resume import checkpoint, order_state
 from fastloader.resume.checkpoint import FORMAT, VERSIONS, State
 from fastloader.resume.order_state import (

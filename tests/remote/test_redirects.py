@@ -87,6 +87,20 @@ def test_credentials_do_not_follow_a_redirect_to_another_origin(
     assert set(with_secret(elsewhere)) == {False}
 
 
+@pytest.mark.parametrize("way", ["headers", "client headers", "session headers", "url"])
+def test_nor_do_they_where_zarr_reads_the_chunks(http, elsewhere, options, way):
+    zarr = pytest.importorskip("zarr", "3")
+    words = np.array(["a", "bc", "def"])
+    zarr.create_array(http.folder / "a.zarr", data=words, zarr_format=2, chunks=(2,))
+    options.update(WAYS[way]())
+    http.server.behave(redirect=elsewhere.url + "{}")
+    url = http.url.replace("//", f"//me:{SECRET}@") if way == "url" else http.url
+    array = fastloader.open(f"{url}/a.zarr")
+    assert not array.native and array[:].tolist() == words.tolist()
+    assert set(with_secret(http.server)) == {True}
+    assert set(with_secret(elsewhere)) == {False}
+
+
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "params"])
 def test_credentials_follow_a_redirect_within_the_origin(http, options, way):
     write_npy(http.folder / "a.npy")

@@ -285,7 +285,8 @@ class ZarrPart(Part):
         if opened is None or opened[0] != os.getpid():
             zarr = import_extra("zarr", f"Reading {self.label} ({self.obstacle})")
             try:
-                array = zarr.open_array(self.store.address(self.folder), mode="r")
+                address, options = self.store.for_library(self.folder)
+                array = zarr.open_array(address, mode="r", storage_options=options or None)
             except Exception as error:
                 cause = masked(repr(error))
                 raise OSError(f"Cannot read {self.label}: zarr says: {cause}") from None

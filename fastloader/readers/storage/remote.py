@@ -78,8 +78,12 @@ class UrlStore(Store):
     def children(self, name: str) -> dict[str, Kind | None]:
         return self.backend.children(name)
 
-    def address(self, name: str) -> str:
-        return self.backend.secrets.reveal(name)
+    def for_library(self, name: str) -> tuple[str, dict[str, Any]]:
+        from fastloader.readers.storage.fsspec_client import options_by_protocol
+
+        # These have the session that keeps credentials from following a redirect.
+        options = options_by_protocol(url := self.backend.secrets.reveal(name), self.backend.config)
+        return url, options if "::" in url else options.get(self.backend.protocol, {})
 
     def refresh(self) -> None:
         self.core.refresh()

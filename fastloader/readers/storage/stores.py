@@ -42,9 +42,9 @@ class Store:
         """Lists all of them, or raises. A link that leads nowhere has no kind."""
         raise NotImplementedError
 
-    def address(self, name: str) -> str:
-        """Gives the name for a library that opens the file itself."""
-        return name
+    def for_library(self, name: str) -> tuple[str, dict[str, Any]]:
+        """Gives the name and fsspec's options, for a library that opens the file itself."""
+        return name, {}
 
     def version(self, name: str) -> int:
         """Gives a number that changes with the file's contents, or 0 if there is no such file."""
