@@ -15,7 +15,7 @@ from fastloader.epoch.base import Iterator
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.redoing import FirstAnswers
 from fastloader.epoch.schedule import Schedule, Task
-from fastloader.epoch.session import Session
+from fastloader.epoch.session import Session, forget_reads
 from fastloader.pool import exit, idle
 from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan
@@ -31,6 +31,7 @@ from fastloader.transport.delivery import PendingBatch
 
 # Without a timeout, a wait this long gets one warning with the worker's stack.
 LONG_WAIT_S = 60.0
+_FAILED_TO_START = "The DataLoader failed to start this pass. Call iter() again."
 
 
 class PooledIterator(Iterator):
@@ -66,6 +67,8 @@ class PooledIterator(Iterator):
             if resume or self._failure or not self._keeps_state():
                 self._release()
                 survey = self._session.survey(loader)
+            else:  # Persistent workers share their readers' caches with us.
+                forget_reads()
             self._begin(loader, resume, next_pass_seed(self._progress.pass_seed), survey)
         self._recorder.add_startup(started)
 
@@ -124,8 +127,7 @@ class PooledIterator(Iterator):
             if checks_guess:
                 self._lease()
         except BaseException:
-            self._failure = "The DataLoader failed to start this pass. Call iter() again."
-            self._release()
+            self.abandon(session, _FAILED_TO_START)
             exit.end_daemon_thread()
             raise
 
@@ -176,8 +178,7 @@ class PooledIterator(Iterator):
                     self._absorb(self._pool)
                     self._release_if_idle()
             except StalePass as stale:  # It is for this iterator's next(), not for our caller.
-                self._failure = str(stale)
-                self._release()
+                self.abandon(self._session, str(stale))
             finally:
                 self._lock.release()
 
@@ -344,8 +345,7 @@ class PooledIterator(Iterator):
         try:
             return self._lease()
         except BaseException:
-            self._failure = "The DataLoader failed to start this pass. Call iter() again."
-            self._release()
+            self.abandon(self._session, _FAILED_TO_START)
             raise
 
     def _fail_without_pool(self) -> NoReturn:

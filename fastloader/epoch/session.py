@@ -27,14 +27,14 @@ from fastloader.survey.holdings import Survey
 _FIRST_LOOK_AT_MEMORY = 256  # In batches.
 
 
-def _forget_old_reads(only_own: bool = False) -> None:
+def forget_reads(only_own: bool = False) -> None:
     if registered:  # Most programs have no reader, and need none of their modules.
         from fastloader.readers.datasets.old_reads import forget_old_reads
 
         forget_old_reads(only_own)
 
 
-pass_hooks.at_pass_end(lambda: _forget_old_reads(only_own=True))
+pass_hooks.at_pass_end(lambda: forget_reads(only_own=True))
 
 
 @storable
@@ -46,7 +46,6 @@ class Session:
         self.bookmark = Bookmark()
         self._history: History | None = None
         self._tuner: Tuner | None = None
-        self._has_noted_reads = False  # For the pass that is about to begin.
         self._reads_before: dict[str, int] | None = None
         self._warned: set[str] = set()
 
@@ -84,8 +83,7 @@ class Session:
 
     def survey(self, loader: Loader[Any]) -> Survey:
         """Begins a pass: notices files that have changed, and warns of a very slow shuffle."""
-        _forget_old_reads()
-        self._has_noted_reads = True
+        forget_reads()
         if (survey := Survey(loader.dataset)).readers:
             from fastloader.readers.sampling import shuffle_cost  # Most programs need none of it.
 
@@ -101,7 +99,7 @@ class Session:
         # The keeper has it, so that its memory goes when the budget takes the idle workers.
         keeper.belongings = chooser = keeper.belongings or Chooser()
         not_native = chooser.choose(job, survey, where_of(loader), recorder, loader.shortcuts)
-        if job.shortcuts and job.shortcuts.reads_arrays and recorder.may_warn_of_shuffle is None:
+        if any(recorder.shortcut_reads) and recorder.may_warn_of_shuffle is None:
             from fastloader.readers.sampling import shuffle_cost
 
             shuffle_cost.watch_library_arrays(survey, index_sampler(loader), recorder)
@@ -111,9 +109,7 @@ class Session:
         return lane_for(loader, *self.decide(loader, survey))
 
     def count_pass(self, loader: Loader[Any]) -> None:
-        if not self._has_noted_reads:  # Persistent workers share their readers' caches with us.
-            _forget_old_reads()
-        recorder, self._has_noted_reads = self.recorder, False
+        recorder = self.recorder
         if recorder.first_pass is None and recorder.totals.batches:
             recorder.first_pass = self.totals(loader)
         recorder.totals.passes += 1

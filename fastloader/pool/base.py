@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ from fastloader import _core
 from fastloader._core import Kind
 from fastloader.pool.job import Job, PassPlan
 from fastloader.reuse.stale_memory import StaleMemory
-from fastloader.stats.recorder import FIRST_USE, PassStart
+from fastloader.stats.recorder import FIRST_USE, PassStart, Recorder
 from fastloader.transport.delivery import RingReceiver
 from fastloader.transport.unpack import NO_SLOTS, Slots, unpack
 
@@ -37,16 +37,6 @@ TRIM_AFTER_IDLE_S = 60.0
 _PLAIN_INDICES = frozenset({int, type(None)})
 
 open_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-
-
-class Listener(Protocol):
-    """Hears of a pool's events, and of the workers' notes that are not for the pool."""
-
-    def hear(self, note: Any) -> None: ...
-
-    def note_start(self, reason: str) -> None: ...
-
-    def note_redone(self, start: PassStart) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -94,7 +84,7 @@ class Pool(ABC):
     old_pages: StaleMemory | None = None  # Of the parent's, if the workers are forks.
     sees_a_copy = False  # Whether persistent workers miss changes to the dataset.
 
-    def __init__(self, spec: Spec, listener: Listener) -> None:
+    def __init__(self, spec: Spec, recorder: Recorder) -> None:
         self.capacity = spec.capacity
         self.receiver = RingReceiver.open(id(self), spec.pins)
         self.inbox: list[_core.Message] = []
@@ -106,7 +96,7 @@ class Pool(ABC):
         self.has_unused_workers = False
         self.known_definitions: Sequence[Any] = ()
         self._pid = os.getpid()
-        self._listener = listener
+        self._recorder = recorder
         self.start_reason = FIRST_USE  # Why the next workers are needed.
         self._starting: set[int] = set()  # Those yet to unpickle their first job.
         self._exit_wait_s = 0.0  # How much longer the workers may take to answer, as they exit.
@@ -143,7 +133,7 @@ class Pool(ABC):
         return False
 
     def _hear(self, note: Any) -> None:
-        self._listener.hear(note)
+        self._recorder.hear(note)
 
     def prepare_next_pass(self) -> None:  # noqa: B027
         """Called after `end`, if the pool is kept."""
@@ -203,7 +193,7 @@ class Pool(ABC):
         if not self.has_unused_workers:
             self.pass_start = PassStart("kept", self.why_kept)
         elif self.pass_start.way == "spares":
-            self._listener.note_start(self.pass_start.why)
+            self._recorder.note_start(self.pass_start.why)
         self.has_unused_workers = False
         for worker in range(self.size):
             self._begin_worker(worker, plan)
@@ -334,7 +324,7 @@ class Pool(ABC):
 
     def _launch_up_to(self, size: int) -> None:
         if self.size == 0:
-            self._listener.note_start(self.start_reason)
+            self._recorder.note_start(self.start_reason)
             self.pass_start, self.has_unused_workers = PassStart("new", self.start_reason), True
         self._launch_more(size)
 

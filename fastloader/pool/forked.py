@@ -15,7 +15,7 @@ from fastloader.compat import cpython, thread_pools, torch_internals
 from fastloader.contract.declined import Declined, decline_if
 from fastloader.handles import hdf5
 from fastloader.pool import idle
-from fastloader.pool.base import END_WAIT_S, Listener, Spec, StalePass
+from fastloader.pool.base import END_WAIT_S, Spec, StalePass
 from fastloader.pool.fork_helper import RESIDENT, ForkedWorker, ForkHelper, WorkerToFork
 from fastloader.pool.forked_host import Extras, ForkedHost, Inheritance, Role
 from fastloader.pool.job import Job, JobIdentity, PassPlan
@@ -26,6 +26,7 @@ from fastloader.reuse import comparison, descriptors, settings, stale_memory
 from fastloader.reuse.comparison import Original
 from fastloader.reuse.snapshot import Uncomparable
 from fastloader.reuse.watch import Findings
+from fastloader.stats.recorder import Recorder
 
 _ADDED_LATE = "a worker was added or replaced during a pass"
 _UNEXAMINED = Declined(_ADDED_LATE)
@@ -65,8 +66,8 @@ def _roots(job: Job) -> comparison.Roots:
 
 
 class ForkedPool(ProcessPool):
-    def __init__(self, spec: Spec, listener: Listener) -> None:
-        super().__init__(spec, listener)
+    def __init__(self, spec: Spec, recorder: Recorder) -> None:
+        super().__init__(spec, recorder)
         self._examiner = comparison.Examiner()
         self._at_fork: _ParentAtFork | None = None
         # For the workers forked next: how to undo a pass, or why they must exit after it.
@@ -434,7 +435,7 @@ class ForkedPool(ProcessPool):
         if not at_fork.objects.graph.is_unchanged(_roots(job)):
             raise StalePass(change, "the dataset, or what its code names, has changed during it")
         self.begin(job, plan, max(plan.num_workers, self._wanted, *(at + 1 for at, *_ in sent)))
-        self._listener.note_redone(self.pass_start)
+        self._recorder.note_redone(self.pass_start)
         for task in sent:  # Also those that were answered, so that the same numbers are drawn.
             self._send_task(*task)
         return True

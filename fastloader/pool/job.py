@@ -27,9 +27,6 @@ class Steps(NamedTuple):
 class Shortcuts(Protocol):
     """Forked workers are kept only while these stay equal."""
 
-    @property
-    def reads_arrays(self) -> bool: ...
-
     def patches(self, tell: Tell) -> AbstractContextManager[Any]:
         """A worker process enters this for the length of a pass."""
 

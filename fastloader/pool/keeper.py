@@ -10,36 +10,37 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastloader.pool import exit, idle
-from fastloader.pool.base import END_WAIT_S, Listener, Pool, Spec, open_pools
+from fastloader.pool.base import END_WAIT_S, Pool, Spec, open_pools
 from fastloader.pool.job import Job
+from fastloader.stats.recorder import Recorder
 
 _MAX_IDLE_POOLS = 3
 
 
-def _create(spec: Spec, listener: Listener) -> Pool:
+def _create(spec: Spec, recorder: Recorder) -> Pool:
     # Imported here because together they take a while, and a program needs one.
     if spec.lane == "native":
         from fastloader.pool.native import NativePool
 
-        return NativePool(spec, listener)
+        return NativePool(spec, recorder)
     if spec.lane == "thread":
         from fastloader.pool.threads import ThreadPool
 
-        return ThreadPool(spec, listener)
+        return ThreadPool(spec, recorder)
     if spec.lane == "fork":
         from fastloader.pool.forked import ForkedPool
 
-        return ForkedPool(spec, listener)
+        return ForkedPool(spec, recorder)
     from fastloader.pool.spawned import SpawnedPool
 
-    return SpawnedPool(spec, listener)
+    return SpawnedPool(spec, recorder)
 
 
 class PoolKeeper:
     """Takes no lock, since the collector may return a pool in the middle of any method here."""
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._pid = os.getpid()
         self._spec: Spec | None = None
         self._idle: list[Pool] = []
@@ -61,7 +62,7 @@ class PoolKeeper:
             may_forgo = spec.lane == "fork" and spec.keeps and not (must_keep or spec.is_promised)
             if may_forgo and idle.would_keep_in_vain(self):
                 spec, self._why_none = dataclasses.replace(spec, keeps=False), idle.IN_VAIN
-            pool = _create(spec, self._listener)
+            pool = _create(spec, self._recorder)
             pool.start_reason = reason or pool.start_reason
         self._leased[pool] = weakref.ref(holder)
         if spec.keeps:

@@ -16,13 +16,14 @@ from fastloader import _core, system
 from fastloader._core import Kind
 from fastloader.contract.declined import Declined
 from fastloader.contract.source import Form, NativeSource, Varying
-from fastloader.pool.base import Listener, Pool, Spec
+from fastloader.pool.base import Pool, Spec
 from fastloader.pool.failures import Failure
 from fastloader.pool.fetch import Fetcher
 from fastloader.pool.job import Job, JobIdentity, PassPlan
 from fastloader.randomness import pass_seed
 from fastloader.randomness.generators import Generators
 from fastloader.randomness.seeds import derive_seed
+from fastloader.stats.recorder import Recorder
 from fastloader.transport import compact
 from fastloader.transport.stacking import TORCH_DTYPES
 from fastloader.transport.structure import numpy_collate, to_numpy
@@ -45,8 +46,8 @@ class NativePool(Pool):
     lane = "native"
     sees_a_copy = True
 
-    def __init__(self, spec: Spec, listener: Listener) -> None:
-        super().__init__(spec, listener)
+    def __init__(self, spec: Spec, recorder: Recorder) -> None:
+        super().__init__(spec, recorder)
         self.first_batch = _core.SharedBatch.create()
         self._draws = self._awaits_first_task = False
         # For workers that draw: by position, the worker and body of each task that is yet to be

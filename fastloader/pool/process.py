@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from fastloader import _core, system
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import EXIT_WORK_S, Listener, Pool, Spec
+from fastloader.pool.base import EXIT_WORK_S, Pool, Spec
 from fastloader.pool.fork_helper import ForkedWorker
 from fastloader.pool.job import Job, PassPlan
 from fastloader.pool.reaper import Child, reap
 from fastloader.pool.worker import Exiting, Host, Rested, serve
 from fastloader.reuse.watch import Findings
-from fastloader.stats.recorder import PassStart
+from fastloader.stats.recorder import PassStart, Recorder
 from fastloader.system.passed import Passed
 from fastloader.transport.unpack import Slots
 
@@ -102,13 +102,13 @@ class ProcessPool(Pool):
     lane = "process"
     sees_a_copy = True
 
-    def __init__(self, spec: Spec, listener: Listener) -> None:
+    def __init__(self, spec: Spec, recorder: Recorder) -> None:
         if multiprocessing.current_process().daemon:
             raise AssertionError(
                 "daemonic processes are not allowed to have children, so a DataLoader cannot start "
                 'worker processes in this one. Pass worker_mode="thread", or num_workers=0.'
             )
-        super().__init__(spec, listener)
+        super().__init__(spec, recorder)
         self._context: Any = multiprocessing.get_context(spec.lane)
         self._keeps, self._is_promised = spec.keeps, spec.is_promised
         self.why_kept = (

@@ -36,8 +36,8 @@ class Fingerprints(NamedTuple):
     dataset_name: str
     after_each_batch: dict[str, list[bytes]]  # By what was watched.
 
-    def deliver(self, listener: Any) -> None:
-        listener.repetition.add(self)
+    def deliver(self, recorder: Any) -> None:
+        recorder.repetition.add(self)
 
 
 class RepetitionCheck:

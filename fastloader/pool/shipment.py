@@ -32,7 +32,7 @@ from fastloader.pool import passing
 from fastloader.pool.job import Job
 from fastloader.reuse import origin
 from fastloader.reuse.origin import CACHED_FUNCTION, CodeOwner, is_written_in_python
-from fastloader.transport import blame
+from fastloader.survey.reachable import path_to
 from fastloader.transport.pack import registered_reducers
 
 _ALIGNMENT = 64
@@ -91,7 +91,7 @@ def _explain(error: Exception, culprit: object, job: Job) -> None:
     roots = job.named_parts()
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (
-            f"{error.args[0].rstrip('.')}. The cause is {blame.name_of(culprit, roots)}, which "
+            f"{error.args[0].rstrip('.')}. The cause is {path_to(culprit, roots)}, which "
             "workers that are not forked must be sent. Have each worker make its own, with "
             "fastloader.LazyHandle(function, *arguments) in its place, or leave it out in "
             "__getstate__.",

@@ -9,17 +9,18 @@ from typing import Any
 from fastloader import system
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import Listener, Spec
+from fastloader.pool.base import Spec
 from fastloader.pool.job import Job, JobIdentity, PassPlan
 from fastloader.pool.process import Crew, ProcessPool
 from fastloader.pool.shipment import Shipment, main_script, ship
 from fastloader.pool.spawned_host import Extras, Imported, SpawnedHost, Started
 from fastloader.reuse import imports, settings
+from fastloader.stats.recorder import Recorder
 
 
 class SpawnedPool(ProcessPool):
-    def __init__(self, spec: Spec, listener: Listener) -> None:
-        super().__init__(spec, listener)
+    def __init__(self, spec: Spec, recorder: Recorder) -> None:
+        super().__init__(spec, recorder)
         self._settings: settings.Settings = {}
         self._shipments: list[Shipment] = []
         self._shipped: JobIdentity | None = None  # The promise keeps the shipments.
@@ -59,7 +60,7 @@ class SpawnedPool(ProcessPool):
             self._doubted_passes = 0
         self._settings = now
         for worker in self._dispatcher.dead_workers():
-            self._listener.note_start("an idle worker had died")
+            self._recorder.note_start("an idle worker had died")
             self._launch(worker)
 
     def _start_over(self, reason: str) -> None:

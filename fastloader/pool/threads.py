@@ -8,10 +8,11 @@ from typing import Any
 
 from fastloader._core import Kind
 from fastloader.compat import cpython
-from fastloader.pool.base import Listener, Pool, Spec
+from fastloader.pool.base import Pool, Spec
 from fastloader.pool.exit import worker_threads
 from fastloader.pool.job import Job, PassPlan, Tell
 from fastloader.pool.worker import Host, serve
+from fastloader.stats.recorder import Recorder
 from fastloader.transport.unpack import Handover
 
 
@@ -31,8 +32,8 @@ class _ThreadHost(Host):
 class ThreadPool(Pool):
     lane = "thread"
 
-    def __init__(self, spec: Spec, listener: Listener) -> None:
-        super().__init__(spec, listener)
+    def __init__(self, spec: Spec, recorder: Recorder) -> None:
+        super().__init__(spec, recorder)
         self._host = _ThreadHost()
         self._threads: list[threading.Thread] = []
 

@@ -37,22 +37,21 @@ def _probe_content(spot: Spot, size_bytes: int, read: Read) -> None:
     spot.probe(read, flags=_core.Tape.SLOW * is_slow)
 
 
+def is_within(bounds: list[int] | None, address: int) -> bool | None:
+    return None if bounds is None else bisect.bisect_right(bounds, address) % 2 == 1
+
+
 def _is_shared(spot: Spot, address: int) -> bool | None:
     """Whether all forks see the same bytes there at all times. None if the system does not say."""
     scratch = spot.snapshot.scratch
     if "shared" not in scratch:
         scratch["shared"] = resources.shared_address_bounds()
-    bounds = scratch["shared"]
-    return None if bounds is None else bisect.bisect_right(bounds, address) % 2 == 1
-
-
-def _address(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])
+    return is_within(scratch["shared"], address)
 
 
 def _digest_buffer(buffer: Any) -> tuple[int, int]:
     array = np.frombuffer(buffer, np.uint8)
-    return array.size, _digest(_address(array), array.size)
+    return array.size, _digest(array.ctypes.data, array.size)
 
 
 def visit_bytes(spot: Spot, buffer: Any) -> None:
@@ -64,11 +63,12 @@ def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:
     spot.probe(
         lambda it: None if it.closed else (len(it), it.tell()), lambda it, saved: it.seek(saved[1])
     )
-    if not mapping.closed and not _is_shared(spot, _address(np.frombuffer(mapping, np.uint8))):
+    if not mapping.closed and not _is_shared(spot, np.frombuffer(mapping, np.uint8).ctypes.data):
         visit_bytes(spot, mapping)
 
 
-def _owner(array: np.ndarray) -> Any:
+def base_of(array: np.ndarray) -> Any:
+    """Finds the array of which this one is a view, which may be itself."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
@@ -79,19 +79,19 @@ def _array_layout(array: np.ndarray) -> object:
     return array.__array_interface__["data"], array.shape, array.strides, array.dtype
 
 
-def _digest_array(array: np.ndarray) -> int:
+def digest_array(array: np.ndarray) -> int:
     array = np.asarray(array)
     if not array.flags.forc:
         start, end = _byte_bounds(array)
         if end - start <= 4 * array.nbytes:
             return _digest(start, end - start)
         array = array.copy("K")
-    return _digest(_address(array), array.nbytes)
+    return _digest(array.ctypes.data, array.nbytes)
 
 
 def _byte_bounds(array: np.ndarray) -> tuple[int, int]:
     reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    first = _address(array) + sum(reach for reach in reaches if reach < 0)
+    first = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
     return first, first + sum(map(abs, reaches)) + array.itemsize
 
 
@@ -107,19 +107,19 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
             spot.spend(array.size * 100e-9)
         spot.track(_objects, layout="list")
         return
-    owner = _owner(array)
+    owner = base_of(array)
     is_memmap = isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
     may_be_shared = (
         is_memmap
         or (isinstance(owner.base, torch.Tensor) and owner.base.is_shared())
         or (owner.base is not None and array.nbytes >= _WORTH_ASKING_BYTES)
     )
-    is_shared = may_be_shared and _is_shared(spot, _address(array))
+    is_shared = may_be_shared and _is_shared(spot, array.ctypes.data)
     if is_shared or (is_shared is None and is_memmap and owner.mode != "c"):
-        spot.probe(lambda it: (Identity(_owner(it)), _is_sent(_owner(it).base)))
+        spot.probe(lambda it: (Identity(base_of(it)), _is_sent(base_of(it).base)))
     else:
         start, end = _byte_bounds(array) if array.size else (0, 0)
-        _probe_content(spot, min(end - start, 4 * array.nbytes), _digest_array)
+        _probe_content(spot, min(end - start, 4 * array.nbytes), digest_array)
 
 
 def _is_sent(owner: object) -> bool:

@@ -43,10 +43,6 @@ class Chosen:
 
     decisions: dict[str, Decision]
 
-    @property
-    def reads_arrays(self) -> bool:
-        return any(decision.counters is not None for decision in self.decisions.values())
-
     @contextlib.contextmanager
     def patches(self, tell: Tell) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

@@ -43,19 +43,21 @@ def reachable(
         if id(found.value) not in seen:
             seen.add(id(found.value))
             yield found
-            if not issubclass(type(found.value), leaves):
-                waiting += _found_in(found, breadth, follows_code)
+            is_leaf = issubclass(type(found.value), leaves)
+            for form, members in () if is_leaf else _members(found.value, follows_code):
+                # The list is made in one step, since another thread may be changing the container.
+                listed = list(itertools.islice(members, None if form == ".{}" else breadth))
+                waiting += (
+                    Found(it, found, form, key) for key, it in listed if type(it) not in _ATOMS
+                )
 
 
-def _found_in(holder: Found, breadth: int | None, follows_code: bool) -> list[Found]:
-    """Lists its attributes and up to `breadth` of its items, without strings and numbers."""
-    return [
-        Found(value, holder, form, key)
-        for form, members in _members(holder.value, follows_code)
-        # The list is made in one step, since another thread may be changing the container.
-        for key, value in list(itertools.islice(members, None if form == ".{}" else breadth))
-        if type(value) not in _ATOMS
-    ]
+def path_to(culprit: object, roots: dict[str, Any]) -> str:
+    """Names a part of the roots as a user would, or else by its type."""
+    paths = (
+        it.path for it in reachable(roots, 2_000_000, follows_code=True) if it.value is culprit
+    )
+    return next(paths, f"a {type(culprit).__name__} in {' or '.join(roots)}")
 
 
 def _members(node: Any, follows_code: bool) -> Iterator[tuple[str, Any]]:

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from fastloader import _core, system
 from fastloader.compat import torch_internals
 from fastloader.contract.declined import Declined
+from fastloader.stats.recorder import Recorder
 from fastloader.transport import cuda, pinning, sharing
 from fastloader.transport.device import Mover
 from fastloader.transport.structure import map_leaves, parts_of
@@ -21,14 +22,6 @@ from fastloader.transport.unpack import Slots
 # Each leased slot is up to two mappings, and Linux allows a process 65,530.
 _MAX_HELD_SLOTS = 8192
 _NO_CONTEXT = contextlib.nullcontext()
-
-
-class Tally(Protocol):
-    """Hears of each batch that is pinned or copied out of the ring, and of calls to the GPU."""
-
-    def note_pinned(self, why_copied: str) -> None: ...
-    def note_copied(self, reason: str) -> None: ...
-    def add_gpu_wait(self, seconds: float) -> None: ...
 
 
 class RingReceiver:
@@ -101,12 +94,12 @@ class PendingBatch:
 
 
 class Delivery:
-    def __init__(self, pin: bool, device: Any, tally: Tally) -> None:
+    def __init__(self, pin: bool, device: Any, recorder: Recorder) -> None:
         self._mover = None if device is None else Mover(device)
         self._side_stream = self._mover and self._mover.side_stream
         self._pin = torch_internals.pin if pin else _pin_host_tensors if self._side_stream else None
         self.is_plain = not (self._pin or self._mover)
-        self._tally = tally
+        self._recorder = recorder
         # Reading a batch back from a device would wait for it. So this is shown each batch before
         # it leaves the host, and `summary` is its result for the one that was opened last.
         self.summarise: Callable[[Any], Any] | None = None
@@ -148,7 +141,7 @@ class Delivery:
         receiver = self._receiver
         assert receiver is not None
         if leases and (why_copied := self._why_ring_is_full(receiver)):
-            self._tally.note_copied(why_copied)
+            self._recorder.note_copied(why_copied)
             batch = build(Slots(leases, _copied, _copied))
         else:
             why_copied = (
@@ -185,7 +178,7 @@ class Delivery:
     def deliver_now(self, batch: Any) -> Any:
         """For a batch made on the consumer's own thread."""
         if self._pin:
-            self._tally.note_pinned("there are no workers")
+            self._recorder.note_pinned("there are no workers")
             with self._on_target_device():
                 batch = self._pin(batch)
         return self.open(PendingBatch(batch))
@@ -227,7 +220,7 @@ class Delivery:
         with self._on_target_device():
             parts = [] if why_copied else list(parts_of(batch))
             why_copied = why_copied or _large_tensor_off_the_ring(parts)
-            self._tally.note_pinned(why_copied)
+            self._recorder.note_pinned(why_copied)
             if not (why_copied or any(map(_pins_itself, parts))):
                 pending.batch = self._pin(batch)
                 return pending
@@ -244,7 +237,7 @@ class Delivery:
         try:
             yield
         finally:
-            self._tally.add_gpu_wait(_core.clock_without_gc() - started)
+            self._recorder.add_gpu_wait(_core.clock_without_gc() - started)
 
     def _on_target_device(self) -> AbstractContextManager[Any]:
         """Pinning makes a context on the current device, which need not be the loader's."""

@@ -26,7 +26,8 @@ import torch
 
 from fastloader import _core
 from fastloader.compat import storage_internals
-from fastloader.transport import blame, unpack
+from fastloader.survey.reachable import path_to
+from fastloader.transport import unpack
 from fastloader.transport.stacking import Stacker, is_plain
 
 _ALIGNMENT = mmap.PAGESIZE  # A leaf can be shared in place only if no other is on its pages.
@@ -113,7 +114,7 @@ class Packer:
         pickler: Any = self._pickler(io.BytesIO(), is_watchful=True)
         with contextlib.suppress(Exception):
             pickler.dump(batch)
-        return blame.name_of(pickler.latest, {"batch": batch})
+        return path_to(pickler.latest, {"batch": batch})
 
     def finish(self) -> tuple[bytes, list[_core.Lease]]:
         for storage, views in self._shared:

@@ -6,7 +6,6 @@ What the run does to values is not worked out but looked up: its steps are run o
 
 import functools
 import io
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from fastloader.randomness.generators import Generators
 from fastloader.shortcuts.images import as_written, geometry, library_traits
 from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.steps import Step
+from fastloader.survey.holdings import types_in
 
 CHANNELS = {"L": 1, "RGB": 3}
 _RAMP = np.tile(np.arange(256, dtype=np.uint8), (2, 1))
@@ -28,10 +28,6 @@ _RAMP = np.tile(np.arange(256, dtype=np.uint8), (2, 1))
 def most_pixels() -> int:
     limit = Image.MAX_IMAGE_PIXELS
     return 1 << 31 if limit is None else int(min(limit, 1 << 31))
-
-
-def _image_tensor_type() -> type | None:
-    return getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
 
 
 def is_interleaved(tensor: torch.Tensor) -> bool:
@@ -70,7 +66,10 @@ def _through(step: Step, ramp: Any, channels: int) -> Any:
         return None
     if result is ramp:
         return ramp
-    is_tensor = type(result) in (torch.Tensor, _image_tensor_type()) and result.itemsize <= 8
+    is_tensor = (
+        type(result) in (torch.Tensor, *types_in("torchvision.tv_tensors", "Image"))
+        and result.itemsize <= 8
+    )
     return result if is_tensor and result.shape == (channels, *_RAMP.shape) else None
 
 
