@@ -120,6 +120,16 @@ def test_only_the_platform_files_know_the_system_or_the_compiler():
     assert modules and [path for path in modules if in_python(path.read_text("utf-8"))] == []
 
 
+def test_windows_has_every_name_that_the_package_asks_of_the_system():
+    def defined(platform):
+        text = (ROOT / "fastloader/system" / platform).read_text("utf-8")
+        return set(re.findall(r"(?m)^(?:def |class )?(\w+)(?:[(:]| =)", text))
+
+    sources = (path.read_text("utf-8") for path in (ROOT / "fastloader").rglob("*.py"))
+    asked = {name for text in sources for name in re.findall(r"(?<![\w.])system\.(\w+)", text)}
+    assert len(asked) > 40 and asked - defined("posix.py") == asked - defined("windows.py") == set()
+
+
 def test_only_the_bindings_know_python():
     sources = [path for path, layer in cpp_files() if layer != "bindings"]
     knows_python = re.compile(r"#include <(nanobind|Python)").search

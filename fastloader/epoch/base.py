@@ -14,8 +14,8 @@ from fastloader.epoch.arguments import Loader
 from fastloader.epoch.session import Session
 from fastloader.pool.exit import end_daemon_thread
 from fastloader.randomness import shuffle
+from fastloader.randomness.generators import sparing_generators
 from fastloader.resume import marks
-from fastloader.resume.order_state import sparing_generators
 from fastloader.resume.progress import Progress
 from fastloader.resume.restore import Resume
 from fastloader.stats.clocks import CpuLaps, time_the_collector

@@ -49,6 +49,18 @@ def restore_globals(states: Mapping[str, Any]) -> None:
         set_state(GLOBAL_GENERATORS[name], states[name])
 
 
+@contextlib.contextmanager
+def sparing_generators(*others: torch.Generator | None) -> Iterator[None]:
+    """Undoes what is drawn meanwhile, since a resumed pass made its draws before the checkpoint."""
+    generators = [*GLOBAL_GENERATORS.values(), *(other for other in others if other is not None)]
+    states = [get_state(generator) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)
+
+
 class _ThisThreadsRandom(threading.local):
     """Stands for the module `random`, except within `Generators.as_globals`."""
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from fastloader.randomness.generators import sparing_generators
 from fastloader.resume import checkpoint, marks, restore
 from fastloader.resume.checkpoint import State
-from fastloader.resume.order_state import OrderSources, sparing_generators
+from fastloader.resume.order_state import OrderSources
 from fastloader.resume.progress import Progress
 from fastloader.resume.restore import Misfit, Resume, warn_misfit
 

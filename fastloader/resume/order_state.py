@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from fastloader.randomness.generators import (
     get_state,
     restore_globals,
     set_state,
+    sparing_generators,
 )
 from fastloader.resume.streams import is_stateful
 
@@ -217,15 +218,3 @@ def _is_seeded_alike(generator: Any, state: Any) -> bool:
     theirs = torch.Generator(generator.device)
     set_state(theirs, state)
     return theirs.initial_seed() == generator.initial_seed()
-
-
-@contextlib.contextmanager
-def sparing_generators(*others: torch.Generator | None) -> Iterator[None]:
-    """Undoes what is drawn meanwhile, since a resumed pass made its draws before the checkpoint."""
-    generators = [*GLOBAL_GENERATORS.values(), *(other for other in others if other is not None)]
-    states = [get_state(generator) for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            set_state(generator, state)

@@ -16,17 +16,11 @@ from torch.utils.data import DataLoader
 from fastloader.compat import torch_internals
 from fastloader.compat.frames import users_stack_level
 from fastloader.randomness import shuffle
-from fastloader.randomness.generators import capture_globals, restore_globals
+from fastloader.randomness.generators import capture_globals, restore_globals, sparing_generators
 from fastloader.randomness.seeds import derive_seed, draw_seed, next_pass_seed
 from fastloader.resume import checkpoint, order_state
 from fastloader.resume.checkpoint import FORMAT, VERSIONS, State
-from fastloader.resume.order_state import (
-    SAMPLER_STATE,
-    OrderSources,
-    OrderState,
-    sparing_generators,
-    without,
-)
+from fastloader.resume.order_state import SAMPLER_STATE, OrderSources, OrderState, without
 from fastloader.resume.progress import Backlog, Order, Progress, new_order
 from fastloader.resume.streams import Saved, StreamPosition
 

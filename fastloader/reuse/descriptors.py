@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fastloader import _core, system
 from fastloader.contract.declined import Declined
-from fastloader.system.posix import detach_mappings, point_at_null
+from fastloader.system.posix import detach_mappings, inode_of, point_at_null
 
 
 class OpenFile(NamedTuple):
@@ -99,14 +99,6 @@ def still_shared(inherited: Table) -> list[int]:
     return [number for number, after in now.items() if after == inherited[number]]
 
 
-def _inode_of(number: int) -> tuple[int, int] | None:
-    try:
-        status = os.fstat(number)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
 class Inherited:
     """In a forked worker: the descriptors that came from the parent."""
 
@@ -146,7 +138,7 @@ class Inherited:
         # A spare may have closed one as it started, as multiprocessing does with its own.
         null = os.stat(os.devnull)
         unheld = self._inheritable.keys() - self._held
-        parked = {it for it in unheld if _inode_of(it) == (null.st_dev, null.st_ino)}
+        parked = {it for it in unheld if inode_of(it) == (null.st_dev, null.st_ino)}
         for number, received in zip(numbers, link.receive(len(numbers)), strict=True):
             if number in parked and self._is_original(number, received):
                 self._install(number, received)
@@ -155,7 +147,7 @@ class Inherited:
 
     def _is_original(self, number: int, candidate: int) -> bool:
         """Another thread of the parent's may have closed or reused the number at any time."""
-        return _inode_of(candidate) == self._table[number].inode
+        return inode_of(candidate) == self._table[number].inode
 
     def _install(self, number: int, source: int) -> None:
         """Open a file that is read anew, which gives it an offset of its own and none of the locks.

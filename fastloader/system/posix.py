@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 from fastloader import _core
 from fastloader.system.passed import Passed
+from fastloader.system.words import number_after
 
 CUDA_DRIVER = "libcuda.so.1"
 # Where to look besides the Python packages that bring them.
@@ -220,23 +221,14 @@ def physical_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _listed_bytes(path: str, name: bytes) -> int | None:
-    try:
-        with open(path, "rb") as file:
-            words = file.read().split()
-    except OSError:
-        return None
-    return int(words[words.index(name) + 1]) * 1024 if name in words else None
-
-
 def available_bytes() -> int | None:
     """What could still be allocated on this machine. Cached files do not count as used."""
-    return _listed_bytes("/proc/meminfo", b"MemAvailable:")
+    return (kib := number_after("/proc/meminfo", "MemAvailable:")) and kib * 1024
 
 
 def private_bytes(pid: int) -> int:
     """The memory that a process shares with no other, or 0 where the system does not say."""
-    return _listed_bytes(f"/proc/{pid}/smaps_rollup", b"Private_Dirty:") or 0
+    return 1024 * (number_after(f"/proc/{pid}/smaps_rollup", "Private_Dirty:") or 0)
 
 
 def keep_freed_memory() -> None:
@@ -267,11 +259,7 @@ READS_PER_COUNT = 1  # Those that asking makes.
 
 def read_count() -> int:
     """How many reads this process has made so far, or 0 where the system does not say."""
-    try:
-        with open("/proc/self/io", "rb", buffering=0) as file:
-            return int(file.read(1024).partition(b"syscr:")[2].split()[0])
-    except (OSError, IndexError):
-        return 0
+    return number_after("/proc/self/io", "syscr:") or 0
 
 
 def affinity(pid: int = 0) -> set[int]:
@@ -289,16 +277,7 @@ def set_affinity(cpus: set[int]) -> None:
 fine_thread_clock = time.thread_time
 
 
-def _umask() -> bytes:
-    """os.umask would have to change it for a moment, under any thread that is creating a file."""
-    try:
-        with open("/proc/self/status", "rb", buffering=0) as file:
-            return file.read(128).partition(b"Umask:")[2][:6]
-    except OSError:
-        return b""
-
-
-def _stream(descriptor: int) -> tuple[int, int] | None:
+def inode_of(descriptor: int) -> tuple[int, int] | None:
     try:
         status = os.fstat(descriptor)
     except OSError:
@@ -309,10 +288,11 @@ def _stream(descriptor: int) -> tuple[int, int] | None:
 def inherited_settings() -> dict[str, Any]:
     """What a new process takes from this one on this system only, by names for a message."""
     return {
-        "the standard streams": (_stream(1), _stream(2)),
+        "the standard streams": (inode_of(1), inode_of(2)),
         "the niceness": os.getpriority(os.PRIO_PROCESS, 0),
         "a resource limit": [*map(resource.getrlimit, _LIMITS)],
-        "the umask": _umask(),
+        # os.umask would change it for a moment, under any thread that is creating a file.
+        "the umask": number_after("/proc/self/status", "Umask:"),
         "the user or group": (os.geteuid(), os.getegid()),
     }
 

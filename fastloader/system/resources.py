@@ -11,20 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fastloader import system
+from fastloader.system.words import number_after, words_in
 
 _SHORT_BELOW_SHARE = 1 / 16
 
 
-def _read(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
-
-
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """Gives this process's group and its ancestors, which all limit it, in both cgroup versions."""
-    for line in _read(root / "proc/self/cgroup"):
+    for line in words_in(root / "proc/self/cgroup"):
         _, controllers, group = [*line.split(":", 2), "", ""][:3]
         if controllers == "" or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / controllers
@@ -35,8 +29,10 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 def _cpu_quota(root: Path) -> float:
     cpus = math.inf
     for folder in _cgroup_folders(root, "cpu"):
-        quota = _read(folder / "cpu.max")
-        quota = quota or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        quota = words_in(folder / "cpu.max")
+        quota = quota or words_in(folder / "cpu.cfs_quota_us") + words_in(
+            folder / "cpu.cfs_period_us"
+        )
         if len(quota) == 2 and quota[0].isdigit():
             cpus = min(cpus, int(quota[0]) / int(quota[1]))
     return cpus
@@ -44,7 +40,7 @@ def _cpu_quota(root: Path) -> float:
 
 def _memory_groups(root: Path) -> Iterator[tuple[Path, int]]:
     for folder in _cgroup_folders(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        limit = words_in(folder / "memory.max") or words_in(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
             yield folder, int(limit[0])
 
@@ -53,18 +49,13 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
     return min([system.physical_bytes(), *(limit for _, limit in _memory_groups(root))])
 
 
-def _field(path: Path, *names: str) -> int | None:
-    words = _read(path)
-    return next((int(words[words.index(name) + 1]) for name in names if name in words), None)
-
-
 def free_memory_bytes(root: Path = Path("/")) -> int:
     """Tells what could still be allocated. Cached files do not count as used."""
     available = system.available_bytes()
     free = memory_limit_bytes(root) // 2 if available is None else available
     for folder, limit in _memory_groups(root):
-        used = _field(folder / "memory.stat", "anon", "total_rss") or 0
-        used += _field(folder / "memory.stat", "shmem", "total_shmem") or 0
+        used = number_after(folder / "memory.stat", "anon", "total_rss") or 0
+        used += number_after(folder / "memory.stat", "shmem", "total_shmem") or 0
         free = min(free, limit - used)
     return max(free, 0)
 
@@ -89,17 +80,13 @@ def _is_memory_short(second: int) -> bool:
 
 def anonymous_bytes(pid: int) -> int | None:
     """Gives a process's resident memory that is no file's, which is what a fork shares with it."""
-    try:
-        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-            _, resident, of_files, *_ = file.read(256).split()
-    except OSError:
-        return None
-    return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
+    pages = words_in(f"/proc/{pid}/statm")
+    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else None
 
 
 def shared_anonymous_bytes(pid: int) -> int | None:
     """Gives the most that a process still shares with a fork. It takes about 5 ms for each GiB."""
-    words = _read(Path(f"/proc/{pid}/smaps_rollup"))
+    words = words_in(f"/proc/{pid}/smaps_rollup")
     kib = {name: int(size) for name, size in itertools.pairwise(words) if size.isdigit()}
     if "Anonymous:" not in kib:
         return None
@@ -110,7 +97,7 @@ def shared_anonymous_bytes(pid: int) -> int | None:
 
 def page_faults(pid: int) -> int:
     """Counts a process's page faults that read no disk."""
-    words = " ".join(_read(Path(f"/proc/{pid}/stat"))).rpartition(")")[2].split()
+    words = " ".join(words_in(f"/proc/{pid}/stat")).rpartition(")")[2].split()
     return int(words[7]) if words else 0
 
 
