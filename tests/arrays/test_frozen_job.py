@@ -141,7 +141,7 @@ def test_an_unchanged_array_is_neither_read_nor_copied_again(monkeypatch):
 
     in_a_fork(change_in_a_fork)
     monkeypatch.setattr(frozen_arrays, "Copy", None)
-    monkeypatch.setattr(frozen_arrays, "_digest", None)
+    monkeypatch.setattr(frozen_arrays, "digest_array", None)
     assert [len(list(loader)) for loader in loaders] == [4, 4]
 
 
