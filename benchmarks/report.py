@@ -12,7 +12,7 @@ import psutil
 from harness import AS_RUN
 
 PACKAGES = "torch torchvision numpy h5py zarr torchdata spdl grain tensorstore webdataset"
-PACKAGES += " pillow albumentations nvidia-dali-cuda120"
+PACKAGES += " pillow albumentations nvidia-dali-cuda120 datasets pyarrow transformers"
 # These get tables of their own. A workload of theirs is "<one of these>: <name>".
 FIRST_BATCH, WHOLE_EPOCHS = "A later epoch's first batch", "Whole epochs"
 ADVICE, AS_WRITTEN = "Taking the advice", "fastloader, as written"

@@ -992,3 +992,58 @@ class ImageSource(BatchSource):
         group_samples: int,
     ) -> None: ...
     def try_sample(self, arg0: int, arg1: int, /) -> tuple: ...
+
+class Cells:
+    """One column of a batch's rows."""
+
+    @property
+    def number(self) -> str: ...
+    @property
+    def shape(self) -> list[int] | None: ...
+    @property
+    def longest(self) -> int: ...
+    @property
+    def lengths(self) -> list[int]: ...
+    def has_lengths_of(self, other: Cells) -> bool: ...
+    def ones(self) -> Cells: ...
+    def write(
+        self,
+        address: int,
+        size_bytes: int,
+        number: str,
+        width: int = -1,
+        value: int = 0,
+        is_left: bool = False,
+    ) -> bool: ...
+
+def cells_of(values: list) -> Cells | None:
+    """
+    Copies plain ints or plain floats, or lists of either. Gives None for all else.
+    """
+
+class ArrowRows:
+    """Each method gives None for a null or for damage."""
+
+    def cells(self, column: int) -> Cells | None: ...
+    def objects(self, column: int) -> list | None: ...
+
+class ArrowTable:
+    def __init__(
+        self,
+        firsts: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+        open: Callable,
+        most_open: int,
+    ) -> None:
+        """
+        `open(number)` gives a valid record batch, and its two capsules of Arrow's C interface.
+        """
+
+    def pick(
+        self,
+        rows: Annotated[
+            NDArray[numpy.int64], dict(shape=(None,), order="C", device="cpu", writable=False)
+        ],
+    ) -> ArrowRows | None:
+        """Gives None if a row is out of range."""

@@ -45,5 +45,6 @@ void bind_pool(nb::module_& module);
 void bind_reuse(nb::module_& module);
 void bind_first_calls(nb::module_& module);
 void bind_read(nb::module_& module);
+void bind_tables(nb::module_& module);
 
 }  // namespace fastloader::bindings

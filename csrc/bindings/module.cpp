@@ -31,4 +31,5 @@ NB_MODULE(_core, module) {
   bind_reuse(module);
   bind_first_calls(module);
   bind_read(module);
+  bind_tables(module);
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastloader import _core
 from fastloader.pool import failures
-from fastloader.pool.job import Job
+from fastloader.pool.job import Job, KeyedStream
 from fastloader.randomness.generators import restore_globals
 from fastloader.resume.streams import GENERATORS, Saved, StateKeeper, StreamPosition, is_stateful
 from fastloader.stats.clocks import clock_without_gc
@@ -22,23 +22,30 @@ class Fetcher:
     def __init__(self, job: Job, port: _core.Port | None) -> None:
         self._job = job
         self._port = port
+        self._batch = job.steps.batch
 
     def fetch(self, indices: Any, timing: _core.Timing) -> Any:
-        started = clock_without_gc()
-        steps = self._job.steps
-        if steps.batch and (batch := steps.batch(indices)) is not NotImplemented:
+        started, keys = clock_without_gc(), self._keys(indices)
+        if self._batch and (batch := self._collated(self._batch, keys, keys)) is not NotImplemented:
             timing.fetch_s = clock_without_gc() - started
             return batch
-        samples = self._samples(indices, timing)
-        fetched = clock_without_gc()
+        samples = self._samples(keys, timing)
+        fetched, collate = clock_without_gc(), self._job.steps.collate
+        if not collate or (batch := self._collated(collate, samples, keys)) is NotImplemented:
+            batch = self._collated(self._job.collate_fn, samples, keys)
+        timing.fetch_s, timing.collate_s = fetched - started, clock_without_gc() - fetched
+        return batch
+
+    def _keys(self, indices: Any) -> Any:
+        return indices
+
+    def _collated(self, collate: Any, parts: Any, indices: Any) -> Any:
         try:
-            batch = self._job.collate_fn(samples)
+            return collate(parts)
         except Exception as error:
             if not self._job.iterable:
                 failures.note_indices(error, "collating", indices, self._job.batched)
             raise
-        timing.fetch_s, timing.collate_s = fetched - started, clock_without_gc() - fetched
-        return batch
 
     def _samples(self, indices: Any, timing: _core.Timing) -> Any:
         as_torch = partial(self._samples_of, indices, timing)
@@ -98,7 +105,10 @@ class StreamFetcher(Fetcher):
             is_between = (self._ended or not saved.batches) and "iterator" not in states
             if is_between and any(True for _ in dataset):
                 dataset.load_state_dict(pickle.loads(saved.state or b"")["dataset"])
-        iterator = iter(dataset)
+        keyed = self._job.steps.stream() if self._job.steps.stream else NotImplemented
+        self._keyed: KeyedStream | None = None if keyed is NotImplemented else keyed
+        self._batch = self._batch if self._keyed else None
+        iterator: Any = self._keyed.keys if self._keyed else iter(dataset)
         if "iterator" in states:
             iterator.load_state_dict(states["iterator"])
         restore_globals(states.get(GENERATORS, {}))
@@ -111,7 +121,15 @@ class StreamFetcher(Fetcher):
         saved = self._keeper.latest(self._batches, exact) if self._keeper else None
         return StreamPosition(self._batches, self._ended, saved)
 
-    def _samples(self, indices: Any, timing: _core.Timing) -> Any:
+    def _samples(self, keys: Any, timing: _core.Timing) -> Any:
+        try:
+            return self._keyed.samples(keys) if self._keyed else keys
+        except Exception:
+            self._ended = True  # The error would have ended the dataset's own generator.
+            raise
+
+    def _keys(self, indices: Any) -> Any:
+        """Takes a batch's samples from the stream, or the keys that stand for them."""
         started = perf_counter()
         while self._to_skip:
             self._to_skip -= 1

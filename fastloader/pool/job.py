@@ -1,6 +1,6 @@
 """What workers are told at the start of a pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +15,13 @@ Tell = Callable[[Any], None]  # Sends the loader a note, from wherever its batch
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]  # In a worker it uses the ring.
 
 
+class KeyedStream(NamedTuple):
+    """A stream with its last work left undone: each key stands for a sample, as an index does."""
+
+    keys: Iterator[Any]
+    samples: Callable[[list[Any]], list[Any]]
+
+
 class Steps(NamedTuple):
     """Faster ways to do parts of a batch's work. Each may return NotImplemented for any batch."""
 
@@ -22,6 +29,10 @@ class Steps(NamedTuple):
     # It gives the samples for `(indices, as_torch)`. `as_torch()` fetches them in the usual way,
     # and `as_torch(load)` with `load(index)` in place of the dataset's own methods.
     fetch: Callable[[Any, Callable[..., Any]], Any] | None = None
+    collate: Callable[[Any], Any] | None = None  # It takes the place of `collate_fn`.
+    # It gives a KeyedStream in place of `iter(dataset)`. `batch` is then given its keys, and is
+    # otherwise not used for a stream. `fetch` never is.
+    stream: Callable[[], Any] | None = None
 
 
 class Shortcuts(Protocol):

@@ -32,6 +32,8 @@ ROWS = [
     Row("torchvision", "torchvision", "fastloader.shortcuts.images.shortcut"),
     Row("", "fastloader.readers.datasets", "fastloader.shortcuts.own_datasets"),
     Row("TensorDataset", "torch", "fastloader.shortcuts.tensor_dataset"),
+    # Many projects have a `datasets` of their own, but none with this module.
+    Row("datasets", "datasets.arrow_dataset", "fastloader.shortcuts.hugging_face.shortcut"),
     Row("h5py", "h5py", "fastloader.shortcuts.hdf5.reads"),
     Row("zarr", "zarr", "fastloader.shortcuts.zarr_reads"),
 ]

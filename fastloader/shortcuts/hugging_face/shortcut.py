@@ -1,0 +1,171 @@
+"""Decides whether a job has a Hugging Face dataset, and makes its batches or its samples."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+from torch.utils.data import default_collate
+
+from fastloader.compat.checks import PatchWatch
+from fastloader.contract.declined import Declined, decline_if
+from fastloader.pool.job import Allocate, Job, KeyedStream, Steps
+from fastloader.shortcuts.decision import Decision, Reporter, Where, name_of, passes_fixed_cases
+from fastloader.shortcuts.hugging_face import checks, collators, formats, streams
+from fastloader.shortcuts.hugging_face.collators import TRANSFORMERS_COLLATORS, Counterpart
+from fastloader.shortcuts.hugging_face.rows import PYTHON, ReadySamples, Rows, Source, samples_of
+from fastloader.shortcuts.hugging_face.tables import TableRows
+from fastloader.survey.holdings import Survey, types_in
+from fastloader.transport.stacking import empty_tensor
+
+_CHECKED_SAMPLES = 4
+
+
+def _counterpart_of(collator: Any, watch: PatchWatch) -> Counterpart:
+    kind, library = type(collator), sys.modules.get(TRANSFORMERS_COLLATORS)
+    decline_if(formats.find_torch_patch(watch))
+    if collator is default_collate:
+        return collators.TorchDefault(collator, watch)
+    if kind in types_in("transformers.trainer_utils", "RemoveColumnsCollator"):
+        watch.add(collator, "data_collator")
+        inner = _counterpart_of(collator.data_collator, watch)
+        return collators.WithoutUnusedColumns(collator, watch, inner)
+    if library and (
+        collator is library.default_data_collator or kind is library.DefaultDataCollator
+    ):
+        return collators.TransformersDefault(collator, watch)
+    if library and kind.__module__ == library.__name__:
+        from fastloader.shortcuts.hugging_face import padding  # It imports transformers.
+
+        if counterpart := padding.COUNTERPARTS.get(kind.__qualname__):
+            return counterpart(collator, watch)
+    raise Declined(f"the collator {name_of(collator)} runs as it is written")
+
+
+class _Maker:
+    """Has the steps of one pass in one worker."""
+
+    def __init__(self, dataset: Any, collator: Any, reporter: Reporter, allocate: Allocate) -> None:
+        self._dataset, self._collator = dataset, collator
+        self._reporter, self._allocate = reporter, allocate
+        self._source: Any = TableRows(dataset)
+        self._ready = ReadySamples()
+        self._is_keyed = False  # If so, `collate` gets only what `batch` has declined.
+        self._recognise_collator()
+
+    def _recognise_collator(self) -> None:
+        self._watch, self._checked, self._obstacle = PatchWatch(), set[object](), ""
+        try:
+            self._counterpart = _counterpart_of(self._collator, self._watch)
+        except Declined as why:
+            self._obstacle = str(why)
+
+    def stream(self, version_obstacle: str | None) -> KeyedStream:
+        decline_if(version_obstacle)
+        self._source = source = streams.StreamRows(self._dataset)
+
+        def samples(keys: list[Any]) -> list[Any]:
+            with contextlib.suppress(Declined):
+                if not self._reporter.is_off:
+                    return self.fetch(keys)
+            return source.librarys_samples(keys)
+
+        return KeyedStream(source.keys, samples)
+
+    def batch(self, keys: Any) -> Any:
+        self._is_keyed = True
+        return self._collated(self._source, keys)
+
+    def collate(self, samples: Any) -> Any:
+        try:
+            return self._collated(self._ready, samples)
+        except Declined:
+            if self._is_keyed:
+                raise Declined from None  # The first reason is nearer to the cause.
+            raise
+
+    def fetch(self, keys: Any, as_torch: object = None) -> list[Any]:
+        formats.require_no_mode()
+        ours = functools.partial(samples_of, stands_alone=self._source.stands_alone)
+        samples = ours(self._checked_rows(self._source, keys, None, ours, list))
+        self._reporter.used()
+        return samples
+
+    def _collated(self, source: Source, keys: Any) -> Any:
+        if self._watch.has_changed():
+            self._recognise_collator()
+        decline_if(self._obstacle)
+        formats.require_no_mode()
+        inner = counterpart = self._counterpart
+        while isinstance(inner, collators.WithoutUnusedColumns):
+            inner = inner.inner
+        ours = functools.partial(counterpart.gather, allocate=empty_tensor)
+        rows = self._checked_rows(source, keys, type(inner), ours, counterpart.librarys_gather)
+        batch = counterpart.finish(counterpart.gather(rows, self._allocate))
+        self._reporter.used()
+        return batch
+
+    def _checked_rows(
+        self,
+        source: Source,
+        keys: Any,
+        kind: Any,
+        ours: Callable[[Rows], Any],
+        theirs: Callable[[list[Any]], Any],
+    ) -> Rows:
+        """Gives the rows, once both ways have given the same for rows of their layout.
+
+        The library's own code thus runs in each pass, and that is how the loader learns what to
+        compare before it keeps this worker for the next.
+        """
+        rows = source.rows(keys)
+        if (kind, source.layout) in self._checked:
+            return rows
+        found = ours(source.rows(few := keys[:_CHECKED_SAMPLES]))
+        # With tensors or arrays, some of transformers' collators give a warning.
+        is_formatted = rows and kind in (None, collators.TorchDefault)
+        format = next(iter(rows.values())).format if is_formatted else PYTHON
+        if not passes_fixed_cases(checks.fixed_cases(format, kind), self._reporter):
+            raise Declined
+        try:
+            expected = theirs(source.librarys_samples(few))
+        except Exception:
+            raise Declined("the library raises an error for a batch") from None
+        if checks.content(found) != checks.content(expected):
+            self._reporter.differed("on your samples")
+            raise Declined
+        self._checked.add((kind, source.layout))
+        return rows
+
+
+@dataclass
+class _Gathering(Decision):
+    # A worker thread's job has a function of ours in the place of default_collate.
+    collates_by_default: bool
+    stream_obstacle: str | None
+
+    def steps(self, job: Job, reporter: Reporter, allocate: Allocate) -> Steps:
+        collator = default_collate if self.collates_by_default else job.collate_fn
+        maker = _Maker(job.dataset, collator, reporter, allocate)
+        return Steps(
+            batch=maker.batch,
+            fetch=maker.fetch,
+            collate=None if self.collates_by_default else maker.collate,  # Workers do that well.
+            stream=functools.partial(maker.stream, self.stream_obstacle),
+        )
+
+
+def decide(job: Job, survey: Survey, where: Where) -> Decision | None:
+    shards = types_in("accelerate.data_loader", "IterableDatasetShard")
+    leaves = [leaf.dataset if type(leaf) in shards else leaf for leaf in survey.leaves]
+    if not any(isinstance(leaf, Dataset | IterableDataset) for leaf in leaves):
+        return None
+    if not job.batched:
+        raise Declined("batch_size is None")
+    with contextlib.suppress(Declined):
+        _counterpart_of(job.collate_fn, PatchWatch())  # Forked workers then have its imports.
+    obstacle = streams.version_obstacle() if job.iterable else None
+    return _Gathering(job.collate_fn is default_collate, obstacle)
