@@ -12,8 +12,8 @@ import fastloader
 
 datasets = pytest.importorskip("datasets")
 transformers = pytest.importorskip("transformers")
-import pyarrow as pa
-import text_kit as kit
+pa = pytest.importorskip("pyarrow")
+kit = pytest.importorskip("text_kit")
 
 WORDS = 30_522  # As BERT has.
 CONTENDERS = ("fastloader", "torch")

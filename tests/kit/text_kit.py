@@ -5,13 +5,14 @@ import datasets.io.parquet
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
-import tokenizers
-import transformers
 
 SPECIAL = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "pad", "sep", "mask")}
 
 
 def tokenizer(words=100, **options):
+    import tokenizers
+    import transformers
+
     names = [*SPECIAL.values(), *(f"w{number}" for number in range(len(SPECIAL), words))]
     vocabulary = {name: number for number, name in enumerate(names)}
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))

@@ -5,9 +5,11 @@ import io
 import os
 import tarfile
 
+import datasets as hugging_face
 import h5py
 import numpy as np
 import pytest
+import text_kit
 import torch
 import zarr
 from image_kit import cifar, jpegs, training, write_folder
@@ -148,6 +150,31 @@ class Tensors(Case):
 
 
 class TensorsWithoutWorkers(Tensors):
+    lane, workers = "inline", 0
+
+
+class Text(Case):
+    shortcut, library = "datasets", hugging_face
+
+    def make(self):
+        columns = {"x": VALUES.reshape(LENGTH, -1).tolist(), "label": range(LENGTH)}
+        self.table = text_kit.on_disk(self.folder / "a.arrow", columns).with_format("torch")
+        return self.table
+
+    def change(self):
+        super().change()
+        self.table.set_format("torch", ["x"] if len(self.table[0]) == 2 else None)
+
+    def patches(self):
+        backwards = after(lambda samples: samples[::-1])
+        return [
+            (hugging_face.formatting.TorchFormatter, "_tensorize", after(torch.neg)),
+            (hugging_face.Dataset, "__getitems__", backwards),
+            (Subset, "__getitems__", backwards),
+        ]
+
+
+class TextWithoutWorkers(Text):
     lane, workers = "inline", 0
 
 
@@ -309,4 +336,4 @@ class Records(Images):
 
 
 CASES = [H5py, Zarr, Tensors, TensorsWithoutWorkers, OwnImages, Folder, FolderWithoutWorkers]
-CASES += [FolderInProcesses, Cifar, Arrays, Files, Records]
+CASES += [FolderInProcesses, Cifar, Arrays, Files, Records, Text, TextWithoutWorkers]

@@ -21,7 +21,7 @@ import fastloader
 from fastloader.shortcuts import decision
 from fastloader.shortcuts.images import pipeline
 
-pytestmark = pytest.mark.imports("torchvision", "zarr")
+pytestmark = pytest.mark.imports("datasets", "torchvision", "zarr")
 
 HERE = Path(__file__).parent
 BATCH = 4

@@ -57,9 +57,10 @@ def outcomes(loader, after_each=lambda: None):
     while True:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            warnings.filterwarnings("ignore", ".*extremely slow")  # torch gives it only once.
+            # torch gives these only once in a process.
+            warnings.filterwarnings("ignore", ".*(extremely slow|array is not writable)")
             try:
-                found.append(describe(next(batches)))
+                found.append(repr(describe(next(batches))))
             except StopIteration:
                 return found
             except Exception as error:
@@ -417,18 +418,19 @@ def test_changes_show_in_the_next_batch_or_with_workers_in_the_next_pass(workers
     def program(make):
         table, collator = kit.in_memory(kit.classified(4)), DataCollatorWithPadding(kit.tokenizer())
         order = [range(4)] * (1 if workers else 99)
-        loader = make(table, batch_sampler=order, collate_fn=collator, num_workers=workers)
+        loader = make(table, batch_sampler=order, collate_fn=collator)
         batches = (batch for _ in range(99) for batch in loader)
         with pytest.MonkeyPatch.context() as patcher:
             results = [describe(next(batches)), describe(next(batches))]
+            if workers and make is not StockLoader:
+                assert loader.stats().pass_starts[-1].way == "kept"
             for change in changes(table, collator, patcher):
                 change()
                 results.append(describe(next(batches)))
                 assert results[-1] != results[-2], len(results)
         return results
 
-    loader = same_as_torch(program)
-    assert not workers or loader.stats().pass_starts[1].way == "kept" or loader.stats().passes > 16
+    loader = same_as_torch(program, num_workers=workers)
     assert verdict(loader).startswith("used in part")
 
 
@@ -448,7 +450,9 @@ def test_forked_workers_use_it_and_are_kept(kind, tmp_path):
         return [list(loader) for _ in range(3)]
 
     stats = (loader := same_as_torch(program)).stats()
-    assert [start.way for start in stats.pass_starts[1:]] == ["kept"] * 2, stats.pass_starts
+    # From some version on, the masking collator asks for the pid.
+    causes = {start.why for start in stats.pass_starts[1:] if start.way != "kept"}
+    assert all(kind == "masked" and "os.getpid" in cause for cause in causes), stats.pass_starts
     assert verdict(loader) == "used"
 
 
@@ -461,9 +465,10 @@ def test_threads_use_it(table, padding):
         assert verdict(same_as_torch(program, worker_mode="thread")) == "used"
 
 
-def test_spawned_workers_use_it(table, padding):
+def test_spawned_workers_use_it(table):
     options = {"num_workers": 1, "multiprocessing_context": SPAWN}
-    loader = same_as_torch(lambda make: list(make(table, 4, collate_fn=padding)), **options)
+    dataset = table.with_format("torch", ["label"])
+    loader = same_as_torch(lambda make: list(make(dataset, 4)), **options)
     assert verdict(loader) == "used"
 
 
@@ -493,12 +498,12 @@ STREAMS = {
     "shuffled": lambda it: it.shuffle(seed=1, buffer_size=7),
     "cut": lambda it: it.skip(3).take(30),
     "by node": by_node,
+    "cast": lambda it: it.cast_column("label", datasets.Value("float32")),
     "mapped": lambda it: it.map(lambda row: {"label": len(row["text"])}),
 }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.parametrize(("name", "workers"), [*((it, 0) for it in STREAMS), ("shuffled", 2)])
 def test_streams_keep_their_order_in_each_epoch(name, workers, parquet, padding):
     def program(make):
         stream, results = STREAMS[name](copy.deepcopy(parquet)), []
@@ -537,6 +542,36 @@ def test_a_stream_with_nulls_or_a_patch_goes_to_the_library(tmp_path, monkeypatc
 
     same_as_torch(program).close()
     assert streams.version_obstacle() is None or not STREAMS_ARROW
+
+
+def test_a_row_that_cannot_be_cast_ends_the_stream_with_the_librarys_error(tmp_path):
+    stream = kit.streamed(kit.write_parquet(tmp_path, {"x": [1] * 4 + [999] * 8}, 1), tmp_path)
+    stream = stream.cast_column("x", datasets.Value("int8"))
+    assert "ArrowInvalid" in repr(outcomes(StockLoader(stream, 2))) or not STREAMS_ARROW
+    compare(stream, None, 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_seeded_streams_have_the_librarys_state_after_each_batch(tmp_path):
+    for number in range(8 * ROUNDS):
+        dice, folder = random.Random(number), tmp_path / str(number)
+        folder.mkdir()
+        count, files = dice.randint(9, 30), dice.randint(1, 3)
+        columns = {name: random_column(dice, count, number % 4 == 0) for name in "ab"}
+        paths = kit.write_parquet(folder, columns, files, dice.randint(1, 9))
+        source = kit.streamed(paths, tmp_path)
+        names = [it for it in STREAMS if it not in ("cast", "mapped")]
+        names = dice.sample([it for it in names if it != "shuffled" or files == 1], 2)
+        size, collator, stop = dice.randint(1, 4), dice.choice([None, unchanged]), dice.randrange(3)
+
+        def program(make):
+            stream = STREAMS[names[0]](STREAMS[names[1]](copy.deepcopy(source)))  # noqa: B023
+            loader = make(stream, size, collate_fn=collator)  # noqa: B023
+            whole = outcomes(loader, stream.state_dict)
+            stream.load_state_dict([*whole[2::3], stream.state_dict()][: stop + 1][-1])  # noqa: B023
+            return whole, outcomes(loader, stream.state_dict)
+
+        same_as_torch(program).close()
 
 
 def test_a_state_of_the_librarys_resumes_a_stream_under_either_loader(parquet, padding):

@@ -12,8 +12,14 @@ from datasets.table import InMemoryTable
 
 from fastloader import _core
 from fastloader.compat.checks import PatchWatch
-from fastloader.shortcuts.hugging_face.collators import Counterpart
-from fastloader.shortcuts.hugging_face.rows import PYTHON, samples_of
+from fastloader.contract.declined import Declined
+from fastloader.shortcuts.decision import Reporter, passes_fixed_cases
+from fastloader.shortcuts.hugging_face.collators import (
+    Counterpart,
+    TorchDefault,
+    WithoutUnusedColumns,
+)
+from fastloader.shortcuts.hugging_face.rows import PYTHON, Source, samples_of
 from fastloader.shortcuts.hugging_face.tables import TableRows
 from fastloader.transport.stacking import empty_tensor
 
@@ -32,6 +38,7 @@ _COLUMNS = {
 }
 _SAMPLE_COLUMNS = "input_ids labels label score flag pair text"
 _INDICES = [2, 0, 1]
+_CHECKED_SAMPLES = 4
 
 
 def content(value: Any) -> Any:
@@ -72,8 +79,34 @@ def _batches_agree(format: str, kind: type[Counterpart]) -> bool:
 
 
 @functools.cache
-def fixed_cases(format: str, kind: Any) -> Callable[[], bool]:
-    """Returns the check for a format and a kind of collator, or for samples if there is none."""
+def _fixed_cases(format: str, kind: Any) -> Callable[[], bool]:
     if kind is None:
         return functools.partial(_samples_agree, format)
     return functools.partial(_batches_agree, format, kind)
+
+
+def require_agreement(
+    source: Source, keys: Any, way: Counterpart | None, reporter: Reporter
+) -> None:
+    """Declines unless the fixed cases and a few of these keys give what they do in the library.
+
+    It compares what the collator's counterpart gathers, or the samples if there is none.
+    """
+    rows = source.rows(keys := keys[:_CHECKED_SAMPLES])
+    ours = way.gather(rows, empty_tensor) if way else samples_of(rows)
+    inner: Any = way
+    while isinstance(inner, WithoutUnusedColumns):
+        inner = inner.inner
+    # For tensors or arrays, some of transformers' collators give a warning.
+    is_formatted = rows and (inner is None or type(inner) is TorchDefault)
+    format = next(iter(rows.values())).format if is_formatted else PYTHON
+    if not passes_fixed_cases(_fixed_cases(format, inner and type(inner)), reporter):
+        raise Declined
+    try:
+        samples = source.librarys_samples(keys)
+        theirs = way.librarys_gather(samples) if way else samples
+    except Exception:
+        raise Declined("the library raises an error for a batch") from None
+    if content(ours) != content(theirs):
+        reporter.differed("on your samples")
+        raise Declined

@@ -21,7 +21,8 @@ _NUMBERS |= {pa.int8(), pa.int16(), pa.int32(), pa.int64()}
 _TEXTS = (pa.string(), pa.large_string())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _FORMATTERS = {PYTHON: "PythonFormatter", "torch": "TorchFormatter", "numpy": "NumpyFormatter"}
-_FORMATTING = ("__call__", "format_row", "format_batch", "_consolidate")
+_FORMATTING = ("__call__", "format_row", "format_batch")
+_TENSORISING = ("recursive_tensorize", "_recursive_tensorize", "_tensorize", "_consolidate")
 _EXTRACTING = ("extract_row", "extract_batch", "_arrow_array_to_numpy")
 # An open column of a record batch takes about 130 bytes, and some microseconds to open again.
 _MOST_OPEN_COLUMNS = 1 << 15
@@ -91,14 +92,16 @@ def find_patch(watch: PatchWatch, format: str) -> str | None:
     if registered_formatter(format) is not formatter:
         return f"the formatter for {format!r} has been replaced"
     found = [
-        watch.patched(formatter, "recursive_tensorize", "_recursive_tensorize", "_tensorize"),
-        *(watch.patched(kind, *_FORMATTING) for kind in (formatter, formatters.PythonFormatter)),
-        watch.patched(formatters.PythonArrowExtractor, *_EXTRACTING),
-        watch.patched(formatters.NumpyArrowExtractor, *_EXTRACTING),
+        *(watch.patched(kind, *_FORMATTING) for kind in {formatter, formatters.PythonFormatter}),
+        watch.patched(formatters.PythonArrowExtractor, "extract_row", "extract_batch"),
+        None if format == PYTHON else watch.patched(formatter, *_TENSORISING),
+        None if format == PYTHON else watch.patched(formatters.NumpyArrowExtractor, *_EXTRACTING),
         watch.patched(formatters.PythonFeaturesDecoder, "decode_row", "decode_batch"),
         watch.patched(Features, "decode_example", "decode_batch"),
     ]
-    return next(filter(None, found), None) or find_torch_patch(watch)
+    return next(filter(None, found), None) or (
+        None if format == PYTHON else find_torch_patch(watch)
+    )
 
 
 def registered_formatter(format: str) -> Any:

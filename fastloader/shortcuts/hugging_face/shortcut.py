@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +12,12 @@ from torch.utils.data import default_collate
 from fastloader.compat.checks import PatchWatch
 from fastloader.contract.declined import Declined, decline_if
 from fastloader.pool.job import Allocate, Job, KeyedStream, Steps
-from fastloader.shortcuts.decision import Decision, Reporter, Where, name_of, passes_fixed_cases
+from fastloader.shortcuts.decision import Decision, Reporter, Where, name_of
 from fastloader.shortcuts.hugging_face import checks, collators, formats, streams
 from fastloader.shortcuts.hugging_face.collators import TRANSFORMERS_COLLATORS, Counterpart
-from fastloader.shortcuts.hugging_face.rows import PYTHON, ReadySamples, Rows, Source, samples_of
+from fastloader.shortcuts.hugging_face.rows import ReadySamples, Rows, Source, samples_of
 from fastloader.shortcuts.hugging_face.tables import TableRows
 from fastloader.survey.holdings import Survey, types_in
-from fastloader.transport.stacking import empty_tensor
-
-_CHECKED_SAMPLES = 4
 
 
 def _counterpart_of(collator: Any, watch: PatchWatch) -> Counterpart:
@@ -89,8 +85,7 @@ class _Maker:
 
     def fetch(self, keys: Any, as_torch: object = None) -> list[Any]:
         formats.require_no_mode()
-        ours = functools.partial(samples_of, stands_alone=self._source.stands_alone)
-        samples = ours(self._checked_rows(self._source, keys, None, ours, list))
+        samples = samples_of(self._checked_rows(self._source, keys), self._source.stands_alone)
         self._reporter.used()
         return samples
 
@@ -99,45 +94,22 @@ class _Maker:
             self._recognise_collator()
         decline_if(self._obstacle)
         formats.require_no_mode()
-        inner = counterpart = self._counterpart
-        while isinstance(inner, collators.WithoutUnusedColumns):
-            inner = inner.inner
-        ours = functools.partial(counterpart.gather, allocate=empty_tensor)
-        rows = self._checked_rows(source, keys, type(inner), ours, counterpart.librarys_gather)
+        counterpart = self._counterpart
+        rows = self._checked_rows(source, keys, counterpart)
         batch = counterpart.finish(counterpart.gather(rows, self._allocate))
         self._reporter.used()
         return batch
 
-    def _checked_rows(
-        self,
-        source: Source,
-        keys: Any,
-        kind: Any,
-        ours: Callable[[Rows], Any],
-        theirs: Callable[[list[Any]], Any],
-    ) -> Rows:
-        """Gives the rows, once both ways have given the same for rows of their layout.
+    def _checked_rows(self, source: Source, keys: Any, way: Counterpart | None = None) -> Rows:
+        """Gives the rows, once those of their layout have given what they do in the library.
 
         The library's own code thus runs in each pass, and that is how the loader learns what to
         compare before it keeps this worker for the next.
         """
         rows = source.rows(keys)
-        if (kind, source.layout) in self._checked:
-            return rows
-        found = ours(source.rows(few := keys[:_CHECKED_SAMPLES]))
-        # With tensors or arrays, some of transformers' collators give a warning.
-        is_formatted = rows and kind in (None, collators.TorchDefault)
-        format = next(iter(rows.values())).format if is_formatted else PYTHON
-        if not passes_fixed_cases(checks.fixed_cases(format, kind), self._reporter):
-            raise Declined
-        try:
-            expected = theirs(source.librarys_samples(few))
-        except Exception:
-            raise Declined("the library raises an error for a batch") from None
-        if checks.content(found) != checks.content(expected):
-            self._reporter.differed("on your samples")
-            raise Declined
-        self._checked.add((kind, source.layout))
+        if (way, source.layout) not in self._checked:
+            checks.require_agreement(source, keys, way, self._reporter)
+            self._checked.add((way, source.layout))
         return rows
 
 

@@ -41,7 +41,7 @@ def _find_patch(watch: PatchWatch, dataset: Dataset) -> str | None:
     found = [
         formats.find_patch(watch, dataset._format_type or PYTHON),
         watch.patched(Dataset, *_METHODS),
-        watch.patched(Subset, *_METHODS),
+        watch.patched(Subset, "__getitems__"),
         watch.patched(arrow_dataset, "query_table", "format_table", "get_formatter"),
         watch.patched(formatting, *_QUERYING),
         *(watch.patched(kind, "fast_gather", "fast_slice") for kind in tables),

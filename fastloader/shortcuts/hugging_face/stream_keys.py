@@ -1,0 +1,127 @@
+"""Runs a `datasets.IterableDataset` so that it says where each row is, and does not cut it out.
+
+The library itself reads, shards and shuffles, and keeps its state. It does so for a twin of the
+dataset that has the Arrow format. Its last loop, which cuts tables into rows and counts them, runs
+over stand-ins that only note which row it has got to.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from datasets import DatasetInfo, Features, IterableDataset, Value
+from datasets import iterable_dataset as library
+
+Key = tuple[pa.RecordBatch, int]
+
+_BLANK_ROW = pa.record_batch({"x": [0]}).select([])
+
+
+def conformed(batch: pa.RecordBatch, features: Features) -> pa.Table:
+    """Casts the rows to the dataset's features, by the library's own code."""
+    source = library.ArrowExamplesIterable(lambda: [("", pa.Table.from_batches([batch]))], {})
+    ((_, table),) = library.FormattedExamplesIterable(source, None, features, {}).iter_arrow()
+    return table
+
+
+@dataclass
+class _Cursor:
+    features: Features
+    schema: pa.Schema
+    key: Any = None
+
+
+@dataclass
+class _UncutTable:
+    table: pa.Table
+    cursor: _Cursor
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def take(self, indices: Any) -> "_UncutTable":
+        return _UncutTable(self.table.take(indices), self.cursor)
+
+    def to_reader(self, max_chunksize: int) -> Iterator[pa.RecordBatch]:
+        cursor = self.cursor
+        for batch in self.table.to_batches():
+            if not len(batch):
+                yield batch  # The library counts these too.
+            elif batch.schema != cursor.schema:
+                with contextlib.suppress(Exception):  # It is raised again for the row at fault.
+                    (batch,) = conformed(batch, cursor.features).to_batches()
+            for row in range(len(batch)):
+                cursor.key = batch, row
+                yield _BLANK_ROW
+
+
+class _Uncut(library._BaseExamplesIterable):
+    """Gives the tables of another of the library's iterables, and shares its state."""
+
+    def __init__(self, ex_iterable: Any, cursor: _Cursor) -> None:
+        super().__init__()
+        self.ex_iterable, self._cursor = ex_iterable, cursor  # The library looks for this name.
+
+    def iter_arrow(self) -> Iterator[tuple[str, _UncutTable]]:
+        for _, table in self.ex_iterable.iter_arrow():
+            yield "", _UncutTable(table, self._cursor)
+
+    @property
+    def num_shards(self) -> int:
+        return self.ex_iterable.num_shards
+
+    def shuffle_data_sources(self, *arguments: Any, **named: Any) -> "_Uncut":
+        return _Uncut(self.ex_iterable.shuffle_data_sources(*arguments, **named), self._cursor)
+
+    def shard_data_sources(self, *arguments: Any, **named: Any) -> "_Uncut":
+        return _Uncut(self.ex_iterable.shard_data_sources(*arguments, **named), self._cursor)
+
+    def _init_state_dict(self) -> Any:
+        return self.ex_iterable._init_state_dict()
+
+    def state_dict(self) -> Any:
+        return self.ex_iterable.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> Any:
+        return self.ex_iterable.load_state_dict(state_dict)
+
+
+def keys_of(dataset: IterableDataset) -> Iterator[Key]:
+    cursor = _Cursor(dataset.features, dataset.features.arrow_schema)
+    vars(twin := object.__new__(IterableDataset)).update(
+        vars(dataset),
+        _ex_iterable=_Uncut(dataset._ex_iterable, cursor),
+        _formatting=library.FormattingConfig("arrow"),
+        _info=DatasetInfo(),
+    )
+    rows = iter(twin)
+    try:
+        has_rows = next(rows, None) is not None
+    finally:  # The library has made this pass's state by now, and changes it in place from here on.
+        dataset._state_dict = twin._state_dict
+    if has_rows:
+        yield cursor.key
+        for _ in rows:
+            yield cursor.key
+
+
+@functools.cache
+def works_with_this_version() -> bool:
+    """Older versions go another way for the Arrow format, with another order and another state."""
+    table = pa.Table.from_batches([pa.record_batch({"x": range(3)})] * 2)
+    source = library.ArrowExamplesIterable(lambda: [(0, table), (1, table[1:3])], {})
+
+    def agrees(ranks: Any) -> bool:
+        info = DatasetInfo(features=Features(x=Value("float32")))
+        stream = IterableDataset(source, info, distributed=ranks)
+        theirs = [(sample, stream.state_dict()) for sample in stream]
+        ours = [(batch.to_pylist()[row], stream.state_dict()) for batch, row in keys_of(stream)]
+        return repr(ours) == repr(theirs) and "batch_idx" in repr(theirs)
+
+    try:
+        return agrees(None) and agrees(library.DistributedConfig(rank=1, world_size=2))
+    except Exception:
+        return False
