@@ -15,6 +15,7 @@ import pytest
 import text_kit as kit
 import torch
 import transformers
+from datasets.formatting import PythonFormatter
 from loader_kit import LOADERS, SPAWN, StockLoader, describe, same_as_torch, seed_all
 from torch.utils.data import ConcatDataset, Subset, default_collate
 from transformers import (
@@ -332,6 +333,12 @@ def test_a_difference_switches_it_off_with_one_warning(table, padding, monkeypat
         monkeypatch.setattr(decision, "_verdicts", {})
 
 
+def test_it_gives_way_to_a_library_with_other_insides(table, padding, monkeypatch):
+    monkeypatch.delattr(datasets.formatting, "_FORMAT_TYPES")
+    monkeypatch.setattr(datasets.arrow_dataset, "get_formatter", lambda *_, **__: PythonFormatter())
+    assert "is not as expected" in compare(table, padding)
+
+
 def test_the_check_tells_apart_what_only_looks_equal():
     values = [1, 1.0, True, [1], [1.0], np.int64(1), np.array([1]), np.array([1], np.int32)]
     values += [torch.tensor(1), torch.tensor([1]), torch.tensor([2]), {"a": 1, "b": 1}]
@@ -400,6 +407,10 @@ def changes(table, collator, patcher):
         lambda: setattr(collator, "tokenizer", kit.tokenizer()),
         lambda: table.set_format("torch", ["input_ids", "label"]),
         lambda: table.format["columns"].remove("label"),
+        patch(transformers.data.data_collator, "pad_without_fast_tokenizer_warning", with_more),
+        patcher.undo,
+        patch(datasets.formatting.formatting, "_query_table", lambda rows: rows.slice(1)),
+        patcher.undo,
         patch(base, "pad", with_more),
         patcher.undo,
         patch(datasets.formatting.TorchFormatter, "_tensorize", torch.neg),
@@ -414,7 +425,9 @@ def changes(table, collator, patcher):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_changes_show_in_the_next_batch_or_with_workers_in_the_next_pass(workers):
+def test_changes_show_in_the_next_batch_or_with_workers_in_the_next_pass(workers, monkeypatch):
+    monkeypatch.setattr(decision, "_verdicts", {})  # So that each worker tries the fixed cases.
+
     def program(make):
         table, collator = kit.in_memory(kit.classified(4)), DataCollatorWithPadding(kit.tokenizer())
         order = [range(4)] * (1 if workers else 99)
@@ -534,10 +547,9 @@ def test_a_stream_with_nulls_or_a_patch_goes_to_the_library(tmp_path, monkeypatc
     assert "has a null" in compare(stream, unchanged) + compare(stream) or not STREAMS_ARROW
 
     def program(make):
-        kind = datasets.formatting.formatting.PythonFormatter
         with monkeypatch.context() as patcher:
             results = [next(batches := iter(make(stream, 5, collate_fn=list)))]
-            patcher.setattr(kind, "format_batch", lambda *_: {"x": [7]})
+            patcher.setattr(PythonFormatter, "format_batch", lambda *_: {"x": [7]})
             return [*results, *batches]
 
     same_as_torch(program).close()

@@ -100,7 +100,8 @@ def require_agreement(
     # For tensors or arrays, some of transformers' collators give a warning.
     is_formatted = rows and (inner is None or type(inner) is TorchDefault)
     format = next(iter(rows.values())).format if is_formatted else PYTHON
-    if not passes_fixed_cases(_fixed_cases(format, inner and type(inner)), reporter):
+    kind: Any = None if inner is None else type(inner)
+    if not passes_fixed_cases(_fixed_cases(format, kind), reporter):
         raise Declined
     try:
         samples = source.librarys_samples(keys)

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from datasets import Dataset, IterableDataset
 from torch.utils.data import default_collate
@@ -19,7 +20,23 @@ from fastloader.shortcuts.hugging_face.rows import ReadySamples, Rows, Source, s
 from fastloader.shortcuts.hugging_face.tables import TableRows
 from fastloader.survey.holdings import Survey, types_in
 
+T = TypeVar("T")
 
+
+def _giving_way(function: Callable[..., T]) -> Callable[..., T]:
+    """Lets a function that reads the libraries' insides decline if those are not as expected."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> T:
+        try:
+            return function(*arguments)
+        except (AttributeError, TypeError) as error:
+            raise Declined(f"datasets or transformers is not as expected ({error})") from None
+
+    return call
+
+
+@_giving_way
 def _counterpart_of(collator: Any, watch: PatchWatch) -> Counterpart:
     kind, library = type(collator), sys.modules.get(TRANSFORMERS_COLLATORS)
     decline_if(formats.find_torch_patch(watch))
@@ -59,6 +76,7 @@ class _Maker:
         except Declined as why:
             self._obstacle = str(why)
 
+    @_giving_way
     def stream(self, version_obstacle: str | None) -> KeyedStream:
         decline_if(version_obstacle)
         self._source = source = streams.StreamRows(self._dataset)
@@ -100,6 +118,7 @@ class _Maker:
         self._reporter.used()
         return batch
 
+    @_giving_way
     def _checked_rows(self, source: Source, keys: Any, way: Counterpart | None = None) -> Rows:
         """Gives the rows, once those of their layout have given what they do in the library.
 
@@ -130,6 +149,7 @@ class _Gathering(Decision):
         )
 
 
+@_giving_way
 def decide(job: Job, survey: Survey, where: Where) -> Decision | None:
     shards = types_in("accelerate.data_loader", "IterableDatasetShard")
     leaves = [leaf.dataset if type(leaf) in shards else leaf for leaf in survey.leaves]

@@ -91,17 +91,17 @@ class _Uncut(library._BaseExamplesIterable):
 
 def keys_of(dataset: IterableDataset) -> Iterator[Key]:
     cursor = _Cursor(dataset.features, dataset.features.arrow_schema)
-    vars(twin := object.__new__(IterableDataset)).update(
-        vars(dataset),
-        _ex_iterable=_Uncut(dataset._ex_iterable, cursor),
-        _formatting=library.FormattingConfig("arrow"),
-        _info=DatasetInfo(),
-    )
+    own = {
+        "_ex_iterable": _Uncut(dataset._ex_iterable, cursor),
+        "_formatting": library.FormattingConfig("arrow"),
+        "_info": DatasetInfo(),
+    }
+    vars(twin := object.__new__(IterableDataset)).update(vars(dataset), **own)
     rows = iter(twin)
     try:
         has_rows = next(rows, None) is not None
     finally:  # The library has made this pass's state by now, and changes it in place from here on.
-        dataset._state_dict = twin._state_dict
+        vars(dataset).update({name: it for name, it in vars(twin).items() if name not in own})
     if has_rows:
         yield cursor.key
         for _ in rows:
