@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "os/compiler.h"
+
 namespace fastloader::tables {
 namespace {
 
@@ -90,7 +92,10 @@ bool ArrowColumn::append_to(Cells& cells, std::int64_t row) const {
     if (!items) return false;
     span = *items;
   }
-  cells.rows.push_back(cell(span));
+  const Cell& added = cells.rows.emplace_back(cell(span));
+  // Shuffled rows lie far apart, so all of them are asked for before the first is copied.
+  const auto bytes = with_type(number_, [](auto zero) { return sizeof zero; });
+  if (added.length && number_ != Number::kBool) os::prefetch(added.buffer + added.first * bytes);
   return cells.shape || depth() == 1;
 }
 

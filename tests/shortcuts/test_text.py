@@ -193,6 +193,8 @@ def random_dataset(dice, columns, path, is_wild):
     options = {"columns": shown, "output_all_columns": dice.random() < 0.5}
     options = options if is_wild and dice.random() < 0.3 else {}
     dataset.set_format(dice.choice([None, "torch", "numpy"]), **options)
+    if is_wild and dice.random() < 0.2:
+        dataset.set_transform(unchanged)  # Then only the collator is replaced.
     if dice.random() < 0.3:
         chosen = dice.choices(range(-is_wild, len(dataset) + is_wild), k=len(dataset))
         return Subset(dataset, dice.choice([list, np.array, torch.tensor])(chosen))
@@ -319,6 +321,17 @@ def test_it_says_why_it_gives_way(table, padding):
     ]:
         assert compare(dataset, collator).startswith(expected)
     assert compare(table, None, None) == "not used: batch_size is None"
+
+
+@pytest.mark.parametrize("odd", [[1.5], [True], (1,), [2**63], [np.int32(1)], [[1]], 1, "a", None])
+def test_a_transforms_odd_values_go_to_the_collator(odd, padding):
+    def transform(rows):
+        values = [odd if number == 7 else [number] for number in rows["x"]]
+        return {"input_ids": [[1]] * len(values), "extra": values}
+
+    dataset = kit.in_memory({"x": range(8)}).with_transform(transform)
+    for collator in (padding, transformers.default_data_collator):
+        assert compare(dataset, collator).startswith("used in part")
 
 
 def test_a_difference_switches_it_off_with_one_warning(table, padding, monkeypatch):

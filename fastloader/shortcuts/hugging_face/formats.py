@@ -32,7 +32,7 @@ class Field(NamedTuple):
     name: str
     format: str
     is_text: bool
-    type: pa.DataType
+    type: str  # Arrow's own types are slow to hash.
 
 
 def field_of(field: pa.Field, format: str) -> Field:
@@ -43,7 +43,7 @@ def field_of(field: pa.Field, format: str) -> Field:
     is_number = type(inner) is pa.DataType and inner in _NUMBERS
     if not (is_text or is_number) or (format != PYTHON and depth + is_text > 1):
         raise Declined(f"the column {field.name!r} has the type {field.type}")
-    return Field(field.name, format, is_text and not depth, field.type)
+    return Field(field.name, format, is_text and not depth, str(field.type))
 
 
 def require_undecoded(features: Features, fields: Sequence[Field]) -> None:

@@ -83,11 +83,18 @@ class _Padding(Counterpart):
     def _pad(self, rows: Rows, writer: Writer, padding: Any, max_length: Any) -> Any:
         """Gives what the tokenizer's `pad` does."""
         tokenizer, names = self.tokenizer, self.tokenizer.model_input_names
+        strategy = PaddingStrategy.LONGEST
         try:
-            strategy, _, max_length, _ = tokenizer._get_padding_truncation_strategies(
-                padding=padding, max_length=max_length, verbose=False
-            )
-            main = rows[names[0]]
+            main, pad_id = rows[names[0]], None
+            if padding is not True:  # This call would take a tenth of the usual batch's time.
+                strategy, _, max_length, _ = tokenizer._get_padding_truncation_strategies(
+                    padding=padding, max_length=max_length, verbose=False
+                )
+            if (
+                strategy is not PaddingStrategy.DO_NOT_PAD
+                and (pad_id := tokenizer.pad_token_id) < 0
+            ):
+                raise ValueError
         except Exception:
             raise Declined("the tokenizer refuses these columns or options") from None
         # The library makes lists of tensors and arrays only if it finds one in the main column.
@@ -102,7 +109,7 @@ class _Padding(Counterpart):
         else:
             width = tokens.longest if strategy is PaddingStrategy.LONGEST else max_length
             width = _rounded_up(width, self.collator.pad_to_multiple_of)
-            fills[main.name] = tokenizer.pad_token_id
+            fills[main.name] = pad_id
         batch, is_left = {}, self._is_left()
         for name, column in rows.items():
             if name not in fills:

@@ -65,17 +65,22 @@ class TableRows:
         return self._dataset.__getitems__(keys)
 
     def rows(self, keys: Any) -> Rows:
-        nest = unwrap(self._dataset)
-        for part in nest.all():
-            kind = type(part.dataset)
-            if kind is not (Subset if part.members else Dataset):
-                raise Declined(f"{kind.__name__} is not exactly a datasets.Dataset or a Subset")
-            if not vars(part.dataset).keys().isdisjoint(_METHODS):
-                raise Declined(f"a method of the {kind.__name__} has been replaced")
-        self._follow(dataset := part.dataset)
+        dataset, subsets = self._dataset, []
+        while type(dataset) is Subset:
+            subsets.append(dataset)
+            dataset = dataset.dataset
+        if type(dataset) is not Dataset:
+            raise Declined(
+                f"{type(dataset).__name__} is not exactly a datasets.Dataset or a Subset"
+            )
+        for each in (dataset, *subsets):
+            if not vars(each).keys().isdisjoint(_METHODS):
+                raise Declined(f"a method of the {type(each).__name__} has been replaced")
+        self._follow(dataset)
         formats.require_undecoded(dataset._info.features, self.layout)
         try:
-            numbers = next(nest.split(as_rows(keys))).rows
+            numbers = as_rows(keys)
+            numbers = next(unwrap(self._dataset).split(numbers)).rows if subsets else numbers
         except (TypeError, LookupError):
             raise Declined("an index is out of range, or no plain integer") from None
         if self._mapping:
