@@ -5,9 +5,8 @@ depend on what it finds.
 """
 
 import sys
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
 
@@ -16,6 +15,18 @@ from fastloader.survey.reachable import Found, reachable
 from fastloader.survey.wrappers import unwrap
 
 _MOST_DATASETS, _MOST_OBJECTS, _MOST_ITEMS = 100_000, 1000, 64
+T = TypeVar("T")
+
+
+class _Once(Generic[T]):
+    """Works as `cached_property`, whose lock before Python 3.12 a fork may copy while held."""
+
+    def __init__(self, search: Callable[[Any], T]) -> None:
+        self._search = search
+
+    def __get__(self, survey: Any, _: type) -> T:
+        vars(survey)[self._search.__name__] = found = self._search(survey)
+        return found
 
 
 class Survey:
@@ -24,16 +35,16 @@ class Survey:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
-    @cached_property
+    @_Once
     def leaves(self) -> list[Any]:
         """Lists the datasets that have the samples, inside any `Subset` and `ConcatDataset`."""
         return unwrap(self._dataset).leaves()
 
-    @cached_property
+    @_Once
     def readers(self) -> list[Reader]:
         """Lists our arrays and datasets, also inside the user's own. Those may hide others."""
         met: dict[int, Any] = {}
-        pending = [self._dataset] if Reader.__subclasses__() else []  # Most programs import none.
+        pending = [self._dataset]
         while pending and len(met) < _MOST_DATASETS:
             for leaf in unwrap(pending.pop()).leaves():
                 if id(leaf) not in met and not isinstance(leaf, Reader):
@@ -42,7 +53,7 @@ class Survey:
                 met[id(leaf)] = leaf
         return [leaf for leaf in met.values() if isinstance(leaf, Reader)]
 
-    @cached_property
+    @_Once
     def _objects(self) -> list[Found]:
         return list(reachable({"dataset": self._dataset}, _MOST_OBJECTS, _MOST_ITEMS))
 

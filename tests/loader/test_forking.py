@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from loader_kit import Calls, eventually, is_running, own_pid, pids_of, same_as_torch, unwatched
 
 import fastloader
+from fastloader.survey import holdings
 from fastloader.system import resources
 
 FORKS = []
@@ -154,3 +156,22 @@ def test_native_threads_share_the_first_batch(tmp_path):
             if pool.first_batch.helped > 2:
                 break
         assert loader.stats().lane == "native" and pool.first_batch.helped > 0
+
+
+def test_workers_may_fork_while_another_thread_searches_its_dataset(monkeypatch):
+    search, searching, done = holdings.reachable, threading.Event(), threading.Event()
+
+    def slowly(*arguments):
+        if threading.current_thread() is other:
+            searching.set()
+            done.wait(10)
+        return search(*arguments)
+
+    monkeypatch.setattr(holdings, "reachable", slowly)
+    (other := threading.Thread(target=holdings.Survey([]).held)).start()
+    searching.wait()
+    try:
+        assert list(fastloader.DataLoader(range(4), num_workers=2, timeout=3)) == [0, 1, 2, 3]
+    finally:
+        done.set()
+        other.join()
