@@ -12,7 +12,7 @@ from fastloader.compat.frames import callers
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LOOPS = tuple(f"{package}.loops." for package in PACKAGES)
-_MAX_CALLERS = 20
+_MAX_CALLERS = 24
 _CONSEQUENCE = "a resumed fit may repeat or skip batches, or shuffle otherwise"
 
 # Where its wrappers keep a sampler. One that is missed shows when its order is checked on resuming.

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from collections import deque
 from time import perf_counter
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from fastloader.compat import torch_internals
+from fastloader.epoch import hooks
 from fastloader.epoch.arguments import Loader
 from fastloader.epoch.session import Session
 from fastloader.pool.exit import end_daemon_thread
@@ -44,6 +46,8 @@ class Iterator(torch_internals.IteratorBase):
     def _open_pass(self, loader: Loader[Any], resume: Resume | None, seed: int) -> None:
         self._progress = resume.begin(loader) if resume else Progress(seed, seed)
         self._progress.workers = int(loader.num_workers)
+        if unused := hooks.current.most_unused():
+            self._progress.trail = deque(maxlen=unused)
         self._session.bookmark.progress = self._progress
         self._returned_at, self._yielded = None, 0
         self._reported_length = torch_internals.reported_length(loader)

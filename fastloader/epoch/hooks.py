@@ -18,6 +18,10 @@ class Hooks:
         """Returns the iterator for `iter(loader)`, which `start` makes."""
         return start()
 
+    def most_unused(self) -> int:
+        """Tells how many batches of the pass that begins may be taken but unused at a save."""
+        return 0
+
     def may_go_unread(self) -> bool:
         """Tells whether the iterator now being made is to start no workers until it is read."""
         return False

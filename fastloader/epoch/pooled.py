@@ -251,9 +251,7 @@ class PooledIterator(Iterator):
                     idle.ask_others_to_rest(self._pool)
                 if self._order.is_exhausted():
                     self._pool.note_last_task()
-                    if (
-                        self._ahead.is_on
-                    ):  # The sooner this pass lets go, the sooner the next starts.
+                    if self._ahead.is_on:  # The next pass starts once this one lets go.
                         self._pool.collect(0)
                         self._absorb(self._pool)
                 self._release_if_idle()

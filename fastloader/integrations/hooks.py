@@ -30,6 +30,9 @@ class FrameworkHooks(Hooks):
     def start_pass(self, loader: Loader[Any], session: Session, start: Callable[[], Any]) -> Any:
         return lightning_fit.start_pass(loader, session, start) if _has_lightning() else start()
 
+    def most_unused(self) -> int:
+        return lightning_fit.MAX_UNUSED if _calling_fit() else 0
+
     def may_go_unread(self) -> bool:
         return "keras" in sys.modules and keras_internals.is_making_spare_iterator()
 

@@ -13,7 +13,6 @@ Its counters settle all of these.
 """
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -37,7 +36,7 @@ from fastloader.resume.bookmark import Bookmark
 from fastloader.resume.checkpoint import State
 
 _MAX_VALIDATION_SEEDS = 64
-_MAX_UNUSED = 2  # One prefetched from an unsized loader, and one whose step has not ended.
+MAX_UNUSED = 2  # One prefetched from an unsized loader, and one whose step has not ended.
 
 # After a load, this makes the first pass's iterator, given the usual way to.
 _first_passes: weakref.WeakKeyDictionary[Bookmark, Callable[..., Any]] = weakref.WeakKeyDictionary()
@@ -114,10 +113,8 @@ def _arrange_first_pass(fit: Fit, bookmark: Bookmark, state: State, begins_epoch
 
 
 def start_pass(loader: Loader[Any], session: Session, start: Callable[[], Any]) -> Any:
-    bookmark, persistent = (
-        session.bookmark,
-        getattr(loader, torch_internals.PERSISTENT_ITERATOR, None),
-    )
+    bookmark = session.bookmark
+    persistent = getattr(loader, torch_internals.PERSISTENT_ITERATOR, None)
     for old in replaced_iterators():
         old = old.started if isinstance(old, LateIterator) else old
         if isinstance(old, PooledIterator) and old is not persistent:
@@ -128,16 +125,8 @@ def start_pass(loader: Loader[Any], session: Session, start: Callable[[], Any]) 
             each.load_state_dict(state)
         if fit.is_restarting and bookmark.progress and bookmark.progress.is_resumed:
             warn_of_inexact_resume("it has dropped the resumed pass unread")
-        start = partial(_with_trail, bookmark, start)
     make = _first_passes.pop(bookmark, None)
     return make(start) if make else start()
-
-
-def _with_trail(bookmark: Bookmark, start: Callable[[], Any]) -> Any:
-    iterator = start()
-    if bookmark.progress:
-        bookmark.progress.trail = deque(maxlen=_MAX_UNUSED)
-    return iterator
 
 
 class LateIterator(Iterator[Any]):

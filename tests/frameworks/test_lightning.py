@@ -185,6 +185,11 @@ class Counting(IterableDataset):
         self.at = state["at"]
 
 
+class OwnIter(fastloader.DataLoader):
+    def __iter__(self):
+        return self._get_iterator()
+
+
 def loader_of(name, workers):
     dataset, options = Plain(6), {"shuffle": True}
     if name == "generator":
@@ -193,6 +198,8 @@ def loader_of(name, workers):
         options["persistent_workers"] = True
     elif name == "chunks":
         options = {"sampler": fastloader.ChunkShuffleSampler(dataset)}
+    elif name == "own __iter__":
+        return OwnIter(Counting(), 2, num_workers=workers)
     elif name == "stream":
         dataset, options = Counting(), {}
     mode = "process" if name == "stream" else "thread"
@@ -213,6 +220,7 @@ def loader_of(name, workers):
         ("chunks", (2, 0), {"validates": True}),
         ("stream", (0, 0), {}),
         ("stream", (1, 1), {}),
+        ("own __iter__", (0, 0), {}),
     ],
     ids=str,
 )
