@@ -100,9 +100,14 @@ class DataLoader(Loader[T_co]):
         if obstacle := torch_internals.hook_obstacle():
             self._session.leave_to_torch(self, obstacle)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __setstate__(self, state: Any) -> None:
         hooks.current.note_loader()
+        if inherited := getattr(super(), "__setstate__", None):  # A user's mixin may have one.
+            return inherited(state)
+        members, slots = state if type(state) is tuple else (state, {})
+        vars(self).update(members)
+        for name, value in slots.items():
+            setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         value = checked(self, name, value)

@@ -108,3 +108,32 @@ def test_an_old_path_has_only_what_pickles_need():
 def test_a_public_name_shows_its_source(name):
     source = inspect.getsource(getattr(fastloader, name))
     assert f"class {name}" in source or f"def {name}" in source
+
+
+class Slotted(fastloader.DataLoader):
+    __slots__ = ("epoch",)
+
+
+class Restoring:
+    def __setstate__(self, state):
+        vars(self).update(state, epoch=3)
+
+
+class MixedIn(fastloader.DataLoader, Restoring):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "epoch"), [(Slotted, 3), (MixedIn, 0)])
+def test_a_loaders_subclass_is_restored_in_its_own_way(kind, epoch):
+    loader = kind([1, 2])
+    loader.epoch = epoch
+    for same in (pickle.loads(pickle.dumps(loader)), copy.copy(loader), copy.deepcopy(loader)):
+        assert (same.epoch, list(same)) == (3, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "place", ["sampling.sharing Room", "formats.zarr ZarrObjectPart", "formats.meaning Meaning"]
+)
+def test_a_name_that_was_pickled_between_releases_is_found(place):
+    module, name = place.split()
+    assert pickle.loads(f"cfastloader.{module}\n{name}\n.".encode()) is pickles.find(name)
