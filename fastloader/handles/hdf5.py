@@ -24,10 +24,11 @@ def writable_files() -> list[Any]:
         return []
     h5f = h5py.h5f
     files = {}
-    for opened in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
-        if opened.fileno not in files:
-            files[opened.fileno] = h5py.h5i.get_file_id(opened)
-    return [file for file in files.values() if file.get_intent() & h5f.ACC_RDWR]
+    with h5py._objects.phil:  # It keeps other threads from closing a file meanwhile.
+        for opened in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
+            if opened.fileno not in files:
+                files[opened.fileno] = h5py.h5i.get_file_id(opened)
+        return [file for file in files.values() if file.get_intent() & h5f.ACC_RDWR]
 
 
 def flush(files: list[Any]) -> None:

@@ -257,3 +257,18 @@ def test_lazy_handle_forwards_and_pickles(tmp_path):
     assert copy.get() is not handle.get()
     with pytest.raises(TypeError, match="needs a function"):
         LazyHandle(handle.get())
+
+
+def test_another_thread_may_close_its_file_while_a_pass_starts(tmp_path, monkeypatch):
+    file, look_up = h5py.File(write_hdf5(tmp_path / "a.h5")), h5py.h5i.get_file_id
+    closer = threading.Thread(target=file.close)
+
+    def interrupted(opened):
+        if closer.ident is None:
+            closer.start()
+            closer.join(0.1)
+        return look_up(opened)
+
+    monkeypatch.setattr(h5py.h5i, "get_file_id", interrupted)
+    assert list(fastloader.DataLoader(range(2), num_workers=1)) == [0, 1]
+    closer.join()
