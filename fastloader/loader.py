@@ -157,14 +157,14 @@ class DataLoader(Loader[T_co]):
         self.close()
 
     def stats(self) -> Stats:
-        """Where the time has gone so far, the bottleneck, and what to do about it."""
+        """Tells where the time has gone so far, the bottleneck, and what to do about it."""
         session = self._session
         recorder, totals = session.recorder, session.totals(self)
         diagnosis = diagnose(Evidence(self, recorder, totals, session.keeper.ring_bytes()))
         return report(recorder, totals, session.keeper.held_bytes(), diagnosis)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of the latest pass: just after the last batch that it handed out."""
+        """Returns the position of the latest pass: just after the last batch that it handed out."""
         return hooks.current.save(self, self._session)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

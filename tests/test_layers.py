@@ -134,3 +134,11 @@ def test_only_the_bindings_know_python():
     sources = [path for path, layer in cpp_files() if layer != "bindings"]
     knows_python = re.compile(r"#include <(nanobind|Python)").search
     assert sources and [path for path in sources if knows_python(path.read_text())] == []
+
+
+def test_no_module_uses_cached_property():
+    """Before Python 3.12 it has one lock for all instances, which a fork may copy while held."""
+    paths = (ROOT / "fastloader").rglob("*.py")
+    assert not [
+        p.name for p in paths if re.search(r"@(functools\.)?cached_property", p.read_text())
+    ]

@@ -12,7 +12,7 @@ struct State {
   std::mutex mutex;  // Held across each fork.
   std::uint64_t forks = 0;
   std::uint64_t holds = 0;
-  Witnesses witnesses;
+  Pipes pipes;
   bool last_is_open = false;
 };
 
@@ -22,11 +22,11 @@ void before_fork() {
   state->mutex.lock();
   ++state->forks;
   if (state->holds == 0) return;
-  auto& all = state->witnesses;
+  auto& all = state->pipes;
   if (!state->last_is_open) {
-    const auto is_over = [](const auto& witness) { return witness->children_gone(); };
+    const auto is_over = [](const auto& pipe) { return pipe->children_gone(); };
     all.erase(std::remove_if(all.begin(), all.end(), is_over), all.end());
-    all.push_back(std::make_shared<Witness>());
+    all.push_back(std::make_shared<Pipe>());
     state->last_is_open = true;
     try {
       std::tie(all.back()->read_end, all.back()->write_end) = os::make_pipe();
@@ -43,7 +43,7 @@ void in_parent() { state->mutex.unlock(); }
 void in_child() {
   static std::vector<State*>* const inherited = new std::vector<State*>;
   inherited->push_back(state);
-  for (auto& witness : state->witnesses) witness->read_end = {};
+  for (auto& pipe : state->pipes) pipe->read_end = {};
   state = new State;
 }
 
@@ -61,17 +61,17 @@ std::uint64_t begin_hold() {
   return state->forks;
 }
 
-Witnesses end_hold(std::uint64_t ticket) {
+Pipes end_hold(std::uint64_t ticket) {
   std::lock_guard lock(state->mutex);
-  Witnesses since;
-  for (const auto& witness : state->witnesses) {
-    if (witness->last_fork <= ticket) continue;
-    if (witness == state->witnesses.back()) state->last_is_open = false;
-    witness->write_end = {};
-    since.push_back(witness);
+  Pipes since;
+  for (const auto& pipe : state->pipes) {
+    if (pipe->last_fork <= ticket) continue;
+    if (pipe == state->pipes.back()) state->last_is_open = false;
+    pipe->write_end = {};
+    since.push_back(pipe);
   }
   if (--state->holds == 0) {
-    state->witnesses.clear();
+    state->pipes.clear();
     state->last_is_open = false;
   }
   return since;

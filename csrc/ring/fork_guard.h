@@ -13,20 +13,20 @@
 
 namespace fastloader::fork_guard {
 
-struct Witness {
+struct Pipe {
   os::Descriptor read_end;   // Empty if no pipe could be made: such children never count as gone.
-  os::Descriptor write_end;  // Kept while later forks may share this witness.
+  os::Descriptor write_end;  // Kept while later forks may share this pipe.
   std::uint64_t last_fork = 0;
 
   bool children_gone() const { return read_end && os::hung_up(read_end); }
 };
 
-using Witnesses = std::vector<std::shared_ptr<Witness>>;
+using Pipes = std::vector<std::shared_ptr<Pipe>>;
 
 // Returns a ticket for end_hold.
 std::uint64_t begin_hold();
 
-// The witnesses of the forks made since the matching begin_hold.
-Witnesses end_hold(std::uint64_t ticket);
+// Returns the pipes of the forks made since the matching begin_hold.
+Pipes end_hold(std::uint64_t ticket);
 
 }  // namespace fastloader::fork_guard

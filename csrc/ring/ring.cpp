@@ -61,7 +61,7 @@ os::Mapping Lease::private_view() const {
 void Lease::retire() {
   if (const auto ticket = std::exchange(fork_ticket_, std::nullopt)) {
     --consumer_leases;
-    witnesses_ = fork_guard::end_hold(*ticket);
+    pipes_ = fork_guard::end_hold(*ticket);
   }
 }
 
@@ -247,9 +247,9 @@ std::shared_ptr<Segment> Ring::map(std::uint32_t index, bool prefault) {
 
 void Ring::end_lease(Lease& lease) {
   lease.retire();
-  if (lease.witnesses_.empty()) return free_slot(*lease.segment_);
+  if (lease.pipes_.empty()) return free_slot(*lease.segment_);
   std::lock_guard lock(mutex_);
-  quarantine_.push_back({lease.segment_, std::move(lease.witnesses_)});
+  quarantine_.push_back({lease.segment_, std::move(lease.pipes_)});
   tidy();
 }
 
@@ -266,8 +266,8 @@ void Ring::tidy() {
   for (std::size_t left = quarantine_.size(); left > 0; --left) {
     Quarantined entry = std::move(quarantine_.front());
     quarantine_.pop_front();
-    const auto is_gone = [](const auto& witness) { return witness->children_gone(); };
-    if (!std::all_of(entry.witnesses.begin(), entry.witnesses.end(), is_gone)) {
+    const auto is_gone = [](const auto& pipe) { return pipe->children_gone(); };
+    if (!std::all_of(entry.pipes.begin(), entry.pipes.end(), is_gone)) {
       quarantine_.push_back(std::move(entry));
       break;
     }

@@ -74,7 +74,7 @@ class Lease {
   std::shared_ptr<Segment> segment_;
   std::size_t size_bytes_;
   std::optional<std::uint64_t> fork_ticket_;  // Only on the consumer's leases, until they retire.
-  fork_guard::Witnesses witnesses_;           // Of the forks made before that.
+  fork_guard::Pipes pipes_;                   // Of the forks made before that.
 };
 
 // One process's view of a ring. Safe to use from several threads.
@@ -114,7 +114,7 @@ class Ring : public std::enable_shared_from_this<Ring> {
   struct Table;
   struct Quarantined {
     std::shared_ptr<Segment> segment;
-    fork_guard::Witnesses witnesses;
+    fork_guard::Pipes pipes;
   };
 
   explicit Ring(os::Descriptor file);

@@ -1,10 +1,10 @@
 """What advice may go by."""
 
-from functools import cached_property
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from fastloader.compat.once import once
 from fastloader.epoch.arguments import Loader
 from fastloader.shortcuts.decision import USED
 from fastloader.stats.recorder import Recorder
@@ -49,7 +49,7 @@ class Evidence:
     def saturates_cpus(self) -> bool:
         return self.totals.cpu_s >= _SATURATED * self.cpus * self.totals.loop_s
 
-    @cached_property
+    @once
     def recent_work_s(self) -> list[float]:
         """For each of the last batches that the totals cover."""
         count = self.totals.batches - self.totals.opening_batches
@@ -58,6 +58,6 @@ class Evidence:
     def uses(self, *shortcuts: str) -> bool:
         return any(self.recorder.shortcuts.get(name, "").startswith(USED) for name in shortcuts)
 
-    @cached_property
+    @once
     def survey(self) -> Survey:
         return Survey(self.loader.dataset)

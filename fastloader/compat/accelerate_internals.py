@@ -30,7 +30,7 @@ def at_import(action: Callable[[], None]) -> None:
 
 
 def is_calling() -> bool:
-    """Whether accelerate is among the nearest callers of the function that asks."""
+    """Tells whether accelerate is among the nearest callers of the function that asks."""
     return any(module == _LOADERS for module, _ in callers(5))
 
 

@@ -208,7 +208,7 @@ def virtual_subclasses() -> Iterator[tuple[type, type | None]]:
 
 
 def is_shared_value(value: object) -> bool:
-    """Whether multiprocessing's RawValue or RawArray made this ctypes object."""
+    """Tells whether multiprocessing's RawValue or RawArray made this ctypes object."""
     return hasattr(value, "_wrapper")
 
 

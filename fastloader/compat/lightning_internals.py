@@ -42,7 +42,7 @@ class Fit:
 
     @property
     def is_in_batch_end(self) -> bool:
-        """Whether `on_train_batch_end` is running, or was when the checkpoint was saved."""
+        """Tells whether `on_train_batch_end` is running, or was when the checkpoint was saved."""
         return self.batches_completed < self.batches_processed == self.batches_ready
 
     @property

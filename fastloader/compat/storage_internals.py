@@ -38,7 +38,7 @@ def new_shared(size_bytes: int) -> tuple[Any, int]:
 
 
 def is_sendable(storage: Any) -> bool:
-    """Whether torch can send it as it lies. `is_shared()` is also true of a mapped file."""
+    """Tells whether torch can send it as it lies. `is_shared()` is also true of a mapped file."""
     if not storage.is_shared():
         return False
     try:

@@ -1,1 +1,1 @@
-"""What the loader and its readers agree on. Neither knows more of the other."""
+"""The loader and its readers agree on these, and neither knows more of the other."""

@@ -1,4 +1,4 @@
-"""How any fast path says that it cannot apply."""
+"""Lets any fast path say that it cannot apply."""
 
 
 class Declined(Exception):

@@ -1,4 +1,4 @@
-"""What the loader asks of our arrays and datasets. It knows them by these classes alone."""
+"""Lists what the loader asks of our arrays and datasets. It knows them by these classes alone."""
 
 import os
 import weakref
@@ -52,7 +52,7 @@ registered: weakref.WeakValueDictionary[tuple[int, int], Reader] = weakref.WeakV
 
 
 class NativeDataset(Reader, data.Dataset[Any]):
-    """A dataset whose batches C++ threads may be able to make."""
+    """C++ threads may be able to make the batches of such a dataset."""
 
     _OWN_STATE: tuple[str, ...]  # These attributes only follow from the others.
 

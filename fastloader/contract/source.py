@@ -14,7 +14,7 @@ Freeze = Callable[[Any], Any]  # Gives an array or tensor that no later write to
 
 
 class Form(NamedTuple):
-    """The dtype and shape of one field of a sample."""
+    """Holds the dtype and shape of one field of a sample."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -25,14 +25,14 @@ class Form(NamedTuple):
 
 
 class Varying(NamedTuple):
-    """A field of bytes, as many as each sample has. A batch has a list of them."""
+    """Marks a field of bytes, as many as each sample has. A batch has a list of them."""
 
     decode: Callable[[bytes], Any] | None = None
     is_collated: bool = False  # They decode to numbers, of which a batch has a tensor.
 
 
 class Transformed(NamedTuple):
-    """A field of images with their transform. A shortcut for that must turn it into a Form."""
+    """Marks a field of images with their transform, which a shortcut must turn into a Form."""
 
     transform: Any
     pixels: _core.Bitmap | None = None  # It is None if the source gives each file's bytes.
@@ -40,7 +40,7 @@ class Transformed(NamedTuple):
 
 @dataclasses.dataclass
 class NativeSource:
-    """All that the native lane needs to make a dataset's batches."""
+    """Holds all that the native lane needs to make a dataset's batches."""
 
     core: _core.BatchSource
     fields: Sequence[Form | Varying | Transformed]

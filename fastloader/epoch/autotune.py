@@ -116,6 +116,6 @@ class Tuner:
 
 
 def _affordable(pool: Pool) -> int:
-    """How many more workers fit in half of this rank's share of the free memory."""
+    """Tells how many more workers fit in half of this rank's share of the free memory."""
     each_bytes = pool.worker_bytes() + pool.receiver.ring.size_bytes // pool.size
     return resources.free_memory_bytes() // resources.local_ranks() // 2 // max(each_bytes, 1)

@@ -44,7 +44,7 @@ class Schedule:
         return len(self.tasks) < self._limit and bool(self._active)
 
     def is_dry(self) -> bool:
-        """Whether every worker's stream has ended."""
+        """Tells whether every worker's stream has ended."""
         return not self._active
 
     def assign(self, position: int, indices: Any) -> Task:

@@ -136,7 +136,7 @@ def _closed_hdf5(kind: str) -> Any:
 
 
 def _still_maps(whole: Any) -> bool:
-    """Whether the map's name still leads to the file that it shows."""
+    """Tells whether the map's name still leads to the file that it shows."""
     try:
         named = os.stat(whole.filename or "")
         size_bytes = whole.base.size()

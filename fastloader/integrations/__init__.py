@@ -1,1 +1,1 @@
-"""All that knows a framework, and `patch()`. A framework is imported only by its own module."""
+"""Holds `patch()` and all that knows a framework. Only a framework's own module imports it."""

@@ -1,4 +1,4 @@
-"""The one object through which Lightning, Keras and accelerate reach a loader.
+"""Lets Lightning, Keras and accelerate reach a loader, through one object.
 
 A framework's module is entered only in a program that has imported that framework.
 """

@@ -24,7 +24,7 @@ __all__ = ["from_pydataset"]
 def from_pydataset(
     dataset: Any, *, num_workers: int | str | None = None, shuffle: bool = False, **options: Any
 ) -> DataLoader[Any]:
-    """A loader over an unchanged `PyDataset`, which Keras takes wherever it takes that.
+    """Makes a loader over an unchanged `PyDataset`, which Keras takes wherever it takes that.
 
     `fit`, `evaluate` and `predict` get the same batches in the same order, and call
     `on_epoch_begin` and `on_epoch_end` at the same points. A loop of your own over the loader
@@ -78,7 +78,7 @@ class _Indices:
 
 
 class _Order:
-    """The order that Keras is about to ask in, or else the loader's own."""
+    """Gives the order that Keras is about to ask in, or else the loader's own."""
 
     def __init__(self, indices: _Indices, shuffler: torch.Generator | None) -> None:
         self.sampler: Any = RandomSampler(indices, generator=shuffler) if shuffler else indices

@@ -1,4 +1,4 @@
-"""A `LightningDataModule` over datasets, and a callback that logs the loaders' stats."""
+"""Offers a `LightningDataModule` over datasets, and a callback that logs the loaders' stats."""
 
 import contextlib
 import functools
@@ -128,7 +128,7 @@ class DataModule(pl.LightningDataModule):
         return options
 
     def _worker_seeding(self) -> Any:
-        """What `seed_everything(workers=True)` would have Lightning add, too late for `setup`."""
+        """Returns what `seed_everything(workers=True)` has Lightning add too late for `setup`."""
         rank = self.trainer.global_rank if self.trainer else None
         return _seeding_of_rank(rank)
 

@@ -138,7 +138,7 @@ class ForkHelper:
         return self._status
 
     def is_done(self) -> bool:
-        """Whether it is retired and all its workers have ended, so that it is about to."""
+        """Tells whether it is retired and all its workers have ended, so that it is about to."""
         return not self._channel and _RUNNING not in self._table[1 : 2 * self._rows : 2]
 
 

@@ -70,7 +70,7 @@ class PoolKeeper:
         return pool
 
     def is_fully_booked(self, spec: Spec) -> bool:
-        """Whether a lease now would start a second pool, beside one that is in use."""
+        """Tells whether a lease now would start a second pool, beside one that is in use."""
         self._adopt(spec)
         for holder in [] if self._idle else list(self._leased.values()):
             if (iterator := holder()) not in (None, self):
@@ -87,7 +87,7 @@ class PoolKeeper:
             self._put_away(pool)
 
     def has_guessed(self, spec: Spec) -> bool:
-        """Whether the pool that a lease would get has begun a pass on a guess."""
+        """Tells whether the pool that a lease would get has begun a pass on a guess."""
         self._adopt(spec)
         return any(pool.guess for pool in self._idle[-1:])
 

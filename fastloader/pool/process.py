@@ -139,7 +139,7 @@ class ProcessPool(Pool):
         self.size = len(self._workers)
 
     def _doubt_at_start(self) -> str | None:
-        """Why workers that start now will exit after their pass, whatever it does."""
+        """Says why workers that start now will exit after their pass, whatever it does."""
         if self._plan and self._plan.is_persistent:
             return "persistent_workers=True"
         return None if self._keeps else "reuse_workers=False"

@@ -237,7 +237,7 @@ def main_script() -> str | None:
 
 
 def _main_defines(definition: Any) -> bool:
-    """Whether a worker that runs the main script has this class or function by its name."""
+    """Tells whether a worker that runs the main script has this class or function by its name."""
     if definition.__module__ not in ("__main__", "__mp_main__") or not (path := main_script()):
         return False
     outermost, *inner = definition.__qualname__.split(".")

@@ -74,7 +74,7 @@ class Host:
         """Tell what has been seen of the pass. A batch must not arrive before that."""
 
     def objection(self, tell: Tell, has_failed: bool) -> str | None:
-        """Why the worker must exit, with all that the pass has left in it, if so."""
+        """Says why the worker must exit, with all that the pass has left in it, if so."""
 
     def leave(self, close_pass: Callable[[], str | None]) -> str | None:
         """Undo the pass. Returns why the worker must exit after all, if so."""
@@ -84,7 +84,7 @@ class Host:
         """The slow rest of `leave`, whose answer the consumer asks for at its next pass."""
 
     def is_outdated(self) -> bool:
-        """Whether an idle worker had better exit."""
+        """Tells whether an idle worker had better exit."""
         return False
 
     def linger(self) -> None:

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from fastloader import _core
 from fastloader.compat import torch_internals
 from fastloader.compat.checks import Unexpected, self_check
+from fastloader.compat.once import once
 from fastloader.randomness.seeds import draw_seed
 
 # Below, torch's way costs nothing. Some way above, torch.randperm changes its method.
@@ -63,7 +64,7 @@ class _Batches:
     def __init__(self, original: BatchSampler, start: Callable[[], Iterator[int]]) -> None:
         self._original, self._start = original, start
 
-    @functools.cached_property
+    @once
     def sampler(self) -> Iterator[int]:
         """It starts when the original would have, which decides the epoch that it shuffles."""
         return self._start()

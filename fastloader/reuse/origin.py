@@ -86,7 +86,7 @@ def _is_installed(path: str) -> bool:
 
 
 def is_local(name: str) -> bool:
-    """Whether the module is a file outside the places where packages are installed."""
+    """Tells whether the module is a file outside the places where packages are installed."""
     return bool(path := _path_of(package_of(name))) and not _is_installed(path)
 
 
@@ -145,6 +145,6 @@ def of_class(kind: type) -> CodeOwner:
 
 
 def is_written_in_python(kind: type) -> bool:
-    """Whether the class adds nothing to its instances but a dict and slots."""
+    """Tells whether the class adds nothing to its instances but a dict and slots."""
     flags = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANCES)
     return flags == _HEAP_TYPE and not isinstance(vars(kind).get("__new__"), BuiltinFunctionType)

@@ -27,12 +27,12 @@ class StaleMemory:
         self.size_bytes = 0  # What it holds and later forks do not, as far as that was counted.
 
     def was_freed(self) -> bool:
-        """Whether the parent has shrunk. This takes microseconds."""
+        """Tells whether the parent has shrunk. This takes microseconds."""
         now_bytes = resources.anonymous_bytes(self._parent)
         return now_bytes is not None and self._at_fork_bytes - now_bytes > self._limit_bytes
 
     def was_replaced(self) -> bool:
-        """Whether it shares much less than it did."""
+        """Tells whether it shares much less than it did."""
         limit_bytes = max(_REPLACED_BYTES, _REPLACED_SHARE * self._at_fork_bytes)
         return self._unshared_bytes(limit_bytes) > limit_bytes
 

@@ -325,7 +325,7 @@ class Watch:
         return True
 
     def objection(self) -> str | None:
-        """Why the worker must exit, with all that the pass has left in it."""
+        """Says why the worker must exit, with all that the pass has left in it."""
         is_forked = not self.snapshot.scope.is_spawned
         return self.doubt or self.baseline.work_at_exit() or (is_forked and new_finalizer()) or None
 

@@ -5,28 +5,17 @@ depend on what it finds.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from torch.utils.data import Dataset
 
+from fastloader.compat.once import once
 from fastloader.contract.reader import Reader
 from fastloader.survey.reachable import Found, reachable
 from fastloader.survey.wrappers import unwrap
 
 _MOST_DATASETS, _MOST_OBJECTS, _MOST_ITEMS = 100_000, 1000, 64
-T = TypeVar("T")
-
-
-class _Once(Generic[T]):
-    """Works as `cached_property`, whose lock before Python 3.12 a fork may copy while held."""
-
-    def __init__(self, search: Callable[[Any], T]) -> None:
-        self._search = search
-
-    def __get__(self, survey: Any, _: type) -> T:
-        vars(survey)[self._search.__name__] = found = self._search(survey)
-        return found
 
 
 class Survey:
@@ -35,12 +24,12 @@ class Survey:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
-    @_Once
+    @once
     def leaves(self) -> list[Any]:
         """Lists the datasets that have the samples, inside any `Subset` and `ConcatDataset`."""
         return unwrap(self._dataset).leaves()
 
-    @_Once
+    @once
     def readers(self) -> list[Reader]:
         """Lists our arrays and datasets, also inside the user's own. Those may hide others."""
         met: dict[int, Any] = {}
@@ -53,7 +42,7 @@ class Survey:
                 met[id(leaf)] = leaf
         return [leaf for leaf in met.values() if isinstance(leaf, Reader)]
 
-    @_Once
+    @once
     def _objects(self) -> list[Found]:
         return list(reachable({"dataset": self._dataset}, _MOST_OBJECTS, _MOST_ITEMS))
 

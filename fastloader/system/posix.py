@@ -258,7 +258,7 @@ READS_PER_COUNT = 1  # Those that asking makes.
 
 
 def read_count() -> int:
-    """How many reads this process has made so far, or 0 where the system does not say."""
+    """Tells how many reads this process has made so far, or 0 where the system does not say."""
     return number_after("/proc/self/io", "syscr:") or 0
 
 

@@ -25,7 +25,7 @@ class CudaError(RuntimeError):
 
 
 def why_off_limits() -> str:
-    """Why the driver must not be called now, if so: a fence would invalidate a graph capture.
+    """Says why the driver must not be called now, if so: a fence would invalidate a graph capture.
 
     A capture shows only on its own thread, and it is the main thread that a prefetcher serves.
     """

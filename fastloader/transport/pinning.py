@@ -69,7 +69,7 @@ class PinnedRing:
         self.failure = ""
 
     def obstacle(self) -> str:
-        """Why the next batch should be copied instead, if so."""
+        """Says why the next batch should be copied instead, if so."""
         if len(self._fenced) >= _MAX_PENDING_FENCES and not self.failure:
             return f"the GPU is {_MAX_PENDING_FENCES} steps behind"
         stale_bytes = sum(segment.size_bytes for segment in self._stale)

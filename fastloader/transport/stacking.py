@@ -28,7 +28,7 @@ TORCH_DTYPES = {
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether bytes, dtype and layout are all there is to this tensor."""
+    """Tells whether bytes, dtype and layout are all there is to this tensor."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -39,7 +39,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def are_alike_arrays(samples: Sequence[Any]) -> bool:
-    """Whether stacking these is no more than joining their bytes."""
+    """Tells whether stacking these is no more than joining their bytes."""
     shape, dtype = samples[0].shape, samples[0].dtype
     return (
         bool(shape)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastloader import _core
+from fastloader.compat.once import once
 from fastloader.contract.source import Form
 from fastloader.randomness.pass_seed import Turn
 from fastloader.readers.datasets.array import Array, Derived
@@ -61,11 +62,11 @@ class ArraySamples:
         now = self._state(given)
         return len(now) == len(self._made_from) and all(map(operator.is_, now, self._made_from))
 
-    @functools.cached_property
+    @once
     def _places(self) -> _core.SamplePlaces:
         return self.layout.places()
 
-    @functools.cached_property
+    @once
     def source(self) -> _core.ArraySource | _core.SelectionSource:
         """Reads the fields that are not direct."""
         layout, counters = self.layout, self._counters.core

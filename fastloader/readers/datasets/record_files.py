@@ -1,12 +1,12 @@
 """Holds a RecordDataset's files as they were when it opened them."""
 
 import os
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fastloader import _core
+from fastloader.compat.once import once
 from fastloader.contract.declined import Declined
 from fastloader.contract.pickles import is_pickling_for_worker, storable
 from fastloader.contract.source import Form, Varying
@@ -86,7 +86,7 @@ class RecordFiles:
         wanted_bytes = min(grouping.total_bytes, _DEFAULT_GROUPS * grouping.largest_bytes)
         return wanted_bytes + grouping.table_bytes
 
-    @cached_property
+    @once
     def chunking(self) -> Chunking | None:
         grouping = self.reader.grouping()
         if not grouping.largest_bytes or self.cache is None:
@@ -98,7 +98,7 @@ class RecordFiles:
         sizes = grouping.largest_bytes, self._budget_bytes, sample_bytes
         return Chunking(starts, *sizes, caches=frozenset({self.cache._name}))
 
-    @cached_property
+    @once
     def stored_fields(self) -> dict[str, Form | Varying]:
         """Gives the form of each value of the first record for C++, or raises Declined."""
         if not self.size:

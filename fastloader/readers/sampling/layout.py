@@ -4,11 +4,11 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastloader.compat.once import once
 from fastloader.contract.pickles import storable
 from fastloader.contract.reader import Reader
 from fastloader.readers.sampling.chunking import Chunking
@@ -33,7 +33,7 @@ class ChunkGroups:
     widths: tuple[int, ...] = ()  # In each dataset, so many rows of chunks count as one.
     room: Room = Room()  # noqa: RUF009 - it is a tuple
 
-    @cached_property
+    @once
     def checksum(self) -> int:
         of_edges = zlib.crc32(self.edges.data)
         return of_edges if self.order is None else zlib.crc32(self.order.data, of_edges)

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
+from fastloader.compat.once import once
 from fastloader.contract.pickles import storable
 from fastloader.readers.storage import io_thread
 from fastloader.readers.storage.requests import (
@@ -171,11 +172,11 @@ class UrlBackend:
         call = (self.secrets.reveal(name),)
         return self._request_all(lambda client, url: client.children(url), [call])[0]
 
-    @functools.cached_property
+    @once
     def secrets(self) -> Secrets:
         return Secrets()
 
-    @functools.cached_property
+    @once
     def _seen(self) -> _Answers:
         return _Answers()
 
