@@ -4,9 +4,11 @@ import copy
 import functools
 import os
 import random
+import runpy
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -350,6 +352,17 @@ def test_it_gives_way_to_a_library_with_other_insides(table, padding, monkeypatc
     monkeypatch.delattr(datasets.formatting, "_FORMAT_TYPES")
     monkeypatch.setattr(datasets.arrow_dataset, "get_formatter", lambda *_, **__: PythonFormatter())
     assert "is not as expected" in compare(table, padding)
+
+
+def test_an_old_pyarrow_breaks_no_loader(table, padding, monkeypatch):
+    with monkeypatch.context() as patcher:
+        for name in ("record_batch", "table", "array"):  # These took less in version 12.
+            patcher.setattr(pa, name, len)
+        for path in Path(checks.__file__).parent.glob("*.py"):
+            runpy.run_path(str(path))
+    monkeypatch.setattr(pa, "__version__", "12.0.1")
+    assert compare(table, padding) == "not used: pyarrow is older than version 14"
+    assert not same_as_torch(lambda make: list(make(range(4)))).stats().shortcuts
 
 
 def test_the_check_tells_apart_what_only_looks_equal():

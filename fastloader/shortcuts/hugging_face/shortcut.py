@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from torch.utils.data import default_collate
 
@@ -157,6 +158,8 @@ def decide(job: Job, survey: Survey, where: Where) -> Decision | None:
         return None
     if not job.batched:
         raise Declined("batch_size is None")
+    if int(pa.__version__.partition(".")[0]) < 14:  # It does not export its buffers to C++.
+        raise Declined("pyarrow is older than version 14")
     with contextlib.suppress(Declined):
         _counterpart_of(job.collate_fn, PatchWatch())  # Forked workers then have its imports.
     obstacle = streams.version_obstacle() if job.iterable else None

@@ -17,8 +17,6 @@ from datasets import iterable_dataset as library
 
 Key = tuple[pa.RecordBatch, int]
 
-_BLANK_ROW = pa.record_batch({"x": [0]}).select([])
-
 
 def conformed(batch: pa.RecordBatch, features: Features) -> pa.Table:
     """Casts the rows to the dataset's features, by the library's own code."""
@@ -31,6 +29,7 @@ def conformed(batch: pa.RecordBatch, features: Features) -> pa.Table:
 class _Cursor:
     features: Features
     schema: pa.Schema
+    blank_row: pa.RecordBatch
     key: Any = None
 
 
@@ -55,7 +54,7 @@ class _UncutTable:
                     (batch,) = conformed(batch, cursor.features).to_batches()
             for row in range(len(batch)):
                 cursor.key = batch, row
-                yield _BLANK_ROW
+                yield cursor.blank_row
 
 
 class _Uncut(library._BaseExamplesIterable):
@@ -90,7 +89,8 @@ class _Uncut(library._BaseExamplesIterable):
 
 
 def keys_of(dataset: IterableDataset) -> Iterator[Key]:
-    cursor = _Cursor(dataset.features, dataset.features.arrow_schema)
+    blank_row = pa.record_batch([[0]], ["x"]).select([])
+    cursor = _Cursor(dataset.features, dataset.features.arrow_schema, blank_row)
     own = {
         "_ex_iterable": _Uncut(dataset._ex_iterable, cursor),
         "_formatting": library.FormattingConfig("arrow"),
@@ -111,7 +111,7 @@ def keys_of(dataset: IterableDataset) -> Iterator[Key]:
 @functools.cache
 def works_with_this_version() -> bool:
     """Older versions go another way for the Arrow format, with another order and another state."""
-    table = pa.Table.from_batches([pa.record_batch({"x": range(3)})] * 2)
+    table = pa.Table.from_batches([pa.record_batch([[0, 1, 2]], ["x"])] * 2)
     source = library.ArrowExamplesIterable(lambda: [(0, table), (1, table[1:3])], {})
 
     def agrees(ranks: Any) -> bool:
