@@ -589,6 +589,13 @@ def test_a_row_that_cannot_be_cast_ends_the_stream_with_the_librarys_error(tmp_p
     compare(stream, None, 2)
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_row_that_cannot_be_cast_raises_as_soon_as_it_is_taken(drop_last, tmp_path):
+    stream = kit.streamed(kit.write_parquet(tmp_path, {"x": [1] * 8 + [999, 1]}, 1), tmp_path)
+    stream = stream.cast_column("x", datasets.Value("int8"))
+    same_as_torch(lambda make: outcomes(make(stream, 4, drop_last=drop_last), stream.state_dict))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_seeded_streams_have_the_librarys_state_after_each_batch(tmp_path):
     for number in range(8 * ROUNDS):

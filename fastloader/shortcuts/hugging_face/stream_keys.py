@@ -18,11 +18,12 @@ from datasets import iterable_dataset as library
 Key = tuple[pa.RecordBatch, int]
 
 
-def conformed(batch: pa.RecordBatch, features: Features) -> pa.Table:
+def _conformed(batch: pa.RecordBatch, features: Features) -> pa.RecordBatch:
     """Casts the rows to the dataset's features, by the library's own code."""
     source = library.ArrowExamplesIterable(lambda: [("", pa.Table.from_batches([batch]))], {})
     ((_, table),) = library.FormattedExamplesIterable(source, None, features, {}).iter_arrow()
-    return table
+    (cast,) = table.to_batches()
+    return cast
 
 
 @dataclass
@@ -31,6 +32,14 @@ class _Cursor:
     schema: pa.Schema
     blank_row: pa.RecordBatch
     key: Any = None
+    is_conformed: bool = True
+
+    def conformed_key(self) -> Key:
+        """Raises the library's error for a row that cannot be cast, when the library would."""
+        if self.is_conformed:
+            return self.key
+        batch, row = self.key
+        return _conformed(batch.slice(row, 1), self.features), 0
 
 
 @dataclass
@@ -51,7 +60,8 @@ class _UncutTable:
                 yield batch  # The library counts these too.
             elif batch.schema != cursor.schema:
                 with contextlib.suppress(Exception):  # It is raised again for the row at fault.
-                    (batch,) = conformed(batch, cursor.features).to_batches()
+                    batch = _conformed(batch, cursor.features)
+            cursor.is_conformed = batch.schema == cursor.schema
             for row in range(len(batch)):
                 cursor.key = batch, row
                 yield cursor.blank_row
@@ -103,9 +113,9 @@ def keys_of(dataset: IterableDataset) -> Iterator[Key]:
     finally:  # The library has made this pass's state by now, and changes it in place from here on.
         vars(dataset).update({name: it for name, it in vars(twin).items() if name not in own})
     if has_rows:
-        yield cursor.key
+        yield cursor.conformed_key()
         for _ in rows:
-            yield cursor.key
+            yield cursor.conformed_key()
 
 
 @functools.cache

@@ -64,16 +64,11 @@ class StreamRows:
 
     def librarys_samples(self, keys: Any) -> list[Any]:
         formatter = self._formatter(features=self._features)
-        tables = [self._table(batch.slice(row, 1)) for batch, row in keys]
+        tables = [pa.Table.from_batches([batch.slice(row, 1)]) for batch, row in keys]
         if self._is_formatted:
             return [formatter.format_row(table) for table in tables]
         batches = map(formatter.format_batch, tables)
         return [sample for batch in batches for sample in library._batch_to_examples(batch)]
-
-    def _table(self, row: pa.RecordBatch) -> pa.Table:
-        if row.schema == self._schema:
-            return pa.Table.from_batches([row])
-        return stream_keys.conformed(row, self._features)
 
     def rows(self, keys: Any) -> Rows:
         if self._watch.has_changed():
