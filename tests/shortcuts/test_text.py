@@ -568,6 +568,11 @@ def test_a_streams_samples_reach_a_collator_of_the_users(name, parquet):
     assert said == OWN_COLLATOR or not STREAMS_ARROW
 
 
+def test_a_stream_that_is_left_to_the_library_gives_the_first_reason(parquet, padding):
+    said = compare(parquet.remove_columns("text").with_format("np"), padding)
+    assert said.startswith("not used") and "stream" in said
+
+
 def test_a_stream_with_nulls_or_a_patch_goes_to_the_library(tmp_path, monkeypatch):
     stream = kit.streamed(kit.write_parquet(tmp_path, {"x": [1] * 9 + [None] * 3}), tmp_path)
     assert "has a null" in compare(stream, unchanged) + compare(stream) or not STREAMS_ARROW

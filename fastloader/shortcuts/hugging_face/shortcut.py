@@ -67,7 +67,6 @@ class _Maker:
         self._reporter, self._allocate = reporter, allocate
         self._source: Any = TableRows(dataset)
         self._ready = ReadySamples()
-        self._is_keyed = False  # If so, `collate` gets only what `batch` has declined.
         self._recognise_collator()
 
     def _recognise_collator(self) -> None:
@@ -91,16 +90,14 @@ class _Maker:
         return KeyedStream(source.keys, samples)
 
     def batch(self, keys: Any) -> Any:
-        self._is_keyed = True
         return self._collated(self._source, keys)
 
     def collate(self, samples: Any) -> Any:
         try:
             return self._collated(self._ready, samples)
         except Declined:
-            if self._is_keyed:
-                raise Declined from None  # The first reason is nearer to the cause.
-            raise
+            # It gets only what `batch` or `stream` has declined, for a reason nearer to the cause.
+            raise Declined from None
 
     def fetch(self, keys: Any, as_torch: object = None) -> list[Any]:
         formats.require_no_mode()
