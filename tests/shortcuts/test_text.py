@@ -411,6 +411,26 @@ def test_only_the_record_batches_in_use_are_opened_and_few_stay_open(monkeypatch
     assert opened == [5, 2999, 6, 1005, 5]
 
 
+def test_a_step_that_keeps_giving_way_is_seldom_tried_until_it_works_again(monkeypatch):
+    tried, rows_of = [], checks.TableRows.rows
+    monkeypatch.setattr(
+        checks.TableRows, "rows", lambda it, keys: tried.append(keys[0]) or rows_of(it, keys)
+    )
+    assert compare(kit.in_memory({"x": [None] * 200 + [1] * 99}), len, 1).startswith("used in part")
+    assert len({*tried} & {*range(100, 200)}) < 10 and {*range(250, 299)} <= {*tried}
+
+
+@pytest.mark.parametrize("format", ["torch", "numpy"])
+def test_long_rows_that_differ_in_length_are_not_copied_twice(format):
+    dataset = kit.in_memory({"x": [np.ones(20_000 + more, "f4") for more in range(2)]})
+    assert compare(dataset.with_format(format), len).startswith("not used: the column 'x' has long")
+
+
+def test_the_check_does_not_spell_out_a_row_of_numbers():
+    row = np.random.rand(1000).tolist()
+    assert len(checks.content(row)[1]) < 10 * len(row)
+
+
 # Changes and workers
 
 

@@ -1,6 +1,7 @@
 """Compares this shortcut's results with the installed libraries'."""
 
 import functools
+import marshal
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,9 +52,10 @@ def content(value: Any) -> Any:
         return value.dtype, value.shape, value.tobytes(), value.flags.writeable
     if isinstance(value, Mapping):
         return type(value), [(key, content(item)) for key, item in value.items()]
-    # A repr tells 1 from 1.0 and True, and is much quicker than a walk through a row of tokens.
-    if isinstance(value, list) and value and type(value[0]) not in (int, float, bool):
-        return [*map(content, value)]
+    if isinstance(value, list):
+        # marshal tells 1 from 1.0 and True, and is much quicker than a walk through a row.
+        is_row = type(value) is list and {*map(type, value)} <= {int, float, bool}
+        return (list, marshal.dumps(value, 2)) if is_row else [*map(content, value)]
     return type(value), repr(value)
 
 

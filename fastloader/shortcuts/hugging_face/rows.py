@@ -16,6 +16,8 @@ BOOL, INT64, FLOAT32, FLOAT64 = "b", "l", "f", "g"
 TORCH_TYPES = {BOOL: torch.bool, INT64: torch.int64, FLOAT32: torch.float32, FLOAT64: torch.float64}
 NUMPY_TYPES = {BOOL: np.bool_, INT64: np.int64, FLOAT32: np.float32, FLOAT64: np.float64}
 PYTHON = "python"
+# For rows of more items than this, one more copy costs as much as the library's formatting does.
+_LONG_ROW = 16_384
 
 
 class Column(NamedTuple):
@@ -141,7 +143,8 @@ def values_of(column: Column, stands_alone: bool = False) -> Any:
         if is_numpy:
             return without_odd_nan(column, cells, block)
         return [row.clone() for row in block.unbind()] if stands_alone else block.unbind()
-    lengths = cells.lengths
+    if sum(lengths := cells.lengths) > _LONG_ROW * len(lengths):
+        raise Declined(f"the column {column.name!r} has long rows, which the library copies less")
     joined = writer.written(column, cells, number, (sum(lengths),))
     if not is_numpy:
         return [row.clone() for row in joined.split_with_sizes(lengths)]

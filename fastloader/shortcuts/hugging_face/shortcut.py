@@ -23,6 +23,8 @@ from fastloader.survey.holdings import Survey, types_in
 
 T = TypeVar("T")
 
+_PATIENCE_BATCHES = 16
+
 
 def _giving_way(function: Callable[..., T]) -> Callable[..., T]:
     """Lets a function that reads the libraries' insides decline if those are not as expected."""
@@ -33,6 +35,21 @@ def _giving_way(function: Callable[..., T]) -> Callable[..., T]:
             return function(*arguments)
         except (AttributeError, TypeError) as error:
             raise Declined(f"datasets or transformers is not as expected ({error})") from None
+
+    return call
+
+
+def _backing_off(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Tries a step that keeps declining only now and then, since a try takes about 10 µs."""
+    misses = 0
+
+    def call(*arguments: Any) -> Any:
+        nonlocal misses
+        misses += 1
+        if misses > _PATIENCE_BATCHES and misses % _PATIENCE_BATCHES:
+            return NotImplemented
+        result, misses = step(*arguments), 0
+        return result
 
     return call
 
@@ -140,9 +157,10 @@ class _Gathering(Decision):
         collator = default_collate if self.collates_by_default else job.collate_fn
         maker = _Maker(job.dataset, collator, reporter, allocate)
         return Steps(
-            batch=maker.batch,
-            fetch=maker.fetch,
-            collate=None if self.collates_by_default else maker.collate,  # Workers do that well.
+            batch=_backing_off(maker.batch),
+            fetch=_backing_off(maker.fetch),
+            # Workers do default_collate well.
+            collate=None if self.collates_by_default else _backing_off(maker.collate),
             stream=functools.partial(maker.stream, self.stream_obstacle),
         )
 
