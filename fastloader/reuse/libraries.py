@@ -134,7 +134,9 @@ TRUSTED: dict[str, Library] = {
     **dict.fromkeys(
         ("cloudpickle", "scipy", "soundfile", "timm", "toolz", "torchaudio"), Library()
     ),
-    **dict.fromkeys(("packaging", "torchvision", "transformers", "xarray"), Library()),
+    **dict.fromkeys(("packaging", "torchvision", "xarray"), Library()),
+    # A collator only asks whether it is in a worker, and whether that has made its generator yet.
+    "transformers": Library(ignored={"transformers.data.data_collator": "getpid current_process"}),
     # It only mixes the pid into seeds that also have the clock.
     "webdataset": Library(
         ignored={"webdataset.filters": "getpid", "webdataset.shardlists": "getpid"}

@@ -493,10 +493,12 @@ def test_changes_show_in_the_next_batch_or_with_workers_in_the_next_pass(workers
     assert verdict(loader).startswith("used in part")
 
 
-@pytest.mark.parametrize("kind", ["table", "masked", "seq2seq"])
+@pytest.mark.parametrize("kind", ["table", "masked", "seeded", "seq2seq"])
 def test_forked_workers_use_it_and_are_kept(kind, tmp_path):
     columns = kit.classified(96, shortest=200, longest=300)  # Such batches lie in the ring.
-    collator = DataCollatorForLanguageModeling(kit.tokenizer())
+    collator = DataCollatorForLanguageModeling(
+        kit.tokenizer(), seed=5 if kind == "seeded" else None
+    )
     if kind == "seq2seq":
         columns["label"] = kit.token_rows(96)
         collator = DataCollatorForSeq2Seq(kit.tokenizer(), Model())
@@ -505,14 +507,23 @@ def test_forked_workers_use_it_and_are_kept(kind, tmp_path):
         dataset, collator = dataset.with_format("torch", ["label"]), None
 
     def program(make):
-        loader = make(dataset, 24, True, num_workers=2, collate_fn=collator)
+        loader = make(dataset, 24, True, num_workers=2, collate_fn=copy.copy(collator))
         return [list(loader) for _ in range(3)]
 
     stats = (loader := same_as_torch(program)).stats()
-    # From some version on, the masking collator asks for the pid.
-    causes = {start.why for start in stats.pass_starts[1:] if start.way != "kept"}
-    assert all(kind == "masked" and "os.getpid" in cause for cause in causes), stats.pass_starts
+    assert {start.way for start in stats.pass_starts[1:]} == {"kept"}, stats.pass_starts
     assert verdict(loader) == "used"
+
+
+def test_a_seeded_collator_that_the_parent_has_used_masks_as_in_new_workers(table):
+    def program(make):
+        collator = DataCollatorForLanguageModeling(kit.tokenizer(), mlm_probability=0.5, seed=5)
+        collator([table[0]])  # Its generator is now this process's, and has drawn.
+        loader = make(table, 4, num_workers=2, collate_fn=collator)
+        return [list(loader), list(loader), collator([table[0]]), list(loader)]
+
+    with same_as_torch(program) as loader:
+        assert loader.stats().pass_starts[1].way == "kept"
 
 
 def test_threads_use_it(table, padding):
