@@ -162,6 +162,25 @@ def names_of(thread: threading.Thread) -> list[str]:
     return [thread.name, *(str(getattr(maker, "__module__", "")) for maker in makers)]
 
 
+def is_about_to_end(thread: threading.Thread) -> bool:
+    """Whether its function has returned, or it has no work and its executor has ended."""
+    frames, stack = find("sys", "_current_frames"), {}
+    frame = frames and frames().get(thread.ident)
+    while frame:
+        stack[frame.f_code.co_name], frame = frame, frame.f_back  # The outermost of a name stays.
+    arguments = getattr(thread, "_args", None)  # `Thread.run` deletes it as it returns.
+    if arguments is None:
+        return bool(frames) and ("run" not in stack or stack["run"].f_globals is vars(threading))
+    work = find("concurrent.futures.thread", "_worker")
+    if work is None or getattr(thread, "_target", work) is not work:
+        return False
+    if (executor := arguments[0]()) is not None and not getattr(executor, "_shutdown", False):
+        return False
+    item = stack["_worker"].f_locals.get("work_item") if "_worker" in stack else None
+    future = getattr(item, "future", None)
+    return future is None or future.done()
+
+
 @contextlib.contextmanager
 def without_tracebacks() -> Iterator[None]:
     limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0

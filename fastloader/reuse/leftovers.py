@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +14,24 @@ from fastloader.reuse import origin, settings
 from fastloader.reuse.libraries import TRUSTED
 from fastloader.reuse.origin import CodeOwner
 
+# A thread that is about to end only needs a turn on a core, which a busy machine is slow to give.
+_LONGEST_ENDING_S = 1.0
+
 
 def _idle_threads() -> tuple[str, ...]:
     """How the names begin of those that known libraries keep, which may outlast a pass."""
     imported = [library for package, library in TRUSTED.items() if package in sys.modules]
     return tuple(prefix for library in imported for prefix in library.threads.split())
+
+
+def _goes_on(thread: threading.Thread) -> bool:
+    """Waits for one that is about to end, as those of a dropped executor are, and for no other."""
+    deadline = time.monotonic() + _LONGEST_ENDING_S
+    while thread in threading.enumerate():
+        if not cpython.is_about_to_end(thread) or time.monotonic() > deadline:
+            return thread in threading.enumerate()
+        thread.join(0.002)  # It may yet take work from its queue.
+    return False
 
 
 def _exit_hook_count() -> int:
@@ -75,7 +89,8 @@ class Baseline:
         """What would still happen if the worker exited now, as torch's does."""
         for thread in set(threading.enumerate()) - self._threads:
             harmless = ("fastloader", "multiprocessing.resource_sharer", *_idle_threads())
-            if not any(name.startswith(harmless) for name in cpython.names_of(thread)):
+            is_harmless = any(name.startswith(harmless) for name in cpython.names_of(thread))
+            if not is_harmless and _goes_on(thread):
                 return f"a worker left the thread {thread.name!r} running"
         if _exit_hook_count() > self._exit_hooks:
             return "a worker registered an exit hook"

@@ -26,6 +26,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import fastloader
 from fastloader.pool import base, fork_helper
+from fastloader.reuse.leftovers import Baseline
 
 methods = pytest.mark.parametrize(
     "method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)]
@@ -48,6 +49,35 @@ class SavesInThreads(Calls):
             self.executor = self.executor or ThreadPoolExecutor(1)
             self.executor.submit(write_slowly, path)
         return index
+
+
+@pytest.mark.parametrize("is_shut_down", [False, True])
+def test_the_idle_threads_of_an_executor_that_has_ended_are_waited_for(is_shut_down):
+    baseline, executor = Baseline(), ThreadPoolExecutor(1)
+    # Its thread is slow to return after the work, as it is on a busy machine.
+    release = threading.Event()
+    (future := executor.submit(release.wait)).add_done_callback(lambda _: time.sleep(0.1))
+    release.set()
+    future.result()
+    if is_shut_down:
+        executor.shutdown(wait=False)
+    else:
+        del executor
+    assert baseline.work_at_exit() is None
+
+
+@pytest.mark.parametrize("how", ["busy", "busy and dropped", "idle and held"])
+def test_an_executors_thread_that_goes_on_is_not_waited_for(how, monkeypatch):
+    baseline, executor, release = Baseline(), ThreadPoolExecutor(1), threading.Event()
+    future = executor.submit(int if how == "idle and held" else release.wait)
+    while not (future.running() or future.done()):
+        time.sleep(0.001)
+    executor = None if how == "busy and dropped" else executor
+    monkeypatch.setattr(threading.Thread, "join", None)
+    try:
+        assert "left the thread" in baseline.work_at_exit()
+    finally:
+        release.set()
 
 
 @methods
