@@ -266,6 +266,53 @@ def test_whole_words_are_masked_as_the_library_does():
     assert compare(dataset, collator) == "used"
 
 
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("shares", [(0.15, 0.8, 0.1), (1, 0.3, 0.7), (0.5, 1, 0), (0.5, 0, 0)])
+def test_masks_are_drawn_without_the_collators_code(shares, seed):
+    names = "mlm_probability", "mask_replace_prob", "random_replace_prob"
+    options = dict(zip(names, shares, strict=True))
+    collator = DataCollatorForLanguageModeling(kit.tokenizer(), seed=seed, **options)
+    dataset, calls = kit.in_memory(kit.classified(48, longest=99)), Counter()
+    assert compare(dataset, collator) == "used"
+    batches = iter(fastloader.DataLoader(dataset, 4, collate_fn=collator))
+    next(batches)
+    sys.setprofile(lambda frame, *_: calls.update([frame.f_code.co_name]))
+    try:
+        list(batches)
+    finally:
+        sys.setprofile(None)
+    assert calls["torch_call"] and not calls["torch_mask_tokens"]
+
+
+def test_masks_follow_changes_between_batches():
+    def program(make):
+        collator = DataCollatorForLanguageModeling(tokenizer := kit.tokenizer())
+        dataset = kit.in_memory(kit.classified(4, shortest=50, longest=99))
+        batches = iter(make(dataset, batch_sampler=[range(4)] * 99, collate_fn=collator))
+        with pytest.MonkeyPatch.context() as patcher:
+            changes = [
+                int,
+                lambda: setattr(collator, "mlm_probability", 0.9),
+                lambda: setattr(collator, "mask_replace_prob", 0.1),
+                lambda: setattr(tokenizer, "mask_token", "w9"),
+                lambda: tokenizer.add_tokens(["new"]),
+                lambda: setattr(collator, "generator", torch.Generator().manual_seed(1)),
+                lambda: patcher.setattr(torch, "bernoulli", lambda odds, **_: odds.round()),
+                patcher.undo,
+                lambda: patcher.setattr(torch, "rand", None),
+                patcher.undo,
+                lambda: torch.set_default_dtype(torch.float64),
+                lambda: torch.set_default_dtype(torch.float32),
+            ]
+            results = [(change(), next(batches))[1] for change in changes]
+        collator.mlm_probability = 2.0
+        with pytest.raises(RuntimeError):
+            next(batches)
+        return results
+
+    assert verdict(same_as_torch(program)) == "used"
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_floats_take_the_default_dtype(dtype, padding):
     dataset = kit.in_memory({"input_ids": kit.token_rows(4), "label": [0.1, 0.2, 0.3, 0.4]})

@@ -19,6 +19,7 @@ from fastloader.shortcuts.hugging_face.collators import (
     require_own_methods,
     writer_for,
 )
+from fastloader.shortcuts.hugging_face.masking import Masker
 from fastloader.shortcuts.hugging_face.rows import (
     FLOAT64,
     INT64,
@@ -202,10 +203,11 @@ class _Except:
 
 
 class LanguageModeling(_Padding):
-    """Only pads and finds the special tokens. The collator's own code masks, and so draws."""
+    """Pads and finds the special tokens, and then runs the collator's own code around a Masker."""
 
     def __init__(self, collator: Any, watch: PatchWatch) -> None:
         super().__init__(collator, watch)
+        self._masker = Masker(collator, watch)
         watch.add(self.tokenizer, name := "get_special_tokens_mask")
         self._knows_special_tokens = not watch.patched(PreTrainedTokenizerBase, name) and (
             getattr(getattr(self.tokenizer, name), "__func__", None)
@@ -247,7 +249,8 @@ class LanguageModeling(_Padding):
 
         collator, kind = self.collator, type(self.collator)
         call = kind.torch_call if collator.return_tensors == "pt" else kind.numpy_call
-        return call(_Except(collator, tokenizer=_Except(self.tokenizer, pad=pad)), [{}])
+        tokenizer = _Except(self.tokenizer, pad=pad)
+        return call(_Except(collator, tokenizer=tokenizer, torch_mask_tokens=self._masker), [{}])
 
     @classmethod
     def fixed_cases(cls) -> Iterator[tuple[Any, str]]:
