@@ -4,9 +4,11 @@ import copy
 import functools
 import os
 import random
+import runpy
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -264,6 +266,53 @@ def test_whole_words_are_masked_as_the_library_does():
     assert compare(dataset, collator) == "used"
 
 
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("shares", [(0.15, 0.8, 0.1), (1, 0.3, 0.7), (0.5, 1, 0), (0.5, 0, 0)])
+def test_masks_are_drawn_without_the_collators_code(shares, seed):
+    names = "mlm_probability", "mask_replace_prob", "random_replace_prob"
+    options = dict(zip(names, shares, strict=True))
+    collator = DataCollatorForLanguageModeling(kit.tokenizer(), seed=seed, **options)
+    dataset, calls = kit.in_memory(kit.classified(48, longest=99)), Counter()
+    assert compare(dataset, collator) == "used"
+    batches = iter(fastloader.DataLoader(dataset, 4, collate_fn=collator))
+    next(batches)
+    sys.setprofile(lambda frame, *_: calls.update([frame.f_code.co_name]))
+    try:
+        list(batches)
+    finally:
+        sys.setprofile(None)
+    assert calls["torch_call"] and not calls["torch_mask_tokens"]
+
+
+def test_masks_follow_changes_between_batches():
+    def program(make):
+        collator = DataCollatorForLanguageModeling(tokenizer := kit.tokenizer())
+        dataset = kit.in_memory(kit.classified(4, shortest=50, longest=99))
+        batches = iter(make(dataset, batch_sampler=[range(4)] * 99, collate_fn=collator))
+        with pytest.MonkeyPatch.context() as patcher:
+            changes = [
+                int,
+                lambda: setattr(collator, "mlm_probability", 0.9),
+                lambda: setattr(collator, "mask_replace_prob", 0.1),
+                lambda: setattr(tokenizer, "mask_token", "w9"),
+                lambda: tokenizer.add_tokens(["new"]),
+                lambda: setattr(collator, "generator", torch.Generator().manual_seed(1)),
+                lambda: patcher.setattr(torch, "bernoulli", lambda odds, **_: odds.round()),
+                patcher.undo,
+                lambda: patcher.setattr(torch, "rand", None),
+                patcher.undo,
+                lambda: torch.set_default_dtype(torch.float64),
+                lambda: torch.set_default_dtype(torch.float32),
+            ]
+            results = [(change(), next(batches))[1] for change in changes]
+        collator.mlm_probability = 2.0
+        with pytest.raises(RuntimeError):
+            next(batches)
+        return results
+
+    assert verdict(same_as_torch(program)) == "used"
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_floats_take_the_default_dtype(dtype, padding):
     dataset = kit.in_memory({"input_ids": kit.token_rows(4), "label": [0.1, 0.2, 0.3, 0.4]})
@@ -352,6 +401,17 @@ def test_it_gives_way_to_a_library_with_other_insides(table, padding, monkeypatc
     assert "is not as expected" in compare(table, padding)
 
 
+def test_an_old_pyarrow_breaks_no_loader(table, padding, monkeypatch):
+    with monkeypatch.context() as patcher:
+        for name in ("record_batch", "table", "array"):  # These took less in version 12.
+            patcher.setattr(pa, name, len)
+        for path in Path(checks.__file__).parent.glob("*.py"):
+            runpy.run_path(str(path))
+    monkeypatch.setattr(pa, "__version__", "12.0.1")
+    assert compare(table, padding) == "not used: pyarrow is older than version 14"
+    assert not same_as_torch(lambda make: list(make(range(4)))).stats().shortcuts
+
+
 def test_the_check_tells_apart_what_only_looks_equal():
     values = [1, 1.0, True, [1], [1.0], np.int64(1), np.array([1]), np.array([1], np.int32)]
     values += [torch.tensor(1), torch.tensor([1]), torch.tensor([2]), {"a": 1, "b": 1}]
@@ -396,6 +456,26 @@ def test_only_the_record_batches_in_use_are_opened_and_few_stay_open(monkeypatch
     loader = fastloader.DataLoader(dataset, 2, sampler=[5, 2999, 5, 6, 1005, 5])
     assert [batch["x"].tolist() for batch in loader] == [[5, 2999], [5, 6], [1005, 5]]
     assert opened == [5, 2999, 6, 1005, 5]
+
+
+def test_a_step_that_keeps_giving_way_is_seldom_tried_until_it_works_again(monkeypatch):
+    tried, rows_of = [], checks.TableRows.rows
+    monkeypatch.setattr(
+        checks.TableRows, "rows", lambda it, keys: tried.append(keys[0]) or rows_of(it, keys)
+    )
+    assert compare(kit.in_memory({"x": [None] * 200 + [1] * 99}), len, 1).startswith("used in part")
+    assert len({*tried} & {*range(100, 200)}) < 10 and {*range(250, 299)} <= {*tried}
+
+
+@pytest.mark.parametrize("format", ["torch", "numpy"])
+def test_long_rows_that_differ_in_length_are_not_copied_twice(format):
+    dataset = kit.in_memory({"x": [np.ones(20_000 + more, "f4") for more in range(2)]})
+    assert compare(dataset.with_format(format), len).startswith("not used: the column 'x' has long")
+
+
+def test_the_check_does_not_spell_out_a_row_of_numbers():
+    row = np.random.rand(1000).tolist()
+    assert len(checks.content(row)[1]) < 10 * len(row)
 
 
 # Changes and workers
@@ -460,10 +540,12 @@ def test_changes_show_in_the_next_batch_or_with_workers_in_the_next_pass(workers
     assert verdict(loader).startswith("used in part")
 
 
-@pytest.mark.parametrize("kind", ["table", "masked", "seq2seq"])
+@pytest.mark.parametrize("kind", ["table", "masked", "seeded", "seq2seq"])
 def test_forked_workers_use_it_and_are_kept(kind, tmp_path):
     columns = kit.classified(96, shortest=200, longest=300)  # Such batches lie in the ring.
-    collator = DataCollatorForLanguageModeling(kit.tokenizer())
+    collator = DataCollatorForLanguageModeling(
+        kit.tokenizer(), seed=5 if kind == "seeded" else None
+    )
     if kind == "seq2seq":
         columns["label"] = kit.token_rows(96)
         collator = DataCollatorForSeq2Seq(kit.tokenizer(), Model())
@@ -472,14 +554,23 @@ def test_forked_workers_use_it_and_are_kept(kind, tmp_path):
         dataset, collator = dataset.with_format("torch", ["label"]), None
 
     def program(make):
-        loader = make(dataset, 24, True, num_workers=2, collate_fn=collator)
+        loader = make(dataset, 24, True, num_workers=2, collate_fn=copy.copy(collator))
         return [list(loader) for _ in range(3)]
 
     stats = (loader := same_as_torch(program)).stats()
-    # From some version on, the masking collator asks for the pid.
-    causes = {start.why for start in stats.pass_starts[1:] if start.way != "kept"}
-    assert all(kind == "masked" and "os.getpid" in cause for cause in causes), stats.pass_starts
+    assert {start.way for start in stats.pass_starts[1:]} == {"kept"}, stats.pass_starts
     assert verdict(loader) == "used"
+
+
+def test_a_seeded_collator_that_the_parent_has_used_masks_as_in_new_workers(table):
+    def program(make):
+        collator = DataCollatorForLanguageModeling(kit.tokenizer(), mlm_probability=0.5, seed=5)
+        collator([table[0]])  # Its generator is now this process's, and has drawn.
+        loader = make(table, 4, num_workers=2, collate_fn=collator)
+        return [list(loader), list(loader), collator([table[0]]), list(loader)]
+
+    with same_as_torch(program) as loader:
+        assert loader.stats().pass_starts[1].way == "kept"
 
 
 def test_threads_use_it(table, padding):
@@ -555,6 +646,11 @@ def test_a_streams_samples_reach_a_collator_of_the_users(name, parquet):
     assert said == OWN_COLLATOR or not STREAMS_ARROW
 
 
+def test_a_stream_that_is_left_to_the_library_gives_the_first_reason(parquet, padding):
+    said = compare(parquet.remove_columns("text").with_format("np"), padding)
+    assert said.startswith("not used") and "stream" in said
+
+
 def test_a_stream_with_nulls_or_a_patch_goes_to_the_library(tmp_path, monkeypatch):
     stream = kit.streamed(kit.write_parquet(tmp_path, {"x": [1] * 9 + [None] * 3}), tmp_path)
     assert "has a null" in compare(stream, unchanged) + compare(stream) or not STREAMS_ARROW
@@ -574,6 +670,13 @@ def test_a_row_that_cannot_be_cast_ends_the_stream_with_the_librarys_error(tmp_p
     stream = stream.cast_column("x", datasets.Value("int8"))
     assert "ArrowInvalid" in repr(outcomes(StockLoader(stream, 2))) or not STREAMS_ARROW
     compare(stream, None, 2)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_row_that_cannot_be_cast_raises_as_soon_as_it_is_taken(drop_last, tmp_path):
+    stream = kit.streamed(kit.write_parquet(tmp_path, {"x": [1] * 8 + [999, 1]}, 1), tmp_path)
+    stream = stream.cast_column("x", datasets.Value("int8"))
+    same_as_torch(lambda make: outcomes(make(stream, 4, drop_last=drop_last), stream.state_dict))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from torch.utils.data import default_collate
 
@@ -22,6 +23,8 @@ from fastloader.survey.holdings import Survey, types_in
 
 T = TypeVar("T")
 
+_PATIENCE_BATCHES = 16
+
 
 def _giving_way(function: Callable[..., T]) -> Callable[..., T]:
     """Lets a function that reads the libraries' insides decline if those are not as expected."""
@@ -32,6 +35,21 @@ def _giving_way(function: Callable[..., T]) -> Callable[..., T]:
             return function(*arguments)
         except (AttributeError, TypeError) as error:
             raise Declined(f"datasets or transformers is not as expected ({error})") from None
+
+    return call
+
+
+def _backing_off(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Tries a step that keeps declining only now and then, since a try takes about 10 µs."""
+    misses = 0
+
+    def call(*arguments: Any) -> Any:
+        nonlocal misses
+        misses += 1
+        if misses > _PATIENCE_BATCHES and misses % _PATIENCE_BATCHES:
+            return NotImplemented
+        result, misses = step(*arguments), 0
+        return result
 
     return call
 
@@ -66,7 +84,6 @@ class _Maker:
         self._reporter, self._allocate = reporter, allocate
         self._source: Any = TableRows(dataset)
         self._ready = ReadySamples()
-        self._is_keyed = False  # If so, `collate` gets only what `batch` has declined.
         self._recognise_collator()
 
     def _recognise_collator(self) -> None:
@@ -90,16 +107,14 @@ class _Maker:
         return KeyedStream(source.keys, samples)
 
     def batch(self, keys: Any) -> Any:
-        self._is_keyed = True
         return self._collated(self._source, keys)
 
     def collate(self, samples: Any) -> Any:
         try:
             return self._collated(self._ready, samples)
         except Declined:
-            if self._is_keyed:
-                raise Declined from None  # The first reason is nearer to the cause.
-            raise
+            # It gets only what `batch` or `stream` has declined, for a reason nearer to the cause.
+            raise Declined from None
 
     def fetch(self, keys: Any, as_torch: object = None) -> list[Any]:
         formats.require_no_mode()
@@ -142,9 +157,10 @@ class _Gathering(Decision):
         collator = default_collate if self.collates_by_default else job.collate_fn
         maker = _Maker(job.dataset, collator, reporter, allocate)
         return Steps(
-            batch=maker.batch,
-            fetch=maker.fetch,
-            collate=None if self.collates_by_default else maker.collate,  # Workers do that well.
+            batch=_backing_off(maker.batch),
+            fetch=_backing_off(maker.fetch),
+            # Workers do default_collate well.
+            collate=None if self.collates_by_default else _backing_off(maker.collate),
             stream=functools.partial(maker.stream, self.stream_obstacle),
         )
 
@@ -157,6 +173,8 @@ def decide(job: Job, survey: Survey, where: Where) -> Decision | None:
         return None
     if not job.batched:
         raise Declined("batch_size is None")
+    if int(pa.__version__.partition(".")[0]) < 14:  # It does not export its buffers to C++.
+        raise Declined("pyarrow is older than version 14")
     with contextlib.suppress(Declined):
         _counterpart_of(job.collate_fn, PatchWatch())  # Forked workers then have its imports.
     obstacle = streams.version_obstacle() if job.iterable else None

@@ -17,21 +17,29 @@ from datasets import iterable_dataset as library
 
 Key = tuple[pa.RecordBatch, int]
 
-_BLANK_ROW = pa.record_batch({"x": [0]}).select([])
 
-
-def conformed(batch: pa.RecordBatch, features: Features) -> pa.Table:
+def _conformed(batch: pa.RecordBatch, features: Features) -> pa.RecordBatch:
     """Casts the rows to the dataset's features, by the library's own code."""
     source = library.ArrowExamplesIterable(lambda: [("", pa.Table.from_batches([batch]))], {})
     ((_, table),) = library.FormattedExamplesIterable(source, None, features, {}).iter_arrow()
-    return table
+    (cast,) = table.to_batches()
+    return cast
 
 
 @dataclass
 class _Cursor:
     features: Features
     schema: pa.Schema
+    blank_row: pa.RecordBatch
     key: Any = None
+    is_conformed: bool = True
+
+    def conformed_key(self) -> Key:
+        """Raises the library's error for a row that cannot be cast, when the library would."""
+        if self.is_conformed:
+            return self.key
+        batch, row = self.key
+        return _conformed(batch.slice(row, 1), self.features), 0
 
 
 @dataclass
@@ -52,10 +60,11 @@ class _UncutTable:
                 yield batch  # The library counts these too.
             elif batch.schema != cursor.schema:
                 with contextlib.suppress(Exception):  # It is raised again for the row at fault.
-                    (batch,) = conformed(batch, cursor.features).to_batches()
+                    batch = _conformed(batch, cursor.features)
+            cursor.is_conformed = batch.schema == cursor.schema
             for row in range(len(batch)):
                 cursor.key = batch, row
-                yield _BLANK_ROW
+                yield cursor.blank_row
 
 
 class _Uncut(library._BaseExamplesIterable):
@@ -90,7 +99,8 @@ class _Uncut(library._BaseExamplesIterable):
 
 
 def keys_of(dataset: IterableDataset) -> Iterator[Key]:
-    cursor = _Cursor(dataset.features, dataset.features.arrow_schema)
+    blank_row = pa.record_batch([[0]], ["x"]).select([])
+    cursor = _Cursor(dataset.features, dataset.features.arrow_schema, blank_row)
     own = {
         "_ex_iterable": _Uncut(dataset._ex_iterable, cursor),
         "_formatting": library.FormattingConfig("arrow"),
@@ -103,15 +113,15 @@ def keys_of(dataset: IterableDataset) -> Iterator[Key]:
     finally:  # The library has made this pass's state by now, and changes it in place from here on.
         vars(dataset).update({name: it for name, it in vars(twin).items() if name not in own})
     if has_rows:
-        yield cursor.key
+        yield cursor.conformed_key()
         for _ in rows:
-            yield cursor.key
+            yield cursor.conformed_key()
 
 
 @functools.cache
 def works_with_this_version() -> bool:
     """Older versions go another way for the Arrow format, with another order and another state."""
-    table = pa.Table.from_batches([pa.record_batch({"x": range(3)})] * 2)
+    table = pa.Table.from_batches([pa.record_batch([[0, 1, 2]], ["x"])] * 2)
     source = library.ArrowExamplesIterable(lambda: [(0, table), (1, table[1:3])], {})
 
     def agrees(ranks: Any) -> bool:
