@@ -15,6 +15,8 @@ from fastloader.transport.stacking import empty_tensor
 
 
 class InlineIterator(Iterator):
+    _fetcher: Any = None
+
     def __init__(self, loader: Loader[Any], session: Session, survey: Survey) -> None:
         started = session.recorder.mark()
         resume, sources = session.bookmark.take_resume(loader), OrderSources(loader)
@@ -42,6 +44,15 @@ class InlineIterator(Iterator):
             self._progress.live_stream = self._fetcher.position
         session.recorder.describe_pool("inline", "", 0)
         session.recorder.add_startup(started)
+
+    def __del__(self) -> None:
+        """Lets the stream close now, as it does under torch, although its progress is kept."""
+        if isinstance(fetcher := self._fetcher, StreamFetcher):
+            progress = self._progress
+            if self._session.bookmark.progress is progress and not progress.finished:
+                position = fetcher.position(exact=True)  # Closing it may rewind the dataset.
+                progress.live_stream = lambda _: position
+            fetcher.drop_stream()
 
     def _next_batch(self) -> Any:
         task = self._order.take()

@@ -121,6 +121,9 @@ class StreamFetcher(Fetcher):
         saved = self._keeper.latest(self._batches, exact) if self._keeper else None
         return StreamPosition(self._batches, self._ended, saved)
 
+    def drop_stream(self) -> None:
+        self._iterator = self._keyed = None
+
     def _samples(self, keys: Any, timing: _core.Timing) -> Any:
         try:
             return self._keyed.samples(keys) if self._keyed else keys

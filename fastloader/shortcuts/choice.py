@@ -130,7 +130,7 @@ def _note_anew(recorder: Recorder, outcome: Outcome) -> None:
 def _decide(row: Row, job: Job, survey: Survey, where: Where) -> Decision | None:
     try:
         decide = importlib.import_module(row.module).decide
-    except (ImportError, AttributeError) as error:  # It is a stub, or a version far from ours.
+    except Exception as error:  # It is a stub, or a version far from ours.
         raise Declined(f"{row.library} is not as expected ({error})") from None
     if row.name in switched_off:
         where = dataclasses.replace(where, may_be_native=False)

@@ -15,3 +15,17 @@ def test_neither_library_is_imported_and_a_stub_does_no_harm(tmp_path):
         "tensor([0, 1, 2, 3]) set()",
         "tensor([0, 1, 2, 3]) not used: torchvision is not as expected",
     ]
+
+
+def test_no_error_in_importing_a_shortcut_reaches_the_loader(tmp_path):
+    script = """
+        import sys, types, fastloader
+        class Odd(types.ModuleType):
+            def __getattr__(self, name):
+                raise TypeError if name == "__path__" else AttributeError
+        sys.modules["torchvision"] = Odd("torchvision")
+        loader = fastloader.DataLoader(range(4), 4)
+        print(*loader, loader.stats().shortcuts["torchvision"].partition(" (")[0])
+    """
+    expected = "tensor([0, 1, 2, 3]) not used: torchvision is not as expected"
+    assert run_script(tmp_path, script).strip() == expected
