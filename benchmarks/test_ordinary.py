@@ -108,8 +108,7 @@ def run_program(name, watcher, size, workers, clock, contender):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_whole_epochs(compare, name):
     run = partial(run_program, name, WholeEpochs, "epoch", WORKERS)
-    rounds = 9 if "Arrow" in name else 3  # There the machine's noise is as large as the difference.
-    compare(f"{WHOLE_EPOCHS}: {name}", (run, [*CONTENDERS, NO_WORKERS]), rounds=rounds)
+    compare(f"{WHOLE_EPOCHS}: {name}", (run, [*CONTENDERS, NO_WORKERS]), rounds=3)
 
 
 @pytest.mark.usefixtures("large_parent")
