@@ -65,7 +65,8 @@ bool fetch_samples(nb::handle dataset, nb::handle indices, nb::list samples, Tim
   for (nb::handle index : indices) {
     if (port && port->cancelled()) return false;
     if (port) port->report_sample(at);
-    const auto sample = load.is_none() ? nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr())) : load(index);
+    const auto sample =
+        load.is_none() ? nb::steal(PyObject_GetItem(dataset.ptr(), index.ptr())) : load(index);
     if (!sample.is_valid()) throw nb::python_error();
     samples.append(sample);
     const double after_s = clock_without_gc();

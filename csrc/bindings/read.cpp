@@ -24,8 +24,8 @@ std::size_t decode_in_python(Codec codec, ByteView input, std::byte* output, std
   const nb::gil_scoped_acquire gil;
   nb::bytes bytes;
   try {
-    bytes = nb::cast<nb::bytes>(
-        fallback_function(codec, nb::bytes(input.data, input.size), capacity));
+    bytes =
+        nb::cast<nb::bytes>(fallback_function(codec, nb::bytes(input.data, input.size), capacity));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_ValueError)) throw;
     throw damage(nb::str(error.value()).c_str());

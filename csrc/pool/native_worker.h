@@ -2,9 +2,9 @@
 //
 // A task's body is its int64 indices; a kBegin or kRewind carries the pass's seed as its position.
 // A batch has a slot for each large field, then its arena's blocks, and the small fields end to end
-// as its body: the layout of transport/compact.py. An error's body is a DrawnSoFar of before its task, and then the cause. A kSeed's is
-// a DrawnSoFar too, or its start. After a kSeed, each batch's body ends with that of before its
-// task.
+// as its body: the layout of transport/compact.py. An error's body is a DrawnSoFar of before its
+// task, and then the cause. A kSeed's is a DrawnSoFar too, or its start. After a kSeed, each
+// batch's body ends with that of before its task.
 #pragma once
 
 #include <memory>
