@@ -1,6 +1,7 @@
 """How torch puts a storage into shared memory, for a queue or for `share_memory_()`."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from fastloader.compat.checks import require, self_check
 
 _Storage: Any = torch.UntypedStorage
 _MOVES = {"_share_fd_cpu_": True, "_share_filename_cpu_": False}
+_SHARED_MEMORY_NAME = re.compile(r"/torch_\d+_\d+_\d+")  # torch 2.4 gives this as a filename.
 
 Chooser = Callable[[Any, bool], Any]
 
@@ -42,6 +44,7 @@ def is_sendable(storage: Any) -> bool:
     if not storage.is_shared():
         return False
     try:
-        return bool(storage._get_shared_fd() >= 0) and storage.filename is None
+        has_descriptor, name = storage._get_shared_fd() >= 0, storage.filename
+        return bool(has_descriptor and (name is None or _SHARED_MEMORY_NAME.fullmatch(name)))
     except (RuntimeError, AttributeError):  # It is shared by name, or it is a batch that was sent.
         return True

@@ -95,7 +95,9 @@ def _afresh(node: Any, shares_attrs: bool) -> Any:
 
 def _listing(group: Any) -> Any:
     """Gives a group's consolidated metadata, whose `attrs` zarr 3 shares between look-ups."""
-    return getattr(getattr(group, "metadata", None), "consolidated_metadata", None)
+    # zarr 2 has none, and takes an unknown attribute for the name of a member.
+    metadata = group.metadata if hasattr(type(group), "metadata") else None
+    return getattr(metadata, "consolidated_metadata", None)
 
 
 def _can_be_renewed(member: Any, shares_attrs: bool) -> bool:

@@ -65,6 +65,8 @@ WAYS = {
     "session jar": lambda: {"get_client": session_with_jar},
     "url": dict,
 }
+if not hasattr(aiohttp, "ClientMiddlewareType"):  # Clients have them from version 3.12 on.
+    del WAYS["middleware"], WAYS["client middleware"]
 
 
 def with_secret(server):
