@@ -150,9 +150,8 @@ class _Guessing(LoadingAhead):
         self._history.note_seed(opening.plan.base_seed)
         if pool.guess is not None:
             pool.receiver.recycle()
-            self._history.note_outcome(
-                was_right := _is_same(pool.guess, opening) and pool.resume(job)
-            )
+            was_right = _is_same(pool.guess, opening) and pool.resume(job)
+            self._history.note_outcome(was_right)
             if was_right:
                 pool.guess = None
                 return True

@@ -173,3 +173,16 @@ def passes_fixed_cases(agrees: Callable[[], bool], reporter: Reporter) -> bool:
     if not _verdicts[agrees]:
         reporter.differed("on fixed cases")
     return _verdicts[agrees]
+
+
+class StandIn:
+    """Is another object in all but some attributes."""
+
+    def __init__(self, original: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)

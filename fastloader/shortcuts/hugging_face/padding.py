@@ -14,6 +14,7 @@ from transformers.utils import PaddingStrategy
 from fastloader.compat.checks import PatchWatch
 from fastloader.contract.declined import Declined, decline_if
 from fastloader.pool.job import Allocate
+from fastloader.shortcuts.decision import StandIn
 from fastloader.shortcuts.hugging_face.collators import (
     Counterpart,
     require_own_methods,
@@ -189,19 +190,6 @@ class Seq2Seq(WithPadding):
         yield kind(_fixed_tokenizer("left"), None, "max_length", 5, 4, -1), "input_ids labels"
 
 
-class _Except:
-    """Is another object in all but some attributes."""
-
-    def __init__(self, original: Any, **attributes: Any) -> None:
-        vars(self).update(attributes, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
-
-
 class LanguageModeling(_Padding):
     """Pads and finds the special tokens, and then runs the collator's own code around a Masker."""
 
@@ -249,8 +237,8 @@ class LanguageModeling(_Padding):
 
         collator, kind = self.collator, type(self.collator)
         call = kind.torch_call if collator.return_tensors == "pt" else kind.numpy_call
-        tokenizer = _Except(self.tokenizer, pad=pad)
-        return call(_Except(collator, tokenizer=tokenizer, torch_mask_tokens=self._masker), [{}])
+        tokenizer = StandIn(self.tokenizer, pad=pad)
+        return call(StandIn(collator, tokenizer=tokenizer, torch_mask_tokens=self._masker), [{}])
 
     @classmethod
     def fixed_cases(cls) -> Iterator[tuple[Any, str]]:

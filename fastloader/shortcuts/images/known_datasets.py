@@ -13,6 +13,7 @@ from fastloader.compat.checks import patched_method
 from fastloader.contract.reader import NativeDataset
 from fastloader.readers.datasets import encoded_images
 from fastloader.readers.datasets.encoded_images import Undecoded
+from fastloader.shortcuts.decision import StandIn
 from fastloader.shortcuts.images.pipeline import Pipeline
 from fastloader.survey.wrappers import Nest, as_rows, unwrap
 
@@ -49,19 +50,15 @@ def _read(path: Any) -> bytes:
     return file
 
 
-class _Disguise:
+class _Disguise(StandIn):
     """Takes a dataset's place in its class's own `__getitem__`, with our loader and transform."""
 
     def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
-        self._dataset = dataset
-        self.transform = functools.partial(pipeline.apply, dataset.transform)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
+        super().__init__(dataset, transform=functools.partial(pipeline.apply, dataset.transform))
 
     def loader(self, path: Any) -> Any:
-        load = functools.partial(self._dataset.loader, path)
-        is_known = loads_with_pillow(self._dataset)
+        load = functools.partial(self._original.loader, path)
+        is_known = loads_with_pillow(self._original)
         return Undecoded(functools.partial(_read, path), load) if is_known else load()
 
 
