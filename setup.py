@@ -39,7 +39,12 @@ if IS_MSVC:
     codecs = list(BLOSC2.glob("lib*/libblosc2.lib"))
 else:
     flags = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing"]
-    flags += ["-ffp-contract=off", *(f"-isystem{folder}" for folder in HEADERS)]
+    # No result changes without traps, which keep GCC from vectorising a comparison of floats.
+    flags += [
+        "-ffp-contract=off",
+        "-fno-trapping-math",
+        *(f"-isystem{folder}" for folder in HEADERS),
+    ]
     warnings = ["-Wall", "-Wextra"] + ["-Werror"] * (os.environ.get("FASTLOADER_WERROR") == "1")
     # Another extension in the process may carry other versions of the same codecs.
     link_flags = ["-pthread", "-ldl", "-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []

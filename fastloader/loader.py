@@ -1,23 +1,27 @@
 """The drop-in DataLoader."""
 
+import inspect
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
 from fastloader.advice.diagnosis import diagnose
 from fastloader.advice.evidence import Evidence
 from fastloader.compat import torch_internals
+from fastloader.compat.once import once
 from fastloader.contract.pickles import storable
 from fastloader.epoch import hooks
-from fastloader.epoch.arguments import Loader, checked
+from fastloader.epoch.arguments import Loader, Options, checked
 from fastloader.epoch.inline import InlineIterator
 from fastloader.epoch.lanes import left_to_torch
 from fastloader.epoch.pooled import PooledIterator
 from fastloader.epoch.session import Session
 from fastloader.stats.report import Stats, report
 from fastloader.survey.holdings import Survey
+
+if TYPE_CHECKING:
+    from fastloader.readers.storage.cache import Cache
 
 T_co = TypeVar("T_co", covariant=True)
 Self = TypeVar("Self", bound="DataLoader[Any]")
@@ -41,6 +45,10 @@ class DataLoader(Loader[T_co]):
         max_restarts: How many dead workers a pass may replace, redoing their batches.
         shortcuts: Give the exact result of code that is recognised, such as a TensorDataset or an
             h5py read, by a faster way. False runs all of it as written.
+        cache: A size such as "50%", or a Cache, in which to keep what is the same in every epoch.
+            It is your promise that the files do not change during the run.
+        **newer: Keywords that the installed torch has gained. Unless they have their defaults,
+            torch's own iterator runs each pass.
     """
 
     def __init__(
@@ -68,6 +76,8 @@ class DataLoader(Loader[T_co]):
         device: torch.device | str | int | None = None,
         max_restarts: int = 0,
         shortcuts: bool = True,
+        cache: "Cache | int | str | None" = None,
+        **newer: Any,
     ) -> None:
         super().__init__(
             dataset,
@@ -87,18 +97,33 @@ class DataLoader(Loader[T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             **({"in_order": in_order} if torch_internals.HAS_IN_ORDER else {}),
+            **newer,
         )
-        # Plain attributes under the arguments' names: that is how Lightning rebuilds a loader.
         self.in_order = in_order
-        self.reuse_workers = reuse_workers
-        self.worker_mode = worker_mode
-        self.device = device
-        self.max_restarts = max_restarts
-        self.shortcuts = shortcuts
-        self._session = Session()
+        if newer:
+            self._newer_arguments = newer
+        options = Options(reuse_workers, worker_mode, device, max_restarts, shortcuts, cache)
+        DataLoader._take_options(self, options)
+
+    def _take_options(self, options: Options) -> None:
+        """Does all that our constructor adds to torch's."""
+        for name, value in options._asdict().items():
+            if name not in self._options_apart:
+                setattr(self, name, value)
+            elif value != Options._field_defaults[name]:
+                self._options_apart = {**self._options_apart, name: checked(self, name, value)}
+                if value != DEFAULT_ARGUMENTS[name]:  # Lightning rebuilds the loader from it.
+                    vars(self).setdefault(name, value)
+        vars(self)["_session"] = Session()
+        self._session.take_cache(self)  # Now, while the loader that this replaces still has it.
         hooks.current.note_loader()
         if obstacle := torch_internals.hook_obstacle():
             self._session.leave_to_torch(self, obstacle)
+
+    @once
+    def _session(self) -> Session:
+        """A subclass may call torch's constructor by name, or none, and so pass ours by."""
+        return Session()
 
     def __setstate__(self, state: Any) -> None:
         hooks.current.note_loader()
@@ -110,20 +135,23 @@ class DataLoader(Loader[T_co]):
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        value = checked(self, name, value)
-        if (
-            name == torch_internals.PERSISTENT_ITERATOR
-            and value is None
-            and "_session" in vars(self)
-        ):
-            self._session.keeper.release()
+        if name not in self._options_apart:
+            value = checked(self, name, value)
+        if "_session" in vars(self):
+            if name == torch_internals.PERSISTENT_ITERATOR and value is None:
+                self._session.keeper.release()
+            elif name in _NEWER:
+                self._newer_arguments = {**self._newer_arguments, name: value}
         super().__setattr__(name, value)
 
     def __iter__(self) -> Any:
-        start = partial(self._session.bookmark.start_pass, self, super().__iter__)
-        return hooks.current.start_pass(self, self._session, start)
+        return hooks.start_pass(self, self._session, super().__iter__)
 
     def _get_iterator(self) -> Any:
+        # A subclass's own __iter__ may come straight here.
+        return hooks.start_pass(self, self._session, self._fastloader_iterator)
+
+    def _fastloader_iterator(self) -> Any:
         session = self._session
         survey = session.survey(self)
         if reason := left_to_torch(self):
@@ -160,8 +188,9 @@ class DataLoader(Loader[T_co]):
         """Tells where the time has gone so far, the bottleneck, and what to do about it."""
         session = self._session
         recorder, totals = session.recorder, session.totals(self)
-        diagnosis = diagnose(Evidence(self, recorder, totals, session.keeper.ring_bytes()))
-        return report(recorder, totals, session.keeper.held_bytes(), diagnosis)
+        kept = session.kept_bytes()
+        evidence = Evidence(self, recorder, totals, session.keeper.ring_bytes(), sum(kept.values()))
+        return report(recorder, totals, session.keeper.held_bytes() | kept, diagnose(evidence))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position of the latest pass: just after the last batch that it handed out."""
@@ -170,3 +199,8 @@ class DataLoader(Loader[T_co]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next `iter()` continue from there. A state that does not fit gets a warning."""
         hooks.current.load(self, self._session, state_dict)
+
+
+# patch() changes these, so that an argument that is passed still counts.
+DEFAULT_ARGUMENTS: dict[str, Any] = DataLoader.__init__.__kwdefaults__  # type: ignore[assignment]
+_NEWER = torch_internals.DEFAULTS.keys() - inspect.signature(DataLoader.__init__).parameters.keys()

@@ -11,6 +11,11 @@ import re
 import signal
 import tempfile
 
+# The idle threads of torch and NumPy would spin, on CPUs that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+gc.disable()  # Until the tests are collected. It would take a fifth of the imports' time.
+
 import pytest
 import torch
 from requirements import is_for_a_missing_library, require
@@ -19,6 +24,7 @@ pytest.register_assert_rewrite("loader_kit", "reuse_kit")
 
 # These folders run first, since each library that the others import makes every fork slower.
 FORK_MOST = ("gpu", "loader", "resume", "reuse", "stats", "system")
+collect_ignore = ["projects"]  # .ci/projects runs those.
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -30,7 +36,11 @@ if CAN_FORK := "fork" in multiprocessing.get_all_start_methods():
     multiprocessing.set_start_method("fork", force=True)
     # Workers from a fork server then start in a moment, and take the same path as spawned ones.
     multiprocessing.set_forkserver_preload(
-        ["torch", "h5py", "pytest", "psutil", "fastloader.pool.spawned"]
+        [
+            *("torch", "h5py", "pytest", "psutil", "fastloader.pool.spawned"),
+            # Every job has these shortcuts, since pytest loads zarr as a plugin.
+            *("fastloader.shortcuts.hdf5.reads", "fastloader.shortcuts.zarr_reads"),
+        ]
     )
 elif "WINEPREFIX" in os.environ:  # With the usual loop, zarr's writing now and then hangs there.
     asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
@@ -82,6 +92,7 @@ def no_garbage_from_other_modules():
 
 
 def pytest_collection_finish():
+    gc.enable()
     lighten_forks()
 
 

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The blocks on other pages are fragments, which need the reader's own files and models.
 WHOLE_PROGRAMS = ["README.md", "moving-from-torch.md", "reuse.md", "memory.md", "why-slow.md"]
-WHOLE_PROGRAMS += ["shortcuts.md"]
+WHOLE_PROGRAMS += ["shortcuts.md", "loading-once.md"]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/leaf_memory.h"
+#include "os/compiler.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -39,6 +40,30 @@ const char* dense_bytes(const dltensor& sample, const dltensor& batch) {
   return may_be_negated ? nullptr : static_cast<const char*>(sample.data) + sample.byte_offset;
 }
 
+// Tells whether it is an image of three channels that lie together for each pixel, as the tensors
+// that are made from Pillow's and OpenCV's images do. torch copies those one element at a time.
+bool is_interleaved(const dltensor& sample, const dltensor& batch) {
+  return sample.device.device_type == batch.device.device_type && sample.dtype == batch.dtype &&
+         (sample.dtype.bits == 8 || sample.dtype.bits == 32) && sample.ndim == 3 &&
+         batch.ndim == 4 && sample.data && sample.strides &&
+         std::equal(sample.shape, sample.shape + 3, batch.shape + 1) && sample.shape[0] == 3 &&
+         sample.strides[0] == 1 && sample.strides[2] == 3 &&
+         sample.strides[1] == 3 * sample.shape[2];
+}
+
+template <class Element>
+void to_planes(const void* pixels, std::size_t size_bytes, void* planes) {
+  os::run_widest([=] {
+    const std::size_t count = size_bytes / sizeof(Element) / 3;
+    const Element* __restrict from = static_cast<const Element*>(pixels);
+    Element* __restrict into = static_cast<Element*>(planes);
+    for (std::size_t i = 0; i < count; ++i) {
+      for (std::size_t channel = 0; channel < 3; ++channel)
+        into[channel * count + i] = from[3 * i + channel];
+    }
+  });
+}
+
 bool stack(nb::handle samples, nb::handle target, nb::capsule exchange_api) {
   const auto* api = static_cast<const ExchangeApi*>(exchange_api.data());
   if (api->major_version != 1 || !api->view) return false;
@@ -59,9 +84,17 @@ bool stack(nb::handle samples, nb::handle target, nb::capsule exchange_api) {
   char* next = static_cast<char*>(batch.data) + batch.byte_offset;
   for (nb::handle sample : samples) {
     if (!sample.type().is(target.type()) || !view(sample, each)) return false;
-    const char* bytes = dense_bytes(each, batch);
-    if (!bytes || !nb::getattr(sample, requires_grad).is(Py_False)) return false;
-    next = std::copy_n(bytes, each_bytes, next);
+    if (!nb::getattr(sample, requires_grad).is(Py_False)) return false;
+    if (const char* bytes = dense_bytes(each, batch)) {
+      std::copy_n(bytes, each_bytes, next);
+    } else if (is_interleaved(each, batch) && sample.attr("is_neg")().is(Py_False)) {
+      const char* const pixels = static_cast<const char*>(each.data) + each.byte_offset;
+      (each.dtype.bits == 8 ? to_planes<std::uint8_t> : to_planes<std::uint32_t>)(pixels,
+                                                                                  each_bytes, next);
+    } else {
+      return false;
+    }
+    next += each_bytes;
   }
   return true;
 }

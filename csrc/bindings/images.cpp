@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "bindings/read.h"
+#include "bindings/pillow.h"
 #include "sources/image_source.h"
 
 namespace fastloader::bindings {
@@ -19,10 +19,6 @@ using namespace image;
 using namespace nb::literals;
 using read::ByteView;
 using WidthAndHeight = std::pair<std::int64_t, std::int64_t>;
-
-ByteView view_of(const nb::bytes& bytes) {
-  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
-}
 
 // `decoder.size_of(file)` gives (width, height), and `decoder.decode(file, cause)` the pixels.
 class PythonDecoder final : public read::OtherDecoder {
@@ -86,18 +82,15 @@ struct Drawn {
   std::uint32_t last_torch_word, last_python_word;
 };
 
-std::byte* checked_output(const Recipe& recipe, const Drawn& drawn, std::uintptr_t address,
-                          std::size_t size_bytes) {
-  if (size_bytes != recipe.output_bytes(drawn.moves.output)) {
-    throw nb::value_error("the output has the wrong size");
-  }
-  return reinterpret_cast<std::byte*>(address);
-}
-
 void bind_steps(nb::module_& module) {
   nb::enum_<Filter>(module, "Filter")
       .value("BILINEAR", Filter::kBilinear)
-      .value("BICUBIC", Filter::kBicubic);
+      .value("BICUBIC", Filter::kBicubic)
+      .value("LANCZOS", Filter::kLanczos)
+      .value("BOX", Filter::kBox)
+      .value("HAMMING", Filter::kHamming)
+      .value("MKS2013", Filter::kMks2013)
+      .value("MKS2021", Filter::kMks2021);
   nb::enum_<Rounding>(module, "Rounding")
       .value("PILLOW", Rounding::kPillow)
       .value("TORCH", Rounding::kTorch);
@@ -155,19 +148,9 @@ void bind_recipe(nb::module_& module) {
       .def(nb::init<Size, Packing>())
       .def_ro("size", &Bitmap::size)
       .def_ro("packing", &Bitmap::packing);
-  nb::class_<JpegHeader>(module, "JpegHeader").def_ro("size", &JpegHeader::size);
+  bind_pillow(module);
   nb::class_<Drawn>(module, "Drawn")
-      .def_prop_ro("size",
-                   [](const Drawn& self) {
-                     return WidthAndHeight{self.moves.output.width, self.moves.output.height};
-                   })
-      .def_prop_ro("pads",
-                   [](const Drawn& self) {
-                     const auto& list = self.moves.list;
-                     return std::any_of(list.begin(), list.end(),
-                                        [](const Move& move) { return move.kind == Move::kPad; });
-                   })
-      .def_prop_ro("moves_nothing", [](const Drawn& self) { return self.moves.list.empty(); })
+      .def_ro("moves", &Drawn::moves)
       .def_prop_ro("words",
                    [](const Drawn& self) { return std::pair{self.torch_words, self.python_words}; })
       .def_prop_ro("last_words", [](const Drawn& self) {
@@ -184,8 +167,6 @@ void bind_recipe(nb::module_& module) {
           },
           "steps"_a, "channels"_a, "is_planar"_a, "table"_a, "traits"_a, "libjpeg"_a.none(),
           "most_pixels"_a)
-      .def("read_header", [](const Recipe& self,
-                             const nb::bytes& file) { return self.read_header(view_of(file)); })
       .def(
           "draw",
           [](const Recipe& self, Size input, const std::optional<StateBytes>& torch_state,
@@ -199,27 +180,13 @@ void bind_recipe(nb::module_& module) {
                          generators.torch.last, generators.python.last};
           },
           "input"_a, "torch_state"_a.none(), "python_state"_a.none())
-      .def("needed",
-           [](const Recipe& self, const Drawn& drawn) {
-             const auto [x, y] = self.needed(drawn.moves);
-             return std::array{x.begin, y.begin, x.end, y.end};
-           })
-      .def("render_file",
-           [](const Recipe& self, const Drawn& drawn, const nb::bytes& file,
-              const JpegHeader& header, std::uintptr_t address, std::size_t size_bytes) {
-             std::byte* const output = checked_output(self, drawn, address, size_bytes);
-             const ByteView bytes = view_of(file);
-             const ReleasedGil release;
-             self.render(drawn.moves, bytes, header, output);
-           })
-      .def("render_pixels",
-           [](const Recipe& self, const Drawn& drawn, nb::handle pixels, const Bitmap& bitmap,
-              std::uintptr_t address, std::size_t size_bytes) {
-             std::byte* const output = checked_output(self, drawn, address, size_bytes);
-             const Bytes bytes(pixels, bitmap.size_bytes(), Bytes::kReadOnly);
-             const ReleasedGil release;
-             self.render(drawn.moves, bytes.data(), bitmap, output);
-           });
+      .def("render", [](const Recipe& self, const Moves& moves, const PixelSource& source,
+                        std::uintptr_t address, std::size_t size_bytes) {
+        if (size_bytes != self.output_bytes(moves.output))
+          throw nb::value_error("the output has the wrong size");
+        const ReleasedGil release;
+        self.finish(render(moves, source), reinterpret_cast<std::byte*>(address));
+      });
 }
 
 class ScratchArena final : public Arena {
@@ -262,6 +229,12 @@ void bind_images(nb::module_& module) {
             return ImageField{
                 std::move(recipe), output, std::make_shared<PythonDecoder>(other_decoder), {}};
           })
+      .def(
+          "keep_on",
+          [](ImageField& self, std::shared_ptr<read::Shelf> shelf, std::uint64_t group) {
+            self.kept = {std::move(shelf), group};
+          },
+          "shelf"_a, "group"_a)
       .def_static("of_pixels",
                   [](std::shared_ptr<const Recipe> recipe, Size output, Bitmap stored) {
                     return ImageField{std::move(recipe), output, nullptr, stored};

@@ -1,10 +1,13 @@
 // Sources over what Python holds, and the one that puts sources side by side.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/diversion.h"
 #include "bindings/read.h"
 #include "sources/plain_sources.h"
 #include "sources/zip_source.h"
+#include "storage/files_ahead.h"
 
 namespace fastloader::bindings {
 namespace {
@@ -82,9 +85,55 @@ struct LabelledFiles {
   std::shared_ptr<BatchSource> files, classes;
 };
 
+// The files of a batch that Python loads. A dataset's own threads may take from it as it closes.
+class OpenedAhead {
+ public:
+  OpenedAhead(const nb::list& paths, bool holds, DrivePace& pace) {
+    std::vector<std::string> names;
+    for (nb::handle path : paths) names.push_back(to_string(nb::cast<nb::bytes>(path)));
+    files_ = std::make_shared<FilesAhead>(std::move(names), holds, pace);
+  }
+
+  std::optional<os::Descriptor> take(const nb::bytes& path) {
+    const std::string name = to_string(path);
+    const auto files = files_;
+    const ReleasedGil released;
+    os::Descriptor file = files ? files->take_if_current(name) : os::Descriptor();
+    return file ? std::optional(std::move(file)) : std::nullopt;
+  }
+
+  bool has_begun_all() const { return files_ && files_->has_begun_all(); }
+
+  void close() {
+    auto files = std::move(files_);
+    if (pid_ != os::process_id()) static_cast<void>(new auto(files));  // A fork has no threads.
+    const ReleasedGil released;
+    files.reset();
+  }
+
+ private:
+  std::shared_ptr<FilesAhead> files_;
+  int pid_ = os::process_id();
+};
+
 }  // namespace
 
 void bind_plain_sources(nb::module_& module) {
+  module.attr("SLOW_FILE_S") = DrivePace::kSlowS;
+  module.attr("OPEN_FILES_STAY") = os::kOpenFilesStay;
+  nb::class_<Diversion>(module, "Diversion")
+      .def(nb::init<nb::handle, const nb::callable&>(), "function"_a, "hook_for"_a)
+      .def("close", &Diversion::close);
+  nb::class_<DrivePace>(module, "DrivePace")
+      .def(nb::init<>())
+      .def("note", &DrivePace::note, "waited_s"_a)
+      .def_prop_ro("is_slow", &DrivePace::is_slow);
+  nb::class_<OpenedAhead>(module, "FilesAhead")
+      .def(nb::init<const nb::list&, bool, DrivePace&>(), "paths"_a, "holds"_a, "pace"_a,
+           nb::keep_alive<1, 4>())
+      .def("take", &OpenedAhead::take, "path"_a)
+      .def_prop_ro("has_begun_all", &OpenedAhead::has_begun_all)
+      .def("close", &OpenedAhead::close);
   nb::class_<ZipSource, BatchSource>(module, "ZipSource")
       .def(nb::init<std::vector<std::shared_ptr<BatchSource>>, std::vector<std::size_t>>(),
            "sources"_a, "owners"_a);

@@ -120,6 +120,13 @@ void bind_messages(nb::module_& module) {
       .def_rw("gc_s", &Timing::gc_s)
       .def_rw("cpu_s", &Timing::cpu_s)
       .def_rw("library_cpu_s", &Timing::library_cpu_s)
+      .def_rw("queued_s", &Timing::queued_s)
+      .def_ro("files_ahead", &Timing::files_ahead)
+      .def("take_fixed_work",
+           [](Timing& self) { self.fixed = std::exchange(read::fixed_work(), {}); })
+      .def_prop_ro("fixed_s", [](const Timing& self) { return self.fixed.seconds; })
+      .def_prop_ro("fixed_bytes", [](const Timing& self) { return self.fixed.size_bytes; })
+      .def_rw("batch_bytes", &Timing::batch_bytes)
       .def_ro("slowest_s", &Timing::slowest_s)
       .def_ro("slowest_at", &Timing::slowest_at);
 
@@ -143,6 +150,11 @@ void bind_ends(nb::module_& module) {
           },
           "exchange"_a, "capacity"_a, "ring"_a, "worker"_a, "owner"_a)
       .def("receive", &Port::receive, "timeout_s"_a, WithoutGil())
+      .def("next_task",
+           [](Port& self) {
+             const std::string* body = self.next_task();
+             return body ? std::optional(nb::bytes(body->data(), body->size())) : std::nullopt;
+           })
       .def("await_turn", &Port::await_turn, "answered"_a, "timeout_s"_a, WithoutGil())
       .def("acquire", &Port::acquire, "size_bytes"_a, WithoutGil())
       .def(
@@ -216,6 +228,7 @@ void bind_pool(nb::module_& module) {
   module.def("fetch_samples", &fetch_samples, "dataset"_a.none(), "indices"_a.none(), "samples"_a,
              "timing"_a, "port"_a.none(), "load"_a = nb::none());
   module.def("time_collection", &time_collection, "phase"_a, "info"_a);
+  module.def("queued_s", &os::queued_s);
   module.def("collected_s", [] { return collected_s; });
   module.def("clock_without_gc", &clock_without_gc);
   nb::class_<Permutation>(module, "Permutation")
@@ -228,7 +241,9 @@ void bind_pool(nb::module_& module) {
   module.def("yield_to_waker", &os::yield_to_waker);
   module.def("is_own_descriptor", &os::is_own_descriptor, "number"_a);
 
-  nb::class_<os::Descriptor>(module, "Descriptor").def("fileno", &os::Descriptor::number);
+  nb::class_<os::Descriptor>(module, "Descriptor")
+      .def("fileno", &os::Descriptor::number)
+      .def("release", &os::Descriptor::release);
   module.def("make_pipe", &os::make_pipe);
   module.def("duplicate", &os::duplicate, "number"_a);
   module.def("growth_limit_bytes", &os::growth_limit_bytes);

@@ -98,9 +98,10 @@ void bind_shared(nb::module_& module) {
                   })
       .def("totals",
            [](const Counters& counters) {
-             return std::vector<std::uint64_t>{counters.bytes_read, counters.bytes_decoded,
+             return std::vector<std::uint64_t>{counters.bytes_read,      counters.bytes_decoded,
                                                counters.bytes_delivered, counters.cache_hits,
-                                               counters.cache_misses};
+                                               counters.cache_misses,    counters.bytes_kept,
+                                               counters.bytes_refused};
            })
       .def("add_uncached",
            [](Counters& counters, std::uint64_t bytes_read, std::uint64_t bytes_delivered) {
@@ -111,8 +112,11 @@ void bind_shared(nb::module_& module) {
   module.attr("COUNTERS_BYTES") = sizeof(Counters);
 
   nb::class_<ChunkCache>(module, "ChunkCache")
-      .def(nb::init<std::shared_ptr<SharedBlock>, std::size_t>())
-      .def_static("block_bytes", ChunkCache::block_bytes)
+      .def(nb::init<std::shared_ptr<SharedBlock>, std::size_t, bool>(), "block"_a,
+           "capacity_bytes"_a, "has_memory"_a = true)
+      .def_static("block_bytes", ChunkCache::block_bytes, "capacity_bytes"_a, "has_memory"_a = true)
+      .def("limit_kept", &ChunkCache::limit_kept, WithoutGil())
+      .def_prop_ro("kept_bytes", &ChunkCache::kept_bytes)
       .def("grow_budget", &ChunkCache::grow_budget, WithoutGil())
       .def("clear", &ChunkCache::clear, "budget_bytes"_a, WithoutGil())
       .def("set_crowded", &ChunkCache::set_crowded, WithoutGil())
@@ -177,6 +181,7 @@ void bind_read(nb::module_& module) {
   bind_selections(module);
   bind_records(module);
   bind_plain_sources(module);
+  bind_shelf(module);
   bind_images(module);
 }
 

@@ -22,6 +22,7 @@ void bind_selections(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_plain_sources(nb::module_& module);
 void bind_images(nb::module_& module);
+void bind_shelf(nb::module_& module);
 
 inline Integers to_vector(const Indices& indices) {
   return {indices.data(), indices.data() + indices.size()};
@@ -66,24 +67,24 @@ inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), by
 
 inline nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-// The memory of a contiguous Python buffer of a known size. Make and destroy it with the GIL.
+// The memory of a contiguous Python buffer. Make and destroy it with the GIL.
 class Bytes {
  public:
   // Neither asks for the format, which NumPy cannot give for every dtype.
   enum Access { kReadOnly = PyBUF_SIMPLE, kWritable = PyBUF_WRITABLE };
 
-  Bytes(nb::handle object, std::size_t size_bytes, Access access) {
+  explicit Bytes(nb::handle object, Access access = kReadOnly) {
     if (PyObject_GetBuffer(object.ptr(), &view_, access) != 0) throw nb::python_error();
-    if (static_cast<std::size_t>(view_.len) != size_bytes) {
-      PyBuffer_Release(&view_);
-      throw nb::value_error("the buffer has the wrong size");
-    }
+  }
+  Bytes(nb::handle object, std::size_t size_bytes, Access access) : Bytes(object, access) {
+    if (size() != size_bytes) throw nb::value_error("the buffer has the wrong size");
   }
   Bytes(const Bytes&) = delete;
   Bytes& operator=(const Bytes&) = delete;
   ~Bytes() { PyBuffer_Release(&view_); }
 
   std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+  std::size_t size() const { return static_cast<std::size_t>(view_.len); }
 
  private:
   Py_buffer view_;

@@ -64,6 +64,7 @@ void bind_reuse(nb::module_& module) {
           .def("reach", &Tape::reach, "entry"_a, "is_strict"_a)
           .def("glance", &Tape::glance, "entry"_a)
           .def("digests", &Tape::digests)
+          .def("fingerprint", &Tape::fingerprint, "describe"_a)
           .def("next_change", &Tape::next_change, "start"_a, "skipped_flags"_a, "required_flags"_a)
           .def("first_difference", &Tape::first_difference, "other"_a)
           .def("items", &Tape::items, "entry"_a, "with_nodes"_a)

@@ -19,6 +19,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "bindings/bindings.h"
@@ -109,6 +110,9 @@ class Tape {
   std::uint64_t glance(std::size_t entry) const;
   // A number for each entry, which is equal in two forks of one process that recorded the same.
   std::vector<std::uint64_t> digests();
+  // A number that is equal in any processes that recorded the same. `describe(item, is_value)`
+  // gives bytes for what is no node, string or number. It is no value if it was only passed over.
+  std::uint64_t fingerprint(const nb::callable& describe);
   // The first entry in which the two graphs differ. Which objects hold the values does not count.
   std::optional<std::size_t> first_difference(const Tape& other) const;
 
@@ -154,6 +158,7 @@ class Tape {
   double nodes_in(PyObject* object, int depth);
   bool may_afford(const Items& items);
   std::uint64_t digest_of(PyObject* constant);
+  void spell(PyObject* item, bool is_value, const nb::callable& describe, std::string& text);
   void read(const Entry& entry, Items& into) const;
   void record(Entry entry, nb::handle followed);
   bool matches(const Entry& entry, const Items& now) const;

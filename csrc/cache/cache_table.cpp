@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <map>
 #include <vector>
 
@@ -33,10 +34,11 @@ CacheTable::Index CacheTable::entry_limit(std::size_t capacity_bytes) {
   return static_cast<Index>(std::clamp<std::size_t>(capacity_bytes >> 12, 1 << 12, 1 << 21) * 2);
 }
 
-std::size_t CacheTable::block_bytes(std::size_t capacity_bytes) {
+std::size_t CacheTable::block_bytes(std::size_t capacity_bytes, bool has_memory) {
   const std::size_t table_bytes = kHeaderBytes + kPins * sizeof(Pin) +
                                   entry_limit(capacity_bytes) * (sizeof(Index) + sizeof(Entry));
-  return round_up(table_bytes, kLargestPageBytes) + round_up(capacity_bytes, kLargestPageBytes);
+  return round_up(table_bytes, kLargestPageBytes) +
+         (has_memory ? round_up(capacity_bytes, kLargestPageBytes) : 0);
 }
 
 // A block of zeros with its capacity set is an empty table.
@@ -74,7 +76,8 @@ CacheTable::Index CacheTable::add_ghost(CacheKey key) {
     Index oldest = header_->last_placed;
     for (Index tried = 0; tried < entry_limit_ && !header_->free_entry; ++tried) {
       oldest = entries_[oldest].next;
-      if (oldest && !entries_[oldest].pins && !entries_[oldest].uses) evict(oldest);
+      const Entry& entry = entries_[oldest];
+      if (oldest && !entry.pins && !entry.uses && !entry.is_kept) evict(oldest);
     }
     if (!header_->free_entry) return 0;
   }
@@ -113,6 +116,7 @@ void CacheTable::link_after(Index before, Index index) {
 
 void CacheTable::evict(Index index) {
   Entry& victim = entries_[index];
+  set_kept(victim, false);
   entries_[victim.previous].next = victim.next;
   entries_[victim.next].previous = victim.previous;
   if (header_->last_placed == index) header_->last_placed = victim.previous;
@@ -129,7 +133,8 @@ bool CacheTable::gives_way(const Entry& entry, Victims victims) const {
   const bool is_in_use = entry.key.array == victims.array &&
                          entry.key.chunk >= victims.in_use.first &&
                          entry.key.chunk < victims.in_use.end;
-  return entry.pins == 0 && !is_in_use && (entry.uses == 0 || victims.expected || is_due_later) &&
+  return entry.pins == 0 && !entry.is_kept && !is_in_use &&
+         (entry.uses == 0 || victims.expected || is_due_later) &&
          entry.last_used_s <= victims.used_before_s;
 }
 
@@ -215,9 +220,46 @@ CacheTable::Index CacheTable::place(CacheKey key, std::size_t size_bytes, Victim
   if (!index) index = add_ghost(key);
   if (!index) return 0;
 
+  header_->has_chunks = true;
   const bool is_large = size_bytes >= header_->budget_bytes.load() / kFewEntries;
-  const auto stretch =
-      is_large ? best_stretch(size_bytes, victims) : next_stretch(size_bytes, victims);
+  return place_in(is_large ? best_stretch(size_bytes, victims) : next_stretch(size_bytes, victims),
+                  index, size_bytes, victims);
+}
+
+CacheTable::Index CacheTable::place_kept(CacheKey key, std::size_t size_bytes) {
+  const std::uint64_t budget_bytes = header_->budget_bytes;
+  const std::uint64_t share_bytes = header_->has_chunks ? budget_bytes / 4 * 3 : budget_bytes;
+  const bool is_within =
+      header_->kept_entries < entry_limit_ / 8 * 7 &&
+      header_->kept_bytes + size_bytes <= std::min(share_bytes, header_->most_kept_bytes.load());
+  const Victims victims{false, std::numeric_limits<double>::infinity()};
+  Index index = is_within ? add_ghost(key) : 0;
+  if (index) index = place_in(next_stretch(size_bytes, victims), index, size_bytes, victims);
+  if (index) set_kept(entries_[index], true);
+  // A search that fails goes through all the entries, so it is not made again.
+  if (!index) header_->refused_bytes = size_bytes;
+  return index;
+}
+
+void CacheTable::set_kept(Entry& entry, bool is_kept) {
+  if (std::exchange(entry.is_kept, is_kept) == is_kept) return;
+  header_->kept_bytes += is_kept ? entry.size_bytes : 0 - entry.size_bytes;
+  header_->kept_entries += is_kept ? 1 : ~Index{0};
+  if (!is_kept) header_->refused_bytes = 0;
+}
+
+void CacheTable::release_kept(std::uint64_t group, bool evicts) {
+  for (Index next = entries_[0].next, index; (index = next);) {
+    Entry& entry = entries_[index];
+    next = entry.next;
+    if (entry.key.array != group) continue;
+    set_kept(entry, false);
+    if (evicts && entry.pins == 0) evict(index);
+  }
+}
+
+CacheTable::Index CacheTable::place_in(std::optional<Stretch> stretch, Index index,
+                                       std::size_t size_bytes, Victims victims) {
   if (!stretch) {
     if (entries_[index].uses == 0) drop_ghost(index);
     return 0;
@@ -238,6 +280,7 @@ bool CacheTable::frees_room_before(std::uint64_t turn) const {
   // Another sampler's entries may stay for as long as the loop waits for this one's batch.
   for (Index index = entries_[0].next; index; index = entries_[index].next) {
     const std::uint64_t last = entries_[index].turns.last;
+    if (entries_[index].is_kept) continue;
     if (last == 0 || (last < turn && are_of_one_pass(last, turn))) return true;
   }
   return false;
@@ -302,6 +345,7 @@ void CacheTable::repair() {
   for (Index index = 0; index <= header_->entries_made; ++index) entries_[index].pins = 0;
   entries_[0] = Entry{};
   header_->free_pin = header_->free_entry = header_->ghosts = header_->last_placed = 0;
+  header_->kept_bytes = header_->refused_bytes = header_->kept_entries = 0;
 
   Liveness is_alive;
   for (Index index = 1; index <= header_->pins_made; ++index) {
@@ -317,6 +361,7 @@ void CacheTable::repair() {
     if (entry.pins > 0) {
       entry.next_in_bucket = std::exchange(bucket(entry.key), index);
       by_offset[entry.offset] = index;
+      set_kept(entry, std::exchange(entry.is_kept, false));
     } else {
       entry.state = State::kFree;
       entry.next = std::exchange(header_->free_entry, index);

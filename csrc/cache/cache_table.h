@@ -32,6 +32,7 @@ class CacheTable {
     Index next_in_bucket, previous, next;
     State state;
     bool is_begun;  // Whether one of its announced uses has come.
+    bool is_kept;   // It gives way to nothing.
   };
 
   // The pins of live processes, and their entries, are the only truth that repair() needs.
@@ -46,7 +47,11 @@ class CacheTable {
     std::atomic<std::uint32_t> sleepers;
     std::atomic<std::uint64_t> budget_bytes;
     std::atomic<Index> ghosts;  // It may be read without the lock, as a hint.
-    bool is_crowded;
+    // These three may be read so too. No entry of `refused_bytes` or more can be kept, unless it is
+    // 0.
+    std::atomic<std::uint64_t> kept_bytes, most_kept_bytes, refused_bytes;
+    Index kept_entries;
+    bool is_crowded, has_chunks;
     std::uint64_t capacity_bytes, touched_bytes, last_turn, waits_given_up;
     double last_progress_s, last_reap_s, impatient_until_s;
     Index entries_made, free_entry, last_placed, pins_made, free_pin;
@@ -63,7 +68,7 @@ class CacheTable {
     ChunkRange in_use = {};
   };
 
-  static std::size_t block_bytes(std::size_t capacity_bytes);
+  static std::size_t block_bytes(std::size_t capacity_bytes, bool has_memory);
   explicit CacheTable(const os::Mapping& block);
 
   Header& header() { return *header_; }
@@ -78,6 +83,11 @@ class CacheTable {
 
   // Gives the key memory and the state kFilling. Returns 0 if there is no room.
   Index place(CacheKey key, std::size_t size_bytes, Victims victims);
+
+  // Like place(), but it moves nothing, and leaves chunks a share of the memory and of the entries.
+  Index place_kept(CacheKey key, std::size_t size_bytes);
+  void set_kept(Entry& entry, bool is_kept);
+  void release_kept(std::uint64_t group, bool evicts);
 
   // Whether samples before this turn are all that some entry with memory waits for.
   bool frees_room_before(std::uint64_t turn) const;
@@ -113,6 +123,8 @@ class CacheTable {
   std::optional<Stretch> best_stretch(std::size_t size_bytes, Victims victims) const;
   // Evicts its victims and packs the others to its front. Returns the entry before the room.
   Index clear(Stretch stretch, Victims victims);
+  Index place_in(std::optional<Stretch> stretch, Index index, std::size_t size_bytes,
+                 Victims victims);
   void link_after(Index before, Index index);
   void evict(Index index);
 

@@ -80,6 +80,8 @@ void ChunkCache::Lease::swap(Lease& other) noexcept {
   std::swap(cache_, other.cache_);
   std::swap(own_, other.own_);
   std::swap(data_, other.data_);
+  std::swap(offset_, other.offset_);
+  std::swap(size_bytes_, other.size_bytes_);
   std::swap(pin_, other.pin_);
   std::swap(uses_, other.uses_);
   std::swap(must_fill_, other.must_fill_);
@@ -113,16 +115,17 @@ void ChunkCache::Lease::publish() {
   cache_->signal_change();
 }
 
-std::size_t ChunkCache::block_bytes(std::size_t capacity_bytes) {
-  return CacheTable::block_bytes(capacity_bytes);
+std::size_t ChunkCache::block_bytes(std::size_t capacity_bytes, bool has_memory) {
+  return CacheTable::block_bytes(capacity_bytes, has_memory);
 }
 
-ChunkCache::ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes)
-    : block_(std::move(block)) {
+ChunkCache::ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes,
+                       bool has_memory)
+    : block_(std::move(block)), has_memory_(has_memory) {
   block_->mapping().commit(0, sizeof(CacheTable::Header));
   auto& header = *reinterpret_cast<CacheTable::Header*>(block_->data());
   if (capacity_bytes > 0) header.capacity_bytes = capacity_bytes;
-  if (block_->size() < block_bytes(header.capacity_bytes)) {
+  if (block_->size() < block_bytes(header.capacity_bytes, has_memory)) {
     throw std::invalid_argument("the block is too small for this cache");
   }
   table_ = std::make_unique<CacheTable>(block_->mapping());
@@ -168,9 +171,9 @@ void ChunkCache::clear(std::size_t budget_bytes) {
   };
   header.budget_bytes = std::clamp<std::uint64_t>(budget_bytes, kept_bytes, header.budget_bytes);
   readers_in_order_ = {};
-  const std::uint64_t start = whole_pages(kept_bytes), end = whole_pages(header.touched_bytes);
+  const std::uint64_t start = whole_pages(kept_bytes), end = whole_pages(header.capacity_bytes);
   if (!os::kCanDiscard || start >= end) return;
-  header.touched_bytes = start;
+  header.touched_bytes = std::min(header.touched_bytes, start);
   os::discard(block_->file(), table_->arena_offset() + start, end - start);
 }
 
@@ -183,7 +186,9 @@ ChunkCache::Lease ChunkCache::lease(std::uint32_t pin) {
   Lease lease;
   lease.cache_ = this;
   lease.pin_ = pin;
-  lease.data_ = block_->data() + table_->arena_offset() + table_->pinned_by(pin).offset;
+  lease.offset_ = table_->pinned_by(pin).offset;
+  lease.size_bytes_ = table_->pinned_by(pin).size_bytes;
+  if (has_memory_) lease.data_ = block_->data() + table_->arena_offset() + lease.offset_;
   return lease;
 }
 
@@ -301,6 +306,64 @@ ChunkCache::Lease ChunkCache::acquire(CacheKey key, std::size_t size_bytes, Mode
     if (while_waiting) while_waiting();
   }
 }
+
+ChunkCache::Lease ChunkCache::find_kept(CacheKey key) {
+  const Lock lock(*table_);
+  const auto index = table_->find(key);
+  auto& entry = table_->entry(index);
+  if (!index || entry.state != State::kReady || !table_->can_pin()) return {};
+  if (!entry.is_kept) entry.key.array = key.array;
+  table_->set_kept(entry, true);
+  return lease(table_->pin(index, lock.pid()));
+}
+
+ChunkCache::Lease ChunkCache::keep(CacheKey key, std::size_t size_bytes, bool& is_there) {
+  Lock lock(*table_);
+  auto index = table_->find(key);
+  // Whoever was writing it may have been killed.
+  if (index && table_->entry(index).state == State::kFilling && table_->reap()) {
+    index = table_->find(key);
+  }
+  is_there = index != 0;
+  if (is_there || !may_keep(size_bytes) || !table_->can_pin()) return {};
+  if (!(index = table_->place_kept(key, size_bytes))) return {};
+  const auto pin = table_->pin(index, lock.pid());
+  if (has_memory_ && !os::kFillsByWriting) return lease_to_fill(pin, size_bytes, lock);
+  Lease filling = lease(pin);
+  filling.must_fill_ = true;
+  lock.unlock();
+  return filling;
+}
+
+void ChunkCache::write(std::uint64_t offset, ByteView bytes) {
+  offset += table_->arena_offset();
+  if (os::kFillsByWriting) {
+    os::write_at(block_->file().number(), offset, bytes.data, bytes.size);
+  } else if (bytes.size > 0) {
+    std::memcpy(block_->data() + offset, bytes.data, bytes.size);
+  }
+}
+
+bool ChunkCache::may_keep(std::size_t size_bytes) const {
+  const auto& header = table_->header();
+  const std::uint64_t refused_bytes = header.refused_bytes;
+  return size_bytes > 0 && (refused_bytes == 0 || size_bytes < refused_bytes) &&
+         header.kept_bytes + size_bytes <= header.most_kept_bytes;
+}
+
+void ChunkCache::release_kept(std::uint64_t group, bool may_be_found) {
+  const Lock lock(*table_);
+  table_->release_kept(group, !may_be_found);
+}
+
+void ChunkCache::limit_kept(std::uint64_t most_bytes) {
+  const Lock lock(*table_);
+  auto& header = table_->header();
+  header.most_kept_bytes = std::min(most_bytes, header.budget_bytes.load());
+  header.refused_bytes = 0;
+}
+
+std::uint64_t ChunkCache::kept_bytes() const { return table_->header().kept_bytes; }
 
 std::uint64_t ChunkCache::waits_given_up() const {
   const Lock lock(*table_);

@@ -4,7 +4,8 @@
 // is overdue and then decode the chunk for themselves. A lease pins
 // its entry and records the process, so whatever a dead reader held is taken back by the next one
 // that it is in the way of. Entries leave oldest first, but those with announced uses leave last:
-// only for a chunk that was announced before them, or when nothing else makes room.
+// only for a chunk that was announced before them, or when nothing else makes room. Those that a
+// Shelf keeps do not leave.
 #pragma once
 
 #include <array>
@@ -45,8 +46,11 @@ class ChunkCache {
     }
     ~Lease();
 
-    explicit operator bool() const { return data_ != nullptr; }
+    explicit operator bool() const { return cache_ || data_; }
     std::byte* data() const { return data_; }
+    // These two are only for kept entries.
+    std::uint64_t offset() const { return offset_; }
+    std::size_t size_bytes() const { return size_bytes_; }
     // If true, write the chunk to data() and publish(). Otherwise the next reader gets to try.
     bool must_fill() const { return must_fill_; }
     void publish();
@@ -60,6 +64,7 @@ class ChunkCache {
     ChunkCache* cache_ = nullptr;  // Null for a chunk that found no room, and lives in `own_`.
     Buffer own_;
     std::byte* data_ = nullptr;
+    std::uint64_t offset_ = 0, size_bytes_ = 0;
     std::uint32_t pin_ = 0;
     std::uint32_t uses_ = 0;
     bool must_fill_ = false;
@@ -76,10 +81,12 @@ class ChunkCache {
   };
 
   // The size of a sparse block that can hold a budget of `capacity_bytes`.
-  static std::size_t block_bytes(std::size_t capacity_bytes);
+  // Without memory it is only an index of kept entries, whose bytes are elsewhere.
+  static std::size_t block_bytes(std::size_t capacity_bytes, bool has_memory = true);
 
   // Sets up a new block if `capacity_bytes` is not zero; otherwise joins one that is in use.
-  ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes);
+  ChunkCache(std::shared_ptr<SharedBlock> block, std::size_t capacity_bytes,
+             bool has_memory = true);
   ~ChunkCache();
 
   // The budget starts at zero, stops at the capacity, and shrinks only in clear().
@@ -115,6 +122,18 @@ class ChunkCache {
   // Drops the uses that are left, unless a later announcement has added to them.
   void forget(CacheKey key, std::uint64_t ticket);
 
+  // For a Shelf. None of these waits, and a key's `array` is its group.
+  Lease find_kept(CacheKey key);
+  // Gives room to write() and publish(), unless there is none or the key `is_there`, or on its way.
+  Lease keep(CacheKey key, std::size_t size_bytes, bool& is_there);
+  void write(std::uint64_t offset, ByteView bytes);
+  bool may_keep(std::size_t size_bytes) const;
+  void release_kept(std::uint64_t group, bool may_be_found);
+  // The limit starts at zero.
+  void limit_kept(std::uint64_t most_bytes);
+  void stop_keeping() { limit_kept(0); }
+  std::uint64_t kept_bytes() const;
+
   // To wait for room: read changes(), try acquire(), then wait_for_change().
   std::uint32_t changes() const;
   void wait_for_change(std::uint32_t seen, double timeout_s);
@@ -128,6 +147,7 @@ class ChunkCache {
 
   std::shared_ptr<SharedBlock> block_;
   std::unique_ptr<CacheTable> table_;
+  bool has_memory_;
   // The latest callers of grow_for() first, with their sizes. It needs the cache's lock.
   std::array<std::pair<const void*, std::size_t>, 256> readers_in_order_{};
 };

@@ -57,7 +57,18 @@ struct ReadAhead::State : std::enable_shared_from_this<State> {
 
   void push(Job job) {
     const int limit = thread_limit(job.next.chunk->is_slow());
+    std::vector<Job> overtaken;  // They are destroyed without the lock.
     const std::lock_guard lock(mutex);
+    // A guess that the reader has overtaken would only push out a chunk that is still needed.
+    const auto is_overtaken = [&](const Job& earlier) {
+      const CacheKey key = earlier.next.chunk->key();
+      return earlier.is_guess && key.array == job.next.chunk->key().array &&
+             key.chunk < job.next.in_use.first;
+    };
+    while (job.is_guess && !jobs.empty() && is_overtaken(jobs.front())) {
+      overtaken.push_back(std::move(jobs.front()));
+      jobs.pop_front();
+    }
     jobs.push_back(std::move(job));
     has_work.notify_one();
     if (threads >= limit || stopping) return;

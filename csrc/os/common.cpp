@@ -2,6 +2,7 @@
 #include <chrono>
 
 #include "os/os.h"
+#include "os/private_descriptors.h"
 
 namespace fastloader::os {
 namespace {
@@ -10,8 +11,10 @@ namespace {
 // cost nothing.
 constexpr int kTrackedDescriptors = 1 << 20;
 std::atomic<bool> owned[kTrackedDescriptors];
+thread_local bool has_private_table = false;  // Its numbers then say nothing of the process's.
 
 void mark(int number, bool is_owned) {
+  if (has_private_table) return;
   if (number >= 0 && number < kTrackedDescriptors) owned[number].store(is_owned);
 }
 
@@ -24,6 +27,13 @@ Descriptor::~Descriptor() {
   mark(number_, false);
   close_descriptor(number_);
 }
+
+int Descriptor::release() {
+  mark(number_, false);
+  return std::exchange(number_, -1);
+}
+
+bool use_private_descriptors() { return has_private_table = unshare_descriptors(); }
 
 bool is_own_descriptor(int number) {
   return number >= 0 && number < kTrackedDescriptors && owned[number].load();

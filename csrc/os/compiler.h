@@ -1,6 +1,7 @@
 // What GCC and Clang offer as built-ins, and MSVC by other names or not at all.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -17,8 +18,10 @@
 // Lets a function use instructions that the rest of the build may not. MSVC needs no leave.
 #if defined(_MSC_VER) && !defined(__clang__)
 #define FASTLOADER_TARGET(features)
+#define FASTLOADER_INLINES_ALL
 #else
 #define FASTLOADER_TARGET(features) __attribute__((target(features)))
+#define FASTLOADER_INLINES_ALL __attribute__((flatten))
 #endif
 
 namespace fastloader::os {
@@ -90,7 +93,8 @@ inline bool has_sse42() {
   return has;
 }
 inline bool has_avx2() {  // The system must also save the wide registers.
-  static const bool has = cpuid_has(7, 1, 5) && cpuid_has(1, 2, 27) && (_xgetbv(0) & 6) == 6;
+  static const bool has =
+      cpuid_has(7, 1, 5) && cpuid_has(7, 1, 8) && cpuid_has(1, 2, 27) && (_xgetbv(0) & 6) == 6;
   return has;
 }
 #else
@@ -116,9 +120,33 @@ inline void prefetch(const void* at) { __builtin_prefetch(at); }
 
 #ifdef FASTLOADER_X86
 inline bool has_sse42() { return __builtin_cpu_supports("sse4.2"); }
-inline bool has_avx2() { return __builtin_cpu_supports("avx2"); }
+// The shifts of BMI2 came with it.
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"); }
 #endif
 
+#endif
+
+// Tests set it, to compare both builds of a kernel with the library on one machine.
+inline std::atomic<bool> avoids_avx2{false};
+
+// Runs plain loops, which the compiler builds a second time for AVX2 where there may be such.
+#ifdef FASTLOADER_X86
+inline bool uses_avx2() { return has_avx2() && !avoids_avx2.load(std::memory_order_relaxed); }
+
+template <class Loops>
+FASTLOADER_TARGET("avx2,bmi2")
+FASTLOADER_INLINES_ALL auto run_as_avx2(const Loops& loops) {
+  return loops();
+}
+template <class Loops>
+auto run_widest(const Loops& loops) {
+  return uses_avx2() ? run_as_avx2(loops) : loops();
+}
+#else
+template <class Loops>
+auto run_widest(const Loops& loops) {
+  return loops();
+}
 #endif
 
 }  // namespace fastloader::os

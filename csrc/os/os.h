@@ -36,6 +36,8 @@ class Descriptor {
 
   int number() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
+  // The caller owns it from now on.
+  int release();
 
  private:
   int number_ = -1;
@@ -79,6 +81,11 @@ std::size_t read_cached_at(int descriptor, std::uint64_t offset, std::byte* into
 
 // Starts to bring a range into the page cache, without waiting for it.
 void will_read(int descriptor, std::uint64_t offset, std::size_t size_bytes);
+#ifdef FASTLOADER_LINUX
+constexpr bool kTakesAdvice = true;  // Whether that can be relied on.
+#else
+constexpr bool kTakesAdvice = false;
+#endif
 
 void write_at(int descriptor, std::uint64_t offset, const std::byte* from, std::size_t size_bytes);
 
@@ -107,6 +114,10 @@ constexpr bool kCanDiscard = true;  // Whether Mapping::discard frees anything.
 #else
 constexpr bool kCanDiscard = false;
 #endif
+
+// Whether write_at() fills new shared memory, which takes half as long as it does through a
+// mapping.
+constexpr bool kFillsByWriting = kCanDiscard;
 
 // Mappings begin at multiples of this.
 std::size_t page_bytes();
@@ -164,6 +175,9 @@ class Mapping {
 // Waiting
 
 double monotonic_s();
+
+// How long the calling thread has waited for a CPU in all. Zero where the system does not say.
+double queued_s();
 
 // A number that threads can sleep on. It may lie in zeroed shared memory.
 struct Word : std::atomic<std::uint32_t> {

@@ -11,6 +11,10 @@
 
 namespace fastloader {
 
+namespace read {
+class BatchFiles;
+}
+
 // What a field of varying size holds for each sample: where the arena has its bytes.
 struct VaryingValue {
   std::uint64_t block, offset, size_bytes;
@@ -36,6 +40,7 @@ struct BatchRequest {
   std::size_t place = 0;                // Of its first sample, if it is a slice of a batch.
   std::int64_t position = 0;            // Of the batch, in its pass.
   const std::size_t* places = nullptr;  // Of each sample in the batch, if they are not adjacent.
+  read::BatchFiles* files = nullptr;
 
   std::size_t place_of(std::size_t sample) const {
     return places ? places[sample] : place + sample;
@@ -51,7 +56,8 @@ struct BatchRequest {
                       draws,
                       place + first,
                       position,
-                      places ? places + first : nullptr};
+                      places ? places + first : nullptr,
+                      files};
     for (std::size_t field = 0; field < field_bytes.size(); ++field) {
       part.outputs.at(field) += first * field_bytes[field];
     }
@@ -78,6 +84,9 @@ class BatchSource {
   // batch again through Python, which raises the error that the user sees; or
   // else the loader reports what was thrown.
   virtual void fill(const BatchRequest& request) = 0;
+
+  // The path of the file that is opened for this sample alone, or else nothing.
+  virtual std::string file_of(std::int64_t /*index*/) const { return {}; }
 
   // The most samples that a thread should take at once of a batch that threads share.
   virtual std::size_t longest_slice() const { return ~std::size_t{0}; }

@@ -38,13 +38,24 @@ Port::Port(std::shared_ptr<Exchange> exchange, std::shared_ptr<Ring> ring, int w
       channel_(exchange_->channel(worker)),
       owner_(owner) {}
 
+bool Port::has_next() {
+  if (!next_ && channel_.tasks.try_pop(record_)) {
+    if (channel_.has_backlog) exchange_->shared().consumer_bell.ring();
+    next_ = std::make_unique<Message>(decode(record_, *ring_, owner_, owner_));
+  }
+  return next_ != nullptr;
+}
+
+const std::string* Port::next_task() {
+  return has_next() && next_->header.kind == Kind::kTask && !cancelled() ? &next_->body : nullptr;
+}
+
 std::optional<Message> Port::receive(double timeout_s) {
   auto& shared = exchange_->shared();
   std::optional<double> start_s;
   while (!shared.closed) {
-    if (channel_.tasks.try_pop(record_)) {
-      if (channel_.has_backlog) shared.consumer_bell.ring();
-      Message message = decode(record_, *ring_, owner_, owner_);
+    if (has_next()) {
+      Message message = std::move(*std::exchange(next_, nullptr));
       if (message.header.kind == Kind::kBegin) {
         pass_ = std::make_shared<read::PassOverFiles>();
         channel_.began = true;

@@ -61,6 +61,8 @@ class Port {
 
   // Empty after the timeout; a negative one is no limit. kExit once the pool is closed.
   std::optional<Message> receive(double timeout_s);
+  // The body of the next message, if that has come and is a task. It lasts until receive().
+  const std::string* next_task();
   // Any thread of the worker may send: a dataset's own threads have notes for the loader.
   void send(Header header, std::string_view body, const std::vector<Lease*>& slots);
   // Sleeps until `answered` tasks of the pass have been, it is cancelled, or the time is up.
@@ -71,6 +73,8 @@ class Port {
   void report_sample(std::int64_t at) { channel_.sample_at.store(at, std::memory_order_relaxed); }
 
  private:
+  bool has_next();
+
   std::shared_ptr<Exchange> exchange_;
   std::shared_ptr<Ring> ring_;
   Channel& channel_;
@@ -78,6 +82,7 @@ class Port {
   std::shared_ptr<std::mutex> sending_ = std::make_shared<std::mutex>();
   std::shared_ptr<read::PassOverFiles> pass_;
   std::optional<double> trim_at_s_;  // It may lie beyond the timeout of one `receive`.
+  std::unique_ptr<Message> next_;    // It has left the queue, and is yet to be received.
   std::string record_;
 };
 

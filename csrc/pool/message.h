@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ring/ring.h"
+#include "storage/counters.h"
 
 namespace fastloader {
 
@@ -37,6 +38,11 @@ struct Timing {
   double gc_s = 0;               // Python's collector, whose pauses the three above leave out.
   double cpu_s = 0;              // Of a worker process's own thread, since its last batch,
   double library_cpu_s = 0;      // and of its other threads.
+  double queued_s = 0;           // The worker's wait for a CPU, likewise.
+  std::int64_t files_ahead = 0;  // Those that a native worker found opened for it.
+  read::FixedWork fixed;         // Decoding that is the same in every epoch.
+  // The room that its samples would take on a shelf: -1 if they are random, or 0 if unknown.
+  std::int64_t batch_bytes = 0;
   double slowest_s = 0;          // The batch's slowest sample,
   std::int64_t slowest_at = -1;  // and its place in the batch, if samples were timed one by one.
 };

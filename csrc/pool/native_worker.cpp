@@ -38,6 +38,22 @@ class RingArena : public Arena {
   std::size_t block_bytes_ = 0, used_bytes_ = 0;
 };
 
+std::vector<std::int64_t> indices_in(const std::string& task) {
+  std::vector<std::int64_t> indices(task.size() / sizeof(std::int64_t));
+  if (!indices.empty())
+    std::memcpy(indices.data(), task.data(), indices.size() * sizeof(std::int64_t));
+  return indices;
+}
+
+std::vector<std::string> files_of(const BatchSource& source, const std::string* task) {
+  std::vector<std::string> paths;
+  if (!task) return paths;
+  for (const std::int64_t index : indices_in(*task)) {
+    if (std::string path = source.file_of(index); !path.empty()) paths.push_back(std::move(path));
+  }
+  return paths;
+}
+
 }  // namespace
 
 NativeWorker::NativeWorker(Port port, std::shared_ptr<SharedBatch> first_batch)
@@ -59,6 +75,7 @@ void NativeWorker::run() {
   os::block_signals();
   os::yield_to_waker();
   std::uint64_t pass_seed = 0;
+  std::unique_ptr<read::FilesAhead> next_files;
   for (;;) {
     Header header{Kind::kError, -1, 0, {}};
     DrawnSoFar before{seed_, draws_.generators.torch.drawn, draws_.generators.python.drawn, -1};
@@ -66,9 +83,10 @@ void NativeWorker::run() {
       const Message message = *port_.receive(-1);
       header = message.header;
       before.position = header.position;
+      if (header.kind != Kind::kTask || port_.cancelled()) next_files.reset();
       if (header.kind == Kind::kExit) return;
       if (header.kind == Kind::kTask) {
-        if (!port_.cancelled()) fill(message, pass_seed, before);
+        if (!port_.cancelled()) fill(message, pass_seed, before, next_files);
         continue;
       }
       if (header.kind == Kind::kSeed) {
@@ -93,20 +111,32 @@ void NativeWorker::run() {
   }
 }
 
-void NativeWorker::fill(const Message& task, std::uint64_t pass_seed, const DrawnSoFar& drawn) {
+// A lap takes system calls, so quick batches share one.
+double NativeWorker::queued_lap_s() {
+  constexpr double kLapS = 0.005;
+  const double now_s = os::monotonic_s();
+  if (now_s < next_lap_at_s_) return 0;
+  next_lap_at_s_ = now_s + kLapS;
+  const double before_s = std::exchange(queued_s_, std::max(queued_s_, os::queued_s()));
+  return queued_s_ - before_s;
+}
+
+void NativeWorker::fill(const Message& task, std::uint64_t pass_seed, const DrawnSoFar& drawn,
+                        std::unique_ptr<read::FilesAhead>& next_files) {
   const double start_s = os::monotonic_s();
   BatchSource& source = *source_;
   BatchRequest request;
-  request.indices.resize(task.body.size() / sizeof(std::int64_t));
+  request.indices = indices_in(task.body);
   if (request.indices.empty()) throw std::invalid_argument("its indices are not plain integers");
-  std::memcpy(request.indices.data(), task.body.data(),
-              request.indices.size() * sizeof(std::int64_t));
   request.pass_seed = pass_seed;
   request.position = task.header.position;
   request.cancelled = &port_.cancelled();
   RingArena arena(port_);
   request.arena = &arena;
   request.draws = &draws_;
+  read::BatchFiles files([&] { return files_of(source, &task.body); },
+                         [&] { return files_of(source, port_.next_task()); }, next_files, drive_);
+  request.files = &files;
 
   std::vector<Lease> large;
   std::vector<std::vector<std::byte>> small;
@@ -141,6 +171,9 @@ void NativeWorker::fill(const Message& task, std::uint64_t pass_seed, const Draw
   for (Lease& lease : arena.blocks) slots.push_back(&lease);
   Header header{Kind::kBatch, task.header.position, 0, {}};
   header.timing.fetch_s = os::monotonic_s() - start_s;
+  header.timing.queued_s = queued_lap_s();
+  header.timing.files_ahead = static_cast<std::int64_t>(files.taken());
+  header.timing.fixed = std::exchange(read::fixed_work(), {});
   port_.send(header, body, slots);
 }
 

@@ -13,6 +13,7 @@
 #include "pool/batch_source.h"
 #include "pool/exchange.h"
 #include "pool/shared_batch.h"
+#include "storage/files_ahead.h"
 
 namespace fastloader {
 
@@ -35,8 +36,10 @@ class NativeWorker {
   void set_source(BatchSource* source) { source_ = source; }
 
  private:
+  double queued_lap_s();
   void run();
-  void fill(const Message& task, std::uint64_t pass_seed, const DrawnSoFar& drawn);
+  void fill(const Message& task, std::uint64_t pass_seed, const DrawnSoFar& drawn,
+            std::unique_ptr<read::FilesAhead>& next_files);
 
   Port port_;
   std::shared_ptr<SharedBatch> first_batch_;
@@ -44,6 +47,8 @@ class NativeWorker {
   std::uint64_t seed_ = 0;
   bool is_seeded_ = false;
   WorkerDraws draws_;
+  read::DrivePace drive_;
+  double queued_s_ = 0, next_lap_at_s_ = 0;
   const int pid_ = os::process_id();
   std::unique_ptr<std::thread> thread_;
 };

@@ -21,6 +21,12 @@ ConcatSource::ConcatSource(std::vector<std::shared_ptr<BatchSource>> sources,
   }
 }
 
+std::string ConcatSource::file_of(std::int64_t index) const {
+  const std::size_t source = std::upper_bound(ends_.begin(), ends_.end(), index) - ends_.begin();
+  if (source == sources_.size()) return {};
+  return sources_[source]->file_of(index - (source ? ends_[source - 1] : 0));
+}
+
 // Each source gets all its samples at once, so that it still visits each chunk once.
 void ConcatSource::fill(const BatchRequest& request) {
   std::map<std::size_t, std::vector<std::size_t>> positions_by_source;
@@ -40,6 +46,7 @@ void ConcatSource::fill(const BatchRequest& request) {
     }
     part.position = request.position;
     part.places = places.data();
+    part.files = request.files;
     // A source writes its samples side by side, so scattered ones go by way of a buffer.
     const bool is_adjacent = positions.back() - positions.front() + 1 == positions.size();
     auto& spare = FASTLOADER_PER_THREAD(std::vector<Buffer>);

@@ -13,6 +13,7 @@ class ConcatSource final : public BatchSource {
   ConcatSource(std::vector<std::shared_ptr<BatchSource>> sources, std::vector<std::int64_t> ends);
 
   std::vector<std::size_t> field_bytes() const override { return field_bytes_; }
+  std::string file_of(std::int64_t index) const override;
   void fill(const BatchRequest& request) override;
 
  private:

@@ -34,13 +34,17 @@ struct ImageSource::Image {
     if (!field->other_decoder) {
       return recipe.render(*moves, bytes.data, field->stored, output);
     }
-    try {
-      if (why_unusual.empty()) return recipe.render(*moves, bytes, header, output);
-    } catch (const image::Unusual& unusual) {
-      why_unusual = unusual.what();
-    }
-    decode_otherwise(spare);
-    recipe.render(*moves, spare.data(), {header.size}, output);
+    recipe.check(*moves);
+    const auto from_file = [&](const image::Moves& wanted) {
+      try {
+        if (why_unusual.empty()) return recipe.render(wanted, bytes, header);
+      } catch (const image::Unusual& unusual) {
+        why_unusual = unusual.what();
+      }
+      decode_otherwise(spare);
+      return image::render(wanted, spare.data(), {header.size});
+    };
+    recipe.finish(field->kept.render(*moves, bytes, header.is_grey, from_file), output);
     spare.release_if_large();
   }
 

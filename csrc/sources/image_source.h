@@ -10,6 +10,7 @@
 
 #include "ops/image/recipe.h"
 #include "pool/batch_source.h"
+#include "sources/kept_pixels.h"
 
 namespace fastloader::read {
 
@@ -28,6 +29,7 @@ struct ImageField {
   // Either the field is a file's bytes, or it is pixels of this form.
   std::shared_ptr<const OtherDecoder> other_decoder;
   image::Bitmap stored;
+  KeptPixels kept{};
 };
 
 class ImageSource final : public BatchSource {
@@ -44,6 +46,7 @@ class ImageSource final : public BatchSource {
 
   std::vector<std::size_t> field_bytes() const override { return output_bytes_; }
   std::size_t longest_slice() const override { return group_samples_; }
+  std::string file_of(std::int64_t index) const override { return inner_->file_of(index); }
   void fill(const BatchRequest& request) override;
   void draw_until_failure(const BatchRequest& request) override;
 

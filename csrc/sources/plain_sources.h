@@ -37,6 +37,7 @@ class WholeFiles final : public BatchSource {
       : folder_(std::move(folder)), paths_(std::move(paths)), owner_(std::move(owner)) {}
 
   std::vector<std::size_t> field_bytes() const override { return {sizeof(VaryingValue)}; }
+  std::string file_of(std::int64_t index) const override;
   void fill(const BatchRequest& request) override;
 
  private:

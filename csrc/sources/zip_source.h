@@ -27,6 +27,13 @@ class ZipSource final : public BatchSource {
 
   std::vector<std::size_t> field_bytes() const override { return field_bytes_; }
 
+  std::string file_of(std::int64_t index) const override {
+    for (const auto& source : sources_) {
+      if (std::string path = source->file_of(index); !path.empty()) return path;
+    }
+    return {};
+  }
+
   void fill(const BatchRequest& request) override {
     BatchRequest part = request;
     for (std::size_t source = 0; source < sources_.size(); ++source) {

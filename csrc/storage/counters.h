@@ -16,9 +16,19 @@ struct alignas(64) Counters {
   std::atomic<std::uint64_t> bytes_delivered{0};  // As stored: a cast does not change it.
   std::atomic<std::uint64_t> cache_hits{0};
   std::atomic<std::uint64_t> cache_misses{0};
+  // Of the results that a Shelf was offered, those that it took and those that found no room.
+  std::atomic<std::uint64_t> bytes_kept{0};
+  std::atomic<std::uint64_t> bytes_refused{0};
   // Part of the cache keys of data whose changes cannot be seen. Raised to leave them behind.
   std::atomic<std::uint64_t> generation{0};
 };
+
+// The calling thread's work that a Shelf would have saved, and the room that it would have taken.
+struct FixedWork {
+  double seconds = 0;
+  std::int64_t size_bytes = 0;
+};
+inline FixedWork& fixed_work() { return FASTLOADER_PER_THREAD(FixedWork); }
 
 // Zeroed memory that other processes can map from its descriptor.
 class SharedBlock {

@@ -1,6 +1,8 @@
 """Names the bottleneck, and ranks the remedies that the evidence supports."""
 
-from fastloader.advice import passes, samples, workers
+import dataclasses
+
+from fastloader.advice import caching, passes, samples, streams, workers
 from fastloader.advice.evidence import Evidence
 from fastloader.stats.remedy import Remedy
 from fastloader.stats.report import Diagnosis
@@ -10,10 +12,12 @@ _WORTH_SAYING = 1.15  # As a gain.
 _WORTH_NAMING = 0.1  # Of the work.
 _NO_REMEDY = "fastloader knows no remedy for that."
 
-# The groups come in this order: settings, before what needs a promise, before rewriting.
+# The groups come in this order: settings, before what needs a promise or memory, before rewriting.
 _REMEDIES = [
     [
         samples.fewer_decodes,
+        streams.no_closing_sleep,
+        workers.more_cpus,
         workers.no_workers,
         workers.more_workers,
         workers.deeper_prefetch,
@@ -21,7 +25,8 @@ _REMEDIES = [
         workers.fewer_torch_threads,
         workers.rarer_collections,
     ],
-    [passes.promise, passes.persistence],
+    [passes.kept_caches, passes.promise, passes.persistence],
+    [caching.keeping],
     [samples.declaration, samples.without_python_step],
 ]
 
@@ -30,11 +35,18 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     if not evidence.totals.batches:
         return Diagnosis("consumer", "No batch has been loaded yet.", [])
     bottleneck = _bottleneck(evidence)
-    remedies = [] if evidence.totals.wait_fraction < _KEEPING_UP else _for_speed(evidence)
-    advice = str(remedies[0]) if remedies else _without_remedy(evidence, bottleneck)
-    return Diagnosis(
-        bottleneck, advice, [*remedies, *filter(None, [samples.packed_list(evidence)])]
-    )
+    is_slow = evidence.totals.wait_fraction >= _KEEPING_UP
+    remedies, idle = _for_speed(evidence) if is_slow else [], streams.idle_workers(evidence)
+    if is_slow and evidence.is_crowded and not workers.more_cpus(evidence):
+        # Each time that was measured is then partly another program's.
+        remedies = [dataclasses.replace(it, is_rough=True) for it in remedies]
+        advice = " ".join([*map(str, remedies[:1]), workers.describe_crowding(evidence)])
+    elif remedies or (is_slow and idle):
+        advice = str(remedies[0] if remedies else idle)
+    else:
+        advice = _without_remedy(evidence, bottleneck)
+    for_memory = filter(None, [idle, samples.packed_list(evidence)])
+    return Diagnosis(bottleneck, advice, [*remedies, *for_memory])
 
 
 def _for_speed(evidence: Evidence) -> list[Remedy]:

@@ -13,13 +13,20 @@ from fastloader.survey.holdings import Survey
 from fastloader.system import resources
 
 _SATURATED = 0.75
+_CROWDED = 0.2  # The share of the loop for which each thread that loads waits for a CPU.
 
 
 class Evidence:
     def __init__(
-        self, loader: Loader[Any], recorder: Recorder, totals: Totals, ring_bytes: int
+        self,
+        loader: Loader[Any],
+        recorder: Recorder,
+        totals: Totals,
+        ring_bytes: int,
+        kept_bytes: int = 0,
     ) -> None:
         self.loader, self.recorder, self.ring_bytes = loader, recorder, ring_bytes
+        self.kept_bytes = kept_bytes
         self.workers, self.cpus = recorder.workers, resources.usual_cpus()
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         # The first pass pays once for starting workers and filling caches.
@@ -48,6 +55,18 @@ class Evidence:
     @property
     def saturates_cpus(self) -> bool:
         return self.totals.cpu_s >= _SATURATED * self.cpus * self.totals.loop_s
+
+    @property
+    def queued_share(self) -> float:
+        """Gives the share of the loop for which each thread that loads had to wait for a CPU."""
+        totals = self.totals
+        queued_s = totals.worker_queued_s / self.workers if self.workers else totals.loop_queued_s
+        return min(1.0, queued_s / totals.loop_s) if totals.loop_s else 0.0
+
+    @property
+    def is_crowded(self) -> bool:
+        """Tells whether loading waits for CPUs that this program is not using."""
+        return self.queued_share >= _CROWDED and not self.saturates_cpus
 
     @once
     def recent_work_s(self) -> list[float]:

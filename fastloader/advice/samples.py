@@ -65,8 +65,10 @@ def fewer_decodes(evidence: Evidence) -> Remedy | None:
     if stored_bytes <= resources.free_memory_bytes() // resources.local_ranks() // 2:
         size = size_argument(math.ceil(stored_bytes * _CACHE_HEADROOM))
         if not costly and any(type(found.value) is Cache for found in evidence.survey.held(Cache)):
-            return Remedy(finding, f"cache=fastloader.Cache({size!r})", "opening", gain)
-        return Remedy(finding, f"FASTLOADER_CACHE={size}", "environment", gain)
+            return Remedy(
+                finding, f"cache=fastloader.Cache({size!r})", "opening", gain, is_rough=True
+            )
+        return Remedy(finding, f"FASTLOADER_CACHE={size}", "environment", gain, is_rough=True)
     if not shuffle_cost.shuffled_batch_size(index_sampler(loader)):
         return None
     if not all(held_arrays.chunkings_of(leaf, is_rough=True) for leaf in evidence.survey.leaves):
@@ -130,7 +132,7 @@ def declaration(evidence: Evidence) -> Remedy | None:
     condition = "If it only slices, scales and casts them"
     line = shlex.join(["fastloader", "inspect", *map(os.fspath, arguments)])
     gain = evidence.gain_by_saving(evidence.totals.loop_s - _native_loop_s(evidence))
-    return Remedy(finding, line, "shell", gain, False, condition)
+    return Remedy(finding, line, "shell", gain, False, condition, is_rough=True)
 
 
 # An image transform that runs in Python

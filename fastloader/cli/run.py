@@ -15,10 +15,15 @@ from pathlib import Path
 
 from fastloader import system
 from fastloader.cli import run_report
+from fastloader.readers.storage.sizes import parse_size
+from fastloader.system.resources import memory_limit_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--json] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--json] [--cache SIZE] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "--cache", metavar="SIZE", help="keep what is the same in every epoch, in 50%% or 8GiB"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
         "words", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="as you would give python"
@@ -35,12 +40,15 @@ def run(args: argparse.Namespace) -> int:
     if not words:
         args.misused("name a script, or a module after -m")
     _check_exists(words[0], args.is_module)
+    if args.cache is not None:
+        parse_size(args.cache, "--cache", memory_limit_bytes)
     startup = str(Path(__file__).with_name("startup"))
     inherited = os.environ.get("PYTHONPATH")
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([startup, inherited]) if inherited else startup,
         run_report.VARIABLE: "json" if args.json else "text",
+        run_report.CACHE_VARIABLE: args.cache or "",
     }
     environment.pop(run_report.SCRIPT_VARIABLE, None)
     command = [sys.executable, *(["-m"] if args.is_module else []), *words]

@@ -6,14 +6,15 @@ import json
 import os
 import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils import data
 
+from fastloader.compat import torch_internals
 from fastloader.compat.frames import users_place
-from fastloader.integrations.patching import patch
+from fastloader.integrations.patching import patch, why_not_reached
 from fastloader.loader import DataLoader
 from fastloader.resume.order_state import sampler_chain
 from fastloader.reuse.origin import is_local
@@ -21,12 +22,13 @@ from fastloader.stats.recorder import Recorder
 from fastloader.stats.report import Stats
 
 VARIABLE = "FASTLOADER_RUN"  # "text" or "json".
+CACHE_VARIABLE = "FASTLOADER_RUN_CACHE"  # What --cache was given, if anything.
 SCRIPT_VARIABLE = "FASTLOADER_RUN_SCRIPT"  # Its process id, which startup/sitecustomize.py sets.
 _MAX_CALLERS = 60
 _KEPT_FROM_ONE_LINE = 4
 _NONE_USED = (
-    "fastloader: no DataLoader of this process gave a batch. Those with an iterator of their own, "
-    "such as torchdata's, are not replaced.\n"
+    "fastloader: no DataLoader of this process gave a batch. Loaders that are not built on "
+    "torch's are not replaced.\n"
 )
 
 
@@ -41,17 +43,19 @@ class _Sighting:
 
     def stats(self) -> Stats | None:
         loader = self.loader()
-        return self.last_stats if loader is None else loader.stats()
+        return self.last_stats if loader is None else DataLoader.stats(loader)
 
 
 _by_recorder: dict[Recorder, _Sighting] = {}
 # By the line of the user's code that first used the loader, and the type of its dataset.
 _sightings: defaultdict[tuple[str, str], list[_Sighting]] = defaultdict(list)
 _numbers = itertools.count(1)
+# It counts the passes that torch's iterator ran, by the loader's class, the place and the reason.
+_missed: Counter[tuple[str, str, str]] = Counter()
 
 
 def begin() -> None:
-    patch()
+    patch(cache=os.environ.get(CACHE_VARIABLE) or None)
     iterate = DataLoader._get_iterator
 
     def note_and_iterate(loader: Any) -> Any:
@@ -59,6 +63,7 @@ def begin() -> None:
         return iterate(loader)
 
     DataLoader._get_iterator = note_and_iterate  # type: ignore[method-assign, assignment]
+    torch_internals.watch_iterators(_note_missed)
     atexit.register(_print_report, os.getpid())
 
 
@@ -66,7 +71,7 @@ def _keep_last_stats(loader: DataLoader[Any]) -> None:
     session = vars(loader).get("_session")
     sighting = session and _by_recorder.get(session.recorder)
     if sighting and sighting.loader() in (None, loader):
-        sighting.last_stats = loader.stats()
+        sighting.last_stats = DataLoader.stats(loader)  # A subclass may have its own.
 
 
 def _watch_for_the_end(kind: type[Any]) -> None:
@@ -84,6 +89,16 @@ def _watch_for_the_end(kind: type[Any]) -> None:
     kind.__del__ = end
 
 
+def _place() -> str:
+    caller = users_place(_is_users, _MAX_CALLERS)
+    return f"{os.path.basename(caller[0])}:{caller[1]}" if caller else "?"
+
+
+def _note_missed(loader: Any) -> None:
+    kind = type(loader)
+    _missed[f"{kind.__module__}.{kind.__qualname__}", _place(), why_not_reached(loader)] += 1
+
+
 def _note(loader: DataLoader[Any]) -> None:
     """Notes a loader at iter(), since frameworks build loaders that they never use."""
     recorder = loader._session.recorder
@@ -91,9 +106,7 @@ def _note(loader: DataLoader[Any]) -> None:
     if sighting := _by_recorder.get(recorder):
         sighting.loader = weakref.ref(loader)
         return
-    caller = users_place(_is_users, _MAX_CALLERS)
-    place = f"{os.path.basename(caller[0])}:{caller[1]}" if caller else "?"
-    dataset = type(loader.dataset).__name__
+    place, dataset = _place(), type(loader.dataset).__name__
     seen = _sightings[place, dataset]
     facts = {
         "used_at": place,
@@ -147,24 +160,36 @@ def _print_report(pid: int) -> None:
         if (stats := sighting.stats()) and stats.batches
     ]
     _by_recorder.clear()
-    if pid != os.getpid() or not (loaders or main_pid == str(pid)):
+    missed = [
+        {"loader": kind, "used_at": place, "reason": reason, "passes": count}
+        for (kind, place, reason), count in _missed.items()
+    ]
+    if pid != os.getpid() or not (loaders or missed or main_pid == str(pid)):
         return
     # One write each, since the ranks share these streams.
     if style == "json":
-        result = {"rank": _rank(), "loaders": loaders}
+        result = {"rank": _rank(), "loaders": loaders, "not_reached": missed}
         sys.stdout.write(json.dumps(result, default=Stats.as_dict) + "\n")
     else:
         sys.stdout.flush()
-        sys.stderr.write("".join(map(_describe, loaders)) or _NONE_USED)
+        texts = [*map(_describe, loaders), *map(_describe_missed, missed)]
+        sys.stderr.write("".join(texts) or _NONE_USED)
+
+
+def _speaker() -> str:
+    return "fastloader" if _rank() is None else f"fastloader (rank {_rank()})"
+
+
+def _describe_missed(it: dict[str, Any]) -> str:
+    return f"\n{_speaker()}: not reached: {it['loader']}, used at {it['used_at']}: {it['reason']}\n"
 
 
 def _describe(loader: dict[str, Any]) -> str:
-    rank = "" if _rank() is None else f" (rank {_rank()})"
     facts = [loader["dataset"], loader["order"]]
     facts += [f"{loader['samples']:,} samples"] if loader["samples"] is not None else []
     facts += [f"batches of {loader['batch_size']}"] if loader["batch_size"] else []
     heading = (
-        f"fastloader{rank}: loader {loader['first_used']} ({', '.join(facts)}), "
+        f"{_speaker()}: loader {loader['first_used']} ({', '.join(facts)}), "
         f"first used at {loader['used_at']}"
     )
     return f"\n{heading}\n{loader['stats']}\n"

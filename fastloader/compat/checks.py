@@ -3,9 +3,10 @@
 import functools
 import importlib
 import itertools
+import sys
 import warnings
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from fastloader.compat.frames import users_stack_level
@@ -82,6 +83,24 @@ def patched_method(kind: type | ModuleType, *names: str) -> str | None:
         method = librarys_own(method)
         if _home(method).partition(".")[0] != package or not (is_class or method.__name__ == name):
             return f"{kind.__name__}.{name} has been replaced"
+    return None
+
+
+def foreign_part(module: str, *names: str) -> str | None:
+    """Names the first of these functions, classes or their methods that another package wrote."""
+    members = getattr(sys.modules.get(module), "__dict__", {})
+    parts = {name: members[name] for name in names if name in members}
+    for name, kind in list(parts.items()):
+        if isinstance(kind, type):
+            for key, method in vars(kind).items():
+                if type(method) is FunctionType and method.__globals__ is not members:
+                    parts[f"{name}.{key}"] = method
+    for name, part in parts.items():
+        while _home(part).startswith("fastloader."):
+            part = getattr(part, "__wrapped__", None)
+        home = _home(part) or getattr(part, "__module__", None) or type(part).__module__
+        if home.partition(".")[0] != module.partition(".")[0]:
+            return f"{home} has replaced {module.partition('.')[0]}'s {name}"
     return None
 
 

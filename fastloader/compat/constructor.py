@@ -1,4 +1,4 @@
-"""A wrapper around the constructor of torch's DataLoader."""
+"""Wrappers that notice a DataLoader of torch's while it is being built."""
 
 import functools
 from collections.abc import Callable
@@ -9,27 +9,44 @@ from torch.utils.data import DataLoader
 # Given the instance and its arguments. Returns whether it has constructed the instance itself.
 Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], bool]
 
-_wrapper: Callable[..., None] | None = None
-interceptor: Interceptor | None = None  # Set by patching.py.
+# torch's constructor ends by setting this, and so do the copies of it that some subclasses have.
+_IS_BUILT = "_DataLoader__initialized"
+
+_wrappers: dict[str, Callable[..., None]] = {}
+# patching.py sets these.
+interceptor: Interceptor | None = None
+when_built: Callable[[Any], None] | None = None
+
+
+def _construct(stock: Any) -> Any:
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not (interceptor and interceptor(self, args, kwargs)):
+            stock(self, *args, **kwargs)
+
+    return construct
+
+
+def _assign(stock: Any) -> Any:
+    def assign(self: Any, name: str, value: Any) -> None:
+        stock(self, name, value)
+        if name == _IS_BUILT and value and when_built:
+            when_built(self)
+
+    return assign
 
 
 def wrap() -> None:
-    global _wrapper
-    if any(layer is _wrapper for layer in _layers(DataLoader.__init__)):
-        return
-    stock_init = DataLoader.__init__
-
-    @functools.wraps(stock_init)
-    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        if not (interceptor and interceptor(self, args, kwargs)):
-            stock_init(self, *args, **kwargs)
-
-    DataLoader.__init__ = _wrapper = construct  # type: ignore[method-assign]
+    for name, around in (("__init__", _construct), ("__setattr__", _assign)):
+        stock = getattr(DataLoader, name)
+        if _wrappers.get(name) not in _layers(stock):
+            _wrappers[name] = functools.wraps(stock)(around(stock))
+            setattr(DataLoader, name, _wrappers[name])
 
 
 def unwrap() -> None:
-    if DataLoader.__init__ is _wrapper:  # Under another library's wrapper it stays, and idles.
-        DataLoader.__init__ = _layers(_wrapper)[1]  # type: ignore[method-assign]
+    for name, wrapper in _wrappers.items():
+        if getattr(DataLoader, name) is wrapper:  # Under another library's it stays, and idles.
+            setattr(DataLoader, name, _layers(wrapper)[1])
 
 
 def _layers(function: Any) -> list[Any]:

@@ -10,17 +10,18 @@ _IMPORT_HOOKS = ("importlib", "fastloader.reuse", "fastloader.compat")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def callers(limit: int) -> Iterator[tuple[str, FrameType]]:
+def callers(limit: int, counts_ours: bool = True) -> Iterator[tuple[str, FrameType]]:
     """The module name and frame of each caller of the function that asks, nearest first.
 
-    None on an interpreter without frames.
+    None on an interpreter without frames. Unless `counts_ours`, fastloader's own frames do not
+    count towards the limit, which then holds however deep in a pass the question comes up.
     """
     own = inspect.currentframe()
     frame = own and own.f_back and own.f_back.f_back
     del own  # Or this frame would hold itself.
     while frame is not None and limit:
-        yield frame.f_globals.get("__name__") or "", frame
-        frame, limit = frame.f_back, limit - 1
+        yield (module := frame.f_globals.get("__name__") or ""), frame
+        frame, limit = frame.f_back, limit - (counts_ours or not module.startswith("fastloader."))
 
 
 def importing_code(limit: int) -> list[tuple[CodeType, dict[str, Any]]]:

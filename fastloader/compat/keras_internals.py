@@ -8,7 +8,7 @@ from fastloader.compat.checks import Unexpected, give_way
 from fastloader.compat.frames import callers
 
 _EPOCHS = "keras.src.trainers.epoch_iterator"
-_MAX_CALLERS = 10
+_MAX_CALLERS = 6
 
 
 def is_making_spare_iterator() -> bool:
@@ -16,7 +16,7 @@ def is_making_spare_iterator() -> bool:
 
     A wrong answer only has the workers begin earlier or later.
     """
-    for module, frame in callers(_MAX_CALLERS):
+    for module, frame in callers(_MAX_CALLERS, counts_ours=False):
         if module == _EPOCHS and frame.f_code.co_name == "_enumerate_iterator":
             names = frame.f_locals
             return "step" in names and getattr(names.get("self"), "steps_per_epoch", 0) is None

@@ -84,7 +84,7 @@ def _members_of(combined: Any) -> list[Any]:
 def calling_fit() -> Fit | None:
     """The fit loop, if it is handling its training data and not, say, running a user's hook."""
     handles_states = False
-    for module, frame in callers(_MAX_CALLERS):
+    for module, frame in callers(_MAX_CALLERS, counts_ours=False):
         if module.endswith(".trainer.call"):
             break
         if module.endswith(".utilities.combined_loader"):
@@ -129,7 +129,7 @@ def replaced_iterators() -> list[Any]:
 
     One that is missed keeps its workers a moment longer, so a second set is started.
     """
-    for module, frame in callers(_MAX_CALLERS):
+    for module, frame in callers(_MAX_CALLERS, counts_ours=False):
         if module.startswith(_LOOPS) and module.endswith(".fetchers"):
             combined = getattr(frame.f_locals.get("self"), "_combined_loader", None)
             old = getattr(getattr(combined, "_iterator", None), "iterators", ())

@@ -3,7 +3,9 @@
 Without any that `loader_obstacle` checks, every pass is left to torch's own iterator.
 """
 
+import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
@@ -13,11 +15,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from fastloader.compat.checks import Unexpected, find, require, self_check
+from fastloader.compat.checks import Unexpected, find, foreign_part, require, self_check
 
 Rule = TypeVar("Rule")
 
 _COLLATE, _WORKER = "torch.utils.data._utils.collate", "torch.utils.data._utils.worker"
+_LOADER, _FETCH = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
 _NEWEST_TESTED = (2, 16)
 _NEEDED: dict[str, Any] = {}
 # About 50 ms of a GPU's clock: far longer than the few calls that a self-check makes meanwhile.
@@ -34,7 +37,7 @@ collate_registry = _needed(_COLLATE, "default_collate_fn_map") or {}
 stock_stack_tensors = _needed(_COLLATE, "collate_tensor_fn")
 stock_stack_arrays = _needed(_COLLATE, "collate_numpy_array_fn")
 pin = _needed("torch.utils.data._utils.pin_memory", "pin_memory")
-_StockIterator: Any = _needed("torch.utils.data.dataloader", "_BaseDataLoaderIter") or object
+_StockIterator: Any = _needed(_LOADER, "_BaseDataLoaderIter") or object
 _WorkerInfo = _needed(_WORKER, "WorkerInfo")
 _get_worker_info = _needed(_WORKER, "get_worker_info")
 _count_function_modes = _needed("torch._C", "_len_torch_function_stack")
@@ -42,7 +45,12 @@ _count_dispatch_modes = _needed("torch._C", "_len_torch_dispatch_stack")
 # A context in which a tensor's methods ignore its subclass's `__torch_function__`.
 without_subclass_hooks = _needed("torch._C", "DisableTorchFunctionSubclass")
 
-HAS_IN_ORDER = "in_order" in inspect.signature(DataLoader.__init__).parameters  # From 2.6 on.
+DEFAULTS = {
+    name: it.default
+    for name, it in inspect.signature(DataLoader.__init__).parameters.items()
+    if it.default is not it.empty
+}
+HAS_IN_ORDER = "in_order" in DEFAULTS  # From 2.6 on.
 
 _STOCK_REGISTRY = {
     kind: rule for kind, rule in collate_registry.items() if rule.__module__ == _COLLATE
@@ -73,8 +81,10 @@ def _check_iterator_base() -> None:
     iterator, twin = IteratorBase(loader), torch.Generator().manual_seed(1)
     if iterator.base_seed != int(torch.empty((), dtype=torch.int64).random_(generator=twin)):
         raise Unexpected("its iterator draws another seed")
-    if list(iterator.first_sampler_iterator) != [[0]] or reported_length(loader) is not None:
+    if list(iterator.sampler_iterator) != [[0]] or reported_length(loader) is not None:
         raise Unexpected("its iterator starts otherwise")
+    if iterator.batches_given != 0:
+        raise Unexpected("its iterator counts otherwise")
     if PERSISTENT_ITERATOR not in vars(loader) or not hasattr(_StockIterator, "_reset"):
         raise Unexpected("it keeps persistent workers otherwise")
 
@@ -99,6 +109,30 @@ def _check_exception_wrapper() -> None:
         error.__traceback__ = None
         return
     raise Unexpected("ExceptionWrapper raises nothing")
+
+
+def patched_iterator(has_workers: bool) -> str | None:
+    """Names a part of torch's iterator that somebody has replaced, and ours would not run."""
+    own = "_MultiProcessingDataLoaderIter" if has_workers else "_SingleProcessDataLoaderIter"
+    return (
+        foreign_part(_LOADER, "_BaseDataLoaderIter", own)
+        or foreign_part(_FETCH, "_MapDatasetFetcher", "_IterableDatasetFetcher")
+        or (foreign_part(_WORKER, "_worker_loop") if has_workers else None)
+    )
+
+
+def watch_iterators(note: Callable[[Any], None]) -> None:
+    """Has `note(loader)` called whenever an iterator that is not ours is made."""
+    construct = _StockIterator.__init__
+
+    @functools.wraps(construct)
+    def note_and_construct(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(self, IteratorBase) and type(loader) is not LoaderView:
+            note(loader)
+        construct(self, loader, *args, **kwargs)
+
+    if _StockIterator is not object:
+        _StockIterator.__init__ = note_and_construct
 
 
 def collates_arrays_as_stock() -> bool:
@@ -217,41 +251,58 @@ def _thread_aware_worker_info() -> Any:
     return getattr(globals()["_fastloader_thread"], "info", globals()["_worker_info"])
 
 
-class _WithoutSampler:
-    """A loader, for torch's iterator to read its settings from."""
+class LoaderView:
+    """Is a loader in all but some settings, for an iterator to read."""
 
-    _index_sampler = ()
-
-    def __init__(self, loader: DataLoader) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, **settings: Any) -> None:
+        vars(self).update(settings, _viewed=loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)
+        return getattr(self._viewed, name)
+
+
+def alias(name: str) -> Any:
+    return property(operator.attrgetter(name), lambda self, value: setattr(self, name, value))
 
 
 class IteratorBase(_StockIterator):
     """torch's iterator base, with the state that it sets up offered under names of our own.
 
-    Its constructor makes torch's random draws and gives torch's warnings.
+    Its constructor makes torch's random draws and gives torch's warnings. Other projects use some
+    of its private names, so those lead to ours.
     """
 
-    _sampler_iter: Any
+    batches_given: int
+    sampler_iterator: Any
+    _num_yielded, _sampler_iter = alias("batches_given"), alias("sampler_iterator")
 
-    def __init__(self, loader: DataLoader, makes_sampler_iterator: bool = True) -> None:
-        super().__init__(loader if makes_sampler_iterator else _WithoutSampler(loader))
+    def __init__(
+        self, loader: DataLoader, makes_sampler_iterator: bool = True, draws: bool = True
+    ) -> None:
+        settings: dict[str, Any] = {} if draws else {"generator": torch.Generator()}
+        if not (makes_sampler_iterator and draws):
+            settings["_index_sampler"] = ()
+        super().__init__(LoaderView(loader, **settings) if settings else loader)
         self._index_sampler = index_sampler(loader)
         self.base_seed = int(self._base_seed)
         self.wants_pinning = bool(self._pin_memory)
-        self.first_sampler_iterator: Any = self._sampler_iter
-        self._sampler_iter = iter(())  # So that it can go: it may hold a whole permutation.
         self.profile_name, self.dataset = self._profile_name, loader.dataset
 
-    def rewind(self, loader: Any) -> None:
+    def restart(self, loader: Any) -> None:
         """Start the next pass on this same iterator, as torch asks of persistent workers."""
         raise NotImplementedError
 
     def _reset(self, loader: DataLoader, first_iter: bool = False) -> None:
-        self.rewind(loader)
+        self.restart(loader)
+
+
+class WithWorkers:
+    """Has the names by which projects tell that an iterator has workers, and stop them."""
+
+    _workers, _shutdown_workers = alias("worker_handles"), alias("shut_down")
+
+
+PRIVATE_NAMES = {"_num_yielded", "_sampler_iter", "_reset", "_workers", "_shutdown_workers"}
 
 
 def reported_length(loader: DataLoader) -> int | None:

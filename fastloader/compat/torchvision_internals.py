@@ -9,6 +9,9 @@ LOG_RATIO, FILL = "_log_ratio", "_fill"
 # Where v1's functions pass their work on to.
 FOR_IMAGES = "torchvision.transforms._functional_pil"
 FOR_TENSORS = "torchvision.transforms._functional_tensor"
+# `weights.transforms()` of a classifier gives one of these, which goes by those attributes.
+PRESETS, PRESET = "torchvision.transforms._presets", "ImageClassification"
+PRESET_SETTINGS = "resize_size", "crop_size", "mean", "std", "interpolation", "antialias"
 
 
 def log_ratio(random_resized_crop: Any) -> list[float]:

@@ -49,6 +49,7 @@ class NativeSource:
     remark: str = ""  # stats() shows this beside the lane.
     translate: Callable[[Any], np.ndarray] | None = None  # Maps the dataset's indices to `core`'s.
     draws: bool = False  # Whether it draws from the generators that torch's worker would have.
+    keeps: bool = False  # Whether it uses the loader's `cache=`.
     takes_turns: bool = False  # See pass_seed.py. C++ counts the turns of all samples or of none.
     dataset: Any = None  # A twin of the user's, from which Python gets the same samples.
     in_memory: Sequence[Any] = ()  # The arrays and tensors that it reads in place.

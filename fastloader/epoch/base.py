@@ -12,13 +12,13 @@ from torch.utils.data import IterableDataset
 
 from fastloader.compat import torch_internals
 from fastloader.epoch import hooks
-from fastloader.epoch.arguments import Loader
+from fastloader.epoch.arguments import Loader, options_of
 from fastloader.epoch.session import Session
 from fastloader.pool.exit import end_daemon_thread
 from fastloader.randomness import shuffle
 from fastloader.randomness.generators import sparing_generators
 from fastloader.resume import marks
-from fastloader.resume.progress import Progress
+from fastloader.resume.progress import Order, Progress
 from fastloader.resume.restore import Resume
 from fastloader.stats.clocks import CpuLaps, time_the_collector
 from fastloader.transport.delivery import Delivery
@@ -29,19 +29,44 @@ _CPU_LAP_S = 0.005  # Reading those clocks takes system calls, so not for every 
 class Iterator(torch_internals.IteratorBase):
     """Hands out batches. It must not hold its loader, which holds it if workers persist."""
 
+    _draws = True  # Whether its constructor makes torch's draws.
+    _order: Order
+    _yielded = _given_before = 0
+
     def __init__(self, loader: Loader[Any], session: Session, resume: Resume | None) -> None:
         with sparing_generators(loader.generator) if resume else contextlib.nullcontext():
-            super().__init__(loader, makes_sampler_iterator=not shuffle.is_drawn_here(loader))
+            super().__init__(loader, not shuffle.is_drawn_here(loader), self._draws)
         self._session = session
         self._recorder = session.recorder
         time_the_collector()
-        self._delivery = Delivery(self.wants_pinning, loader.device, session.recorder)
+        self._delivery = Delivery(self.wants_pinning, options_of(loader).device, session.recorder)
         self._has_marks = isinstance(loader.dataset, IterableDataset)
         self._delivery.summarise = marks.digests_of if self._has_marks else None
         self._progress = Progress()
         self._returned_at: float | None = None
-        self._yielded = 0
         self._reported_length: int | None = None
+
+    @property
+    def batches_given(self) -> int:
+        return self._given_before + self._yielded
+
+    @batches_given.setter
+    def batches_given(self, count: int) -> None:
+        self._given_before = count - self._yielded
+
+    @property
+    def sampler_iterator(self) -> Any:
+        return self._order.iterator if hasattr(self, "_order") else self._first_indices
+
+    @sampler_iterator.setter
+    def sampler_iterator(self, indices: Any) -> None:
+        if hasattr(self, "_order"):
+            self._replace_indices(indices)
+        else:
+            self._first_indices = indices
+
+    def _replace_indices(self, indices: Any) -> None:
+        self._order.iterator, self._progress.drawn = indices, None
 
     def _open_pass(self, loader: Loader[Any], resume: Resume | None, seed: int) -> None:
         self._progress = resume.begin(loader) if resume else Progress(seed, seed)
@@ -50,9 +75,21 @@ class Iterator(torch_internals.IteratorBase):
             self._progress.trail = deque(maxlen=unused)
         self._session.bookmark.progress = self._progress
         self._returned_at, self._yielded = None, 0
+        self._given_before = self._progress.batches_received()
         self._reported_length = torch_internals.reported_length(loader)
         self._session.count_pass(loader)
         self._cpu, self._cpu_due_at = CpuLaps(), 0.0
+
+    def restart(self, loader: Loader[Any]) -> None:
+        def rewound() -> Iterator:
+            self.rewind(loader)
+            return self
+
+        # A subclass may call this itself. It then ignores the result, which a framework may wrap.
+        hooks.start_pass(loader, self._session, rewound, asks_framework=False)
+
+    def rewind(self, loader: Loader[Any]) -> None:
+        raise NotImplementedError
 
     def _next_batch(self) -> Any:
         raise NotImplementedError
@@ -66,7 +103,8 @@ class Iterator(torch_internals.IteratorBase):
 
     def _add_cpu(self) -> None:
         if self._cpu_due_at != math.inf:
-            own_s, others_s = self._cpu.lap()
+            own_s, others_s, queued_s = self._cpu.lap()
+            self._recorder.totals.loop_queued_s += queued_s
             self._recorder.totals.loop_cpu_s += own_s
             self._recorder.totals.loop_library_cpu_s += others_s
             self._cpu_due_at = math.inf if self._progress.finished else perf_counter() + _CPU_LAP_S

@@ -1,6 +1,8 @@
 """Says where a framework may step into a loader's work. `integrations/hooks.py` does so."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from fastloader.epoch.arguments import Loader
@@ -34,3 +36,22 @@ class Hooks:
 
 
 current = Hooks()
+_starting: ContextVar[Session | None] = ContextVar("starting", default=None)
+
+
+def start_pass(
+    loader: Loader[Any], session: Session, make: Callable[[], Any], asks_framework: bool = True
+) -> Any:
+    """Has the framework and the bookmark step in once, whichever way the pass is asked for."""
+    if _starting.get() is session:
+        return make()
+
+    def make_within() -> Any:
+        token = _starting.set(session)
+        try:
+            return make()
+        finally:
+            _starting.reset(token)
+
+    start = partial(session.bookmark.start_pass, loader, make_within)
+    return current.start_pass(loader, session, start) if asks_framework else start()

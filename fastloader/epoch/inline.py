@@ -6,12 +6,24 @@ from fastloader import _core
 from fastloader.epoch.arguments import Loader
 from fastloader.epoch.base import Iterator
 from fastloader.epoch.session import Session
-from fastloader.pool.fetch import StreamFetcher, make_fetcher
+from fastloader.pool.fetch import Fetcher, StreamFetcher, make_fetcher
 from fastloader.randomness import pass_seed, shuffle
+from fastloader.randomness.seeds import next_pass_seed
 from fastloader.resume.order_state import OrderSources
-from fastloader.resume.progress import Order, state_before_iter
+from fastloader.resume.progress import Order, new_order, state_before_iter
+from fastloader.resume.streams import StreamPosition
 from fastloader.survey.holdings import Survey
 from fastloader.transport.stacking import empty_tensor
+
+
+def inline_fetcher(
+    loader: Loader[Any], session: Session, survey: Survey, start: StreamPosition | None
+) -> Fetcher:
+    job, _ = session.decide(loader, survey)
+    if job.shortcuts is not None:
+        job.steps = job.shortcuts.steps(job, session.recorder.hear, empty_tensor)
+    session.recorder.describe_pool("inline", "", 0)
+    return make_fetcher(job, None, start)
 
 
 class InlineIterator(Iterator):
@@ -29,21 +41,31 @@ class InlineIterator(Iterator):
         self._open_pass(loader, resume, self.base_seed)
         if resume is None:
             self._progress.before_iter = before and sources.in_play(before)
-            indices = self.first_sampler_iterator
+            indices = self._first_indices
             if shuffle.is_drawn_here(loader):  # Then torch's iterator has done nothing so far.
                 indices = shuffle.iterate_indices(loader)
             self._order = Order(loader, self._progress, sources, indices)
         else:
             self._order = resume.order
-        self.first_sampler_iterator = None
-        job, _ = session.decide(loader, survey)
-        if job.shortcuts is not None:
-            job.steps = job.shortcuts.steps(job, session.recorder.hear, empty_tensor)
-        self._fetcher = make_fetcher(job, None, self._progress.streams.get(0))
-        if isinstance(self._fetcher, StreamFetcher):
-            self._progress.live_stream = self._fetcher.position
-        session.recorder.describe_pool("inline", "", 0)
+        self._first_indices = None  # So that it can go: it may hold a whole permutation.
+        self._fetch_with(inline_fetcher(loader, session, survey, self._progress.streams.get(0)))
         session.recorder.add_startup(started)
+
+    def rewind(self, loader: Loader[Any]) -> None:
+        """As in torch, this draws no seed, and a stream goes on from where it is."""
+        session, fetcher = self._session, self._fetcher
+        resume = session.bookmark.take_resume(loader)
+        self._open_pass(loader, resume, next_pass_seed(self._progress.pass_seed))
+        self._order = resume.order if resume else new_order(loader, self._progress)
+        if resume or not isinstance(fetcher, StreamFetcher):
+            start = self._progress.streams.get(0)
+            fetcher = inline_fetcher(loader, session, session.survey(loader), start)
+        self._fetch_with(fetcher)
+
+    def _fetch_with(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        if isinstance(fetcher, StreamFetcher):
+            self._progress.live_stream = fetcher.position
 
     def __del__(self) -> None:
         """Lets the stream close now, as it does under torch, although its progress is kept."""

@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 
 from fastloader.compat import torch_internals
-from fastloader.epoch.arguments import Loader
+from fastloader.epoch.arguments import Loader, options_of
 from fastloader.pool.base import Opening, Pool
 from fastloader.pool.job import Job, PassPlan
 from fastloader.randomness import drift, shuffle
@@ -50,7 +50,7 @@ def obstacle_to_guessing(loader: Loader[Any]) -> str:
     sampler = shuffle.unbatched(torch_internals.index_sampler(loader))
     if loader.persistent_workers:
         return "a wrong guess would change the state of persistent workers"
-    if loader.worker_mode == "thread":
+    if options_of(loader).worker_mode == "thread":
         return "worker threads would draw from the program's own generators"
     if loader._is_tuned:
         return 'num_workers="auto" has yet to choose the next pass\'s workers'

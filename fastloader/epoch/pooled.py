@@ -9,18 +9,21 @@ from typing import Any, NoReturn
 
 from fastloader import _core
 from fastloader._core import Kind
+from fastloader.compat import torch_internals
 from fastloader.epoch import autotune, hooks, trouble
-from fastloader.epoch.arguments import Loader
+from fastloader.epoch.arguments import Loader, options_of
 from fastloader.epoch.base import Iterator
+from fastloader.epoch.lanes import Lane
 from fastloader.epoch.persistence import ChangeWatch
 from fastloader.epoch.redoing import FirstAnswers
 from fastloader.epoch.schedule import Schedule, Task
 from fastloader.epoch.session import Session, forget_reads
+from fastloader.epoch.worker_handles import WorkerHandle
 from fastloader.pool import exit, idle
 from fastloader.pool.base import Opening, Pool, StalePass
 from fastloader.pool.job import PassPlan
 from fastloader.randomness.seeds import derive_seed, next_pass_seed
-from fastloader.resume.progress import new_order
+from fastloader.resume.progress import Order, new_order
 from fastloader.resume.restore import Resume
 from fastloader.resume.streams import StreamPosition
 from fastloader.stats.recorder import PassStart
@@ -32,31 +35,39 @@ from fastloader.transport.delivery import PendingBatch
 # Without a timeout, a wait this long gets one warning with the worker's stack.
 LONG_WAIT_S = 60.0
 _FAILED_TO_START = "The DataLoader failed to start this pass. Call iter() again."
+_RESET_ANEW = (
+    "The DataLoader's iterator was reset when it could no longer keep its workers, so these start "
+    "anew, with other seeds than torch's. Pass persistent_workers=True to keep them."
+)
 
 
-class PooledIterator(Iterator):
+class PooledIterator(Iterator, torch_internals.WithWorkers):
     _pool: Pool | None = None
+    _schedule: Schedule
 
     def __init__(self, loader: Loader[Any], session: Session, survey: Survey) -> None:
         started = session.recorder.mark()
         resume = session.bookmark.take_resume(loader)
         self._ahead = session.loading_ahead(loader)
         super().__init__(loader, session, resume)
-        self.first_sampler_iterator = None  # As in torch, it is made and not used.
+        self._first_indices = None  # As in torch, it is made and not used.
         if not loader.prefetch_factor:
             raise AssertionError(
                 "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
             )
         self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
-        self._timeout_s, self._max_restarts = loader.timeout, loader.max_restarts
+        self._timeout_s, self._max_restarts = loader.timeout, options_of(loader).max_restarts
         self._is_persistent = loader.persistent_workers
         self._tuner = session.tuner(loader)
         self._is_auto = isinstance(loader.num_workers, autotune.AutoWorkers)
         self._lock = threading.RLock()
         self._change_watch: ChangeWatch | None = None
         with self._lock:  # Another thread's iter() may ask for the pool as soon as it is leased.
-            self._begin(loader, resume, self.base_seed, survey)
+            self._begin_first(loader, resume, survey)
         self._recorder.add_startup(started)
+
+    def _begin_first(self, loader: Loader[Any], resume: Any, survey: Survey) -> None:
+        self._begin(loader, resume, self.base_seed, survey)
 
     def rewind(self, loader: Loader[Any]) -> None:
         started = self._recorder.mark()
@@ -64,7 +75,7 @@ class PooledIterator(Iterator):
             resume, survey = self._session.bookmark.take_resume(loader), None
             if self._pool and (self._pool.closed or not self._pool.is_ours()):
                 self._pool = None
-            if resume or self._failure or not self._keeps_state():
+            if resume or self._failure or not (self._keeps_state() or self._may_go_on()):
                 self._release()
                 survey = self._session.survey(loader)
             else:  # Persistent workers share their readers' caches with us.
@@ -72,9 +83,56 @@ class PooledIterator(Iterator):
             self._begin(loader, resume, next_pass_seed(self._progress.pass_seed), survey)
         self._recorder.add_startup(started)
 
+    def _may_go_on(self) -> bool:
+        """torch's workers outlast a rewind in mid-pass, also if they are not persistent."""
+        if self._is_persistent:
+            return False
+        if self._pool and not (self._pool.may_redo() or self._order.is_exhausted()):
+            return True
+        self._session.warn_once("reset", _RESET_ANEW)
+        return False
+
     def __del__(self) -> None:
         if self._pool is not None:
             self._release()
+
+    # What other projects do to torch's iterator
+
+    @property
+    def worker_handles(self) -> list[WorkerHandle]:
+        return [WorkerHandle(self, number) for number in range(self._schedule.workers)]
+
+    def has_workers(self) -> bool:
+        """Tells whether torch's would be alive. Ours may have been given back already."""
+        is_closed = self._pool is not None and self._pool.closed
+        is_over = self._progress.finished and not self._is_persistent
+        return not (self._is_shut_down or self._failure or is_closed or is_over)
+
+    def leased_pool(self) -> Pool | None:
+        pool = self._pool
+        return pool if pool and pool.is_ours() and not pool.closed else None
+
+    def shut_down(self, at_once: bool = False) -> None:
+        """Ends the pass, and leaves the loader no idle worker."""
+        self._is_shut_down = True
+        self._session.keeper.release()
+        if self._lock.acquire(blocking=False):
+            try:
+                self._is_hung |= at_once
+                self._release()
+                self._schedule, self._deferred = Schedule(self._schedule.workers, 0, True, 0), False
+            finally:
+                self._lock.release()
+        elif pool := self._pool:  # Another thread is waiting for a batch, and gets an error.
+            pool.close()
+
+    def _replace_indices(self, indices: Any) -> None:
+        if self._order.is_exhausted() and not self._is_persistent:
+            raise RuntimeError(
+                "This pass has drawn its last indices and may have given up its workers, so it "
+                "cannot take more. Pass persistent_workers=True, or call iter() again."
+            )
+        super()._replace_indices(indices)
 
     # Starting and ending a pass
 
@@ -88,16 +146,16 @@ class PooledIterator(Iterator):
         self._restarts_left, self._is_hung = self._max_restarts, False
         self._unproven: set[int] = set()
         self._heard_from: set[int] = set()
-        self._deferred = False
+        self._deferred = self._is_shut_down = False
         if survey is not None:
-            self._lane = session.lane(loader, survey)
+            self._lane = self._choose_lane(loader, survey)
         workers = session.worker_count(loader) if self._tuner or not self._pool else self._pool.size
-        self._is_stream = self._lane.job.iterable
+        self._is_stream = self._has_news = self._lane.job.iterable
         base_seed = progress.base_seed
         if progress.received and not self._is_stream:
             # Not the numbers of the pass's first batches again.
             base_seed = derive_seed(base_seed, -3 - progress.received)
-        self._plan = PassPlan(
+        plan = PassPlan(
             workers,
             base_seed,
             progress.pass_seed,
@@ -108,6 +166,7 @@ class PooledIterator(Iterator):
             self._lane.spec.has_own_copies and session.repetition.watches_next_pass(workers),
             self._is_persistent,
         )
+        self._plan = self._adapt(plan)
         self._schedule = Schedule(workers, self._prefetch, self._in_order, progress.next_worker)
         self._first_answers = FirstAnswers(workers)
         checks_guess = False
@@ -122,7 +181,7 @@ class PooledIterator(Iterator):
                 self._defer()
             else:
                 self._lease()
-            self._order = resume.order if resume else new_order(loader, progress)
+            self._order = resume.order if resume else self._new_order(loader)
             self._top_up()
             if checks_guess:
                 self._lease()
@@ -130,6 +189,15 @@ class PooledIterator(Iterator):
             self.abandon(session, _FAILED_TO_START)
             exit.end_daemon_thread()
             raise
+
+    def _choose_lane(self, loader: Loader[Any], survey: Survey) -> Lane:
+        return self._session.lane(loader, survey)
+
+    def _adapt(self, plan: PassPlan) -> PassPlan:
+        return plan
+
+    def _new_order(self, loader: Loader[Any]) -> Order:
+        return new_order(loader, self._progress)
 
     def _defer(self) -> None:
         """Frameworks make the next iterator just before dropping the last, so its pool may yet
@@ -157,7 +225,8 @@ class PooledIterator(Iterator):
     def _rewind_workers(self, pool: Pool, loader: Loader[Any]) -> None:
         if self._change_watch and (warning := self._change_watch.warning()):
             self._session.warn_once("persistent", warning)
-        self._recorder.pass_starts.append(PassStart("kept", "persistent_workers=True"))
+        why = "persistent_workers=True" if self._is_persistent else "the iterator was reset"
+        self._recorder.pass_starts.append(PassStart("kept", why))
         pool.receiver.recycle()
         pool.grow(self._schedule.workers)
         if problem := pool.rewind(self._plan, self._timeout_s):
@@ -221,6 +290,9 @@ class PooledIterator(Iterator):
     # One batch
 
     def _next_batch(self) -> Any:
+        return self._hand_over(self._next_task())
+
+    def _next_task(self) -> Task:
         with self._lock:
             if self._failure:
                 raise RuntimeError(self._failure)
@@ -237,11 +309,7 @@ class PooledIterator(Iterator):
             waited_s = perf_counter() - entered
             self._warn_of_repetition()
             schedule.pop()
-            self._order.confirm(task.position)
-            if task.stream:
-                before = self._progress.streams.get(task.worker) or StreamPosition()
-                self._progress.streams[task.worker] = dataclasses.replace(before, **task.stream)
-                self._progress.next_worker = task.worker + 1
+            self._note_received(task)
             if self._pool is not None and not self._pool.closed:
                 if self._tuner:
                     self._tune(self._tuner, self._pool, task, waited_s)
@@ -257,7 +325,14 @@ class PooledIterator(Iterator):
                 self._release_if_idle()
             if idle.resting:
                 idle.hear_the_resting()
-        return self._hand_over(task)
+        return task
+
+    def _note_received(self, task: Task) -> None:
+        self._order.confirm(task.position)
+        if task.news:
+            before = self._progress.streams.get(task.worker) or StreamPosition()
+            self._progress.streams[task.worker] = dataclasses.replace(before, **task.news)
+            self._progress.next_worker = task.worker + 1
 
     def _warn_of_repetition(self) -> None:
         if (check := self._session.repetition).warning:
@@ -380,8 +455,8 @@ class PooledIterator(Iterator):
         try:
             if message.kind is Kind.BATCH:
                 body = message.body
-                if self._is_stream:
-                    body, task.stream = pickle.loads(body)
+                if self._has_news:
+                    body, task.news = pickle.loads(body)
                 build = partial(pool.unpack, body, task.indices)
                 if self._is_stream and pool.may_redo():
                     build = partial(self._first_answers.note, task.position, build)

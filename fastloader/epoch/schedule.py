@@ -12,7 +12,7 @@ from fastloader.transport.delivery import PendingBatch
 
 
 class Task:
-    __slots__ = ("indices", "pending", "position", "stream", "timing", "worker")
+    __slots__ = ("indices", "news", "pending", "position", "timing", "worker")
 
     timing: _core.Timing
 
@@ -21,7 +21,7 @@ class Task:
         self.indices = indices
         self.worker = worker
         self.pending: PendingBatch | None = None
-        self.stream: dict[str, Any] | None = None  # The fields of a StreamPosition that are new.
+        self.news: Any = None  # For a stream, the fields of its StreamPosition that are new.
 
 
 class Schedule:
@@ -47,15 +47,17 @@ class Schedule:
         """Tells whether every worker's stream has ended."""
         return not self._active
 
-    def assign(self, position: int, indices: Any) -> Task:
+    def _next_worker(self) -> int:
         share = -(-self._limit // len(self._active))
         for _ in range(self.workers):
             worker = self._cursor % self.workers
             self._cursor = worker + 1
             if worker in self._active and (self._in_order or self._load.get(worker, 0) < share):
-                break
-        else:
-            worker = min(self._active)
+                return worker
+        return min(self._active)
+
+    def assign(self, position: int, indices: Any, worker: int | None = None) -> Task:
+        worker = self._next_worker() if worker is None else worker
         task = self.tasks[position] = Task(position, indices, worker)
         self._load[worker] = self._load.get(worker, 0) + 1
         self.awaited += 1

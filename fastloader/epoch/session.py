@@ -10,9 +10,9 @@ from fastloader.compat.torch_internals import index_sampler
 from fastloader.contract import pass_hooks
 from fastloader.contract.pickles import storable
 from fastloader.contract.reader import registered
-from fastloader.epoch.arguments import Loader
+from fastloader.epoch.arguments import Loader, options_of
 from fastloader.epoch.autotune import Tuner
-from fastloader.epoch.lanes import Lane, job_of, lane_for, where_of
+from fastloader.epoch.lanes import Lane, job_of, lane_for, repeats_batches, where_of
 from fastloader.epoch.lookahead import History, LoadingAhead
 from fastloader.pool.base import Pool
 from fastloader.pool.job import Job
@@ -25,6 +25,8 @@ from fastloader.stats.totals import Totals
 from fastloader.survey.holdings import Survey
 
 _FIRST_LOOK_AT_MEMORY = 256  # In batches.
+_SIGNS_OF_USE = ("bytes_delivered", "cache_hits", "cache_misses")
+_WAIT_WORTH_A_LOOK_S = 0.1  # Large batches reach that sooner.
 
 
 def forget_reads(only_own: bool = False) -> None:
@@ -48,6 +50,8 @@ class Session:
         self._tuner: Tuner | None = None
         self._reads_before: dict[str, int] | None = None
         self._warned: set[str] = set()
+        self._cache: Any = None
+        self._shelf: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, ()  # A pickled or deep-copied loader starts workers of its own.
@@ -66,7 +70,7 @@ class Session:
         taker.recorder.move_figures_to(self.recorder)
 
     def loading_ahead(self, loader: Loader[Any]) -> LoadingAhead:
-        if loader.reuse_workers != "always":
+        if options_of(loader).reuse_workers != "always":
             return LoadingAhead()
         self._history = self._history or History(self.recorder)
         return self._history.for_pass(loader)
@@ -93,12 +97,33 @@ class Session:
             self._reads_before = self._reads_before or survey.read_totals()
         return survey
 
+    def take_cache(self, loader: Loader[Any]) -> bool:
+        """Holds the Cache that the loader's `cache=` means, and tells whether there is one."""
+        if (given := options_of(loader).cache) is None:
+            self._cache = self._shelf = None
+        else:
+            from fastloader.readers.storage.shelf import cache_for
+
+            self._cache = cache_for(given)
+        return given is not None
+
+    def kept_bytes(self) -> dict[str, int]:
+        kept = self._shelf.kept_bytes() if self._shelf else {}
+        return {kind: size_bytes for kind, size_bytes in kept.items() if size_bytes}
+
     def decide(self, loader: Loader[Any], survey: Survey) -> tuple[Job, str]:
         """Returns the job with its fast paths, and why it is not native if that is known."""
         job, keeper, recorder = job_of(loader), self.keeper, self.recorder
         # The keeper has it, so that its memory goes when the budget takes the idle workers.
         keeper.belongings = chooser = keeper.belongings or Chooser()
-        not_native = chooser.choose(job, survey, where_of(loader), recorder, loader.shortcuts)
+        where = where_of(loader)
+        if self.take_cache(loader):
+            from fastloader.readers.storage.shelf import shelf_of
+
+            self._shelf = shelf_of(self._cache, loader.dataset)
+            where.claims = chooser.claims_on(self._shelf)
+            where.repeats_batches = repeats_batches(loader)
+        not_native = chooser.choose(job, survey, where, recorder, options_of(loader).shortcuts)
         if any(recorder.shortcut_reads) and recorder.may_warn_of_shuffle is None:
             from fastloader.readers.sampling import shuffle_cost
 
@@ -117,9 +142,9 @@ class Session:
     def watch_memory(self, pool: Pool) -> None:
         """Looks ever more rarely, since that takes milliseconds for each GiB of the worker."""
         recorder = self.recorder
-        if (
-            batches := recorder.totals.batches
-        ) >= _FIRST_LOOK_AT_MEMORY and batches.bit_count() == 1:
+        if (batches := recorder.totals.batches).bit_count() == 1 and (
+            batches >= _FIRST_LOOK_AT_MEMORY or recorder.totals.wait_s >= _WAIT_WORTH_A_LOOK_S
+        ):
             recorder.worker_bytes = max(recorder.worker_bytes, pool.worker_bytes())
 
     def totals(self, loader: Loader[Any]) -> Totals:
@@ -130,13 +155,13 @@ class Session:
 
     def _reads_so_far(self, loader: Loader[Any]) -> Counter[str]:
         reads = [counters.totals() for counters in self.recorder.shortcut_reads]
-        reads = [totals for totals in reads if totals["bytes_delivered"]]
+        reads = [totals for totals in reads if any(totals[it] for it in _SIGNS_OF_USE)]
         if self._reads_before and (now := Survey(loader.dataset).read_totals()):
             reads.append({name: now[name] - before for name, before in self._reads_before.items()})
         return Counter({name: sum(each[name] for each in reads) for name in (reads or [{}])[0]})
 
     def leave_to_torch(self, loader: Loader[Any], reason: str) -> None:
-        if loader.device is not None:
+        if options_of(loader).device is not None:
             raise ValueError(f"device= cannot be used here: {reason}, so torch runs the pass")
         self.bookmark.leave_to_torch(reason)
         self.recorder.describe_pool("torch", reason, loader.num_workers)

@@ -64,6 +64,6 @@ def reads_plain_file(handle: Any) -> bool:
     return h5py.h5i.get_file_id(handle.id).get_access_plist().get_driver() == h5py.h5fd.SEC2
 
 
-def state(handle: Any) -> object:
+def state(handle: Any) -> tuple[Any, ...] | None:
     """Changes when the handle is closed, or its dataset is refreshed to another shape."""
     return (handle.id.id, getattr(handle.id, "shape", None)) if handle.id else None

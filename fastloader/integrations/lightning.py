@@ -198,7 +198,7 @@ class StatsCallback(pl.Callback):
 
 def _stats_by_name(name: str, loaders: Any) -> Iterator[tuple[str, Stats]]:
     if isinstance(loaders, DataLoader):
-        yield name, loaders.stats()
+        yield name, DataLoader.stats(loaders)  # A patched subclass may have its own.
     elif isinstance(loaders, Mapping | list | tuple):
         for key, member in loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders):
             yield from _stats_by_name(f"{name}/{key}", member)

@@ -112,6 +112,10 @@ def _arrange_first_pass(fit: Fit, bookmark: Bookmark, state: State, begins_epoch
         _first_passes[bookmark] = partial(LateIterator, prepare, starts_now=not begins_epoch)
 
 
+def _is_loaded_by_us(loader: Any) -> bool:
+    return isinstance(loader, Loader) and not loader._has_own_checkpoints
+
+
 def start_pass(loader: Loader[Any], session: Session, start: Callable[[], Any]) -> Any:
     bookmark = session.bookmark
     persistent = getattr(loader, torch_internals.PERSISTENT_ITERATOR, None)
@@ -121,7 +125,7 @@ def start_pass(loader: Loader[Any], session: Session, start: Callable[[], Any]) 
             old.abandon(session, "Lightning has replaced this iterator.")
     if fit := calling_fit():
         # All are loaded at the first iter(), since each puts the global generators back.
-        for each, state in fit.take_unloaded_states(lambda each: isinstance(each, Loader)):
+        for each, state in fit.take_unloaded_states(_is_loaded_by_us):
             each.load_state_dict(state)
         if fit.is_restarting and bookmark.progress and bookmark.progress.is_resumed:
             warn_of_inexact_resume("it has dropped the resumed pass unread")
@@ -145,6 +149,13 @@ class LateIterator(Iterator[Any]):
         if self.started is None:
             self.started = self._start()
         return next(self.started)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in torch_internals.PRIVATE_NAMES:
+            raise AttributeError(name)
+        if self.started is None:
+            self.started = self._start()
+        return getattr(self.started, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "started": None}  # Lightning drops torch's from a pickle too.

@@ -145,6 +145,13 @@ class Pool(ABC):
     def describe_death(self, worker: int) -> str:
         raise NotImplementedError(f"a worker of the {self.lane} lane cannot die alone")
 
+    def pid_of(self, worker: int) -> int | None:
+        """A worker that is a thread has none."""
+        return None
+
+    def exit_code_of(self, worker: int) -> int | None:
+        return None
+
     def stack(self, worker: int) -> str:
         """Where the worker is now, if that can be told."""
         return ""

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from fastloader import _core
-from fastloader.pool import failures
+from fastloader.pool import failures, rehearsal
 from fastloader.pool.job import Job, KeyedStream
 from fastloader.randomness.generators import restore_globals
 from fastloader.resume.streams import GENERATORS, Saved, StateKeeper, StreamPosition, is_stateful
@@ -19,25 +19,48 @@ class Cancelled(Exception):
 
 
 class Fetcher:
+    has_news = False  # Whether a worker sends `news()` with each batch.
+
     def __init__(self, job: Job, port: _core.Port | None) -> None:
         self._job = job
         self._port = port
-        self._batch = job.steps.batch
+        self._batch, self._around = job.steps.batch, job.steps.around
+        # For advice, the second batch is looked at as `cache=` would. The first is in a hurry.
+        self._until_rehearsal = 0 if job.iterable or job.steps.keep else 2
+        if job.steps.begin:
+            job.steps.begin()
 
     def fetch(self, indices: Any, timing: _core.Timing) -> Any:
         started, keys = clock_without_gc(), self._keys(indices)
         if self._batch and (batch := self._collated(self._batch, keys, keys)) is not NotImplemented:
             timing.fetch_s = clock_without_gc() - started
             return batch
-        samples = self._samples(keys, timing)
+        self._until_rehearsal -= 1
+        signs = rehearsal.signs(self._job.dataset) if self._until_rehearsal == 0 else None
+        if self._around:
+            load = partial(self._samples, keys, timing)
+            samples = self._around(keys, load, self._upcoming, self._job.steps.unkept)
+        else:
+            samples = self._samples(keys, timing)
+        if signs:
+            timing.batch_bytes = rehearsal.verdict(self._job.dataset, signs, samples)
         fetched, collate = clock_without_gc(), self._job.steps.collate
         if not collate or (batch := self._collated(collate, samples, keys)) is NotImplemented:
             batch = self._collated(self._job.collate_fn, samples, keys)
         timing.fetch_s, timing.collate_s = fetched - started, clock_without_gc() - fetched
+        timing.take_fixed_work()
+        self._around = self._job.steps.around if timing.fetch_s >= _core.SLOW_FILE_S else None
         return batch
+
+    def news(self) -> Any:
+        raise NotImplementedError
 
     def _keys(self, indices: Any) -> Any:
         return indices
+
+    def _upcoming(self) -> Any:
+        task = self._port.next_task() if self._port else None
+        return task and pickle.loads(task)
 
     def _collated(self, collate: Any, parts: Any, indices: Any) -> Any:
         try:
@@ -48,7 +71,9 @@ class Fetcher:
             raise
 
     def _samples(self, indices: Any, timing: _core.Timing) -> Any:
-        as_torch = partial(self._samples_of, indices, timing)
+        as_torch: Any = partial(self._samples_of, indices, timing)
+        if keep := self._job.steps.keep:
+            as_torch = partial(keep, indices, as_torch)
         if (fetch := self._job.steps.fetch) and (
             samples := fetch(indices, as_torch)
         ) is not NotImplemented:
@@ -75,6 +100,9 @@ class Fetcher:
 
 class StreamFetcher(Fetcher):
     """For an iterable dataset. Its "indices" only say how many samples make a batch."""
+
+    has_news = True
+    _last_sent: Saved | None = None
 
     def __init__(
         self, job: Job, port: _core.Port | None, start: StreamPosition, is_fresh: bool
@@ -120,6 +148,19 @@ class StreamFetcher(Fetcher):
             return self._start
         saved = self._keeper.latest(self._batches, exact) if self._keeper else None
         return StreamPosition(self._batches, self._ended, saved)
+
+    def news(self) -> dict[str, Any]:
+        """Gives the fields of the stream's position. A costly state is sent only once."""
+        at = self.position()
+        news = {"batches": at.batches, "ended": at.ended, "saved": at.saved}
+        if at.saved is not None and at.saved is self._last_sent:
+            del news["saved"]
+        self._last_sent = at.saved
+        return news
+
+    def stream(self) -> tuple[Any, bool]:
+        """Gives the dataset's iterator, and whether it has ended."""
+        return self._iterator, self._ended
 
     def drop_stream(self) -> None:
         self._iterator = self._keyed = None

@@ -25,14 +25,21 @@ class KeyedStream(NamedTuple):
 class Steps(NamedTuple):
     """Faster ways to do parts of a batch's work. Each may return NotImplemented for any batch."""
 
+    begin: Callable[[], None] | None = None  # A persistent worker has the same steps in each pass.
     batch: Callable[[Any], Any] | None = None  # It makes the whole batch from its indices.
     # It gives the samples for `(indices, as_torch)`. `as_torch()` fetches them in the usual way,
     # and `as_torch(load)` with `load(index)` in place of the dataset's own methods.
     fetch: Callable[[Any, Callable[..., Any]], Any] | None = None
+    # It gives the samples for `(indices, as_torch, load=None)`, in the place of `as_torch(load)`.
+    keep: Callable[..., Any] | None = None
+    unkept: Callable[[Any], Any] | None = None  # It gives those of some indices that `keep` lacks.
     collate: Callable[[Any], Any] | None = None  # It takes the place of `collate_fn`.
     # It gives a KeyedStream in place of `iter(dataset)`. `batch` is then given its keys, and is
     # otherwise not used for a stream. `fetch` never is.
     stream: Callable[[], Any] | None = None
+    # It gives the result of `load()` for `(indices, load, upcoming, unkept)`, and is left out while
+    # batches are quick. `upcoming()` gives the indices of the worker's next batch, once sent.
+    around: Callable[..., Any] | None = None
 
 
 class Shortcuts(Protocol):
@@ -94,4 +101,5 @@ class PassPlan:
     cpus: int | None = None
     watches_for_repetition: bool = field(default=False, compare=False)
     is_persistent: bool = False
+    fetcher: Any = None  # A class that Python workers use in place of the usual fetchers.
     task_cpu_s: float = field(default=0.0, compare=False)  # As the workers before these found it.

@@ -294,6 +294,15 @@ class ProcessPool(Pool):
         end = system.describe_end(process.exitcode)
         return f"DataLoader worker (pid {process.pid}) {end}. It was worker {worker}"
 
+    def pid_of(self, worker: int) -> int | None:
+        process = self._workers[worker].process
+        while process.pid is None and process.exitcode is None:  # It is about to be forked.
+            time.sleep(0.001)
+        return process.pid
+
+    def exit_code_of(self, worker: int) -> int | None:
+        return self._workers[worker].process.exitcode
+
     def stack(self, worker: int) -> str:
         text = self._workers[worker].link.stack(self._workers[worker].process)
         return text.decode(errors="replace").partition("\nExtension modules:")[0].strip()

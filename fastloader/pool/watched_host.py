@@ -1,6 +1,7 @@
 """What a worker process does after a pass, whatever its start method."""
 
 import contextlib
+import gc
 import multiprocessing.resource_sharer
 import sys
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from fastloader.compat.first_calls import Listening
 from fastloader.pool.job import Tell
 from fastloader.pool.worker import Host
 from fastloader.reuse.watch import Watch
+from fastloader.stats.recorder import DroppedObjects
 
 
 def flush_streams() -> None:
@@ -23,7 +25,8 @@ class WatchedHost(Host):
     """Keeps its worker only if the watch has seen the pass leave nothing behind."""
 
     _watch: Watch
-    _runs_exit_hooks = True
+    _tell: Tell
+    _runs_exit_hooks = _is_first_pass = True
 
     def report(self, tell: Tell, looks_closely: bool = False) -> None:
         if findings := self._watch.take_findings(looks_closely):
@@ -33,12 +36,26 @@ class WatchedHost(Host):
         # It serves the descriptors of tensors that torch's own reducers sent, which have arrived.
         multiprocessing.resource_sharer.stop()
         self.report(tell)
+        self._tell = tell
         is_promised = self._watch.snapshot.scope.is_lenient
         failure = "the last pass failed" if has_failed and not is_promised else None
         return self._watch.objection() or failure
 
     def leave(self, close_pass: Callable[[], str | None]) -> str | None:
-        problem = self._watch.undo(close_pass)
+        counts: list[int] = []
+
+        def close_and_count() -> str | None:
+            problem = close_pass()
+            # Counting takes milliseconds on a large heap. A spawned worker's job has gone by now.
+            if self._is_first_pass and not self._watch.snapshot.scope.is_spawned:
+                gc.collect()
+                counts.append(sys.getallocatedblocks())
+            return problem
+
+        problem = self._watch.undo(close_and_count)
+        self._is_first_pass = False
+        if counts:
+            self._tell(DroppedObjects(counts[0] - sys.getallocatedblocks()))
         flush_streams()
         return problem
 

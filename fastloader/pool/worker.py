@@ -21,14 +21,14 @@ from fastloader.contract import pass_hooks
 from fastloader.handles import lazy
 from fastloader.pool import repetition
 from fastloader.pool.failures import Failure
-from fastloader.pool.fetch import Cancelled, Fetcher, StreamFetcher, make_fetcher
+from fastloader.pool.fetch import Cancelled, Fetcher, make_fetcher
 from fastloader.pool.job import Job, PassPlan, Tell
 from fastloader.pool.pace import Pace
 from fastloader.randomness import pass_seed
 from fastloader.randomness.seeds import derive_seed, seed_batch, seed_worker
-from fastloader.resume.streams import Saved
 from fastloader.reuse.origin import only_seeds
 from fastloader.stats.clocks import CpuLaps, clock_without_gc, collected_s, time_the_collector
+from fastloader.stats.recorder import WorkerCpus
 from fastloader.system import resources
 from fastloader.transport.compact import Compact, Compactor
 from fastloader.transport.pack import Packer
@@ -115,6 +115,7 @@ def serve(port: _core.Port, worker: int, host: Host) -> None:
             pace.note_task_done()
             if (tasks := tasks + 1) in _CLOSE_LOOKS and not port.cancelled:
                 host.report(tell, looks_closely=True)
+                tell(WorkerCpus(worker, frozenset(system.affinity())))
         elif current and kind is Kind.REWIND:
             port.send(Kind.DONE, position, b"", [], _core.Timing())
             if not host.is_thread:
@@ -234,7 +235,6 @@ class _WorkerPass:
     def rewind(self, plan: PassPlan, is_first: bool = False) -> None:
         self._plan, self._reported, self._fetcher = plan, False, None
         self._watch: repetition.Watch | None = None
-        self._last_sent: Saved | None = None
         pass_seed.current.value = plan.pass_seed
         if self._job is None:
             return
@@ -243,7 +243,10 @@ class _WorkerPass:
         try:
             start = plan.streams.get(self._worker)
             with self._users_code:
-                self._fetcher = make_fetcher(self._job, self._port, start, is_first)
+                if plan.fetcher:
+                    self._fetcher = plan.fetcher(self._job, self._port)
+                else:
+                    self._fetcher = make_fetcher(self._job, self._port, start, is_first)
         except Exception:
             self._start_error = self._describe_error()
 
@@ -296,12 +299,13 @@ class _WorkerPass:
             body, slots = self._packer.finish()
         if self._watch and self._watch.add_batch(body, slots):
             self._end_watch()
-        if isinstance(fetcher, StreamFetcher):
-            body = pickle.dumps((body, self._stream_news(fetcher)), 5)
+        if fetcher.has_news:
+            body = pickle.dumps((body, fetcher.news()), 5)
         timing.pack_s = clock_without_gc() - started
+        cpu_s, library_cpu_s, timing.queued_s = self._cpu.lap_if_due()
         if not self._is_thread:  # A thread shares the loop's collector and its CPU clock.
             timing.gc_s = collected_s() - collected_before_s
-            timing.cpu_s, timing.library_cpu_s = self._cpu.lap_if_due()
+            timing.cpu_s, timing.library_cpu_s = cpu_s, library_cpu_s
         return body, slots
 
     def _take(self, batch: Any) -> None:
@@ -313,15 +317,6 @@ class _WorkerPass:
                 f"is {self._packer.name_unpicklable(batch)}. Return plain data in its place, or "
                 "pass num_workers=0."
             ) from error
-
-    def _stream_news(self, fetcher: StreamFetcher) -> dict[str, Any]:
-        """The fields of the stream's position. A costly state is sent only once."""
-        at = fetcher.position()
-        news = {"batches": at.batches, "ended": at.ended, "saved": at.saved}
-        if at.saved is not None and at.saved is self._last_sent:
-            del news["saved"]
-        self._last_sent = at.saved
-        return news
 
     def _end_watch(self) -> None:
         watch, self._watch = self._watch, None
@@ -348,7 +343,7 @@ class _WorkerPass:
 
     def close(self) -> str | None:
         """Returns why the worker is not fit for another pass, if so."""
-        self._fetcher = self._job = self._watch = self._last_sent = None
+        self._fetcher = self._job = self._watch = None
         self._packer.discard()
         pass_seed.current.value = None
         try:

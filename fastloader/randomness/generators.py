@@ -1,14 +1,18 @@
 """Saves, restores and lends out the random generators of torch, NumPy and Python."""
 
 import contextlib
+import pickle
 import random
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+
+from fastloader.compat.first_calls import Listening
+from fastloader.randomness import pass_seed
 
 GLOBAL_GENERATORS = {"torch": torch.default_generator, "numpy": np.random, "random": random}
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -38,6 +42,17 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.setstate((state[0], tuple(state[1]), state[2]))  # JSON has made lists of them.
+
+
+def quick_states(others: Iterable[Any] = ()) -> tuple[object, ...]:
+    """Gives what changes with any draw: for the global generators, and then for each other."""
+    with Listening(False):  # It is none of the dataset's doing.
+        whole: Any = np.random.get_state(legacy=False)
+        state = whole["state"]
+        numpys = (state["key"].tobytes(), state["pos"]) if "pos" in state else repr(state)
+        torchs = torch.default_generator.get_state().numpy().tobytes()
+        shared = torchs, numpys, whole["has_gauss"], random.getstate(), pass_seed.current.uses
+        return shared, *(pickle.dumps(get_state(each)) for each in others)
 
 
 def capture_globals(names: Collection[str] = GLOBAL_GENERATORS.keys()) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class _Current(threading.local):
     value: int | None = None
     # The batch's position, and how many of its turns have been taken.
     progress: tuple[int, int] = (0, 0)
+    uses = 0  # It tells that a sample was random.
 
 
 current = _Current()
@@ -32,6 +33,7 @@ current = _Current()
 
 def seed() -> int:
     """Returns the pass's seed. Outside our loader one is drawn, as by any random transform."""
+    current.uses += 1
     return draw_seed(None) if current.value is None else current.value
 
 
@@ -39,6 +41,7 @@ def take_turns(count: int) -> Turn:
     """Takes the next `count` turns, and returns the first."""
     if current.value is None:
         return Turn(seed())
+    current.uses += 1
     batch, place = current.progress
     current.progress = batch, place + count
     return Turn(current.value, batch, place)

@@ -88,6 +88,11 @@ class Progress:
     # Copies from before each of the latest batches, for a framework that holds some unused.
     trail: "deque[Progress] | None" = None
 
+    def batches_received(self) -> int:
+        """A stream's tasks also count those that found it at its end."""
+        of_streams = sum(stream.batches for stream in self.streams.values())
+        return of_streams or self.received + len(self.also_received)
+
     def latest_of_stream(self) -> tuple[int, int]:
         """Tells whose stream the latest batch came from, and how many that has now given."""
         if self.live_stream or not self.streams:
@@ -111,7 +116,7 @@ class Order:
     ) -> None:
         self.progress = progress
         self._sources = sources
-        self._iterator = iterator
+        self.iterator = iterator
         self._stateful = in_step_sampler(loader)
         self._position = progress.received
         self._waiting: deque[tuple[int, Any]] = deque()
@@ -153,7 +158,7 @@ class Order:
             return drawn
         while True:
             try:
-                indices = next(self._iterator)
+                indices = next(self.iterator)
             except StopIteration:
                 progress.drawn = self._position
                 self._count_pass(self._is_counted or progress.received == progress.drawn)

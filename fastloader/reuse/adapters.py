@@ -30,6 +30,18 @@ def visit_stream_of_datasets(spot: Spot, _: object) -> None:
     spot.track(lambda it: [type(it)])
 
 
+def visit_part_of_monai(spot: Spot, _: object) -> None:
+    """A reader notes its files for each call, and a transform its tracing on first use."""
+
+    def members(part: Any) -> list[Any]:
+        scratch = "_tracing" if hasattr(type(part), "tracing") else "filenames"
+        names = [name for name in vars(part) if name != scratch]
+        return [*names, *map(vars(part).get, names)]
+
+    spot.track(members, layout="attributes")
+    spot.track(lambda it: [type(it), getattr(vars(it).get("_tracing"), "value", True)])
+
+
 def visit_frame(spot: Spot, _: object) -> None:
     """A DataFrame or Series, without the caches that reading it fills."""
 

@@ -1,6 +1,7 @@
 """Snapshots of arrays and tensors. Their bytes are hashed: a write need leave no other sign."""
 
 import bisect
+import ctypes
 import mmap
 import multiprocessing
 from functools import partial
@@ -20,6 +21,8 @@ _HASHED_BYTES_PER_S = 10e9
 _SLOW_BYTES = 1 << 20
 # Hashing less than this is quicker than asking the system whether it is shared.
 _WORTH_ASKING_BYTES = 1 << 16
+# By value, shared memory is hashed too. More than this is taken for a file, which is not.
+_MOST_SHARED_BYTES = 256 << 20
 
 
 def _digest(address: int, size_bytes: int) -> int:
@@ -29,12 +32,12 @@ def _digest(address: int, size_bytes: int) -> int:
     return _core.digest_at(address, size_bytes, threads)
 
 
-def _probe_content(spot: Spot, size_bytes: int, read: Read) -> None:
+def _probe_content(spot: Spot, size_bytes: int, read: Read, is_shared: object = False) -> None:
     is_slow = size_bytes >= _SLOW_BYTES
     if is_slow and spot.scope.is_lenient:
         return
     spot.spend(size_bytes / _HASHED_BYTES_PER_S)
-    spot.probe(read, flags=_core.Tape.SLOW * is_slow)
+    spot.probe(read, flags=_core.Tape.SLOW * is_slow, is_shared=bool(is_shared))
 
 
 def is_within(bounds: list[int] | None, address: int) -> bool | None:
@@ -49,13 +52,17 @@ def _is_shared(spot: Spot, address: int) -> bool | None:
     return is_within(scratch["shared"], address)
 
 
-def _digest_buffer(buffer: Any) -> tuple[int, int]:
+def _is_hashed(spot: Spot, size_bytes: int) -> bool:
+    return spot.scope.by_value and size_bytes <= _MOST_SHARED_BYTES
+
+
+def digest_buffer(buffer: Any) -> tuple[int, int]:
     array = np.frombuffer(buffer, np.uint8)
     return array.size, _digest(array.ctypes.data, array.size)
 
 
-def visit_bytes(spot: Spot, buffer: Any) -> None:
-    _probe_content(spot, memoryview(buffer).nbytes, _digest_buffer)
+def visit_bytes(spot: Spot, buffer: Any, is_shared: object = False) -> None:
+    _probe_content(spot, memoryview(buffer).nbytes, digest_buffer, is_shared)
 
 
 def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:
@@ -63,8 +70,10 @@ def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:
     spot.probe(
         lambda it: None if it.closed else (len(it), it.tell()), lambda it, saved: it.seek(saved[1])
     )
-    if not mapping.closed and not _is_shared(spot, np.frombuffer(mapping, np.uint8).ctypes.data):
-        visit_bytes(spot, mapping)
+    if not mapping.closed:
+        is_shared = _is_shared(spot, np.frombuffer(mapping, np.uint8).ctypes.data)
+        if not is_shared or (_is_hashed(spot, len(mapping)) and not memoryview(mapping).readonly):
+            visit_bytes(spot, mapping, is_shared)
 
 
 def base_of(array: np.ndarray) -> Any:
@@ -74,9 +83,14 @@ def base_of(array: np.ndarray) -> Any:
     return array
 
 
-def _array_layout(array: np.ndarray) -> object:
+def _array_layout(array: np.ndarray) -> tuple[object, ...]:
     # The address tells which arrays overlap, and which part of a shared file this one shows.
     return array.__array_interface__["data"], array.shape, array.strides, array.dtype
+
+
+def _place_in_file(array: np.ndarray) -> object:
+    owner: Any = base_of(array)
+    return owner.filename or Identity(owner), owner.offset + array.ctypes.data - owner.ctypes.data
 
 
 def digest_array(array: np.ndarray) -> int:
@@ -101,7 +115,7 @@ def _objects(array: np.ndarray) -> Any:
 
 
 def visit_array(spot: Spot, array: np.ndarray) -> None:
-    spot.probe(_array_layout)
+    spot.probe((lambda it: _array_layout(it)[1:]) if spot.scope.by_value else _array_layout)
     if array.dtype.hasobject:
         if not (array.dtype.kind == "O" and array.flags.forc):
             spot.spend(array.size * 100e-9)
@@ -115,11 +129,20 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
         or (owner.base is not None and array.nbytes >= _WORTH_ASKING_BYTES)
     )
     is_shared = may_be_shared and _is_shared(spot, array.ctypes.data)
-    if is_shared or (is_shared is None and is_memmap and owner.mode != "c"):
-        spot.probe(lambda it: (Identity(base_of(it)), _is_sent(base_of(it).base)))
+    is_file = is_memmap and (is_shared or (is_shared is None and owner.mode != "c"))
+    if is_file and spot.scope.by_value:
+        spot.probe(_place_in_file)
+    elif is_file or (is_shared and not (array.flags.writeable and _is_hashed(spot, array.nbytes))):
+        spot.probe(lambda it: (Identity(base_of(it)), it.ctypes.data, _is_sent(base_of(it).base)))
     else:
         start, end = _byte_bounds(array) if array.size else (0, 0)
-        _probe_content(spot, min(end - start, 4 * array.nbytes), digest_array)
+        # A small view of a shared block is not worth asking about, and may be shared all the same.
+        is_shared = is_shared or (not may_be_shared and _is_on_shared_block(owner))
+        _probe_content(spot, min(end - start, 4 * array.nbytes), digest_array, is_shared)
+
+
+def _is_on_shared_block(owner: np.ndarray) -> bool:
+    return isinstance(getattr(owner.base, "obj", owner.base), mmap.mmap | ctypes.Array)
 
 
 def _is_sent(owner: object) -> bool:
@@ -135,9 +158,10 @@ def _plainly(read: Read, tensor: torch.Tensor) -> Any:
         return read(tensor)
 
 
-def _tensor_layout(tensor: torch.Tensor) -> object:
+def _tensor_layout(tensor: torch.Tensor) -> tuple[object, ...]:
     return (
-        (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu),
+        tensor.data_ptr(),
+        (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu),
         (tensor.requires_grad, tensor.grad is None, tensor.is_conj(), tensor.is_neg()),
     )
 
@@ -153,11 +177,14 @@ def visit_tensor(spot: Spot, tensor: torch.Tensor) -> None:
         raise spot.uncomparable("is not a dense tensor")
     if not tensor.is_cpu or tensor.grad_fn is not None or tensor.grad is not None:
         raise spot.uncomparable("is on a device or has gradients")
-    spot.probe(partial(_plainly, _tensor_layout))
+    first = int(spot.scope.by_value)
+    spot.probe(lambda it: _plainly(_tensor_layout, it)[first:])
     # is_shared() is also true of a private map of a file, and false of a tensor on NumPy's memmap.
     size_bytes = span_bytes(tensor)
     is_borrowed = size_bytes >= _WORTH_ASKING_BYTES and not tensor.untyped_storage().resizable()
-    if (tensor.is_shared() or is_borrowed) and _is_shared(spot, tensor.data_ptr()):
-        spot.probe(lambda it: (Identity(it), _is_sent(it)))
+    is_shared = (tensor.is_shared() or is_borrowed) and _is_shared(spot, tensor.data_ptr())
+    if is_shared and not _is_hashed(spot, size_bytes):
+        spot.probe(lambda it: (Identity(it), it.data_ptr(), _is_sent(it)))
     else:
-        _probe_content(spot, size_bytes, partial(_plainly, _digest_tensor))
+        read = partial(_plainly, _digest_tensor)
+        _probe_content(spot, size_bytes, read, is_shared or tensor.is_shared())

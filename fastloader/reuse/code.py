@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -96,6 +97,8 @@ def visit_module(spot: Spot, module: ModuleType) -> None:
         members = origin.members_of(module)
         if origin.of_module(names.title_of(members)) is not CodeOwner.USER:
             spot.snapshot.held_modules.append(members)  # One of the user's is followed whole.
+            if spot.scope.by_value:  # Only what code names counts, and not the library's caches.
+                return
         _add_globals(spot, origin.members_of, members)
 
 
@@ -158,6 +161,10 @@ def visit_function(spot: Spot, function: FunctionType) -> None:
         _add_globals(spot, lambda it: it.__globals__, namespace)
     if owner is CodeOwner.USER and spot.scope.reads_code:
         spot.snapshot.unread.append(function)
+    if owner is CodeOwner.USER and spot.scope.by_value:
+        # The whole environment would differ from rank to rank.
+        for variable in names.variables_read_by(function.__code__, namespace):
+            spot.probe(partial(lambda name, _: os.environ.get(name), variable))
 
 
 def is_method(function: Any) -> bool:

@@ -130,9 +130,9 @@ class Inherited:
         detach_mappings(self._may_be_mapped)
         self._may_be_mapped = []
         spared = [number for number in self._held if spares_readers and number in self._offsets]
-        point_at_null(set(self._held).difference(spared))
+        is_complete = point_at_null(set(self._held).difference(spared))
         self._held = spared
-        return None
+        return None if is_complete else "a descriptor of the parent's lies beyond `ulimit -n`"
 
     def take_back(self, link: system.WorkersEnd, numbers: Sequence[int]) -> None:
         # A spare may have closed one as it started, as multiprocessing does with its own.

@@ -15,6 +15,8 @@ def visit_handle(spot: Spot, handle: Any) -> None:
         spot.probe(lambda it: it.zip is None)
     elif handle.id and not hdf5.reads_plain_file(handle):
         raise spot.uncomparable("is an HDF5 file opened with another driver")
+    elif spot.scope.by_value:
+        spot.probe(lambda it: (hdf5.state(it) or ())[1:])
     else:
         spot.probe(hdf5.state)
 

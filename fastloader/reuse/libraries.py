@@ -154,6 +154,7 @@ TRUSTED: dict[str, Library] = {
             "torch.multiprocessing.reductions": "*",
             "torch.jit._builtins": "*",
             "torch._custom_class_base": "_FakeScriptObject_cls",
+            "torch._opaque_base": "_FakeScriptObject_cls",  # It was here before 2.14.
         },
     ),
     "numpy": Library(),
@@ -204,6 +205,11 @@ TRUSTED: dict[str, Library] = {
         },
     ),
 }
+# By the name of a base class, the adapters that are used only for comparing by value.
+BY_VALUE: dict[str, Visitor] = dict.fromkeys(
+    ("monai.data.image_reader.ImageReader", "monai.transforms.inverse.TraceableTransform"),
+    adapters.visit_part_of_monai,
+)
 # Functions of other libraries that run in any process, and cannot show in a batch.
 HOUSEKEEPING = frozenset({("jax._src.lib", "_xla_gc_callback")})
 

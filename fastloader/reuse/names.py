@@ -80,6 +80,14 @@ def globals_of(code: CodeType) -> set[str]:
     return set(_read(code).globals)
 
 
+def variables_read_by(code: CodeType, namespace: Namespace) -> list[str]:
+    """Lists the strings in the code and its globals that may name a variable of the environment."""
+    if {"environ", "getenv"}.isdisjoint(code.co_names):
+        return []
+    constants = [it for it in map(namespace.get, code.co_names) if type(it) is str]
+    return [*_read(code).attributes, *filter(str.isidentifier, constants)]
+
+
 def title_of(namespace: Namespace) -> str:
     return MODULES if namespace is sys.modules else str(namespace.get("__name__"))
 

@@ -62,6 +62,7 @@ class Scope:
     is_lenient: bool = False  # What cannot be compared, or is beyond the budget, is passed over.
     minds_files: bool = True  # Those that our readers read, which notice a change by themselves.
     is_spawned: bool = False  # It stands for a new interpreter, and not for a new fork.
+    by_value: bool = False  # It records no address, and also what shared memory holds.
 
 
 class Identity:
@@ -74,6 +75,9 @@ class Identity:
             self._get: Callable[[], object] = weakref.ref(target)
         except TypeError:
             self._get = lambda: target
+
+    def target(self) -> object:
+        return self._get()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Identity):
@@ -132,6 +136,7 @@ class Snapshot:
         self.data_entries = 0  # Those before this one have nothing to do with code.
         self.updated_files: set[int] = set()  # Descriptors that are open for reading and writing.
         self.has_slow_entries = False
+        self.shared_values: list[object] = []  # By value, what was read from shared memory.
         self.is_outdated = False  # It was seen to have changed.
         self.scratch: dict[object, Any] = {}  # For visitors, while the walk lasts.
 
@@ -313,10 +318,15 @@ class Spot:
         """Record which object it is. The snapshot then keeps it alive."""
         self.snapshot.tape.add(self.node, Aspect.SELF, None, 0, None)
 
-    def probe(self, read: Read, write: Write | None = None, *, flags: int = 0) -> None:
-        """Record state that is read as a value."""
-        self.snapshot.has_slow_entries |= bool(flags & Tape.SLOW)
-        self.add(Aspect.VALUE, read, write, flags=flags)
+    def probe(
+        self, read: Read, write: Write | None = None, *, flags: int = 0, is_shared: bool = False
+    ) -> None:
+        """Record state that is read as a value. If it is shared, other processes can change it."""
+        snapshot = self.snapshot
+        snapshot.has_slow_entries |= bool(flags & Tape.SLOW)
+        entry = self.add(Aspect.VALUE, read, write, flags=flags)
+        if is_shared and entry < len(snapshot.tape):
+            snapshot.shared_values += snapshot.tape.items(entry, True)
 
     def track(
         self, read: Read, write: Write | None = None, layout: Layout = "parts", **options: Any

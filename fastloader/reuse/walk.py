@@ -32,7 +32,7 @@ from fastloader._core import Aspect, Tape, TypeLayout
 from fastloader.compat import cpython
 from fastloader.handles import hdf5
 from fastloader.reuse import adapters, buffers, code, files, generators, names, origin
-from fastloader.reuse.libraries import TRUSTED
+from fastloader.reuse.libraries import BY_VALUE, TRUSTED
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import (
     MISSING,
@@ -64,6 +64,8 @@ _CONSTANTS = (
 )
 # Their instances live in shared memory.
 _SHARED_MODULES = ("multiprocessing.sharedctypes", "multiprocessing.synchronize")
+# Through these, another process has a say in what a dataset gives.
+_CHANNEL_MODULES = tuple(f"multiprocessing.{it}" for it in ("managers", "queues", "connection"))
 _STATEFUL = (io.IOBase, np.random.Generator, *generators.TYPES)
 _LOGGING_PARTS: tuple[str, ...] = (
     "level",
@@ -79,10 +81,10 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 
 def take_snapshot(roots: Mapping[str, object], scope: Scope) -> Snapshot:
     """Raises Uncomparable if the roots themselves lead to what cannot be compared."""
-    snapshot = Snapshot(scope, _layout_of)
+    snapshot = Snapshot(scope, functools.partial(_layout_of, scope))
     entry = snapshot.add_roots(roots)
     snapshot.data_entries = _walk_objects(snapshot)
-    if not scope.is_lenient:
+    if not (scope.is_lenient or scope.by_value):
         snapshot.reach(entry)
         raise_if_unseen(snapshot)
     walk_on(snapshot)
@@ -128,7 +130,7 @@ def _walk_objects(snapshot: Snapshot) -> int:
 def _visit(spot: Spot, node: Any) -> None:
     try:
         spot.spend(_VISIT_S)
-        visitor = _treatment(type(node)).visitor
+        visitor = _treatment(spot.scope, type(node)).visitor
         assert visitor is not None
         visitor(spot, node)
     except Uncomparable as uncomparable:
@@ -149,8 +151,8 @@ _CONSTANT = _Treatment()
 _treatments: "weakref.WeakKeyDictionary[type, _Treatment]" = weakref.WeakKeyDictionary()
 
 
-def _layout_of(kind: type) -> TypeLayout:
-    visitor, content, is_instance = treatment = _treatment(kind)
+def _layout_of(scope: Scope, kind: type) -> TypeLayout:
+    visitor, content, is_instance = treatment = _treatment(scope, kind)
     return TypeLayout(
         is_constant=treatment is _CONSTANT,
         is_instance=is_instance,
@@ -161,7 +163,10 @@ def _layout_of(kind: type) -> TypeLayout:
     )
 
 
-def _treatment(kind: type) -> _Treatment:
+def _treatment(scope: Scope, kind: type) -> _Treatment:
+    for base in kind.__mro__ if scope.by_value and not slots_of(kind) else ():
+        if adapter := BY_VALUE.get(f"{base.__module__}.{base.__name__}"):
+            return _Treatment(adapter)
     try:
         return _treatments[kind]
     except KeyError:
@@ -190,6 +195,8 @@ def _choose_treatment(kind: type) -> _Treatment:
     if hasattr(kind, "_reuse_state"):
         return _Treatment(_visit_own)
     treatment = _treatment_by_base(kind, is_trusted)
+    if treatment.visitor is None and any(it.__module__ in _CHANNEL_MODULES for it in kind.__mro__):
+        return treatment._replace(visitor=_visit_channel)
     if not is_trusted and treatment.visitor is None and hasattr(kind, "__del__"):
         return treatment._replace(visitor=_visit_finalized)
     return treatment
@@ -224,11 +231,22 @@ def _visit_finalized(spot: Spot, _: object) -> None:
         spot.concern(Weight.TRACE, "has a __del__, which runs when the worker exits")
 
 
+def _visit_channel(spot: Spot, _: object) -> None:
+    if spot.scope.by_value:
+        raise spot.uncomparable("is a channel to another process")
+
+
 def _visit_shared(spot: Spot, node: Any) -> None:
-    if origin.module_of(type(node)) in _SHARED_MODULES or cpython.is_shared_value(node):
-        spot.probe(Identity)
-    else:
+    if not (origin.module_of(type(node)) in _SHARED_MODULES or cpython.is_shared_value(node)):
         _visit_opaque(spot, node)
+    elif not spot.scope.by_value:
+        spot.probe(Identity)
+    elif hasattr(node, "get_obj"):
+        spot.track(lambda it: [it.get_obj()])
+    elif cpython.is_shared_value(node):
+        buffers.visit_bytes(spot, node, is_shared=True)
+    elif hasattr(node, "is_set"):
+        spot.probe(lambda it: it.is_set(), is_shared=True)
 
 
 def _visit_lock(spot: Spot, _: object) -> None:
@@ -238,6 +256,8 @@ def _visit_lock(spot: Spot, _: object) -> None:
 
 def _visit_logging(spot: Spot, _: object) -> None:
     """Of a logger, a handler or a formatter, without caches, locks and the insides of streams."""
+    if spot.scope.by_value:  # Each rank logs in its own way, and no sample can tell.
+        return
     spot.probe(lambda it: id(vars(it).get("stream")))
     spot.track(lambda it: [*map(vars(it).get, _LOGGING_PARTS)], flags=Tape.TRUSTED)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from fastloader.contract.declined import Declined, decline_if
 from fastloader.pool.job import Allocate, Job, JobIdentity, Steps, Tell
 from fastloader.shortcuts.decision import Decision, Outcome, Reporter, Where, switched_off
-from fastloader.stats.recorder import Recorder
+from fastloader.stats.recorder import CACHE, SLOW_DRIVE, Recorder
 from fastloader.survey.holdings import Survey
 
 
@@ -32,11 +32,16 @@ ROWS = [
     Row("torchvision", "torchvision", "fastloader.shortcuts.images.shortcut"),
     Row("", "fastloader.readers.datasets", "fastloader.shortcuts.own_datasets"),
     Row("TensorDataset", "torch", "fastloader.shortcuts.tensor_dataset"),
+    Row("Pillow", "PIL.Image", "fastloader.shortcuts.pillow.shortcut"),
     # Many projects have a `datasets` of their own, but none with this module.
     Row("datasets", "datasets.arrow_dataset", "fastloader.shortcuts.hugging_face.shortcut"),
     Row("h5py", "h5py", "fastloader.shortcuts.hdf5.reads"),
     Row("zarr", "zarr", "fastloader.shortcuts.zarr_reads"),
+    Row(SLOW_DRIVE, "torch", "fastloader.shortcuts.drives.shortcut"),
 ]
+# It has an argument of its own, so `shortcuts=` does not apply. As the last, it sees all patches.
+_CACHE_ROW = Row(CACHE, "torch", "fastloader.shortcuts.keeping.shortcut")
+_READS_NATIVELY = "native threads read this dataset, and it has no image files to decode"
 
 
 @dataclasses.dataclass
@@ -60,7 +65,15 @@ class Chosen:
             for kind, step in decision.steps(job, reporter, allocate)._asdict().items():
                 if step:
                     offered.setdefault(kind, functools.partial(_run_step, step, reporter))
+        if "batch" in offered and "keep" in offered and not job.iterable:
+            offered["batch"] = functools.partial(_bypass, offered["batch"], Reporter(CACHE, tell))
         return Steps(**offered)
+
+
+def _bypass(step: Callable[[Any], Any], cache: Reporter, indices: Any) -> Any:
+    if (batch := step(indices)) is not NotImplemented:
+        cache.gave_way("another shortcut makes whole batches, more quickly")
+    return batch
 
 
 def _run_step(step: Callable[..., Any], reporter: Reporter, *arguments: Any) -> Any:
@@ -77,6 +90,14 @@ class Chooser:
     def __init__(self) -> None:
         self._memories: dict[Row, dict[object, Any]] = {}
         self._promised: tuple[object, Chosen | None, str] | None = None
+        self._claims: Any = None
+
+    def claims_on(self, shelf: Any) -> Any:
+        from fastloader.shortcuts.keeping.claims import Claims
+
+        if self._claims is None or self._claims.shelf is not shelf:
+            self._claims = Claims(shelf)
+        return self._claims
 
     def choose(
         self, job: Job, survey: Survey, where: Where, recorder: Recorder, are_wanted: bool
@@ -93,9 +114,11 @@ class Chooser:
             _, job.shortcuts, not_native = self._promised
             return not_native
         decisions, not_native = {}, ""
-        for row in ROWS:
-            if row.library not in sys.modules or (row.name and refusal):
-                continue
+        rows = [row for row in ROWS if row.library in sys.modules and not (row.name and refusal)]
+        if where.claims:
+            where.claims.begin_pass(recorder)
+            rows.append(_CACHE_ROW)
+        for row in rows:
             reporter = Reporter(row.name, recorder.hear)
             memory = self._memories.setdefault(row, {})
             try:
@@ -112,6 +135,10 @@ class Chooser:
                 job.source = decision.source
                 if row.name:
                     _note_anew(recorder, Outcome(row.name))
+                if where.claims:
+                    _note_anew(
+                        recorder, Outcome(CACHE, None if job.source.keeps else _READS_NATIVELY)
+                    )
                 return ""
             not_native = not_native or decision.not_native
             decisions[row.name] = decision

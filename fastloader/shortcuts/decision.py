@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from fastloader.compat.first_calls import Listening
 from fastloader.contract.source import NativeSource
 from fastloader.pool.job import Allocate, Job, Steps, Tell
+from fastloader.shortcuts.keeping.current import using
 from fastloader.stats.recorder import Recorder
 
 T = TypeVar("T")
@@ -112,6 +113,8 @@ class Where:
     is_promised: bool  # The user has promised that nothing changes between passes.
     may_be_native: bool = False
     would_fork: bool = False
+    repeats_batches: bool = False  # Each pass has the same indices in each batch.
+    claims: Any = None  # With `cache=`, these are the loader's Claims.
     reporter: Reporter = field(default=Reporter("", lambda note: None), compare=False)
     memory: dict[object, Any] = field(default_factory=dict, compare=False)
 
@@ -145,15 +148,18 @@ class Decision:
 
 
 @contextlib.contextmanager
-def replacing(kind: type, methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    originals = {name: vars(kind)[name] for name in methods}
+def replacing(owner: object, members: Mapping[str, object]) -> Iterator[None]:
+    originals = {name: vars(owner)[name] for name in members if name in vars(owner)}
     try:
-        for name, method in methods.items():
-            setattr(kind, name, method)
+        for name, member in members.items():
+            setattr(owner, name, member)
         yield
     finally:
-        for name, method in originals.items():
-            setattr(kind, name, method)
+        for name in members:
+            if name in originals:
+                setattr(owner, name, originals[name])
+            elif name in vars(owner):
+                delattr(owner, name)
 
 
 _verdicts: dict[Callable[[], bool], bool] = {}
@@ -163,7 +169,7 @@ def passes_fixed_cases(agrees: Callable[[], bool], reporter: Reporter) -> bool:
     """Runs a shortcut's check against the installed library, once in each process."""
     if agrees not in _verdicts:
         try:
-            with Listening(False):  # It is none of the dataset's doing.
+            with Listening(False), using(None):  # It is none of the dataset's doing.
                 _verdicts[agrees] = agrees()
         except OSError as error:
             reporter.gave_way(f"its self-check cannot run here: {error}")

@@ -11,6 +11,7 @@ from fastloader.stats.clocks import clock_without_gc, collected_s
 from fastloader.stats.totals import Totals
 
 FIRST_USE = "first use"  # As a reason to start workers.
+SLOW_DRIVE, CACHE = "slow drive", "cache"  # As the names of shortcuts.
 _SLOWEST_KEPT = 5
 _REASONS_KEPT = 32
 _PASSES_KEPT = 1000
@@ -24,6 +25,25 @@ class PassStart(NamedTuple):
 
     way: str  # "kept", "spares" or "new".
     why: str
+
+
+class WorkerCpus(NamedTuple):
+    """Tells the loader which CPUs a worker may run on."""
+
+    worker: int
+    cpus: frozenset[int]
+
+    def deliver(self, recorder: "Recorder") -> None:
+        recorder.worker_cpus[self.worker] = self.cpus
+
+
+class DroppedObjects(NamedTuple):
+    """Tells the loader how many objects a pass had left in a worker that was then made as new."""
+
+    objects: int
+
+    def deliver(self, recorder: "Recorder") -> None:
+        recorder.dropped_objects = max(recorder.dropped_objects, self.objects)
 
 
 class _Since(NamedTuple):
@@ -70,10 +90,16 @@ class Recorder:
         self.slowest: dict[Any, float] = {}  # Seconds, by sample index.
         self._slowest_threshold_s = 0.0
         self.worker_bytes = 0  # The most memory of its own that a worker was seen to hold.
+        self.worker_cpus: dict[int, frozenset[int]] = {}
+        self.dropped_objects = 0
+        self.batch_bytes = 0  # What `cache=` would keep of a batch: see Timing.
         self.starts: Counter[str] = Counter()
         self.pass_starts: deque[PassStart] = deque(maxlen=_PASSES_KEPT)
         self.shortcuts: dict[str, str] = {}
         self.shortcut_reads = ShortcutReads()
+        # With `cache=`, these two are the loader's Claims', which learns so what the workers said.
+        self.kept_groups: set[int] = set()
+        self.doubts_of_samples: dict[int, str] = {}
         self.costly_reads: Any = None  # What a worker last said of a cache that is too small.
         self.may_warn_of_shuffle: bool | None = None  # None until a true shuffle has begun.
         self.passes_loaded_ahead = self.wrong_guesses = 0
@@ -117,6 +143,11 @@ class Recorder:
         totals.fetch_s += fetch_s
         totals.collate_s += collate_s
         self.last_work_s = fetch_s + collate_s
+        if fixed_bytes := timing.fixed_bytes:
+            totals.fixed_s += timing.fixed_s
+            totals.fixed_bytes += fixed_bytes
+        if (batch_bytes := timing.batch_bytes) and self.batch_bytes >= 0:
+            self.batch_bytes = max(self.batch_bytes, batch_bytes) if batch_bytes > 0 else -1
         if is_opening:
             totals.opening_batches += 1
             totals.opening_s += fetch_s
@@ -132,6 +163,9 @@ class Recorder:
         totals.gc_s += timing.gc_s
         totals.worker_cpu_s += timing.cpu_s
         totals.worker_library_cpu_s += timing.library_cpu_s
+        totals.worker_queued_s += timing.queued_s
+        if timing.files_ahead:
+            self.shortcuts[SLOW_DRIVE] = "used"
 
     def add_first_wait(self, wait_s: float) -> None:
         """Of the wait for a pass's first batch, what loading that batch took is not start-up."""

@@ -109,7 +109,7 @@ class Stats:
         for name, outcome in self.shortcuts.items():
             yield "shortcut", f"{name}: {outcome}"
         for remedy in map(str, self.remedies):
-            if remedy != self.advice:
+            if not self.advice.startswith(remedy):
                 yield "also", remedy
 
 

@@ -27,6 +27,9 @@ class Totals:
     # Each worker's first batch of a pass, in which a stream fills its buffers.
     opening_batches: int = 0
     opening_s: float = 0.0
+    # The part of fetch_s that decoded images alike in every epoch, and the size of what it gave.
+    fixed_s: float = 0.0
+    fixed_bytes: int = 0
     spans: Counter[Any] = dataclasses.field(default_factory=Counter)  # Parts of fetch_s, in ns.
 
     # CPU time, of the thread that does the job and of the other threads of its process.
@@ -34,6 +37,9 @@ class Totals:
     loop_library_cpu_s: float = 0.0
     worker_cpu_s: float = 0.0
     worker_library_cpu_s: float = 0.0
+    # The time for which those that do the job had to wait for a CPU. Only Linux tells it.
+    loop_queued_s: float = 0.0
+    worker_queued_s: float = 0.0
 
     reads: Counter[str] = dataclasses.field(default_factory=Counter)  # Filled in by the session.
 

@@ -74,6 +74,17 @@ def unwrap(dataset: Any, depth: int = 0) -> Nest:
     return Nest(dataset)
 
 
+def inside_subsets(dataset: Any) -> tuple[Any, list[Any]]:
+    """Gives what is inside any `Subset`s that work as torch's do, and those, outermost first."""
+    subsets: list[Any] = []
+    while (
+        isinstance(dataset, Subset) and "indices" in vars(dataset) and not override(dataset, Subset)
+    ):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    return dataset, subsets
+
+
 def override(dataset: object, base: type) -> str | None:
     """Says how a dataset's samples may differ from those of its class `base`, if they may."""
     for name in ("__getitem__", "__getitems__"):

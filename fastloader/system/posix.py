@@ -15,6 +15,7 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from multiprocessing.reduction import DupFd
@@ -53,6 +54,7 @@ _USERS_TUNINGS = tuple(
 _LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
 # Few at a time, since each needs a free descriptor of its own in the receiver.
 _PER_MESSAGE = 16
+_LONGEST_MEETING_S = 30.0
 
 
 # Files
@@ -73,9 +75,65 @@ def own_file(handle: int) -> Any:
 close_handle = os.close
 
 
-def unnamed_file(label: str) -> Any:
-    """Like `own_file`, for an empty one in memory that is gone however this process ends."""
-    return _core.empty_shared_memory(label)
+def unnamed_file(label: str, folder: os.PathLike[str] | None = None) -> Any:
+    """Like `own_file`, for an empty one in memory, or that folder, that ends with its last user."""
+    if folder is None:
+        return _core.empty_shared_memory(label)
+    number, path = tempfile.mkstemp(prefix=f"{label}-", dir=folder)
+    os.unlink(path)
+    return own_file(number)
+
+
+@contextlib.contextmanager
+def meeting(label: str, kinds: Sequence[str]) -> Iterator[dict[str, Any] | None]:
+    """Lets this user's processes share the unnamed files whose labels are `{label}-{kind}`.
+
+    It gives them by kind, or none for the caller to make them while the others wait. It gives None
+    if there are no kinds, or where processes cannot meet so.
+    """
+    with contextlib.ExitStack() as stack:
+        found = None
+        with contextlib.suppress(OSError):
+            if kinds and sys.platform == "linux":
+                _take_turn(stack.enter_context(socket.socket(socket.AF_UNIX)), label)
+                found = next(filter(None, (_files_of(pid, label, kinds) for pid in _peers())), {})
+        yield found
+
+
+def _take_turn(holder: socket.socket, label: str) -> None:
+    """An abstract address is a lock that needs no file. Nobody ever connects to it."""
+    deadline = time.monotonic() + _LONGEST_MEETING_S
+    while True:
+        try:
+            return holder.bind(f"\0{label}-{os.geteuid()}")
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.005)
+
+
+def _peers() -> Iterator[str]:
+    """Lists this user's processes that know each other by the same numbers."""
+    ours = os.geteuid(), os.readlink("/proc/self/ns/pid")
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if (os.stat(f"/proc/{pid}").st_uid, os.readlink(f"/proc/{pid}/ns/pid")) == ours:
+                yield pid
+
+
+def _files_of(pid: str, label: str, kinds: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+        for link in links:
+            with contextlib.suppress(OSError):
+                target = os.readlink(link)
+                for kind in (it for it in kinds if f"{label}-{it}" in target and it not in found):
+                    file = own_file(os.open(link, os.O_RDWR))
+                    # That number may have been closed and used again meanwhile.
+                    is_it = os.readlink(f"/proc/self/fd/{file.fileno()}") == target
+                    if is_it and os.fstat(file.fileno()).st_uid == os.geteuid():
+                        found[kind] = file
+    return found if len(found) == len(kinds) else {}
 
 
 class _PositionalFile(io.RawIOBase):
@@ -166,13 +224,19 @@ def name_of(handle: int) -> str:
     return repr(path) if path else f"descriptor {handle}"
 
 
-def point_at_null(numbers: Iterable[int]) -> None:
-    """Not close(): the numbers must stay taken, since objects that hold them live on."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for number in numbers:
-        if number != null:
+def point_at_null(numbers: Iterable[int]) -> bool:
+    """Not close(): the numbers must stay taken, since objects that hold them live on.
+
+    Returns False if one had to stay as it is, because it lies beyond `ulimit -n`.
+    """
+    null, is_complete = os.open(os.devnull, os.O_RDWR), True
+    for number in {*numbers} - {null}:
+        try:
             os.dup2(null, number, inheritable=False)
+        except OSError:
+            is_complete = False
     os.close(null)
+    return is_complete
 
 
 def detach_mappings(numbers: Collection[int]) -> None:

@@ -82,11 +82,15 @@ def own_file(handle: int) -> Any:
     return _File(msvcrt.open_osfhandle(handle, os.O_NOINHERIT))
 
 
-def unnamed_file(label: str) -> Any:
+def unnamed_file(label: str, folder: os.PathLike[str] | None = None) -> Any:
     """Windows keeps a short-lived file in memory while it can, and not at the page file's cost."""
-    path = os.path.join(tempfile.gettempdir(), f"{label}-{uuid.uuid4().hex}")
+    path = os.path.join(folder or tempfile.gettempdir(), f"{label}-{uuid.uuid4().hex}")
     flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED
     return _File(os.open(path, flags, 0o600))
+
+
+def meeting(label: str, kinds: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def read_apart(descriptor: int) -> Any:

@@ -250,7 +250,10 @@ def _outside_inference_mode() -> AbstractContextManager[Any]:
 
 
 def _copied(lease: _core.Lease) -> Any:
-    return torch.frombuffer(lease, dtype=torch.uint8).clone().numpy()
+    """Not by torch's copy, whose threads would spin on the CPUs that the workers need."""
+    copy = torch.empty(lease.size_bytes, dtype=torch.uint8, device="cpu").numpy()
+    memoryview(copy)[:] = memoryview(lease)  # type: ignore[arg-type]
+    return copy
 
 
 def _tensor_buffer(pinned: pinning.PinnedRing, in_place: bool, lease: _core.Lease) -> Any:

@@ -8,6 +8,9 @@ The body is the pickle of `(blocks, leaves, structure)`:
   None when the tensor is the whole block in order, otherwise `(offset, strides)`. For an array,
   dtype is NumPy's and view is its order, "C" or "F";
 - structure is a pickle in which each leaf stands as its number.
+
+A tensor that is not plain, such as one of a subclass, pickles itself down to a bare storage. That
+is a leaf of bytes.
 """
 
 import contextlib
@@ -30,6 +33,7 @@ from fastloader.survey.reachable import path_to
 from fastloader.transport import unpack
 from fastloader.transport.stacking import Stacker, is_plain
 
+_Storage = torch.UntypedStorage
 _ALIGNMENT = mmap.PAGESIZE  # A leaf can be shared in place only if no other is on its pages.
 # As in torch. From 5 on, an array keeps a foreign byte order, and stays read-only if it was.
 _PROTOCOL = pickle.DEFAULT_PROTOCOL
@@ -64,6 +68,13 @@ class _Block(NamedTuple):
         return type(self.owner) is np.ndarray, self.size_bytes.bit_length()
 
 
+class _Bare(NamedTuple):
+    """A storage that a pickle has named. How much of it is in use is not known."""
+
+    box: list[_Storage]
+    leaves: dict[int, tuple[Any, ...]]  # All that lie on it, each without its block.
+
+
 class Packer:
     """Packs one worker's batches: `take(batch)`, drop the batch, then `finish()`."""
 
@@ -88,6 +99,7 @@ class Packer:
         self._to_copy: list[_Block] = []
         # Storages in shared memory, with the offset and strides of each leaf on them.
         self._shared: list[tuple[weakref.ref[Any], dict[int, Any]]] = []
+        self._bare: dict[int, _Bare] = {}  # By the storage's id.
         self._structure = b""
 
     def take(self, batch: Any) -> None:
@@ -101,6 +113,9 @@ class Packer:
         for number, leaf in enumerate(objects):
             if type(leaf) is np.ndarray:
                 self._place_array(number, leaf)
+            elif self._bare and (bare := self._bare.get(id(leaf.untyped_storage()))):
+                view = leaf.storage_offset(), leaf.stride()
+                bare.leaves[number] = str(leaf.dtype), tuple(leaf.shape), view
             elif leaf.numel() == 0:
                 self._place_tensors({number: leaf}, leaf.data_ptr(), 0)
             else:
@@ -119,6 +134,7 @@ class Packer:
     def finish(self) -> tuple[bytes, list[_core.Lease]]:
         for storage, views in self._shared:
             self._share_if_kept(storage(), views)
+        self._place_bare_storages()
         for address, block in self._stacked.items():
             lease, buffer = self.stacker.slots[address]
             if buffer() is not None:
@@ -135,9 +151,25 @@ class Packer:
         """Writes must reach one that outlives its batch. Any other is quicker as a copy."""
         if storage is None:
             return
-        self._blocks.append(unpack.Shared(bytes(ForkingPickler.dumps(storage))))
+        block = self._shared_block(storage)
         for number, view in views.items():
-            self._leaves[number] = (len(self._blocks) - 1, *self._leaves[number][1:3], view)
+            self._leaves[number] = (block, *self._leaves[number][1:3], view)
+
+    def _shared_block(self, storage: _Storage) -> int:
+        self._blocks.append(unpack.Shared(bytes(ForkingPickler.dumps(storage))))
+        return len(self._blocks) - 1
+
+    def _place_bare_storages(self) -> None:
+        """One that outlives its batch may be a whole dataset, which torch's way moves only once."""
+        while self._bare:
+            box, leaves = self._bare.popitem()[1]
+            if storage_internals.is_only_in(box):
+                block = self._block(box[0].data_ptr(), box[0].nbytes(), box[0])
+            else:
+                block = self._shared_block(box[0])
+            for number, rest in leaves.items():
+                self._leaves[number] = (block, *rest)
+        self._copy_large_blocks()
 
     def discard(self) -> None:
         self.stacker.slots.clear()
@@ -149,12 +181,20 @@ class Packer:
             pickler.known, pickler.handover = self._known, self._handover
         reducers = registered_reducers()  # Anew each time: MONAI registers while it collates.
         reducers[torch.Tensor] = partial(self._reduce_tensor, reducers[torch.Tensor])
+        reducers[_Storage] = partial(self._reduce_storage, reducers[_Storage])
         reducers.setdefault(np.ndarray, self._reduce_array)
         pickler.dispatch_table = reducers
         return pickler
 
     def _reduce_tensor(self, torchs_way: Any, tensor: torch.Tensor) -> Any:
         return self._as_leaf(tensor) if is_plain(tensor) else torchs_way(tensor)
+
+    def _reduce_storage(self, torchs_way: Any, storage: _Storage) -> Any:
+        if storage.device.type != "cpu" or not storage.nbytes():
+            return torchs_way(storage)
+        self._bare[id(storage)] = _Bare([storage], {})
+        _, number = self._as_leaf(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+        return unpack.storage_of, number
 
     def _reduce_array(self, array: np.ndarray) -> Any:
         is_plain_numbers = array.dtype.kind in "biufc" and array.dtype.isnative

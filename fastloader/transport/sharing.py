@@ -73,13 +73,13 @@ def _storage_to_share(storage: torch.UntypedStorage, by_descriptor: bool) -> Any
     memory = _core.LeafMemory.at(storage.data_ptr(), storage.nbytes()) if is_on_host else None
     if memory is None:
         return storage
-    vars(storage)["_fastloader_memory"] = memory  # torch keeps a storage's attributes with it.
     if by_descriptor and memory.has_own_pages and memory.twin is None:
         twin, descriptor = storage_internals.new_shared(storage.nbytes())
         memory.share(twin, descriptor, twin.data_ptr())
+    if by_descriptor and memory.twin is not None:
+        vars(storage)["is_shared"] = lambda: True
+        return memory.twin
+    storage_internals.keep_with(storage, memory)
     if not (by_descriptor or are_moved or threading.current_thread() is threading.main_thread()):
         _await_stillness(storage)
-    if not by_descriptor or memory.twin is None:
-        return storage
-    vars(storage)["is_shared"] = lambda: True
-    return memory.twin
+    return storage

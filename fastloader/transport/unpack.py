@@ -31,6 +31,10 @@ def leaf(number: int) -> Any:
     return _unpacking.leaves[number]
 
 
+def storage_of(number: int) -> torch.UntypedStorage:
+    return leaf(number).untyped_storage()
+
+
 def known_definition(number: int) -> Any:
     return _unpacking.known_definitions[number]
 

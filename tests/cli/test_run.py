@@ -68,6 +68,25 @@ def test_loaders_that_one_line_uses_are_told_apart_and_advised_once_gone(tmp_pat
 
 
 @pytest.mark.slow
+def test_each_loader_that_it_could_not_reach_is_named(tmp_path):
+    (tmp_path / "fit.py").write_text(
+        "from torch.utils.data import DataLoader, dataloader\n"
+        "class Own(DataLoader):\n"
+        "    def __iter__(self): return dataloader._SingleProcessDataLoaderIter(self)\n"
+        "list(Own([1])), list(Own([2])), list(DataLoader([1]))\n"
+        "dataloader._BaseDataLoaderIter._reset = lambda *_: None\n"
+        "list(DataLoader([1]))\n"
+    )
+    lines = run(tmp_path, "fit.py").stderr.splitlines()
+    assert [line.partition("not reached: ")[2] for line in lines if "not reached" in line] == [
+        "__main__.Own, used at fit.py:3: it builds its iterator itself",
+        "fastloader.loader.DataLoader, used at fit.py:6: "
+        "__main__ has replaced torch's _BaseDataLoaderIter._reset",
+    ]
+    assert sum("first used at" in line for line in lines) == 1
+
+
+@pytest.mark.slow
 def test_a_module_that_raises_has_its_own_traceback_and_a_report(tmp_path):
     (tmp_path / "package").mkdir()
     source = "import fastloader\nlist(fastloader.DataLoader(range(4)))\nraise KeyError('lost')"

@@ -25,13 +25,17 @@ STANDARD_HEADERS := algorithm array atomic cmath deque functional map memory mut
 
 address_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 thread_FLAGS := -fsanitize=thread
-release_FLAGS := -O3 -g0 -ffp-contract=off
+release_FLAGS := -O3 -g0 -ffp-contract=off -fno-trapping-math
 
 # Older sanitizer runtimes cannot place their shadow memory under a newer kernel's randomisation.
 RUN := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-all: $(foreach variant,$(VARIANTS),$(TESTS:%=$(variant)/%))
-programs: $(foreach variant,$(VARIANTS),$(TESTS:%=$(BUILD)/$(variant)/%))
+# These start no thread, so TSan has nothing to find in them.
+UNTHREADED := arrow_rows_test operations_test portability_test records_fuzz_test
+RUNS := $(filter-out $(UNTHREADED:%=thread/%),$(foreach variant,$(VARIANTS),$(TESTS:%=$(variant)/%)))
+
+all: $(RUNS)
+programs: $(RUNS:%=$(BUILD)/%)
 .SECONDARY:
 
 define rules

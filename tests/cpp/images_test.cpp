@@ -1,15 +1,25 @@
 // The image operations: both sets of kernels, damaged files, and draws in a batch that is shared.
 #include <cmath>
 #include <deque>
+#include <numeric>
 #include <random>
 #include <thread>
 
+#include "ops/image/pillow/affine.h"
+#include "ops/image/pillow/blend.h"
+#include "ops/image/pillow/blur.h"
+#include "ops/image/pillow/colours.h"
+#include "ops/image/pillow/convolve.h"
+#include "ops/image/pillow/floats.h"
+#include "ops/image/pillow/pack.h"
+#include "ops/image/pillow/point.h"
 #include "pool/native_worker.h"
 #include "read_test_kit.h"
 #include "sources/image_source.h"
 #include "sources/plain_sources.h"
 
 #ifdef HAS_LIBJPEG
+#define JPEG_INTERNALS
 #include <jpeglib.h>
 #endif
 
@@ -41,7 +51,7 @@ LibraryTraits traits() {
 
 Step random_step() {
   const Size size{between(1, 70), between(1, 70)};
-  const auto filter = Filter(between(0, 1));
+  const auto filter = Filter(between(0, 6));
   const auto rounding = Rounding(between(0, 1));
   const auto library = Library(between(0, 2));
   switch (between(0, 4)) {
@@ -73,15 +83,17 @@ Generators seeded(std::uint64_t seed) {
 
 // Its input is exactly what it asks for, so that the sanitizer sees a read of any more.
 Bytes rendered(const Kernels& kernels, const Moves& moves, const Bytes& whole, const Bytes& table) {
-  Renderer renderer(kernels);
-  const Window window = renderer.plan(moves, kMostPixels);
+  Renderer renderer;
+  moves.check(kMostPixels);
+  const Window window = renderer.plan(moves);
   const int row_bytes = window.x.size() * kPixelBytes;
   Bytes needed(row_bytes * window.y.size());
   for (int y = 0; y < window.y.size(); ++y) {
     const auto at = ((window.y.begin + y) * moves.input.width + window.x.begin) * kPixelBytes;
     std::copy_n(&whole.at(at), row_bytes, &needed[y * row_bytes]);
   }
-  const Pixels pixels = renderer.run({needed.data(), row_bytes, window.x.size(), window.y.size()});
+  const Pixels pixels =
+      renderer.run({needed.data(), row_bytes, window.x.size(), window.y.size()}, kernels);
   require(Size{pixels.width, pixels.height} == moves.output, "the size that was drawn");
   Bytes planes(std::size_t(pixels.width) * pixels.height * 12);
   kernels.look_up_planes(pixels, data_of(table), reinterpret_cast<std::byte*>(planes.data()));
@@ -111,6 +123,83 @@ void both_sets_of_kernels_give_the_same_bits() {
   read::test::print_digest("images", digest);
 }
 
+// Each row is a block of its own, so that the sanitizer sees any step beyond one.
+struct Canvas {
+  Canvas(Size size, int bands) {
+    const int pixel_bytes = bands == 1 ? 1 : kPixelBytes;
+    for (int y = 0; y < size.height; ++y) rows.push_back(noise(size.width * pixel_bytes));
+    for (Bytes& row : rows) starts.push_back(row.data());
+    raster = {starts.data(), int(size.width), int(size.height), pixel_bytes, bands};
+  }
+
+  std::vector<Bytes> rows;
+  std::vector<std::uint8_t*> starts;
+  Raster raster;
+};
+
+double around(double middle, double reach) {
+  return middle + reach * (between(-1000, 1000) / 1000.0);
+}
+
+void both_builds_of_pillows_kernels_give_the_same_bits() {
+  std::uint64_t digest = 0;
+  for (int round = 0; round < scaled(120); ++round) {
+    const Size size{between(1, 45), between(1, 20)}, other{between(1, 45), between(1, 20)};
+    const int bands = std::array{1, 3, 3, 4}[round % 4];
+    const Canvas first(size, bands), second(size, bands), grey(size, 1), rgb(size, 3);
+    const Raster& input = first.raster;
+    const auto compare = [&](Size output_size, int output_bands, const auto& kernel) {
+      const Canvas wide(output_size, output_bands), portable(output_size, output_bands);
+      try {
+        os::run_widest([&] { kernel(wide.raster); });
+      } catch (const Unusual&) {
+        return;
+      }
+      os::avoids_avx2 = true;
+      kernel(portable.raster);
+      os::avoids_avx2 = false;
+      require(wide.rows == portable.rows, "the same bits");
+      for (const Bytes& row : wide.rows) digest = read::test::fold(digest, row.data(), row.size());
+    };
+    const double far = round % 9 == 0 ? 900 : 1;
+    for (const int taps : {1, 2, 4}) {
+      affine::Matrix matrix;
+      for (double& each : matrix) each = between(0, 2) ? between(0, 1) : around(0, 2 * far);
+      compare(other, bands, [&](const Raster& into) { affine::run(input, matrix, taps, 7, into); });
+    }
+    const auto share = float(around(0.5, 2 * far));
+    const auto sigma = float(around(5, 6));
+    const std::string table(bands == 1 ? 256 : 768, char(round));
+    compare(size, bands,
+            [&](const Raster& into) { blend::run(input, second.raster, share, into); });
+    compare(size, bands, [&](const Raster& into) { blur::run(input, sigma, 1.3f, into); });
+    compare(size, bands,
+            [&](const Raster& into) { convolve::run(input, {1, share, 1, 2, 5}, 7, 1, into); });
+    compare(size, bands, [&](const Raster& into) { point::look_up(input, table, into); });
+    compare(size, 3, [&](const Raster& into) { colours::rgb_to_hsv(rgb.raster, into); });
+    compare(size, 3, [&](const Raster& into) { colours::hsv_to_rgb(rgb.raster, into); });
+    compare(size, 1, [&](const Raster& into) { colours::rgb_to_grey(rgb.raster, into); });
+    compare(size, 3, [&](const Raster& into) { colours::grey_to_rgb(grey.raster, into); });
+    compare({size.width * size.height * bands, 1}, 1,
+            [&](const Raster& into) { pack::run(input, into.rows[0]); });
+    Moves moves(size);
+    moves.resize(other, Filter::kBicubic, Rounding::kPillow, PassOrder::kIfItShrinksMore);
+    compare(other, bands, [&](const Raster& into) { store(render(moves, input), moves, into); });
+    const auto counts = point::histogram(input);
+    require(std::accumulate(counts.begin(), counts.end(), std::int64_t{0}) ==
+                size.width * size.height * bands,
+            "every value is counted");
+
+    const std::size_t pixels = size.width * size.height;
+    std::vector<float> values(pixels * bands), result(pixels * bands);
+    floats::from_bytes(noise(values.size()).data(), values.size(), values.data());
+    floats::normalise(values.data(), pixels, std::vector<float>(bands, 1),
+                      std::vector<float>(bands, 2), round % 3, result.data());
+    require(result.back() == (values.back() - 1) / 2, "the last value is normalised");
+  }
+  read::test::print_digest("kernels", digest);
+}
+
 void the_generator_is_mt19937() {
   Mersenne ours = Mersenne::seeded_as_torch(77);
   std::mt19937 standard(77);
@@ -137,8 +226,10 @@ void threads_that_share_a_batch_draw_in_order() {
   const Bytes pixels = noise(kImages * kSide * kSide * kPixelBytes);
   const Step crop = RandomResizedCrop{Library::kV1, {kOutput, kOutput}, {0.3, 1},         {0.5, 2},
                                       {-0.7, 0.7},  {Filter::kBicubic}, Rounding::kPillow};
-  const auto recipe = std::make_shared<Recipe>(std::vector{crop}, Finish{4, false, {}}, traits(),
-                                               nullptr, kMostPixels);
+  const auto recipe = std::make_shared<Recipe>(
+      std::vector{crop},
+      Finish{1, false, std::string(reinterpret_cast<const char*>(pixels.data()), 1024)}, traits(),
+      nullptr, kMostPixels);
   const Bitmap form{{kSide, kSide}};
   read::ImageSource source(
       std::make_shared<Napping>(
@@ -219,7 +310,10 @@ static_assert(sizeof(abi::ErrorManager) >= sizeof(jpeg_error_mgr));
 static_assert(sizeof(abi::Decompressor) >= sizeof(jpeg_decompress_struct));
 static_assert(abi::kVersions[JPEG_LIB_VERSION >= 80].decompressor_bytes ==
               sizeof(jpeg_decompress_struct));
-static_assert(abi::kRgbxColourSpace == JCS_EXT_RGBX);
+static_assert(abi::kRgbxColourSpace == JCS_EXT_RGBX && abi::kGreyColourSpace == JCS_GRAYSCALE);
+SAME_PLACE(EntropyDecoder, decode_unit, jpeg_entropy_decoder, decode_mcu);
+static_assert(sizeof(jpeg_decompress_struct) - abi::EntropyDecoder::kBytesFromEnd ==
+              offsetof(jpeg_decompress_struct, entropy));
 
 Bytes random_jpeg() {
   jpeg_compress_struct state;
@@ -237,6 +331,8 @@ Bytes random_jpeg() {
   state.comp_info[0].h_samp_factor = 1 << between(0, 2);
   state.comp_info[0].v_samp_factor = between(1, 2);
   state.restart_interval = between(0, 1) * between(1, 5);
+  state.optimize_coding = between(0, 1);
+  jpeg_set_quality(&state, between(1, 100), TRUE);
   if (between(0, 4) == 0) jpeg_simple_progression(&state);
   jpeg_start_compress(&state, TRUE);
   const std::string resources(
@@ -285,7 +381,11 @@ void no_file_crashes() {
         const Moves moves = recipe.draw(header.size, generators);
         recipe.check(moves);
         std::vector<std::byte> output(recipe.output_bytes(moves.output));
-        recipe.render(moves, {data_of(file), file.size()}, header, output.data());
+        recipe.finish(recipe.render(moves, {data_of(file), file.size()}, header), output.data());
+        if (attempt % 8 == 0) {
+          const Canvas whole(header.size, header.is_grey ? 1 : 3);
+          libjpeg->decode_whole({data_of(file), file.size()}, header, whole.raster);
+        }
         ++decoded;
       } catch (const Unusual&) {
         ++refused;
@@ -303,6 +403,7 @@ void no_file_crashes() { std::puts("skipped: damaged JPEGs need libjpeg-turbo's 
 int main() {
   the_generator_is_mt19937();
   both_sets_of_kernels_give_the_same_bits();
+  both_builds_of_pillows_kernels_give_the_same_bits();
   threads_that_share_a_batch_draw_in_order();
   no_file_crashes();
 }

@@ -2,6 +2,7 @@ import copy
 import functools
 import pickle
 import re
+import textwrap
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from loader_kit import Calls, own_pid, pids_of, run_script, seed_all
 from torch.utils.data import DataLoader
 
 import fastloader
+from fastloader.epoch.arguments import Options, options_of
 
 STOCK_MEMBERS = dict(vars(DataLoader))
 
@@ -47,7 +49,9 @@ def test_any_number_of_calls_is_undone_by_one():
     fastloader.patch()
     loader = torch.utils.data.DataLoader(Calls(own_pid), num_workers=1)
     fastloader.unpatch()
-    assert vars(DataLoader)["__init__"] is STOCK_MEMBERS["__init__"]
+    assert all(
+        vars(DataLoader)[name] is STOCK_MEMBERS[name] for name in ("__init__", "__setattr__")
+    )
     assert type(DataLoader([1])) is DataLoader and type(Graphs([1])) is Graphs
     assert pids_of(loader) == pids_of(loader)
 
@@ -88,15 +92,55 @@ def test_subclasses_keep_their_behaviour_and_gain_ours():
         assert type(clone) is type(loader) and len(list(clone)) == clone.stats().batches == 4
 
 
-def test_a_subclass_with_its_own_device_is_left_to_torch(patched):
-    class Moving(DataLoader):
-        def __init__(self, dataset, device):
-            self.device = device
-            super().__init__(dataset)
+@pytest.mark.parametrize("name", [*Options._fields, "cache", "close", "start", "stats"])
+def test_a_subclass_may_have_its_own_use_for_a_name_of_ours(name, patched):
+    source = f"""
+        class Own(DataLoader):
+            def __init__(self, dataset, {name}):
+                self.{name} = {name}
+                super().__init__(dataset, num_workers=1)
+                assert self.{name} == {name}
+                self.{name} += "!"
 
-    with pytest.warns(UserWarning, match="Moving to torch's DataLoader.*'device'"):
-        loader = Moving([1], "elsewhere")
-    assert (type(loader), loader.device, list(loader)) == (Moving, "elsewhere", [1])
+        class Dynamic(DataLoader):
+            def __init__(self, dataset, **settings):
+                vars(self).update(settings)
+                super().__init__(dataset, num_workers=1)
+    """
+    exec(textwrap.dedent(source), names := {"DataLoader": DataLoader})
+    own, dynamic = (names[it](Calls(own_pid), **{name: "mine"}) for it in ("Own", "Dynamic"))
+    assert (getattr(own, name), getattr(dynamic, name)) == ("mine!", "mine")
+    for loader in (own, dynamic, type(own)(Calls(own_pid), "mine")):
+        assert pids_of(loader) == pids_of(loader)
+        assert fastloader.DataLoader.stats(loader).lane == "process"
+
+
+def test_such_a_subclass_still_takes_the_option_that_it_passes_on(patched):
+    class Moving(DataLoader):
+        def __init__(self, dataset, **options):
+            super().__init__(dataset, num_workers=1, **options)
+            self.worker_mode = "mine"
+
+    loader = Moving([1], worker_mode="thread")
+    loader.max_restarts = 2
+    assert (list(loader), loader.worker_mode, loader.stats().lane) == ([1], "mine", "thread")
+    assert options_of(loader).max_restarts == 2
+
+
+def test_a_subclass_with_its_own_session_is_left_to_torch(patched):
+    class Fetching(DataLoader):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self._session = "mine"
+
+    with pytest.warns(UserWarning, match="Fetching to torch.*'_session'"):
+        loader = Fetching([1])
+    assert (type(loader), loader._session, list(loader)) == (Fetching, "mine", [1])
+
+
+def test_a_subclass_that_names_torchs_constructor_can_be_built_again(patched):
+    again = type(Explicit([1]))(Calls(own_pid))
+    assert pids_of(again) == pids_of(again)
 
 
 def test_it_can_be_undone_under_another_librarys_wrapper(patched):
@@ -109,12 +153,6 @@ def test_it_can_be_undone_under_another_librarys_wrapper(patched):
         assert type(DataLoader([1])) is fastloader.DataLoader
     finally:
         DataLoader.__init__ = ours
-
-
-def test_torchdatas_loader_is_untouched(patched):
-    stateful = pytest.importorskip("torchdata.stateful_dataloader")
-    loader = stateful.StatefulDataLoader([1, 2])
-    assert type(loader) is stateful.StatefulDataLoader and list(loader) == [1, 2]
 
 
 @pytest.mark.slow

@@ -58,6 +58,14 @@ def images_of(samples):
     return default_collate(samples)[0]
 
 
+_workers_own = threading.local()
+
+
+def kept_subclass(images):
+    _workers_own.latest = (images + 0).as_subclass(Subclass)
+    return _workers_own.latest
+
+
 # What collate_fn makes of the images, how the loop gets a tensor of it, and whether that is pinned.
 LEAVES = {
     "stacked": (lambda x: x, lambda x: x, True),
@@ -70,6 +78,7 @@ LEAVES = {
     "a stacked array": (lambda x: x.numpy(), torch.as_tensor, False),
     "an array beside a tensor": (lambda x: [x.numpy(), x], lambda x: torch.as_tensor(x[0]), False),
     "a subclass": (lambda x: (x + 0).as_subclass(Subclass), lambda x: x, True),
+    "a subclass that the worker keeps": (kept_subclass, lambda x: x, True),
     "in a type that pins itself": (Pair, lambda x: x.images, True),
     "an array in such a type": (lambda x: Pair(x.numpy()), lambda x: x.images, True),
 }
@@ -85,7 +94,7 @@ def test_no_leaf_is_rewritten_under_a_late_copy(gpu, lane, kind):
     assert gpu.pageable_copies == (0 if is_pinned else LENGTH)
     assert threading.current_thread() not in large_copies_by(gpu)
     off_the_ring = "copy (a Subclass of the batch is not on the ring)"
-    assert loader.stats().pinning == (off_the_ring if kind == "a subclass" else "ring")
+    assert loader.stats().pinning == (off_the_ring if "keeps" in kind else "ring")
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import torch
 import webdataset
 from image_kit import (
     MEAN,
+    RESIZES_BY_FLOATS,
     STD,
     cifar,
     encode,
@@ -31,6 +32,7 @@ from torchvision.transforms import v2
 import fastloader
 from fastloader.shortcuts import decision
 from fastloader.shortcuts.images import pipeline
+from fastloader.shortcuts.pillow import late
 
 pytestmark = pytest.mark.imports("datasets", "torchvision", "webdataset")
 
@@ -53,7 +55,12 @@ def validation():
 
 
 def v2_tutorial():
-    steps = [v2.ToImage(), v2.ToDtype(torch.uint8, scale=True), v2.RandomResizedCrop((32, 24))]
+    how = v2.InterpolationMode["BICUBIC" if RESIZES_BY_FLOATS else "BILINEAR"]
+    steps = [
+        v2.ToImage(),
+        v2.ToDtype(torch.uint8, scale=True),
+        v2.RandomResizedCrop((32, 24), interpolation=how),
+    ]
     steps += [v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
     return v2.Compose([*steps, v2.Normalize(MEAN, STD)])
 
@@ -290,6 +297,20 @@ def test_hugging_face_and_webdataset(root, tmp_path):
     assert summary(epochs_like_torch(stream, shuffle=False)) == IN_PROCESSES
 
 
+def test_hugging_face_and_webdataset_hand_over_their_images_undecoded(tmp_path):
+    files = [encode(picture(140, 130, seed)) for seed in range(6)]
+    table = hugging_face.Dataset.from_dict({"image": [{"bytes": f, "path": None} for f in files]})
+    table = table.cast_column("image", hugging_face.Image())
+    table.set_transform(lambda rows: {"late": [*map(late.is_late, rows["image"])]})
+    with webdataset.TarWriter(str(tmp_path / "0.tar")) as writer:
+        for number, file in enumerate(files):
+            writer.write({"__key__": str(number), "jpg": file})
+    stream = webdataset.WebDataset(str(tmp_path / "0.tar"), shardshuffle=False).decode("pil")
+    for dataset in (table, stream.map(lambda sample: {"late": late.is_late(sample["jpg"])})):
+        with fastloader.DataLoader(dataset, 3, num_workers=1) as loader:
+            assert list(loader)[-1]["late"].all()  # The first two are compared with Pillow's.
+
+
 class Darker(transforms.ToTensor):
     def __call__(self, image):
         return super().__call__(image) / 2
@@ -420,9 +441,17 @@ def test_a_copied_loader_and_an_abandoned_pass(root):
     assert len(list(copy.deepcopy(loader))) == len(list(loader)) == 6
 
 
+class Jitters(transforms.ColorJitter):
+    """One jitter is too small a part of the loading to be named on a busy machine."""
+
+    def forward(self, image):
+        for _ in range(12):
+            image = super().forward(image)
+        return image
+
+
 def test_advice_names_the_step_that_stays_in_python(root):
-    jitter = transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)
-    steps = [transforms.RandomResizedCrop(160), jitter, transforms.ToTensor()]
+    steps = [transforms.RandomResizedCrop(160), Jitters(0.4, 0.4, 0.4, 0.1), transforms.ToTensor()]
     dataset = datasets.ImageFolder(root, transforms.Compose(steps))
 
     def stats():
@@ -432,7 +461,7 @@ def test_advice_names_the_step_that_stays_in_python(root):
             return loader.stats()
 
     before = stats()
-    (remedy,) = [it for it in before.remedies if "ColorJitter runs in Python" in it.finding]
+    (remedy,) = [it for it in before.remedies if "Jitters runs in Python" in it.finding]
     assert "ArrayDataset" not in str(before)
     exec(remedy.line, {"dataset": dataset})
     assert summary(stats()) == NATIVE

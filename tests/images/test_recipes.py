@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import timm.data
 import torch
-from image_kit import MEAN, STD, Trial, encode, outcome, picture, training
+from image_kit import MEAN, RESIZES_BY_FLOATS, STD, Trial, encode, outcome, picture, training
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.imports("timm", "torchvision")
 
 ROUNDS = int(os.environ.get("FASTLOADER_TEST_ROUNDS", "1"))
 FILTERS = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
+PILLOWS_FILTERS = [InterpolationMode[name] for name in ("LANCZOS", "BOX", "HAMMING")]
 
 
 @pytest.fixture
@@ -37,8 +38,8 @@ def random_size(dice):
     return dice.choice([dice.randint(1, 70), (dice.randint(1, 70), dice.randint(1, 70))])
 
 
-def random_step(dice, library, channels):
-    how, size, kind = dice.choice(FILTERS), random_size(dice), dice.randrange(6)
+def random_step(dice, library, channels, filters):
+    how, size, kind = dice.choice(filters), random_size(dice), dice.randrange(6)
     if kind == 0:
         scale = dice.choice([(0.08, 1.0), (0.5, 1), (0.9, 1.5), (0.001, 0.01)])
         return library.RandomResizedCrop(
@@ -60,7 +61,8 @@ def random_step(dice, library, channels):
 
 def random_recipe(dice, style, channels):
     library = v1 if style == "v1" else v2
-    geometry = [random_step(dice, library, channels) for _ in range(dice.randint(1, 4))]
+    filters = FILTERS if style == "v2 on tensors" else FILTERS * 2 + PILLOWS_FILTERS
+    geometry = [random_step(dice, library, channels, filters) for _ in range(dice.randint(1, 4))]
     normalise = library.Normalize(MEAN[:channels], STD[:channels], dice.random() < 0.3)
     dtype = dice.choice(
         [torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -92,11 +94,6 @@ def random_source(dice):
     return encode(image.convert("L" if dice.random() < 0.15 else "RGB"), **options), 3
 
 
-RESIZES_BY_FLOATS = not v2.functional._geometry._do_native_uint8_resize_on_cpu(
-    v2.InterpolationMode.BILINEAR
-)
-
-
 @pytest.mark.parametrize("style", ["v1", "v2", "v2 on tensors"])
 def test_random_recipes(trial, style):
     is_by_floats = style == "v2 on tensors" and RESIZES_BY_FLOATS
@@ -111,7 +108,7 @@ def test_random_recipes(trial, style):
 @pytest.mark.parametrize("on_tensors", [False, True])
 def test_resizes_of_the_sizes_in_use(trial, how, on_tensors):
     """Simple ratios put weights on the very edge between two roundings."""
-    if on_tensors and RESIZES_BY_FLOATS:
+    if on_tensors and RESIZES_BY_FLOATS and how is InterpolationMode.BILINEAR:
         pytest.skip("such a resize is left to torchvision")
     dice, first = random.Random(0), [v2.PILToTensor()] * on_tensors
     lengths = [32, 64, 96, 128, 176, 224, 232, 256, 288, 299, 320, 384, 448, 512]
@@ -238,7 +235,7 @@ def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
         return torch.tensor(power).exp().item()
 
     found = _core.LibraryTraits(_core.PassOrder.NEVER, *library_traits._uniform_traits(), exp)
-    ours = _core.ImageRecipe([step], 4, False, b"", found, None, 1 << 60)
+    ours = _core.ImageRecipe([step], 1, False, bytes(256), found, None, 1 << 60)
     side = 4_000_000  # So large that the last bit of the ratio often shows.
     image, differ_from_libm = torch.empty(1).expand(1, side, side), 0
     for seed in range(3000):
@@ -247,7 +244,7 @@ def test_a_crop_on_the_edge_of_a_rounding_is_decided_by_torchs_exp():
         top, left, height, width = recipe.get_params(image, recipe.scale, recipe.ratio)
         if seed % 100 == 0 or (asked and exp(asked[0]) != np.float32(math.exp(asked[0]))):
             differ_from_libm += seed % 100 > 0
-            assert ours.needed(drawn) == [left, top, left + width, top + height]
+            assert drawn.moves.needed() == [left, top, left + width, top + height]
         asked.clear()
         if differ_from_libm == 3:
             break
@@ -265,5 +262,5 @@ def test_a_step_that_is_only_named_is_fused_unless_it_draws(step, settings, is_f
     monkeypatch.setitem(_KNOWN[library], type(step).__name__, settings)
     recipe, trial = v1.Compose([v1.Resize(8), v1.ToTensor(), step]), Trial(monkeypatch)
     for seed in range(6):
-        obstacles = trial.compare(recipe, library_traits.noise(20, 12), seed)
+        obstacles = trial.compare(recipe, picture(20, 12), seed)
         assert obstacles == ([] if is_fused else ["RandomInvert runs in Python"])

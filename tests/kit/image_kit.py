@@ -1,6 +1,5 @@
 """Image files, datasets and recipes for the tests of the torchvision shortcut."""
 
-import io
 import pickle
 import random
 import struct
@@ -9,38 +8,25 @@ import numpy as np
 import torch
 from loader_kit import describe, same_as_torch, seed_all
 from PIL import Image
+from pillow_kit import encode, jpegs, picture
 from torchvision import datasets, transforms
+from torchvision.transforms import v2
 
 from fastloader.randomness.generators import GLOBALS
 from fastloader.readers.datasets.encoded_images import Undecoded, load_rgb
 from fastloader.shortcuts.decision import Outcome, Reporter
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.pipeline import Pipeline
+from fastloader.shortcuts.pillow.replacements import content
+
+__all__ = ["encode", "jpegs", "picture"]
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Some versions of torchvision do so on some processors, and such a resize is left to them.
+RESIZES_BY_FLOATS = not v2.functional._geometry._do_native_uint8_resize_on_cpu(
+    v2.InterpolationMode.BILINEAR
+)
 TORCHS_FAULT = "INTERNAL ASSERT FAILED"  # On resizing a uint8 tensor to one pixel.
-
-
-def picture(width, height, seed=0):
-    """Smooth areas, hard edges and noise, with values that reach both ends."""
-    generator = np.random.default_rng(seed)
-    coarse = generator.integers(0, 256, (height // 9 + 1, width // 9 + 1, 3), np.uint8)
-    smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.BICUBIC))
-    rough = generator.choice([0, 255, 128], (height, width, 3)).astype(np.uint8)
-    return Image.fromarray(np.where(smooth[..., :1] > 170, rough, smooth))
-
-
-def encode(image, kind="JPEG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def jpegs(count, seed=0):
-    generator = np.random.default_rng(seed)
-    return [
-        encode(picture(*generator.integers(40, 130, 2), seed + i), subsampling=i % 3)
-        for i in range(count)
-    ]
 
 
 def write_folder(root, files):
@@ -102,7 +88,9 @@ def outcome(action, seed):
     seed_all(seed)
     try:
         result = action()
-        result = checks.content(result) or describe(result)
+        result = (
+            content(result) if isinstance(result, torch.Tensor | Image.Image) else describe(result)
+        )
     except Exception as error:
         result = TORCHS_FAULT if TORCHS_FAULT in str(error) else type(error)
     return result, GLOBALS.states()

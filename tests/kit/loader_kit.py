@@ -38,7 +38,11 @@ def describe(value):
     """Plain data that is equal only for batches of equal structure, types and bytes."""
     if isinstance(value, torch.Tensor):
         dense = value.detach().to_dense().resolve_conj().contiguous().reshape(-1)
-        data = bytes(dense.clone().view(torch.uint8).numpy()) if dense.numel() else b""
+        data = (
+            bytes(dense.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy())
+            if dense.numel()
+            else b""
+        )
         return type(value).__name__, str(value.dtype), tuple(value.shape), data
     if isinstance(value, np.ndarray):
         data = value.tolist() if value.dtype.hasobject else value.tobytes()

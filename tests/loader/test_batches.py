@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import math
 import os
 import pickle
 import random
@@ -160,6 +161,51 @@ def test_views_of_one_storage_stay_aliased(size, rows):
     assert row[:4].tolist() == [0, 0, 1, 1]
 
 
+# Their pickles hold a bare storage.
+NOT_PLAIN = {
+    "a subclass": lambda tensor: tensor.as_subclass(Tagged),
+    "a parameter": torch.nn.Parameter,
+    "with gradients": lambda tensor: tensor.detach().requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("size", [5, LARGE])
+@pytest.mark.parametrize("kind", NOT_PLAIN)
+def test_other_tensors_come_by_the_ring_and_stay_aliased(kind, size):
+    def collate(samples):
+        whole = default_collate(samples)
+        return NOT_PLAIN[kind](whole[1]), whole[1, 2:], NOT_PLAIN[kind](whole + 1)
+
+    def program(make):
+        loader = make(Calls(lambda i: torch.rand(size), 4), 2, num_workers=1, collate_fn=collate)
+        batches = [*loader, *loader]
+        for _, tail, _ in batches:
+            tail.neg_()
+        return batches
+
+    with same_as_torch(program) as loader:
+        assert loader.stats().pass_starts[1].way == "kept", loader.stats().refreshes
+        assert bool(loader.stats().ring_bytes) == (size == LARGE)
+
+
+@pytest.mark.parametrize("holder", ["tensor", "storage"])
+@pytest.mark.parametrize("kind", NOT_PLAIN)
+def test_a_storage_that_the_dataset_keeps_is_not_copied_for_them(kind, holder):
+    table = torch.zeros(4, LARGE).share_memory_()
+    storage = table.untyped_storage()
+    if holder == "storage":
+        del table
+
+    def row(index):
+        return NOT_PLAIN[kind](torch.empty(0).set_(storage, index * LARGE, (LARGE,)))
+
+    with fastloader.DataLoader(Calls(row, 4), None, num_workers=1) as loader:
+        for batch in loader:
+            batch.detach().add_(1)
+        assert loader.stats().ring_bytes == 0
+    assert torch.empty(0).set_(storage).min() == 1
+
+
 @pytest.mark.parametrize("mode", ["process", "thread"])
 @pytest.mark.parametrize("large_leaves", [2, 40])
 def test_large_and_small_leaves_keep_their_places(mode, large_leaves):
@@ -284,3 +330,14 @@ def test_numpy_collate_is_default_collate_with_arrays(num_workers):
     images = np.stack([np.full(LARGE, 2, "f4"), np.full(LARGE, 3, "f4")])
     expected = {"x": images, "y": [np.array([2, 3]), ("s", "s")], "t": np.ones((2, 2), "f4")}
     assert describe(batch) == describe(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int32, torch.float64])
+@pytest.mark.parametrize("size", [(2, 3), (1, 5), (61, 47)])
+def test_images_whose_channels_lie_together_are_stacked(dtype, size):
+    def image(index):
+        pixels = (torch.arange(math.prod(size) * 3) * (index + 1) % 251).to(dtype).view(*size, 3)
+        interleaved = pixels.permute(2, 0, 1)
+        return interleaved.contiguous() if index % 3 == 2 else interleaved
+
+    same_as_torch(lambda make: list(make(Calls(image, 8), 4, num_workers=1))).close()

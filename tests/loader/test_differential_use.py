@@ -317,6 +317,16 @@ def test_a_batch_that_was_sent_stays_the_receivers_when_its_memory_is_used_again
     assert all((x == y).all() and y == i for i in range(24) for x, y in [child.recv()])
 
 
+def test_a_batch_that_torch_has_moved_to_send_it_holds_no_slot_once_it_is_gone():
+    parent, child = multiprocessing.Pipe()
+    loader = rows_loader(fastloader.DataLoader, "process", 20_000, 40)
+    with sharing_by("file_system"), loader:
+        for batch in loader:
+            parent.send(batch)
+            child.recv()
+        assert loader.stats().ring_bytes < 16 * 80_000
+
+
 @pytest.mark.parametrize("mode", ["process", "thread"])
 @pytest.mark.parametrize("width", [3, 20_000])
 @pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))

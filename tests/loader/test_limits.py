@@ -290,3 +290,21 @@ def test_workers_end_when_a_loader_is_collected_together_with_its_iterator(mode,
             time.sleep(0.01)
     """
     run_script(tmp_path, script)
+
+
+@pytest.mark.posix
+def test_a_descriptor_beyond_the_limit_does_not_crash_workers(capfd):
+    """A shell may leave one open, and then lower `ulimit -n`."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    beyond = os.dup2(1, min(limits[0], 1024) - 1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (beyond, limits[1]))
+    try:
+        with fastloader.DataLoader(range(2), None, num_workers=1) as loader:
+            assert [*loader, *loader] == [0, 1, 0, 1]
+            assert "unexpectedly" not in str(loader.stats().refreshes)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        os.close(beyond)
+    assert "Traceback" not in capfd.readouterr().err

@@ -1,33 +1,19 @@
 """Each ordinary program gives torch's batches, and keeps its workers."""
 
 import functools
-import os
 
 import numpy as np
 import pytest
 import torch
-from loader_kit import Calls, StockLoader, describe, seed_all
-from ordinary import PROGRAMS, Setting, Watcher
-from requirements import require
+from loader_kit import Calls, StockLoader
+from ordinary import PROGRAMS, PROJECTS
+from program_kit import EPOCHS, LARGE_PROJECTS, compare, later_ways, run
 
 import fastloader
 
 pytestmark = pytest.mark.imports()  # Each case asks for its own libraries.
 
-EPOCHS = 4
 BUILD_THEIR_LOADER = ("timm's create_loader", "Hugging Face Trainer")
-
-
-class Recording(Watcher):
-    def __init__(self):
-        self.batches = []
-
-    def epochs(self):
-        yield from range(EPOCHS)
-
-    def step(self, batch):
-        self.batches.append(batch)
-        return True
 
 
 @pytest.fixture(scope="module")
@@ -35,34 +21,37 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("data")
 
 
-def compare(name, folder, kind=fastloader.DataLoader):
-    """Returns the stats of fastloader's training loader."""
-    require(*PROGRAMS[name].needs)
-    results, loaders = [], []
-    for each in (StockLoader, kind):
-        seed_all(0)
-        setting = Setting(each, folder, Recording(), {"num_workers": 2})
-        loaders.append(PROGRAMS[name].run(setting))
-        results.append([describe(setting.watcher.batches), describe(torch.get_rng_state())])
-        assert len(setting.watcher.batches) >= 3 * EPOCHS
-    assert results[1] == results[0]
-    stats = loaders[1].stats()
-    loaders[1].close()
-    return stats
+@pytest.fixture(autouse=True)
+def short_sleeps(request, monkeypatch):
+    """After each pass over Parquet files, `datasets` gives Arrow's threads 5 s to end."""
+    if "Parquet" in request.node.name:
+        config = pytest.importorskip("datasets").config
+        monkeypatch.setattr(config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0.2, raising=False)
+
+
+@pytest.fixture(scope="module")
+def under_torch(folder):
+    return functools.cache(lambda name: run(PROGRAMS[name], folder, StockLoader)[1])
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_with_default_arguments(name, folder, recwarn):
-    stats = compare(name, folder)
+def test_with_default_arguments(name, folder, under_torch, recwarn):
+    stats = compare(PROGRAMS[name], folder, expected=under_torch(name))
     repeats = [each for each in recwarn if "Each worker of this DataLoader" in str(each.message)]
     assert len(repeats) == ("albumentations" in name)  # The next test shows that it is true.
     lane = "native" if name == "ImageFolder, v1 transforms" else "process"
-    ways = {start.way for start in stats.pass_starts[1:]}
-    assert (stats.lane, ways) == (lane, {"kept"}), stats.refreshes
+    assert (stats.lane, {*later_ways(stats)}) == (lane, {"kept"}), stats.refreshes
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, it in PROJECTS.items() if LARGE_PROJECTS.isdisjoint(it.needs)]
+)
+def test_a_projects_pipeline(name, folder):
+    stats = compare(PROJECTS[name], folder)
+    assert later_ways(stats) == ["kept"] * (EPOCHS - 1), stats.refreshes
 
 
 def test_albumentations_repeats_its_augmentations_in_torchs_forked_workers():
-    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
     library = pytest.importorskip("albumentations")
     crop, image = library.Compose([library.RandomCrop(4, 4)], seed=137), np.random.rand(99, 99, 3)
     dataset = Calls(lambda _: crop(image=image.astype("f4"))["image"])
@@ -71,8 +60,9 @@ def test_albumentations_repeats_its_augmentations_in_torchs_forked_workers():
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in BUILD_THEIR_LOADER])
-def test_under_the_promise(name, folder):
-    stats = compare(name, folder, functools.partial(fastloader.DataLoader, reuse_workers="always"))
+def test_under_the_promise(name, folder, under_torch):
+    promising = functools.partial(fastloader.DataLoader, reuse_workers="always")
+    stats = compare(PROGRAMS[name], folder, promising, under_torch(name))
     assert stats.worker_starts == 1, stats.refreshes
     if name == "Streaming Parquet":
         assert "set_epoch" in stats.lookahead

@@ -12,9 +12,9 @@ import pytest
 import text_kit
 import torch
 import zarr
-from image_kit import cifar, jpegs, training, write_folder
+from image_kit import cifar, encode, jpegs, picture, training, write_folder
 from loader_kit import Calls
-from PIL import Image
+from PIL import Image, ImageFile, ImageFilter
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torchvision import datasets, transforms
 
@@ -217,6 +217,43 @@ class OwnImages(Images, Call):
         return self.recipe(Image.open(self.paths[index]))
 
 
+class Pillow(Call):
+    shortcut, library = "Pillow", Image
+
+    def make(self):
+        files = [encode(picture(140, 120, index), quality=20) for index in range(LENGTH)]
+        self.paths = sorted(write_folder(self.folder, files).rglob("*.jpg"))
+        return super().make()
+
+    def view(self, index):
+        image = Image.open(self.paths[index]).convert("RGB").crop((9, 9, 120, 100))
+        return image, image.resize((70, 70), Image.LANCZOS)
+
+    def read(self, index):
+        return np.array(self.view(index)[1].filter(ImageFilter.GaussianBlur(1)))
+
+    def edit(self, index):
+        for image in self.view(index):
+            image.paste("red", (0, 0, 50, 50))
+
+    def damage(self):
+        os.truncate(self.paths[BAD], self.paths[BAD].stat().st_size - 400)
+
+    def patches(self):
+        turned = after(lambda image: image.rotate(90))
+        return [
+            (Image.Image, "resize", turned),
+            (Image.Image, "copy", turned),
+            (Image.Image, "_crop", after(lambda core: core.transpose(0))),
+            (
+                ImageFile.ImageFile,
+                "load",
+                lambda load: lambda it: (load(it), it.im.paste(9, (0, 0, 60, 60)))[0],
+            ),
+            (ImageFilter.GaussianBlur, "filter", lambda _: lambda self, core: core.copy()),
+        ]
+
+
 class Folder(Images):
     lane = "native"
 
@@ -336,4 +373,4 @@ class Records(Images):
 
 
 CASES = [H5py, Zarr, Tensors, TensorsWithoutWorkers, OwnImages, Folder, FolderWithoutWorkers]
-CASES += [FolderInProcesses, Cifar, Arrays, Files, Records, Text, TextWithoutWorkers]
+CASES += [FolderInProcesses, Cifar, Arrays, Files, Records, Text, TextWithoutWorkers, Pillow]

@@ -42,7 +42,8 @@ OWN_COLLATOR = "used in part: the collator unchanged runs as it is written"
 
 @pytest.fixture(autouse=True)
 def never_switched_off(monkeypatch):
-    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+    if hasattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN"):
+        monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
     yield
     was_off = dict(decision.switched_off)
     decision.switched_off.clear()
@@ -756,3 +757,18 @@ def test_the_trainer_reaches_the_same_weights(is_stream, table, parquet, tmp_pat
     assert weights == expected
     said = verdict(trainer.accelerator._dataloaders[-1].base_dataloader)
     assert said == "used" if STREAMS_ARROW or not is_stream else said.startswith("used in part")
+
+
+def test_the_librarys_sleep_at_the_end_of_a_stream_is_named(tmp_path, monkeypatch):
+    if not hasattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN"):
+        pytest.skip("this version does not sleep")
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0.2)
+    paths = [str(tmp_path / f"{number}.parquet") for number in range(2)]
+    for path in paths:
+        datasets.Dataset.from_dict({"x": range(20)}).to_parquet(path)
+    stream = datasets.load_dataset("parquet", data_files=paths, split="train", streaming=True)
+    loader = fastloader.DataLoader(stream.shuffle(0), 4)
+    assert len([*loader]) == 10
+    (remedy,) = [it for it in loader.stats().remedies if "sleeps for 0.2 s" in it.finding]
+    exec(remedy.line, {})
+    assert datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN == 0

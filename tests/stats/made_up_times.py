@@ -27,7 +27,9 @@ def stats_with_times(loader, times, *, cpus=2, slow_samples=()):
     usual_s = (times["fetch_s"] + times["collate_s"] - times["opening_s"] - sum(slow_s)) * passes
     later_batches = (recorder.totals.batches - recorder.totals.opening_batches) // passes
     usual = [usual_s / recorder.totals.batches] * (later_batches - len(slow_s))
-    recorder.recent_work_s = deque((usual + slow_s) * passes)
+    for index, took_s in sorted(recorder.slowest.items()):
+        usual.insert(index, took_s)
+    recorder.recent_work_s = deque(usual * passes)
     with mock.patch.object(resources, "usual_cpus", lambda: cpus):
         return loader.stats()
 

@@ -9,6 +9,8 @@ import gc
 import os
 import re
 import shlex
+import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -17,16 +19,17 @@ import pytest
 import torch
 from loader_kit import Calls, own_pid, run_script
 from made_up_times import stats_of
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 import fastloader
-from fastloader import cli
+from fastloader import cli, system
 
 # These are the seconds of one pass, with two workers on two CPUs.
 WAITING = {"wait_s": 0.4, "fetch_s": 0.8, "worker_cpu_s": 0.01}
 COMPUTING = {"wait_s": 1.0, "fetch_s": 2.0, "worker_cpu_s": 2.0}
 STRAGGLING = {"wait_s": 1.0, "fetch_s": 1.0}
 STARTING = {"startup_s": 0.3, "wait_s": 0.001, "fetch_s": 0.001, "worker_cpu_s": 0.001}
+DRAWING = Calls(lambda _: torch.rand(1), 40)  # It is not told of cache=.
 
 
 def lines_of(stats):
@@ -112,6 +115,111 @@ def test_where_nothing_would_help_it_says_so():
     assert "knows no remedy" in stats.advice and not stats.remedies
 
 
+@pytest.mark.parametrize(
+    ("times", "options"),
+    [
+        ({"fetch_s": 2.0, "worker_cpu_s": 0.6, "worker_queued_s": 1.4}, {}),
+        ({"fetch_s": 1.0, "loop_cpu_s": 0.3, "loop_queued_s": 0.7}, {"num_workers": 0}),
+        (
+            {"fetch_s": 2.0, "loop_library_cpu_s": 0.3, "worker_queued_s": 0.7},
+            {"worker_mode": "thread"},
+        ),
+    ],
+)
+def test_a_wait_for_a_cpu_is_not_taken_for_a_wait_for_storage(times, options):
+    stats = stats_of(DRAWING, {"wait_s": 1.0, **times}, **options)
+    assert stats.advice.startswith("The CPUs are busy") and "storage" not in str(stats)
+    assert not any(remedy.stated_gain for remedy in stats.remedies)
+
+
+def test_threads_that_wait_for_the_gil_are_not_told_of_more():
+    times = {"wait_s": 1.0, "fetch_s": 4.0, "loop_library_cpu_s": 1.0}
+    stats = stats_of(Calls(abs, 40), times, worker_mode="thread", num_workers=4)
+    assert "num_workers" not in str(stats.remedies)
+
+
+@pytest.mark.parametrize("queued_s", [0.0, 1.5])
+def test_a_few_slow_samples_are_told_of_prefetching_first(queued_s):
+    slow = dict.fromkeys([20, 71, 120, 171, 220, 271], 0.4)
+    times = {"wait_s": 3.0, "fetch_s": 3.6, "worker_cpu_s": 3.6 - queued_s}
+    stats = stats_of(Calls(abs, 300), {**times, "worker_queued_s": queued_s}, slow_samples=slow)
+    assert stats.remedies[0].line.startswith("prefetch_factor=")
+    assert "num_workers" not in str(stats.remedies)
+    assert queued_s or 1.3 < stats.remedies[0].stated_gain < 3.0 / 1.8
+
+
+def test_a_gain_that_may_be_far_off_is_not_stated():
+    stats = stats_of(Calls(abs, 40), WAITING)
+    assert stats.remedies[0].gain > 2 and stats.advice.endswith("to the loader.")
+    times = {"wait_s": 1.0, "fetch_s": 1.0, "loop_cpu_s": 1.0}
+    assert stats_of(Calls(abs, 40), times, num_workers=0).advice.endswith("about 2.0x as fast.")
+
+
+def test_no_figure_is_given_for_a_cache_that_would_also_end_the_wait_for_slow_samples():
+    times = {"wait_s": 1.0, "fetch_s": 1.2, "worker_cpu_s": 1.2}
+    stats = stats_of(Calls(abs, 40), times)
+    assert lines_of(stats)[line_with(stats, "cache=")].stated_gain is None
+
+
+def test_a_pass_that_draws_a_small_part_of_the_dataset_is_not_told_of_a_cache():
+    sampler = torch.utils.data.RandomSampler(dataset := Calls(abs, 400), True, 40)
+    assert 'cache="' not in str(stats_of(dataset, COMPUTING, sampler=sampler).remedies)
+
+
+class FortyRows(Rows):
+    def __len__(self):
+        return 40
+
+
+def test_workers_are_not_told_to_keep_samples_of_an_array_that_changes_as_it_is_read(tmp_path):
+    array = pytest.importorskip("zarr").open(tmp_path / "a.zarr", mode="w", shape=(40, 2))
+    assert 'cache="' not in str(stats_of(FortyRows(array), COMPUTING).remedies)
+
+
+def test_looking_at_a_batch_for_advice_never_fails():
+    loader = fastloader.DataLoader(Calls(float, 12), 4)
+    slope = torch.func.grad(lambda weight: sum((batch * weight).sum() for batch in loader))
+    assert slope(torch.tensor(1.0)) == sum(range(12))
+
+
+class Caching(Rows):
+    def __init__(self):
+        self.array, self.cache = range(3000), {}
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, [index / 2])[0]
+
+
+def test_workers_that_fill_a_cache_are_told_to_persist():
+    times = {**COMPUTING, "wait_s": 0.8, "startup_s": 0.7}
+    stats = stats_of(Caching(), times, batch_size=100)
+    assert list(lines_of(stats)) == ["persistent_workers=True"] and "cache" in stats.advice
+    assert not stats_of(Caching(), times, batch_size=100, persistent_workers=True).remedies
+    stats = stats_of(Rows(range(3000)), times, batch_size=100)
+    assert "persistent" not in str(stats), str(stats)
+
+
+def bind_to_one_cpu(worker):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+@pytest.mark.skipif(len(system.affinity()) < 2 or sys.platform != "linux", reason="needs two CPUs")
+@pytest.mark.parametrize("place", ["statement", "worker"])
+def test_workers_that_were_left_on_one_cpu_are_told_to_spread(place):
+    times = {"wait_s": 1.0, "fetch_s": 2.0, "worker_cpu_s": 1.0, "worker_queued_s": 1.0}
+    cpus, init = os.sched_getaffinity(0), bind_to_one_cpu if place == "worker" else None
+    try:
+        if place == "statement":
+            bind_to_one_cpu(0)
+        stats = stats_of(DRAWING, times, worker_init_fn=init)
+        (remedy,) = stats.remedies
+        assert remedy.place == place and "only 1 of" in remedy.finding
+        exec(remedy.line, {})
+        assert "affinity" not in str(stats_of(Calls(abs, 40), times))
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
 def test_the_collectors_pauses_are_told_of_rarer_collections():
     times = {"wait_s": 0.002, "fetch_s": 0.001, "loop_gc_s": 0.5, "loop_cpu_s": 0.5}
     stats = stats_of(Calls(abs, 60), times, num_workers=0, batch_size=2)
@@ -127,6 +235,18 @@ def test_the_collectors_pauses_are_told_of_rarer_collections():
 class Stream(IterableDataset):
     def __iter__(self):
         yield from range(20)
+
+
+class OneShard(IterableDataset):
+    def __iter__(self):
+        yield from range(0 if get_worker_info().id else 20)
+
+
+def test_a_stream_with_too_few_shards_is_told_so():
+    times = {"wait_s": 1.0, "fetch_s": 1.0, "opening_s": 0.05, "worker_cpu_s": 0.1}
+    stats = stats_of(OneShard(), times)
+    assert "Only 1 of 2 workers" in stats.advice and list(lines_of(stats)) == ["num_workers=1"]
+    assert "shards" not in str(stats_of(Stream(), times, epochs=1, num_workers=1))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -156,6 +276,11 @@ def test_a_dataset_too_large_to_compare_is_told_of_the_promise():
     assert stats_of(dataset, STARTING, epochs=4, **promise).worker_starts == 1
 
 
+def slow_collate(samples):
+    time.sleep(0.005)
+    return len(samples)
+
+
 class Annotations:
     def __init__(self):
         self.items = [{"path": f"{n:0200}", "boxes": [float(n)] * 4} for n in range(150_000)]
@@ -169,8 +294,10 @@ class Annotations:
 
 @pytest.mark.slow
 @pytest.mark.posix
-def test_workers_that_copy_a_list_are_told_to_pack_it():
-    dataset, options = Annotations(), {"batch_size": 256, "num_workers": 1, "epochs": 1}
+@pytest.mark.parametrize(("batch_size", "collate_fn"), [(256, None), (4096, slow_collate)])
+def test_workers_that_copy_a_list_are_told_to_pack_it(batch_size, collate_fn):
+    dataset, options = Annotations(), {"num_workers": 1, "epochs": 1}
+    options |= {"batch_size": batch_size, "collate_fn": collate_fn}
     line = line_with(stats_of(dataset, COMPUTING, **options), "PackedList")
     exec(line, {"dataset": dataset, "fastloader": fastloader})
     assert type(dataset.items) is fastloader.PackedList

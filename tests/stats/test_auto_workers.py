@@ -1,6 +1,7 @@
 """num_workers="auto". The tuner is judged on a made-up clock, and the loader on obeying it."""
 
 import copy
+import gc
 import itertools
 import os
 import pickle
@@ -100,7 +101,9 @@ def test_it_adds_no_more_workers_than_fit_in_half_the_memory(monkeypatch, free_b
 
 @pytest.mark.parametrize("mode", ["process", "thread"])
 @pytest.mark.parametrize("wanted", [3, 8])
-def test_the_loader_takes_the_tuners_count_and_keeps_it(monkeypatch, mode, wanted):
+def test_the_loader_takes_the_tuners_count_and_keeps_it(request, monkeypatch, mode, wanted):
+    gc.disable()  # A collection on one thread is taken off the time for which another sleeps.
+    request.addfinalizer(gc.enable)
     told = []
 
     def observe(tuner, pool, active, wait_s, work_s):

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import subprocess
 import threading
 import time
 
@@ -88,6 +90,21 @@ def test_cpu_time_is_counted_for_the_thread_that_used_it(load, num_workers):
     place = "worker" if num_workers else "loop"
     own_s, others_s = (getattr(totals, f"{place}_{kind}_s") for kind in ("cpu", "library_cpu"))
     assert (own_s > 0.1, others_s > 0.1) == (load is computing, load is computing_in_a_thread)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells it")
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {}, {"worker_mode": "thread"}])
+def test_the_wait_for_a_cpu_is_counted(options):
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cpus)})
+    rival = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+    try:
+        totals = totals_of(Calls(computing, 5), **{"num_workers": 1, **options})
+    finally:
+        rival.kill()
+        rival.wait()
+        os.sched_setaffinity(0, cpus)
+    assert (totals.loop_queued_s if "num_workers" in options else totals.worker_queued_s) > 0.02
 
 
 class Collecting:

@@ -129,9 +129,9 @@ def test_the_codecs_are_native():
 
 def test_the_jpeg_library_gives_pillows_pixels():
     pytest.importorskip("PIL")
-    from fastloader.shortcuts.images import library_traits
+    from fastloader.shortcuts.pillow import traits
 
-    assert library_traits.libjpeg() is not None and library_traits.measured() is not None
+    assert traits.libjpeg() is not None and traits.pass_order() is not None
 
 
 def regions(start, size_bytes):

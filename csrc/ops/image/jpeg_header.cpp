@@ -56,6 +56,18 @@ void check_tables(std::string_view body) {
   if (at != body.size()) refuse_damage();
 }
 
+// Each has its kind and number, the counts of codes of 16 lengths, and a symbol for each code.
+void note_huffman_tables(std::string_view body, std::size_t offset, JpegHeader& header) {
+  for (std::size_t at = 0; at < body.size();) {
+    const std::size_t name = number_at(body, at++);
+    std::size_t size_bytes = 16;
+    for (std::size_t length = 0; length < 16; ++length) size_bytes += number_at(body, at + length);
+    if (name / 16 > 1 || name % 16 > 3 || at + size_bytes > body.size()) refuse_damage();
+    header.huffman_tables[name / 16][name % 16] = {offset + at, size_bytes};
+    at += size_bytes;
+  }
+}
+
 // Within a scan, 0xff is followed by zero or a restart marker. Anything else ends it.
 void check_scan_ends_image(std::string_view scan) {
   for (std::size_t at = scan.find('\xff'); at != scan.npos; at = scan.find('\xff', at + 2)) {
@@ -79,10 +91,13 @@ JpegHeader read_jpeg_header(read::ByteView file, std::int64_t most_pixels) {
     if (number_at(rest, 0) != 0xff || length < 2 || length > rest.size() - 2) refuse_damage();
     const std::string_view body = rest.substr(4, length - 2);
     rest.remove_prefix(2 + length);
+    const JpegHeader::Part part{file.size - rest.size() - body.size(), body.size()};
     if (marker >= kBaselineFrame && marker <= kProgressiveFrame && components == 0) {
       components = number_at(body, 5);
       header.size.height = static_cast<std::int64_t>(number_at(body, 1, 2));
       header.size.width = static_cast<std::int64_t>(number_at(body, 3, 2));
+      header.frame = part;
+      header.is_grey = components == 1;
       header.has_several_scans = marker == kProgressiveFrame;
       if (number_at(body, 0) != 8 || (components != 1 && components != 3)) {
         throw Unusual("it is neither 8-bit grey nor 8-bit colour");
@@ -91,10 +106,15 @@ JpegHeader read_jpeg_header(read::ByteView file, std::int64_t most_pixels) {
       check_metadata(body);
     } else if (marker == kQuantisationTables) {
       check_tables(body);
+    } else if (marker == kHuffmanTables) {
+      note_huffman_tables(body, part.offset, header);
+    } else if (marker == kRestartInterval) {
+      header.restart_interval = static_cast<int>(number_at(body, 0, 2));
     } else if (marker == kStartOfScan) {
+      header.scan = part;
       header.has_several_scans |= number_at(body, 0) != components;
       break;
-    } else if (marker != kHuffmanTables && marker != kRestartInterval && marker != kComment) {
+    } else if (marker != kComment) {
       throw Unusual("it has an unusual marker");
     }
   }

@@ -20,7 +20,7 @@ extern const Kernels kPortableKernels;
 const Kernels* avx2_kernels();
 
 inline const Kernels& best_kernels() {
-  static const Kernels* const avx2 = avx2_kernels();
+  const Kernels* const avx2 = avx2_kernels();
   return avx2 ? *avx2 : kPortableKernels;
 }
 

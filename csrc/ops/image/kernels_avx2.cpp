@@ -224,7 +224,7 @@ void look_up_planes(const Pixels& input, const std::byte* table, std::byte* outp
 
 const Kernels* avx2_kernels() {
   static constexpr Kernels kKernels{resample_x, resample_y, mirror, look_up_planes};
-  return os::has_avx2() ? &kKernels : nullptr;
+  return os::uses_avx2() ? &kKernels : nullptr;
 }
 
 }  // namespace fastloader::image

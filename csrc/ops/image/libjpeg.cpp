@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csetjmp>
 
+#include "ops/image/jpeg_scan.h"
 #include "os/os.h"
 
 namespace fastloader::image {
@@ -15,9 +16,16 @@ constexpr int kMargin = 2;
 // It upsamples another way when a row has only a sample or two of colour.
 constexpr int kLeastWidth = 32;
 constexpr int kRowsAtOnce = 16;
+constexpr char kFindsFault[] = "libjpeg finds fault with it";
+
+// What libjpeg's calls back to us can reach.
+struct Client {
+  std::jmp_buf landing;
+  JpegScan* scan = nullptr;
+};
 
 [[noreturn]] void give_up(abi::Decompressor* decompressor) {
-  std::longjmp(*static_cast<std::jmp_buf*>(decompressor->client), 1);
+  std::longjmp(static_cast<Client*>(decompressor->client)->landing, 1);
 }
 
 abi::Source source_of(read::ByteView file) {
@@ -45,23 +53,25 @@ Span columns_to_decode(const JpegHeader& header, Span wanted) {
 }  // namespace
 
 // New for each file, or one without tables would be decoded with those of the last.
-struct Libjpeg::Run {
+struct Libjpeg::Run : Client {
   Run(const Libjpeg& of, read::ByteView file) : library(of), source(source_of(file)) {
     decompressor.errors = library.default_errors_(&errors);
-    decompressor.client = &landing;
+    decompressor.client = static_cast<Client*>(this);
     errors.on_error = give_up;
     errors.on_message = [](Decompressor* self, int level) {
       if (level < 0) give_up(self);
     };
   }
   Run(const Run&) = delete;
-  ~Run() { library.destroy_(&decompressor); }
+  ~Run() {
+    library.destroy_(&decompressor);
+    if (scan) scan->release_if_large();
+  }
 
   const Libjpeg& library;
   Decompressor decompressor{};
   abi::ErrorManager errors{};
   abi::Source source;
-  std::jmp_buf landing;
   Pixels result;
 };
 
@@ -95,18 +105,48 @@ bool Libjpeg::create(Run& run) const {
   return true;
 }
 
-bool Libjpeg::decode_rows(Run& run, const JpegHeader& header, const Window window,
-                          read::Buffer& into) const {
+bool Libjpeg::start(Run& run, const JpegHeader& header, int colour_space) const {
   if (setjmp(run.landing)) return false;
   Decompressor* const self = &run.decompressor;
   read_header_(self, true);
   if (!(Size{self->width, self->height} == header.size)) return false;
-  self->output_colour_space = abi::kRgbxColourSpace;
-  if (!start_(self)) return false;
+  self->output_colour_space = colour_space;
+  return start_(self);
+}
 
+void Libjpeg::use_our_scan(Run& run, read::ByteView file, const JpegHeader& header) const {
+  JpegScan& scan = FASTLOADER_PER_THREAD(JpegScan);
+  if (!scan.open(file, header)) return;
+  run.scan = &scan;
+  abi::EntropyDecoder* decoder;
+  const auto* const end =
+      reinterpret_cast<const char*>(&run.decompressor) + version_.decompressor_bytes;
+  std::memcpy(&decoder, end - abi::EntropyDecoder::kBytesFromEnd, sizeof decoder);
+  decoder->decode_unit = [](Decompressor* self, std::int16_t** blocks) {
+    if (!static_cast<Client*>(self->client)->scan->read_unit(blocks)) give_up(self);
+    return 1;
+  };
+}
+
+bool Libjpeg::read_rows(Run& run, std::uint8_t* const* rows, const int count) const {
+  if (setjmp(run.landing)) return false;
+  for (int y = 0; y < count;) {
+    const unsigned done =
+        read_rows_(&run.decompressor, const_cast<std::uint8_t**>(rows + y), count - y);
+    if (done == 0) return false;
+    y += static_cast<int>(done);
+  }
+  return true;
+}
+
+bool Libjpeg::decode_rows(Run& run, const JpegHeader& header, const Window window,
+                          read::Buffer& into) const {
+  if (setjmp(run.landing)) return false;
+  Decompressor* const self = &run.decompressor;
   const Span columns = columns_to_decode(header, window.x);
   unsigned left = columns.begin, width = columns.size();
   if (width < self->width) crop_(self, &left, &width);  // It widens them to whole blocks.
+  if (run.scan) run.scan->keep_columns({int(left), int(left + width)});
   // Rows that are aligned get stores which pass the cache by, and these are read again at once.
   const std::size_t stride_bytes = (std::size_t{width} * kPixelBytes + 31) / 32 * 32;
   auto* data = reinterpret_cast<std::uint8_t*>(into.resize(stride_bytes * window.y.size() + 8));
@@ -130,13 +170,29 @@ bool Libjpeg::decode_rows(Run& run, const JpegHeader& header, const Window windo
   return true;
 }
 
+void Libjpeg::check(read::ByteView file, const JpegHeader& header) const {
+  Run run(*this, file);
+  if (!create(run) || !start(run, header, abi::kRgbxColourSpace)) throw Unusual(kFindsFault);
+}
+
 Pixels Libjpeg::decode(read::ByteView file, const JpegHeader& header, Window window,
                        read::Buffer& into) const {
   Run run(*this, file);
-  if (!create(run) || !decode_rows(run, header, window, into)) {
-    throw Unusual("libjpeg finds fault with it");
-  }
+  if (!create(run) || !start(run, header, abi::kRgbxColourSpace)) throw Unusual(kFindsFault);
+  use_our_scan(run, file, header);
+  if (!decode_rows(run, header, window, into)) throw Unusual(kFindsFault);
   return run.result;
+}
+
+void Libjpeg::decode_whole(read::ByteView file, const JpegHeader& header,
+                           const Raster& into) const {
+  const bool is_grey = header.is_grey && into.pixel_bytes == 1;
+  into.require(header.size, is_grey ? 1 : kPixelBytes);
+  Run run(*this, file);
+  const int colour_space = is_grey ? abi::kGreyColourSpace : abi::kRgbxColourSpace;
+  if (!create(run) || !start(run, header, colour_space)) throw Unusual(kFindsFault);
+  use_our_scan(run, file, header);
+  if (!read_rows(run, into.rows, into.height)) throw Unusual(kFindsFault);
 }
 
 }  // namespace fastloader::image

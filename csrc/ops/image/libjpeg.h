@@ -15,15 +15,21 @@ class Libjpeg {
   // Null unless the library at `path` is, or links, a libjpeg-turbo of a known version.
   static std::shared_ptr<Libjpeg> find(const std::string& path);
 
-  // Throws Unusual at the library's first error or warning.
+  // All throw Unusual at the library's first error or warning. The first reads the file's tables.
+  // After those, a file of one scan can give warnings, but no error.
+  void check(read::ByteView file, const JpegHeader& header) const;
   Pixels decode(read::ByteView file, const JpegHeader& header, Window window,
                 read::Buffer& into) const;
+  void decode_whole(read::ByteView file, const JpegHeader& header, const Raster& into) const;
 
  private:
   struct Run;
   using Decompressor = abi::Decompressor;
 
   bool create(Run& run) const;
+  bool start(Run& run, const JpegHeader& header, int colour_space) const;
+  void use_our_scan(Run& run, read::ByteView file, const JpegHeader& header) const;
+  bool read_rows(Run& run, std::uint8_t* const* rows, int count) const;
   bool decode_rows(Run& run, const JpegHeader& header, Window window, read::Buffer& into) const;
 
   abi::Version version_{};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace fastloader::image::abi {
 
@@ -35,7 +36,15 @@ struct Decompressor {
   void* unused[120];
 };
 
-constexpr int kRgbxColourSpace = 7;
+// A decompressor ends with pointers to its stages, and this is the fifth from the end.
+struct EntropyDecoder {
+  static constexpr std::size_t kBytesFromEnd = 5 * sizeof(void*);
+
+  void (*start_pass)(Decompressor*);
+  int (*decode_unit)(Decompressor*, std::int16_t** blocks);
+};
+
+constexpr int kGreyColourSpace = 1, kRgbxColourSpace = 7;
 
 struct Version {
   int number;

@@ -7,6 +7,7 @@ namespace fastloader::image {
 namespace {
 
 constexpr std::int64_t kLongestAxis = 1 << 24;  // Pillow passes lengths as floats.
+constexpr float kLeastExtent = 1;
 constexpr int kFill = -1;
 
 void check_size(Size size, std::int64_t most_pixels) {
@@ -71,8 +72,49 @@ void Moves::add(Move move) {
   std::int64_t& length = move.is_vertical ? output.height : output.width;
   move.from = length;
   if (move.kind == Move::kFlip) move.to = length;
-  if (move.kind == Move::kFlip || move.to != length) list.push_back(move);
+  const bool is_zoom =
+      move.kind == Move::kResample && (move.extent.begin != 0 || move.extent.end != length);
+  if (move.kind == Move::kFlip || is_zoom || move.to != length) list.push_back(move);
   length = move.to;
+}
+
+void Moves::crop(std::int64_t x, std::int64_t y, Size size) {
+  add({Move::kCrop, false, 0, size.width, x});
+  add({Move::kCrop, true, 0, size.height, y});
+}
+
+void Moves::resize(Size to, Filter filter, Rounding rounding, PassOrder order,
+                   std::optional<std::array<Extent, 2>> box) {
+  if (!box) box = {{{0, float(output.width)}, {0, float(output.height)}}};
+  const std::int64_t shrinks_by = output.height - to.height;
+  const bool first = shrinks_by > 0 && order != PassOrder::kNever &&
+                     (order == PassOrder::kIfVeryTall ? output.height > 100 * output.width
+                                                      : shrinks_by > 2 * (output.width - to.width));
+  for (const bool is_vertical : {first, !first}) {
+    const std::int64_t length = is_vertical ? to.height : to.width;
+    add({Move::kResample,
+         is_vertical,
+         0,
+         length,
+         0,
+         {},
+         {},
+         filter,
+         rounding,
+         (*box)[is_vertical]});
+  }
+}
+
+bool Moves::has(Move::Kind kind) const {
+  return std::any_of(list.begin(), list.end(), [&](const Move& move) { return move.kind == kind; });
+}
+
+std::pair<Moves, Moves> Moves::split() const {
+  Moves first(input);
+  for (std::size_t at = 0; at < fixed; ++at) first.add(list[at]);
+  Moves rest(first.output);
+  for (std::size_t at = fixed; at < list.size(); ++at) rest.add(list[at]);
+  return {std::move(first), std::move(rest)};
 }
 
 void Moves::check(std::int64_t most_pixels) const {
@@ -82,6 +124,12 @@ void Moves::check(std::int64_t most_pixels) const {
   for (const Move& move : list) {
     (move.is_vertical ? size.height : size.width) = move.to;
     check_size(size, most_pixels);
+    const auto [begin, end] = move.extent;
+    if ((move.kind == Move::kCrop && (move.offset < 0 || move.offset + move.to > move.from)) ||
+        (move.kind == Move::kResample &&
+         !(begin >= 0 && end - begin >= kLeastExtent && end <= move.from))) {
+      throw Unusual("a box is not within its image");
+    }
     const bool mirrors = move.pad_mode == PadMode::kReflect || move.pad_mode == PadMode::kSymmetric;
     if (mirrors && std::max(move.offset, move.to - move.from - move.offset) >= move.from) {
       throw Unusual("a mirrored padding is as wide as the image");
@@ -89,8 +137,7 @@ void Moves::check(std::int64_t most_pixels) const {
   }
 }
 
-Window Renderer::plan(const Moves& moves, std::int64_t most_pixels) {
-  moves.check(most_pixels);
+Window Renderer::plan(const Moves& moves) {
   moves_ = &moves;
   stages_.resize(std::max(stages_.size(), moves.list.size()));
   Window window{{0, static_cast<int>(moves.output.width)},
@@ -105,7 +152,8 @@ Window Renderer::plan(const Moves& moves, std::int64_t most_pixels) {
     if (move.kind == Move::kPad) span = padded_from(move, span);
     if (move.kind == Move::kFlip) span = {from - span.end, from - span.begin};
     if (move.kind == Move::kResample) {
-      stage.weights.compute(from, static_cast<int>(move.to), span, move.filter, move.rounding);
+      stage.weights.compute(from, move.extent, static_cast<int>(move.to), span, move.filter,
+                            move.rounding);
       span = stage.weights.inputs;
     }
     stage.inputs = span;
@@ -113,8 +161,7 @@ Window Renderer::plan(const Moves& moves, std::int64_t most_pixels) {
   return window;
 }
 
-Pixels Renderer::run(Pixels pixels) {
-  for (read::Buffer& buffer : buffers_) buffer.release_if_large();
+Pixels Renderer::run(Pixels pixels, const Kernels& kernels) {
   std::size_t copies = 0;
   for (std::size_t i = 0; i < moves_->list.size(); ++i) {
     const Move& move = moves_->list[i];
@@ -129,11 +176,11 @@ Pixels Renderer::run(Pixels pixels) {
     auto* const into = reinterpret_cast<std::uint8_t*>(
         buffers_[copies++ % 2].resize(std::size_t(width) * height * kPixelBytes));
     if (move.kind == Move::kFlip) {
-      kernels_.mirror(pixels, into);
+      kernels.mirror(pixels, into);
     } else if (move.kind == Move::kPad) {
       (move.is_vertical ? pad_y : pad_x)(move, pixels, stage.inputs, stage.outputs, into);
     } else {
-      (move.is_vertical ? kernels_.resample_y : kernels_.resample_x)(pixels, stage.weights, into);
+      (move.is_vertical ? kernels.resample_y : kernels.resample_x)(pixels, stage.weights, into);
     }
     pixels = {into, width * kPixelBytes, width, height};
   }

@@ -3,31 +3,18 @@
 
 #include <string>
 
-#include "ops/image/libjpeg.h"
+#include "ops/image/rendering.h"
 #include "ops/image/steps.h"
 
 namespace fastloader::image {
 
 // How pixels become the output.
 struct Finish {
-  int channels;  // 1 or 3; or 4, for the pixels as they are.
+  int channels;  // 1 or 3.
   bool is_planar;
   std::string table;  // For each channel 256 elements, of 1, 2, 4 or 8 bytes.
 
-  std::size_t element_bytes() const { return channels == 4 ? 1 : table.size() / 256 / channels; }
-};
-
-enum class Packing { kGrey, kColourPlanes, kRgb, kRgbx };
-
-// The form of decoded pixels, whose rows are end to end.
-struct Bitmap {
-  Size size;
-  Packing packing = Packing::kRgbx;
-
-  std::size_t size_bytes() const {
-    const int each = packing == Packing::kGrey ? 1 : packing == Packing::kRgbx ? 4 : 3;
-    return size.width * size.height * each;
-  }
+  std::size_t element_bytes() const { return table.size() / 256 / channels; }
 };
 
 // Immutable. Any number of threads may use one.
@@ -47,16 +34,14 @@ class Recipe {
     return draw_moves(steps_, input, traits_, generators);
   }
   void check(const Moves& moves) const { moves.check(most_pixels_); }
-  Window needed(const Moves& moves) const;
-  void render(const Moves& moves, read::ByteView file, const JpegHeader& header,
-              std::byte* output) const;
-  // The bitmap is the whole input, or only what is needed().
+  Pixels render(const Moves& moves, read::ByteView file, const JpegHeader& header) const {
+    return image::render(moves, *libjpeg_, file, header);
+  }
   void render(const Moves& moves, const std::byte* data, const Bitmap& bitmap,
               std::byte* output) const;
-
- private:
   void finish(const Pixels& pixels, std::byte* output) const;
 
+ private:
   std::vector<Step> steps_;
   Finish finish_;
   LibraryTraits traits_;

@@ -50,8 +50,8 @@ class Drawer {
     const std::int64_t across = std::max<std::int64_t>(step.size.width - now_.width, 0);
     const std::int64_t down = std::max<std::int64_t>(step.size.height - now_.height, 0);
     pad({across / 2, down / 2, (across + 1) / 2, (down + 1) / 2}, PadMode::kConstant, {});
-    crop(rounded((now_.width - step.size.width) / 2.0),
-         rounded((now_.height - step.size.height) / 2.0), step.size);
+    moves_.crop(rounded((now_.width - step.size.width) / 2.0),
+                rounded((now_.height - step.size.height) / 2.0), step.size);
   }
 
   void operator()(const RandomCrop& step) {
@@ -73,7 +73,7 @@ class Drawer {
       return most > 0 || draws_both ? generators_.torch_below(most + 1) : 0;
     };
     const std::int64_t y = place(room.height);
-    crop(place(room.width), y, step.size);
+    moves_.crop(place(room.width), y, step.size);
   }
 
   void operator()(const RandomFlip& step) {
@@ -118,18 +118,13 @@ class Drawer {
       const bool is_empty = size.width == 0 || size.height == 0;
       if (size.width > now_.width || size.height > now_.height || (is_empty && !is_timm)) continue;
       const std::int64_t y = place(now_.height - size.height);
-      return crop(place(now_.width - size.width), y, size);
+      return moves_.crop(place(now_.width - size.width), y, size);
     }
     Size size = now_;
     const double ratio = static_cast<double>(size.width) / static_cast<double>(size.height);
     if (ratio < step.ratio[0]) size.height = rounded(size.width / step.ratio[0]);
     if (ratio > step.ratio[1]) size.width = rounded(size.height * step.ratio[1]);
-    crop((now_.width - size.width) / 2, (now_.height - size.height) / 2, size);
-  }
-
-  void crop(std::int64_t x, std::int64_t y, Size size) {
-    moves_.add({Move::kCrop, false, 0, size.width, x});
-    moves_.add({Move::kCrop, true, 0, size.height, y});
+    moves_.crop((now_.width - size.width) / 2, (now_.height - size.height) / 2, size);
   }
 
   void pad(std::array<std::int64_t, 4> by, PadMode mode, Colour fill) {
@@ -137,20 +132,9 @@ class Drawer {
     moves_.add({Move::kPad, true, 0, by[1] + now_.height + by[3], by[1], mode, fill});
   }
 
-  bool is_vertical_first(Size to) const {
-    const std::int64_t shrinks_by = now_.height - to.height;
-    if (shrinks_by <= 0 || traits_.vertical_first == PassOrder::kNever) return false;
-    return traits_.vertical_first == PassOrder::kIfVeryTall
-               ? now_.height > 100 * now_.width
-               : shrinks_by > 2 * (now_.width - to.width);
-  }
-
   void resize(Size to, Filter filter, Rounding rounding) {
-    const bool first = rounding == Rounding::kPillow && is_vertical_first(to);
-    for (const bool is_vertical : {first, !first}) {
-      const std::int64_t length = is_vertical ? to.height : to.width;
-      moves_.add({Move::kResample, is_vertical, 0, length, 0, {}, {}, filter, rounding});
-    }
+    const bool is_pillows = rounding == Rounding::kPillow;
+    moves_.resize(to, filter, rounding, is_pillows ? traits_.vertical_first : PassOrder::kNever);
   }
 
   Moves& moves_;
@@ -167,10 +151,13 @@ Moves draw_moves(const std::vector<Step>& steps, Size input, const LibraryTraits
   Moves moves(input);
   moves.list.reserve(8);
   Drawer drawer(moves, traits, generators);
+  bool is_fixed = true;
   for (const Step& step : steps) {
     const auto [least, most] = std::minmax(moves.output.width, moves.output.height);
     if (least < 1 || most >= kLongestDraw) throw Unusual("an image is empty or has no end");
     std::visit(drawer, step);
+    is_fixed &= std::holds_alternative<Resize>(step) || std::holds_alternative<CenterCrop>(step);
+    if (is_fixed && !moves.has(Move::kPad)) moves.fixed = moves.list.size();
   }
   return moves;
 }

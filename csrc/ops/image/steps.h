@@ -9,9 +9,6 @@
 
 namespace fastloader::image {
 
-// When Pillow resamples vertically first. The image between the two passes is rounded.
-enum class PassOrder { kNever, kIfVeryTall, kIfItShrinksMore };
-
 // What differs between versions and builds of the libraries, as found by trying them.
 struct LibraryTraits {
   PassOrder vertical_first = PassOrder::kNever;

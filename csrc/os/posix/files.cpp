@@ -13,9 +13,11 @@
 
 #include "os/os.h"
 #include "os/posix/errors.h"
+#include "os/private_descriptors.h"
 
 #ifdef __linux__
 #include <linux/magic.h>
+#include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <sys/vfs.h>
 #endif
@@ -176,6 +178,19 @@ std::optional<Descriptor> try_lock_folder(const std::string& folder) {
 // Closing is not enough: a child forked meanwhile has a copy of the descriptor.
 void unlock_folder(Descriptor lock) {
   if (lock) ::flock(lock.number(), LOCK_UN);
+}
+
+bool unshare_descriptors() {
+#if defined(__SANITIZE_THREAD__)
+  return true;  // The sanitizer would take equal numbers in two tables for one descriptor.
+#elif defined(__linux__)
+  // close_range() and CLOSE_RANGE_UNSHARE, which older headers lack. Only the streams are copied.
+  constexpr long kCloseRange = 436;
+  constexpr unsigned kUnshare = 2;
+  return ::syscall(kCloseRange, 3u, ~0u, kUnshare) == 0;
+#else
+  return false;
+#endif
 }
 
 std::size_t open_files_allowed() {

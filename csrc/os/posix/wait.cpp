@@ -1,8 +1,10 @@
+#include <fcntl.h>
 #include <time.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <climits>
+#include <cstdio>
 
 #include "os/os.h"
 
@@ -30,6 +32,16 @@ void wait_while(Word& word, std::uint32_t expected, double timeout_s) {
 
 void wake_all(Word& word) { ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
 
+double queued_s() {
+  const Descriptor file(::open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC));
+  char text[80] = {};
+  unsigned long long running_ns = 0, queued_ns = 0;
+  if (file && ::read(file.number(), text, sizeof text - 1) > 0) {
+    std::sscanf(text, "%llu %llu", &running_ns, &queued_ns);
+  }
+  return static_cast<double>(queued_ns) / 1e9;
+}
+
 #else
 
 // POSIX has no wait that works across processes and survives the death of one, so this naps.
@@ -45,6 +57,8 @@ void wait_while(Word& word, std::uint32_t expected, double timeout_s) {
 }
 
 void wake_all(Word&) {}
+
+double queued_s() { return 0; }
 
 #endif
 

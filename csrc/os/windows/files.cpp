@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "os/private_descriptors.h"
 #include "os/windows/win32.h"
 
 namespace fastloader::os {
@@ -162,6 +163,9 @@ std::optional<Descriptor> try_lock_folder(const std::string& folder) {
 }
 
 void unlock_folder(Descriptor) {}
+
+// A lock belongs to its handle, so there is nothing to keep apart.
+bool unshare_descriptors() { return true; }
 
 std::size_t open_files_allowed() { return 128; }
 

@@ -59,4 +59,6 @@ void wake_all(Word& word) {
   }
 }
 
+double queued_s() { return 0; }
+
 }  // namespace fastloader::os

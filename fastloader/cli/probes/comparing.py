@@ -35,7 +35,9 @@ def require_same(ours: Any, theirs: Any) -> None:
         raise RuntimeError(f"the batches differ from torch's: {error}") from error
 
 
-def compared(dataset: Any, reference: Any = None, **options: Any) -> Stats:
+def compared(
+    dataset: Any, reference: Any = None, cache: str | None = None, **options: Any
+) -> Stats:
     """Two epochs must equal those of torch's loader, over `reference` if there is one."""
     options = {"batch_size": 8, "shuffle": True, "num_workers": 2, **options}
 
@@ -43,7 +45,7 @@ def compared(dataset: Any, reference: Any = None, **options: Any) -> Stats:
         torch.manual_seed(0)
         return [*loader, *loader]
 
-    with DataLoader[Any](dataset, **options) as loader:
+    with DataLoader[Any](dataset, cache=cache, **options) as loader:
         ours, stats = epochs(loader), loader.stats()
     stock = torch.utils.data.DataLoader(dataset if reference is None else reference, **options)
     require_same(ours, epochs(stock))

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset, DistributedSampler, TensorDataset
 
 from fastloader.cli.probes.comparing import Slower, compared, require_shortcut
 from fastloader.compat import cpython, thread_pools, torch_internals
+from fastloader.stats.recorder import CACHE
 
 
 class _Noise(Dataset[torch.Tensor]):
@@ -18,6 +19,11 @@ class _Noise(Dataset[torch.Tensor]):
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return torch.rand(20_000) + index
+
+
+class _Ramps(_Noise):
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.arange(20_000.0) % 200 + index
 
 
 def internals(_: Path) -> str:
@@ -59,3 +65,11 @@ def tensor_dataset(_: Path) -> str:
     dataset = TensorDataset(torch.rand(64, 4), torch.arange(64))
     require_shortcut(compared(dataset, num_workers=0), "TensorDataset")
     return "a batch is gathered at once"
+
+
+def kept_samples(_: Path) -> str:
+    stats = compared(dataset := _Ramps(), cache="16MiB")
+    require_shortcut(stats, CACHE)
+    if stats.cache_hits != len(dataset):
+        raise Slower(f"only {stats.cache_hits} of {len(dataset)} samples were kept")
+    return "with cache=, the second epoch loads nothing anew"

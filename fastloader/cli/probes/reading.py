@@ -30,6 +30,24 @@ class _Rows(Dataset[Any]):
         return self.array[index]
 
 
+class _Views(Dataset[Any]):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __len__(self) -> int:
+        return 16
+
+    def __getitem__(self, index: int) -> Any:
+        from PIL import Image, ImageFilter
+
+        view = (
+            Image.open(self.path)
+            .crop((index, 9, 150, 120))
+            .resize((80, 80), Image.Resampling.LANCZOS)
+        )
+        return np.array(view.filter(ImageFilter.GaussianBlur(1)))
+
+
 def native_codecs(_: Path) -> str:
     lacking, by_decoder = defaultdict(set), defaultdict(set)
     for codec, known in codecs.TABLE.items():
@@ -68,18 +86,27 @@ def zarr_reads(folder: Path) -> str:
     return "an unchanged class reads through C++"
 
 
+def pillows_calls(folder: Path) -> str:
+    library("PIL")
+    from fastloader.shortcuts.pillow import traits
+
+    traits.noise(160, 130).save(path := folder / "noise.jpg")
+    require_shortcut(compared(_Views(path)), "Pillow")
+    return "a crop is decoded, resized and blurred in C++, to the same bits"
+
+
 def image_folder(folder: Path) -> str:
     torchvision = library("torchvision")
-    from fastloader.shortcuts.images import library_traits
+    from fastloader.shortcuts.pillow import traits
 
     (folder / "class").mkdir()
     for number in range(16):
-        library_traits.noise(90 + number, 70).save(folder / "class" / f"{number}.jpg")
+        traits.noise(90 + number, 70).save(folder / "class" / f"{number}.jpg")
     steps = torchvision.transforms
     recipe = [steps.RandomResizedCrop(32), steps.RandomHorizontalFlip(), steps.ToTensor()]
     recipe += [steps.Normalize([0.5] * 3, [0.25] * 3)]
     dataset = torchvision.datasets.ImageFolder(folder, steps.Compose(recipe))
     require_shortcut(compared(dataset), "torchvision")
-    if library_traits.libjpeg() is None:
+    if traits.libjpeg() is None:
         raise Slower("Pillow decodes whole images: its libjpeg-turbo cannot be called from C++")
     return "ImageFolder's JPEGs are decoded and transformed in C++, to the same bits"

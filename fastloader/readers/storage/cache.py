@@ -1,4 +1,4 @@
-"""Keeps one budget of decoded chunks for a process and its workers."""
+"""Keeps one budget of decoded chunks and kept samples for a process and its workers."""
 
 from __future__ import annotations
 
@@ -47,14 +47,15 @@ def nearest_existing(path: Path) -> Path:
 
 @storable
 class Cache:
-    """Keeps decoded chunks in shared memory, for all the arrays, loaders and workers given it.
+    """Keeps decoded chunks, or a loader's samples, in shared memory for all that are given it.
 
-    Memory is taken as chunks arrive, and is given back when the last user of the cache is gone.
+    Memory is taken as they arrive, and is given back when the last user of the cache is gone.
 
     Args:
         memory: The budget: bytes, a string such as "4GiB" or "4 gb", or a percentage of this
             rank's share of the container's memory, such as "25%".
-        directory: A local folder in which to keep what was read from a URL or a network drive.
+        directory: A local folder in which to keep what was read from a URL or a network drive,
+            and the samples that do not fit in memory.
         disk: The most that `directory` may hold. A percentage is of its file system's size.
     """
 
@@ -74,7 +75,9 @@ class Cache:
             if existing is None:
                 raise ValueError("disk= limits the files in directory=, so pass that too.")
             self.disk = parse_size(disk, "disk", lambda: shutil.disk_usage(existing).total)
-        self._memory = memory_bytes
+        self._memory = self._machine_bytes = memory_bytes
+        if isinstance(memory, str) and "%" in memory:  # The ranks keep samples in one place.
+            self._machine_bytes = parse_size(memory, "memory", memory_limit_bytes)
         self._allocate(min(memory_bytes, 4 * memory_limit_bytes()), uuid.uuid4().hex)
         self._core.grow_budget(memory_bytes)
         # A fork that has no use for it may still have it mapped.
@@ -126,7 +129,8 @@ def _restore(
     if block is None and kind is _DefaultCache:
         return the_default()
     cache = object.__new__(kind)
-    cache._memory, cache.directory, cache.disk = memory_bytes, directory, disk
+    cache._memory = cache._machine_bytes = memory_bytes
+    cache.directory, cache.disk = directory, disk
     if block is None:
         cache._allocate(min(memory_bytes, 4 * memory_limit_bytes()), identity)
         cache._core.grow_budget(memory_bytes)
@@ -143,7 +147,7 @@ class _DefaultCache(Cache):
     def __init__(self) -> None:
         self.directory = self.disk = None
         self._pid, self._least_bytes = os.getpid(), default_bytes()
-        self._needed_bytes = 0
+        self._needed_bytes, self._machine_bytes = 0, self._least_bytes
         self._holders: dict[object, Callable[[], bool]] = {}
         # It is all mapped at once.
         capacity_bytes = min(memory_share_bytes() // 4, system.address_limit_bytes() // 16)

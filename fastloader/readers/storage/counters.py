@@ -12,7 +12,15 @@ from fastloader import _core
 from fastloader.contract.pickles import is_pickling_for_worker, storable
 from fastloader.readers.storage.shared_memory import SharedBlock
 
-NAMES = ("bytes_read", "bytes_decoded", "bytes_delivered", "cache_hits", "cache_misses")
+NAMES = (
+    "bytes_read",
+    "bytes_decoded",
+    "bytes_delivered",
+    "cache_hits",
+    "cache_misses",
+    "bytes_kept",
+    "bytes_refused",
+)
 _SLOTS = 1 << 14
 
 

@@ -1,5 +1,6 @@
 """Shares memory with workers by descriptor, under every start method."""
 
+import os
 from typing import Any
 
 from fastloader import _core, system
@@ -15,6 +16,13 @@ class SharedBlock:
 
     def __init__(self, size_bytes: int, is_sparse: bool = False) -> None:
         self.core = _core.SharedBlock(size_bytes, is_sparse)
+
+    @classmethod
+    def on(cls, file: Any) -> "SharedBlock":
+        """Maps the whole of a file that `system.meeting` can find."""
+        block, number = object.__new__(cls), file.fileno()
+        block.core = _core.SharedBlock.from_descriptor(number, os.fstat(number).st_size)
+        return block
 
     def __getstate__(self) -> tuple[Any, int]:
         return system.sendable(self.core.descriptor), self.core.size_bytes

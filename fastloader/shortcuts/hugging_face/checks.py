@@ -20,6 +20,7 @@ from fastloader.shortcuts.hugging_face.collators import (
     TorchDefault,
     WithoutUnusedColumns,
 )
+from fastloader.shortcuts.hugging_face.formats import TORCH_WARNS_OF_BOOLS
 from fastloader.shortcuts.hugging_face.rows import PYTHON, Source, samples_of
 from fastloader.shortcuts.hugging_face.tables import TableRows
 from fastloader.transport.stacking import empty_tensor
@@ -61,6 +62,8 @@ def content(value: Any) -> Any:
 
 def _source(names: str, format: str) -> TableRows:
     columns = {name: pa.array(*_COLUMNS[name]) for name in names.split()}
+    if TORCH_WARNS_OF_BOOLS and format != PYTHON:
+        columns.pop("flag", None)
     dataset = Dataset(InMemoryTable(pa.table(columns)), fingerprint="fixed")
     dataset._format_type = None if format == PYTHON else format  # set_format would hash it all.
     return TableRows(dataset)

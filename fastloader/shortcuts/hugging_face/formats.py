@@ -26,6 +26,8 @@ _TENSORISING = ("recursive_tensorize", "_recursive_tensorize", "_tensorize", "_c
 _EXTRACTING = ("extract_row", "extract_batch", "_arrow_array_to_numpy")
 # An open column of a record batch takes about 130 bytes, and some microseconds to open again.
 _MOST_OPEN_COLUMNS = 1 << 15
+# torch.tensor() of a NumPy bool calls this method, which was deprecated and is now gone.
+TORCH_WARNS_OF_BOOLS = hasattr(np.bool_, "__index__")
 
 
 class Field(NamedTuple):
@@ -43,6 +45,8 @@ def field_of(field: pa.Field, format: str) -> Field:
     is_number = type(inner) is pa.DataType and inner in _NUMBERS
     if not (is_text or is_number) or (format != PYTHON and depth + is_text > 1):
         raise Declined(f"the column {field.name!r} has the type {field.type}")
+    if TORCH_WARNS_OF_BOOLS and format != PYTHON and field.type == pa.bool_():
+        raise Declined(f"torch warns of the bools in {field.name!r} before NumPy 2.3")
     return Field(field.name, format, is_text and not depth, str(field.type))
 
 

@@ -19,6 +19,9 @@ from fastloader.shortcuts.images import library_traits
 from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.fused import Fused
 from fastloader.shortcuts.images.steps import MODULES, Catalogue
+from fastloader.shortcuts.pillow import traits
+from fastloader.shortcuts.pillow.pictures import Picture
+from fastloader.shortcuts.pillow.replacements import as_written, content
 
 CHECKED_SAMPLES = 2
 _IN_BOTH = "resize", "resized_crop", "crop", "center_crop", "pad", "pil_to_tensor", "normalize"
@@ -76,13 +79,6 @@ def mode_obstacle() -> str | None:
     return None
 
 
-def content(result: Any) -> object:
-    if isinstance(result, torch.Tensor):
-        stored = result.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-        return type(result), result.dtype, result.shape, stored
-    return (result.mode, result.size, result.tobytes()) if isinstance(result, Image.Image) else None
-
-
 def apply_all(transforms: list[Any], value: Any) -> Any:
     for transform in transforms:
         value = transform(value)
@@ -95,7 +91,7 @@ def agree(
     """Gives the library's result, and whether ours is equal. Both draw from copies of `start`."""
     our_generators = start.copy()
     their_generators = our_generators.copy()
-    with Listening(False):  # It is none of the dataset's doing.
+    with as_written, Listening(False):  # It is none of the dataset's doing.
         our_outcome = content(ours(Drawer(our_generators))), our_generators.states()
         with their_generators.as_globals():
             result = theirs()
@@ -113,8 +109,8 @@ def _agrees_on_fixed_cases(library: ImageLibrary) -> bool:
         recipe += [module.RandomCrop((9, 15), (2, 1)), module.RandomVerticalFlip()]
         recipe += [module.Resize(14), module.CenterCrop((16, 10)), module.PILToTensor()]
     fused = Fused(Catalogue().known_start(recipe), "RGB")  # Fewer, if the user has patched one.
-    image = library_traits.noise(45, 19)
-    ours = functools.partial(fused.on_image, image)
+    image = traits.noise(45, 19)
+    ours = functools.partial(fused.apply, Picture.of(image.im), lambda: image)
     theirs = functools.partial(apply_all, fused.as_written, image)
     # The generators' words run out along the way.
     starts = (Generators.seeded(seed, 616 + seed, 616 + seed) for seed in range(8))

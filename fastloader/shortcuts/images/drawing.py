@@ -7,7 +7,6 @@ are the words that C++ had, nobody else can have got them.
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from fastloader import _core
 from fastloader.randomness.generators import GLOBALS, Generators
@@ -18,12 +17,11 @@ Peek = Callable[[Generators], _core.Drawn]  # It draws from a copy.
 
 
 class Drawer:
-    """Draws for the recipes of one pass. Its methods raise UnusualImage if they cannot."""
+    """Draws for the recipes of one pass. It raises UnusualImage if it cannot."""
 
     def __init__(self, generators: Generators = GLOBALS) -> None:
         self.generators = generators
         self._lock = threading.Lock()
-        self._is_contended = False
 
     def draw(self, peek: Peek) -> _core.Drawn:
         with self._lock:
@@ -31,21 +29,6 @@ class Drawer:
                 if self._take(drawn := peek(self.generators)):
                     return drawn
         raise _core.UnusualImage("another thread keeps drawing random numbers")
-
-    def draw_if_sound(self, peek: Peek, render: Callable[[_core.Drawn], Any]) -> Any:
-        """Returns what is rendered. If that raises, nothing has been drawn.
-
-        Once other threads are seen to draw meanwhile, the order of draws is chance, and it stops
-        guarding that.
-        """
-        if self._is_contended:
-            return render(self.draw(peek))
-        result = render(early := peek(self.generators))
-        drawn = self.draw(peek)
-        if (drawn.words, drawn.last_words) == (early.words, early.last_words):
-            return result
-        self._is_contended = True
-        return render(drawn)
 
     def _take(self, drawn: _core.Drawn) -> bool:
         torchs, pythons = self.generators.take(*drawn.words)

@@ -5,7 +5,7 @@ What the run does to values is not worked out but looked up: its steps are run o
 """
 
 import functools
-import io
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,20 +14,18 @@ import torch
 from PIL import Image
 
 from fastloader import _core
-from fastloader._core import Bitmap, ImageLibrary, ImageSize, Packing
+from fastloader._core import ImageLibrary, ImageSize
+from fastloader.compat import pillow_internals
 from fastloader.randomness.generators import Generators
 from fastloader.shortcuts.images import as_written, geometry, library_traits
 from fastloader.shortcuts.images.drawing import Drawer
 from fastloader.shortcuts.images.steps import Step
+from fastloader.shortcuts.pillow import replacements, traits
+from fastloader.shortcuts.pillow.pictures import Jpeg, Picture
 from fastloader.survey.holdings import types_in
 
 CHANNELS = {"L": 1, "RGB": 3}
 _RAMP = np.tile(np.arange(256, dtype=np.uint8), (2, 1))
-
-
-def most_pixels() -> int:
-    limit = Image.MAX_IMAGE_PIXELS
-    return 1 << 31 if limit is None else int(min(limit, 1 << 31))
 
 
 def is_interleaved(tensor: torch.Tensor) -> bool:
@@ -46,8 +44,6 @@ def _geometry(step: Step, ramp: Any, channels: int) -> Any:
         return None  # The type of its result depends on the draw.
     if on_tensor and not is_flip and not (is_v2 and _is_untouched(ramp)):
         return None
-    if on_tensor and "Resize" in name and not library_traits.resizes_tensors_as_torch():
-        return None
     try:
         return geometry.BUILDERS[name](step, on_tensor, channels)
     except (AttributeError, TypeError, ValueError):
@@ -58,7 +54,7 @@ def _through(step: Step, ramp: Any, channels: int) -> Any:
     """Runs a step on the ramp, or gives None unless it only changes each value by itself."""
     before = (generators := Generators.seeded(0)).states()
     try:
-        with generators.as_globals():
+        with replacements.as_written, generators.as_globals():
             result = as_written.copy_of(step)(ramp.clone() if torch.is_tensor(ramp) else ramp)
     except Exception:
         return None
@@ -96,13 +92,18 @@ class Fused:
             self.count += 1
         taken = steps[: self.count]
         self.as_written = [as_written.copy_of(step) for step in taken]
+        fixed = itertools.takewhile(lambda step: not step.kind.name.startswith("Random"), taken)
+        moving = [step.signature for step in fixed if step.kind.name in geometry.BUILDERS]
+        self.fixed_steps = ascii(moving) if moving else None  # A cache's group goes by this.
         self._always_pads = any(map(geometry.always_pads, taken))
         self._uses_python = any(step.kind.library is ImageLibrary.TIMM for step in taken)
         self.dtype = ramp.dtype if isinstance(ramp, torch.Tensor) else None
         self._type = type(ramp)
-        row = _RAMP[0] if self.dtype is None else ramp[:, 0].contiguous().view(torch.uint8).numpy()
-        self._table = row.tobytes()
-        # A flip alone costs Pillow less than getting at its pixels costs us.
+        if self.dtype is None:
+            self._table = _RAMP[0].tobytes() * self.channels
+        else:
+            self._table = ramp[:, 0].contiguous().view(torch.uint8).numpy().tobytes()
+        # A flip alone costs Pillow less than drawing for it costs us.
         only_flips = all(isinstance(each, _core.RandomFlip) for each in self._geometry)
         self.is_worthwhile = self.dtype is not None or not only_flips
         self.checks_passed = {"file": 0, "image": 0}
@@ -114,21 +115,20 @@ class Fused:
             return None
         # What follows is no crop, so its size depends on no draw.
         rest = self._geometry[self._sized_by :]
-        return ImageSize(*self.recipe(True, rest).draw(size, None, None).size)
+        return ImageSize(*self.recipe(True, rest).draw(size, None, None).moves.size)
 
     def recipe(self, is_planar: bool, steps: list[Any] | None = None) -> _core.ImageRecipe:
-        channels = 4 if self.dtype is None and self.mode == "RGB" else self.channels
         found = library_traits.measured()
         assert found is not None
-        finish = channels, is_planar, self._table
+        finish = self.channels, is_planar, self._table
         steps = self._geometry if steps is None else steps
-        return _core.ImageRecipe(steps, *finish, found, library_traits.libjpeg(), most_pixels())
+        return _core.ImageRecipe(steps, *finish, found, traits.libjpeg(), traits.most_pixels())
 
     def lay_out(self, interleaves: bool) -> None:
         """Sets the order of a result's memory, which shows in a batch stacked without workers."""
         self._layout = interleaves, self.recipe(not interleaves)  # Other threads see both change.
 
-    # These three raise UnusualImage, and have then drawn nothing.
+    # These two raise UnusualImage, and have then drawn nothing.
 
     def would_show(self, image: Image.Image, drawer: Drawer) -> bool:
         """Tells whether the library's result may differ from ours in more than its pixels.
@@ -137,61 +137,30 @@ class Fused:
         """
         if self.dtype is not None:
             return False
-        size = ImageSize(*image.size)
-        return "transparency" in image.info or self._peek(size, drawer.generators).moves_nothing
+        if "transparency" in image.info:
+            return True
+        may_keep_size = not (size := self._fixed_size) or (size.width, size.height) == image.size
+        return may_keep_size and not self._peek(image.size, drawer.generators).moves
 
-    def on_file(self, file: bytes, with_metadata: bool, drawer: Drawer) -> Any:
+    def apply(self, picture: Picture, metadata: Callable[[], Image.Image], drawer: Drawer) -> Any:
+        """If the result is an image, it has the metadata of the one that is given for that."""
         interleaves, recipe = self._layout
-        header = recipe.read_header(file)
+        moves = _core.Moves(*picture.size)
+        if self._geometry:
+            moves = drawer.draw(functools.partial(self._peek, picture.size)).moves
+        if type(picture.source) is Jpeg and not picture.moves:
+            picture.source.fixed_steps = self.fixed_steps
+        picture = picture.moved(picture.moves.then(moves))
+        if self.dtype is None:
+            like = Image.Image() if moves.pads or self._always_pads else metadata()
+            return pillow_internals.derived(like, picture.new_core())
+        width, height = moves.size
+        strides = (1, 3 * width, 3) if interleaves else (height * width, width, 1)
+        result = torch.empty_strided((self.channels, height, width), strides, dtype=self.dtype)
+        picture.render(lambda how, what: recipe.render(how, what, result.data_ptr(), result.nbytes))
+        return result if self._type is torch.Tensor else result.as_subclass(self._type)
 
-        def render(drawn: _core.Drawn) -> Any:
-            return self._render(
-                drawn,
-                interleaves,
-                lambda *into: recipe.render_file(drawn, file, header, *into),
-                lambda: Image.open(io.BytesIO(file)).info if with_metadata else {},
-            )
-
-        # A damaged file fails in its dataset's loader, before its transform has drawn.
-        return drawer.draw_if_sound(functools.partial(self._peek, header.size), render)
-
-    def on_image(self, image: Image.Image, drawer: Drawer) -> Any:
-        interleaves, recipe = self._layout
-        drawn = drawer.draw(functools.partial(self._peek, ImageSize(*image.size)))
-        left, top, right, bottom = recipe.needed(drawn)
-        is_small_part = 2 * (right - left) * (bottom - top) < image.width * image.height
-        part = image.crop((left, top, right, bottom)) if is_small_part else image
-        raw_mode, packing = ("L", Packing.GREY) if self.mode == "L" else ("RGBX", Packing.RGBX)
-        pixels, form = part.tobytes("raw", raw_mode), Bitmap(ImageSize(*part.size), packing)
-        return self._render(
-            drawn,
-            interleaves,
-            lambda *into: recipe.render_pixels(drawn, pixels, form, *into),
-            lambda: image.crop((0, 0, 1, 1)).info,  # It is as deep a copy as this Pillow makes.
-        )
-
-    def _peek(self, size: ImageSize, generators: Generators) -> _core.Drawn:
+    def _peek(self, size: tuple[int, int], generators: Generators) -> _core.Drawn:
         torch_state = generators.torchs.get_state().numpy() if self._geometry else None
         python_state = generators.pythons.getstate()[1] if self._uses_python else None
-        return self._layout[1].draw(size, torch_state, python_state)
-
-    def _render(
-        self,
-        drawn: _core.Drawn,
-        interleaves: bool,
-        render: Callable[[int, int], None],
-        info: Callable[[], Any],
-    ) -> Any:
-        width, height = drawn.size
-        if self.dtype is None:
-            raw_mode = "L" if self.mode == "L" else "RGBX"
-            pixels = np.empty((height, width, len(raw_mode)), np.uint8)
-            render(pixels.ctypes.data, pixels.nbytes)
-            image = Image.frombytes(self.mode, (width, height), pixels.data, "raw", raw_mode)
-            image.info = {} if drawn.pads or self._always_pads else info()
-            return image
-        shape = self.channels, height, width
-        strides = (1, 3 * width, 3) if interleaves else (height * width, width, 1)
-        result = torch.empty_strided(shape, strides, dtype=self.dtype)
-        render(result.data_ptr(), result.nbytes)
-        return result if self._type is torch.Tensor else result.as_subclass(self._type)
+        return self._layout[1].draw(ImageSize(*size), torch_state, python_state)

@@ -13,10 +13,11 @@ import torch
 from fastloader import _core
 from fastloader._core import Filter, ImageLibrary, ImageSize, PadMode, Rounding
 from fastloader.compat import torchvision_internals
+from fastloader.shortcuts.images import library_traits
 from fastloader.shortcuts.images.steps import Step
 
-_FILTERS = {"bilinear": Filter.BILINEAR, "bicubic": Filter.BICUBIC}
-_PILLOWS_FILTERS = {2: "bilinear", 3: "bicubic"}
+_PILLOWS_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+_FILTERS = {name: Filter[name.upper()] for name in _PILLOWS_FILTERS.values()}
 _PAD_MODES = {mode.name.lower(): mode for mode in PadMode}
 _LONGEST = 1 << 20
 
@@ -43,14 +44,15 @@ def _range(value: Any) -> tuple[float, float]:
     return low, high
 
 
-def _filter(step: Step, interpolation: Any) -> Filter:
+def _filter(step: Step, interpolation: Any, on_tensor: bool) -> Filter:
     if isinstance(interpolation, int):
         name = _PILLOWS_FILTERS.get(interpolation)
     elif type(interpolation) is str and step.kind.library is ImageLibrary.V2:
         name = interpolation
     else:
         name = interpolation.value
-    _require(name in _FILTERS)
+    _require(name in (("bilinear", "bicubic") if on_tensor else _FILTERS))
+    _require(not on_tensor or library_traits.resizes_tensors_as_torch(_FILTERS[str(name)]))
     return _FILTERS[str(name)]
 
 
@@ -73,14 +75,14 @@ def _random_resized_crop(step: Step, on_tensor: bool, channels: int) -> Any:
         log_ratio = torchvision_internals.log_ratio(crop)
     else:
         log_ratio = torch.tensor(ratio).log().tolist()
-    filters = [_filter(step, each) for each in interpolations]
+    filters = [_filter(step, each, on_tensor) for each in interpolations]
     settings = _size(crop.size), _range(crop.scale), ratio, log_ratio, filters
     return _core.RandomResizedCrop(library, *settings, _rounding(step, on_tensor))
 
 
 def _resize(step: Step, on_tensor: bool, channels: int) -> Any:
     resize = step.transform
-    how = _filter(step, resize.interpolation), _rounding(step, on_tensor)
+    how = _filter(step, resize.interpolation, on_tensor), _rounding(step, on_tensor)
     if len(lengths := _lengths(resize.size)) == 2:
         _require(resize.max_size is None)
         return _core.Resize(_size(lengths), 0, 0, *how)

@@ -14,6 +14,7 @@ from fastloader.contract.reader import NativeDataset
 from fastloader.readers.datasets import encoded_images
 from fastloader.readers.datasets.encoded_images import Undecoded
 from fastloader.shortcuts.decision import StandIn
+from fastloader.shortcuts.drives import opens
 from fastloader.shortcuts.images.pipeline import Pipeline
 from fastloader.survey.wrappers import Nest, as_rows, unwrap
 
@@ -39,7 +40,7 @@ def loads_with_pillow(dataset: Any) -> bool:
 
 def _read(path: Any) -> bytes:
     """Reads a file with one `stat`, as Pillow's loader makes. A file object would make two."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    descriptor = opens.descriptor_of(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size_bytes = os.fstat(descriptor).st_size
         file = os.read(descriptor, size_bytes + 1) if size_bytes else b""

@@ -24,16 +24,17 @@ from fastloader.pool.job import Job
 from fastloader.randomness import pass_seed
 from fastloader.randomness.generators import Generators
 from fastloader.shortcuts.decision import Reporter, Where
-from fastloader.shortcuts.images import checks, known_datasets, library_traits
+from fastloader.shortcuts.images import checks, known_datasets
 from fastloader.shortcuts.images.fused import Fused
 from fastloader.shortcuts.images.narrowing import narrowed
 from fastloader.shortcuts.images.pipeline import (
     Pipeline,
-    left_to_pillow,
     runs_in_python,
     signature_of,
 )
 from fastloader.shortcuts.native.sources import INIT_IS_PYTHON, native_source, own_source, twin_of
+from fastloader.shortcuts.pillow import traits
+from fastloader.shortcuts.pillow.pictures import left_to_pillow
 from fastloader.transport.stacking import TORCH_DTYPES
 
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -62,7 +63,7 @@ def _with_images(whole: NativeSource, parts: list[_ImagePart]) -> NativeSource:
     ends = itertools.accumulate(part.length for part in parts)
     ranges = [_core.ImagePart(end, part.images) for end, part in zip(ends, parts, strict=True)]
     core = _core.ImageSource(whole.core, parts[0].is_varying, ranges, parts[0].in_a_group)
-    return dataclasses.replace(whole, core=core, draws=True)
+    return dataclasses.replace(whole, core=core, draws=True, keeps=any(it.keeps for it in parts))
 
 
 class _Pillow:
@@ -164,6 +165,7 @@ class _Describer:
 
     def __init__(self, where: Where) -> None:
         self._reporter, self._pipeline = where.reporter, Pipeline(where.reporter)
+        self._claims = where.claims
         self._memory = memory = where.remembered(_Memory)
         self._last_lists, memory.lists = memory.lists, []  # They last until they are found again.
 
@@ -218,6 +220,7 @@ class _Describer:
         """Gives each Transformed field a recipe and a Form, and checks those on some samples."""
         twin, recipes = source.dataset, dict[int, _FrozenRecipe]()
         fields, images, signatures = list(source.fields), [], list[Any]([type(twin)])
+        to_keep: list[tuple[_core.ImageField, Hashable]] = []
         try:
             for number, field in enumerate(source.fields):
                 image = None
@@ -225,6 +228,8 @@ class _Describer:
                     image, fields[number], recipe = self._bind_field(field)
                     recipes[id(field.transform)] = recipe
                     signatures.append((number, recipe.signature))
+                    if self._claims and not field.pixels:
+                        to_keep.append((image, recipe.fused.fixed_steps))
                 images.append(image)
             if not recipes:
                 raise Declined("only some of the concatenated datasets have images")
@@ -241,13 +246,15 @@ class _Describer:
                 self._reporter.forget()  # stats() begins anew with the pass.
         except _core.UnusualImage as unusual:
             raise Declined(str(unusual)) from None
-        return part
+        for image, fixed_steps in to_keep:  # Only now, so that the check decodes its files.
+            image.keep_on(self._claims.core, self._claims.own_group(fixed_steps))
+        return dataclasses.replace(part, keeps=bool(to_keep))
 
     def _fused(self, transform: Any, mode: str) -> _FrozenRecipe:
         if type(transform) is _FrozenRecipe:
             return transform
         pipeline = self._pipeline
-        transforms = pipeline.catalogue.flatten(transform)
+        transforms = pipeline.catalogue.flatten(transform, takes_image=True)
         steps = pipeline.catalogue.known_start(transforms)
         if len(steps) < len(transforms):
             raise Declined(runs_in_python(transforms[len(steps)]))
@@ -270,7 +277,7 @@ class _Describer:
             raise Declined("its transform does not give every image the same size")
         if not pixels and (obstacle := self._pipeline.obstacle([], decodes=True)):
             raise Declined(obstacle)
-        if not pixels and library_traits.libjpeg() is None:
+        if not pixels and traits.libjpeg() is None:
             raise Declined("this Pillow has no libjpeg-turbo that fastloader can use")
         recipe = fused.recipe(is_planar=True)
         if pixels:

@@ -1,5 +1,6 @@
 """Applies a transform to one image: the known runs in C++, and the other steps as they are."""
 
+import io
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
@@ -13,8 +14,11 @@ from fastloader.readers.datasets.encoded_images import Undecoded
 from fastloader.shortcuts.decision import PythonStep, Reporter, name_of, passes_fixed_cases
 from fastloader.shortcuts.images import checks
 from fastloader.shortcuts.images.drawing import Drawer
-from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved, most_pixels
+from fastloader.shortcuts.images.fused import CHANNELS, Fused, is_interleaved
 from fastloader.shortcuts.images.steps import Catalogue, Step, may_read_metadata
+from fastloader.shortcuts.keeping.current import current
+from fastloader.shortcuts.pillow import late, traits
+from fastloader.shortcuts.pillow.pictures import Jpeg, Picture, left_to_pillow
 from fastloader.stats.clocks import clock_without_gc
 
 # Fusing and checking a run costs as much as several images.
@@ -23,10 +27,10 @@ _fused: dict[Hashable, Fused] = {}  # They outlast a pass, with the checks that 
 
 
 def signature_of(steps: list[Step], mode: str) -> Hashable:
-    return tuple(step.signature for step in steps), mode, most_pixels()
+    return tuple(step.signature for step in steps), mode, traits.most_pixels()
 
 
-def _is_pillows(value: Any) -> bool:
+def is_pillows(value: Any) -> bool:
     return isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
 
 
@@ -34,7 +38,7 @@ def _form(value: Any) -> Hashable:
     """Gives an image's type and size, or None for what is no image."""
     if isinstance(value, torch.Tensor):
         return None if value.is_nested else (value.dtype, value.shape)
-    return (value.mode, value.size) if _is_pillows(value) else None
+    return (value.mode, value.size) if is_pillows(value) else None
 
 
 class Pipeline:
@@ -76,15 +80,26 @@ class Pipeline:
     def apply_each(self, given: Iterable[Any], value: Any) -> Any:
         if self.catalogue.watch.has_changed():
             self.catalogue, self._patches = Catalogue(), None
-        transforms = [each for transform in given for each in self.catalogue.flatten(transform)]
+        transforms = self.catalogue.flatten_each(
+            given, type(value) is Undecoded or is_pillows(value)
+        )
         has_seen_image, first_obstacle = False, None
+        may_be_kept = current.keeper is not None
         while transforms or type(value) is Undecoded:
             is_file = type(value) is Undecoded
+            if may_be_kept:
+                from fastloader.shortcuts.images import fixed_steps  # Few programs need it.
+
+                count, value = fixed_steps.run(self.catalogue, transforms, value, _load)
+                may_be_kept = type(value) is Undecoded  # It may turn out to be no JPEG.
+                if not may_be_kept:
+                    transforms, has_seen_image = transforms[count:], has_seen_image or count > 0
+                    continue
             try:
-                if is_file or _is_pillows(value):
+                if is_file or is_pillows(value):
                     has_seen_image = True
                     value, count = self._start(transforms, value)
-                    transforms = transforms[count:]
+                    transforms, may_be_kept = transforms[count:], False
                     continue
                 if has_seen_image:
                     first_obstacle = first_obstacle or runs_in_python(transforms[0])
@@ -128,15 +143,19 @@ class Pipeline:
         try:
             if is_file:
                 keeps_info = fused.dtype is None and may_read_metadata(transforms[fused.count :])
-                ours = partial(fused.on_file, _read(value), keeps_info)
+                jpeg = Jpeg(file := _read(value), self._reporter.gave_way)
+                picture = Picture.of(jpeg)._replace(mode=mode)
+                metadata = partial(Image.open, io.BytesIO(file)) if keeps_info else Image.Image
+                ours = partial(fused.apply, picture, metadata)
                 self._check(fused, "file", ours, value.load)
                 result = ours(self._drawer)
             elif fused.would_show(value, self._drawer):
                 result = checks.apply_all(transforms[: fused.count], value)
             else:
                 _load(value)
-                self._check(fused, "image", partial(fused.on_image, value), lambda: value)
-                result = fused.on_image(value, self._drawer)
+                ours = partial(fused.apply, late.picture_of(value), lambda: value)
+                self._check(fused, "image", ours, lambda: value)
+                result = ours(self._drawer)
         except _core.UnusualImage as unusual:
             raise Declined(left_to_pillow(unusual) if is_file else str(unusual)) from None
         self._reporter.used()
@@ -171,7 +190,8 @@ def _load(image: Image.Image) -> None:
     """
     form = image.mode, image.size
     try:
-        image.load()
+        if not late.is_late(image):
+            image.load()
     except Exception as error:
         vars(image)["load"] = partial(_fail_once, image, error)
         raise Declined("an image cannot be decoded") from None
@@ -193,7 +213,3 @@ def _read(file: Undecoded) -> bytes:
 
 def runs_in_python(transform: Any) -> str:
     return f"{name_of(transform)} runs in Python"
-
-
-def left_to_pillow(cause: object) -> str:
-    return f"Pillow decodes a file, since {cause}"

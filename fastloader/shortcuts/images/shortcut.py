@@ -10,14 +10,16 @@ from typing import Any
 from torchvision.datasets import folder
 
 from fastloader.compat.checks import patched_method
+from fastloader.compat.torchvision_internals import PRESET, PRESETS
 from fastloader.contract.declined import Declined
 from fastloader.contract.reader import NativeDataset
 from fastloader.pool.job import Allocate, Job, Steps
 from fastloader.readers.datasets import encoded_images
 from fastloader.shortcuts.decision import Decision, Reporter, Where, replacing
-from fastloader.shortcuts.images import checks, known_datasets, native
-from fastloader.shortcuts.images.pipeline import Pipeline
+from fastloader.shortcuts.images import checks, known_datasets, native, tensor_calls
+from fastloader.shortcuts.images.pipeline import Pipeline, is_pillows
 from fastloader.shortcuts.images.steps import MODULES, Catalogue
+from fastloader.shortcuts.pillow.replacements import Replacements
 from fastloader.survey.holdings import Survey, held_values
 
 # A v2 Compose is a Module, whose hooks are run around `forward`.
@@ -39,6 +41,14 @@ def _composing(kind: Any, pipeline: Pipeline, reporter: Reporter, original: Meth
         return pipeline.apply_each(self.transforms, *inputs)
 
     return compose
+
+
+def _presetting(kind: Any, pipeline: Pipeline, original: Method) -> Method:
+    def forward(self: Any, img: Any) -> Any:
+        steps = type(self) is kind and is_pillows(img) and pipeline.catalogue.steps_of_preset(self)
+        return pipeline.apply_each(steps, img) if steps else original(self, img)
+
+    return forward
 
 
 def _fetching(pipeline: Pipeline, original: Method) -> Method:
@@ -63,10 +73,16 @@ class _Patching(Decision):
                     stack.enter_context(_replacing(kind, method, wrap))
                 elif kind:
                     reporter.gave_way("a method of Compose has been replaced")
+            kind = getattr(sys.modules.get(PRESETS), PRESET, None)
+            if kind and pipeline.catalogue.kind_of_class(kind):
+                wrap = functools.partial(_presetting, kind, pipeline)
+                stack.enter_context(_replacing(kind, "forward", wrap))
             for kind in known_datasets.BASES:
                 if not patched_method(kind, "__getitem__"):
                     wrap = functools.partial(_fetching, pipeline)
                     stack.enter_context(_replacing(kind, "__getitem__", wrap))
+            replacements = Replacements(reporter, checks.mode_obstacle)
+            stack.enter_context(replacements.of(tensor_calls.rows()))
             stack.enter_context(encoded_images.applying(pipeline.apply))
             yield
 

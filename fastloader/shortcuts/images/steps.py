@@ -12,7 +12,14 @@ import torch
 from fastloader._core import ImageLibrary
 from fastloader.compat import torch_internals
 from fastloader.compat.checks import PatchWatch, patched_method
-from fastloader.compat.torchvision_internals import FILL, LOG_RATIO
+from fastloader.compat.torchvision_internals import (
+    FILL,
+    LOG_RATIO,
+    PRESET,
+    PRESET_SETTINGS,
+    PRESETS,
+)
+from fastloader.shortcuts.images import wrappers
 
 _PACKAGES = ("torchvision", "timm")
 _RESAMPLING = ("size", "interpolation", "antialias")
@@ -39,6 +46,7 @@ _KNOWN = {
         **_IN_BOTH,
         "RandomResizedCrop": (*_RESAMPLING, "scale", "ratio"),
         "RandomCrop": (*_PADDING, "fill"),
+        PRESET: (),
     },
     ImageLibrary.V2: {
         **_IN_BOTH,
@@ -90,10 +98,14 @@ def _frozen(value: Any) -> Hashable:
     raise TypeError(f"a setting is a {kind.__name__}")
 
 
+def _class_named(library: ImageLibrary, name: str) -> Any:
+    return getattr(sys.modules.get(PRESETS if name == PRESET else MODULES[library]), name, None)
+
+
 def _find_kind(cls: type, watch: PatchWatch) -> Kind | None:
     for library, classes in _KNOWN.items():
         name = cls.__name__
-        if name in classes and getattr(sys.modules.get(MODULES[library]), name, None) is cls:
+        if name in classes and _class_named(library, name) is cls:
             bases = [b for b in cls.__mro__ if b.__module__.partition(".")[0] in _PACKAGES]
             methods = {
                 base: [n for n, m in vars(base).items() if callable(m) and not isinstance(m, type)]
@@ -135,8 +147,7 @@ class Catalogue:
 
     def patched_classes(self) -> list[str]:
         """Names the known classes that have been imported and patched."""
-        modules = ((sys.modules.get(MODULES[library]), names) for library, names in _KNOWN.items())
-        found = [getattr(module, name, None) for module, names in modules for name in names]
+        found = [_class_named(library, name) for library in _KNOWN for name in _KNOWN[library]]
         return [
             cls.__name__ for cls in found if isinstance(cls, type) and not self.kind_of_class(cls)
         ]
@@ -147,19 +158,44 @@ class Catalogue:
             return None
         return None if torch_internals.has_forward_hooks(transform) else kind
 
-    def flatten(self, transform: Any, depth: int = 0) -> list[Any]:
-        """Lists the transforms that it applies one after another."""
+    def flatten(self, transform: Any, takes_image: bool, depth: int = 0) -> list[Any]:
+        """Lists the transforms that it applies one after another. An image is one of Pillow's."""
         kind = self._kind_of(transform)
-        if kind is None or kind.name != "Compose" or depth == _MAX_DEPTH:
+        if depth == _MAX_DEPTH:
             return [transform]
-        return [each for inner in transform.transforms for each in self.flatten(inner, depth + 1)]
+        if kind is None:
+            is_wrapper = wrappers.may_wrap(type(transform))
+            if is_wrapper and (inner := wrappers.wrapped_by(transform)) is not None:
+                found = self.flatten(inner, takes_image, depth + 1)
+                if any(map(self._kind_of, found)):
+                    return found
+        elif kind.name == "Compose":
+            return self.flatten_each(transform.transforms, takes_image, depth + 1)
+        elif kind.name == PRESET and takes_image:
+            return self.steps_of_preset(transform) or [transform]
+        return [transform]
+
+    def flatten_each(self, transforms: Any, takes_image: bool, depth: int = 0) -> list[Any]:
+        found: list[Any] = []
+        for transform in transforms:
+            found += self.flatten(transform, takes_image and not found, depth)
+        return found
+
+    def steps_of_preset(self, preset: Any) -> list[Any] | None:
+        try:
+            settings = _frozen([getattr(preset, name) for name in PRESET_SETTINGS])
+        except (AttributeError, TypeError):
+            return None
+        steps = wrappers.steps_of_preset(preset.__class__, settings)
+        # The preset calls functions, so a patch to the classes would not have reached it.
+        return steps if steps and all(map(self._kind_of, steps)) else None
 
     def known_start(self, transforms: list[Any]) -> list[Step]:
         """Gives the steps up to the first transform that is not known."""
         steps = []
         for transform in transforms:
             kind = self._kind_of(transform)
-            if kind is None or kind.name == "Compose":
+            if kind is None or kind.name in ("Compose", PRESET):
                 break
             try:
                 settings = _frozen([getattr(transform, name) for name in kind.settings])

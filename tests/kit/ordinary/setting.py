@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,19 +30,22 @@ class Setting:
     watcher: Watcher
     options: dict = field(default_factory=dict)
     # "tiny" for tests. "epoch" for timing whole epochs, "real" for a real dataset's number of rows.
+    # "long" is for epochs from a cache, which would be over in a moment.
     size: str = "tiny"
+    defaults: dict = field(default_factory=dict)  # fastloader's own arguments.
+    is_cached_by_its_library: bool = False
 
-    def count(self, tiny, epoch, real):
-        return {"tiny": tiny, "epoch": epoch, "real": real}[self.size]
+    def count(self, tiny, epoch, real, long=None):
+        return {"tiny": tiny, "epoch": epoch, "real": real, "long": long or epoch}[self.size]
 
     def DataLoader(self, *args, **kwargs):
-        return self.loader_class(*args, **kwargs, **self.options)
+        return self.loader_class(*args, **kwargs, **self.options, **self.defaults)
 
     @contextlib.contextmanager
     def patched(self):
         """For a library that builds the loader itself, the changed import is a call to patch()."""
         if self.loader_class is fastloader.DataLoader:
-            fastloader.patch()
+            fastloader.patch(**self.defaults)
         try:
             yield
         finally:
@@ -66,12 +70,17 @@ class Program:
         return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
 
-PROGRAMS = {}
+PROGRAMS = {}  # As tutorials write them.
+PROJECTS = {}  # The pipelines that other projects train with.
+REPEATING = {}  # More jobs for `cache=`.
 
 
-def program(name, needs=""):
+def program(name, needs="", group=PROGRAMS):
     def register(run):
-        PROGRAMS[name] = Program(run, needs.split())
+        group[name] = Program(run, needs.split())
         return run
 
     return register
+
+
+project = functools.partial(program, group=PROJECTS)

@@ -13,32 +13,37 @@ def _folder(setting):
     return data.image_folder(setting, setting.count(24, 384, 192_000))
 
 
-def _crop(setting):
+def crop_size(setting):
     return setting.count(32, 224, 224)
 
 
-def _batch(setting):
+def batch_size(setting):
     return setting.count(4, 32, 32)
 
 
-def imagenet_dataset(setting):
-    from torchvision import datasets, transforms
+def imagenet_recipe(setting):
+    from torchvision import transforms
 
-    transform = transforms.Compose(
+    return transforms.Compose(
         [
-            transforms.RandomResizedCrop(_crop(setting)),
+            transforms.RandomResizedCrop(crop_size(setting)),
             transforms.RandomHorizontalFlip(),
             transforms.ToTensor(),
             transforms.Normalize(MEAN, STD),
         ]
     )
-    return datasets.ImageFolder(_folder(setting), transform)
+
+
+def imagenet_dataset(setting):
+    from torchvision import datasets
+
+    return datasets.ImageFolder(_folder(setting), imagenet_recipe(setting))
 
 
 @program("ImageFolder, v1 transforms", needs="torchvision")
 def image_folder(setting):
     return setting.train(
-        setting.DataLoader(imagenet_dataset(setting), _batch(setting), shuffle=True)
+        setting.DataLoader(imagenet_dataset(setting), batch_size(setting), shuffle=True)
     )
 
 
@@ -50,7 +55,7 @@ def mixup(setting):
     transform = v2.Compose(
         [
             v2.PILToTensor(),
-            v2.RandomResizedCrop(size=(_crop(setting),) * 2, antialias=True),
+            v2.RandomResizedCrop(size=(crop_size(setting),) * 2, antialias=True),
             v2.RandomHorizontalFlip(p=0.5),
             v2.ToDtype(torch.float32, scale=True),
             v2.Normalize(mean=MEAN, std=STD),
@@ -62,7 +67,7 @@ def mixup(setting):
     def collate_fn(batch):
         return mix(*default_collate(batch))
 
-    loader = setting.DataLoader(dataset, _batch(setting), shuffle=True, collate_fn=collate_fn)
+    loader = setting.DataLoader(dataset, batch_size(setting), shuffle=True, collate_fn=collate_fn)
     return setting.train(loader)
 
 
@@ -73,8 +78,8 @@ def timm_loader(setting):
     with setting.patched():
         loader = create_loader(
             create_dataset("", str(_folder(setting)), is_training=True),
-            input_size=(3, _crop(setting), _crop(setting)),
-            batch_size=_batch(setting),
+            input_size=(3, crop_size(setting), crop_size(setting)),
+            batch_size=batch_size(setting),
             is_training=True,
             auto_augment="rand-m9-mstd0.5-inc1",
             re_prob=0.25,
@@ -104,11 +109,11 @@ def frame_of_paths(setting):
             image = Image.open(os.path.join(self.img_dir, row["image"])).convert("RGB")
             return self.transform(image), self.img_labels.iloc[idx, 1]
 
-    crop = _crop(setting)
+    crop = crop_size(setting)
     steps = [transforms.Resize(crop * 8 // 7), transforms.RandomCrop(crop), transforms.ToTensor()]
     table = data.image_table(setting, setting.count(24, 384, 1_000_000))
     dataset = Labelled(*table, transforms.Compose(steps))
-    return setting.train(setting.DataLoader(dataset, _batch(setting), shuffle=True))
+    return setting.train(setting.DataLoader(dataset, batch_size(setting), shuffle=True))
 
 
 @program("Detection with tv_tensors", needs="torchvision")
@@ -152,7 +157,6 @@ def detection(setting):
 
 @program("albumentations with OpenCV", needs="albumentations cv2")
 def albumented(setting):
-    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Or importing it goes online.
     import albumentations as A
     import cv2
     from albumentations.pytorch import ToTensorV2
@@ -170,7 +174,7 @@ def albumented(setting):
             label = int(os.path.normpath(path).split(os.sep)[-2][-1])
             return self.transform(image=image)["image"], label
 
-    crop = _crop(setting)
+    crop = crop_size(setting)
     transform = A.Compose(
         [
             A.SmallestMaxSize(max_size=crop * 8 // 7),
@@ -186,5 +190,5 @@ def albumented(setting):
     folder = data.image_folder(setting, files := min(count, 1000))
     paths = [f"{folder}/{data.photo_name(number % files)}" for number in range(count)]
     return setting.train(
-        setting.DataLoader(Photos(paths, transform), _batch(setting), shuffle=True)
+        setting.DataLoader(Photos(paths, transform), batch_size(setting), shuffle=True)
     )

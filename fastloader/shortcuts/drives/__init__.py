@@ -1,0 +1,1 @@
+"""Reads a batch's files ahead on a slow drive, for datasets that Python loads."""
