@@ -43,5 +43,6 @@ def _call(function, name, clock):
 def pytest_terminal_summary(terminalreporter):
     if _measured:
         grouped = report.workloads(_measured)
-        tables = (write(grouped) for write in (report.figures, report.ratios, report.advice))
+        writers = report.figures, report.ratios, report.projects, report.cached, report.advice
+        tables = (write(grouped) for write in writers)
         terminalreporter.write_line("\n\n".join(it for it in tables if it.count("\n") > 1))

@@ -1,54 +1,13 @@
-"""JPEGs like ImageNet's, cut from the photographs that scikit-image and scikit-learn ship."""
+"""JPEGs like ImageNet's, as a folder, as shards and as CIFAR's files."""
 
-import io
 import pickle
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import generated, warm
-from PIL import Image
+from ordinary.photos import cut, jpeg, photographs
 
 IMAGES, SMALL_IMAGES, MEAN_BYTES = 1536, 50_000, 110_000
-PHOTOGRAPHS = {
-    "skimage": [
-        f"data/{name}"
-        for name in (
-            "astronaut.png",
-            "chelsea.png",
-            "coffee.png",
-            "motorcycle_left.png",
-            "rocket.jpg",
-        )
-    ],
-    "sklearn": ["datasets/images/china.jpg", "datasets/images/flower.jpg"],
-}
-
-
-def photographs():
-    found = []
-    for package, names in PHOTOGRAPHS.items():
-        if (spec := find_spec(package)) is None:
-            pytest.skip(f"needs {package}")
-        found += [Image.open(Path(spec.origin).parent / name).convert("RGB") for name in names]
-    return found
-
-
-def _cut(photograph, size, generator):
-    scale = min(photograph.width / size[0], photograph.height / size[1]) * generator.uniform(0.8, 1)
-    extent = np.multiply(size, scale)
-    corner = generator.random(2) * (photograph.size - extent)
-    return photograph.resize(size, Image.LANCZOS, (*corner, *corner + extent))
-
-
-def _jpeg(image, subsampling, wanted_bytes):
-    """At the quality that comes nearest to that size."""
-    files = []
-    for quality in (85, 90, 93, 95, 96, 97, 98, 99, 100):
-        image.save(file := io.BytesIO(), "JPEG", quality=quality, subsampling=subsampling)
-        files.append(file.getvalue())
-    return min(files, key=lambda file: abs(len(file) - wanted_bytes))
 
 
 def image_folder():
@@ -58,9 +17,9 @@ def image_folder():
         generator, sources = np.random.default_rng(0), photographs()
         for number in range(IMAGES):
             size = (500, int(generator.integers(333, 418)))[:: -1 if number % 8 < 2 else 1]
-            image = _cut(sources[number % len(sources)], size, generator)
+            image = cut(sources[number % len(sources)], size, generator)
             (folder := root / f"class{number % 12:02}").mkdir(parents=True, exist_ok=True)
-            file = _jpeg(image, number % 2 * 2, generator.uniform(0.8, 1.2) * MEAN_BYTES)
+            file = jpeg(image, number % 2 * 2, generator.uniform(0.8, 1.2) * MEAN_BYTES)
             (folder / f"{number:05}.JPEG").write_bytes(file)
 
     root = generated("photographs", write)

@@ -54,6 +54,8 @@ def _merged(old, new):
     return {
         "machine": "\n".join(line for name, line in machines.items() if name in in_use),
         "ordinary": renewed("ordinary"),
+        "projects": renewed("projects"),
+        "cached": renewed("cached"),
         "advice": renewed("advice"),
         "ratios": renewed("ratios", lambda name: _workload_of(name, known)),
         "figures": _with_rows(new["figures"], known),
@@ -78,6 +80,8 @@ def write(runs, docs, keeps_others):
     blocks = {
         "machine": "\n".join(f"- {line}" for line in dict.fromkeys(run["machine"] for run in runs)),
         "ordinary": report.ordinary(grouped),
+        "projects": report.projects(grouped),
+        "cached": report.cached(grouped),
         "advice": report.advice(grouped),
         "ratios": report.ratios(others),
         "figures": report.figures(timed, processors),

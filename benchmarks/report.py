@@ -15,7 +15,12 @@ PACKAGES = "torch torchvision numpy h5py zarr torchdata spdl grain tensorstore w
 PACKAGES += " pillow albumentations nvidia-dali-cuda120 datasets pyarrow transformers"
 # These get tables of their own. A workload of theirs is "<one of these>: <name>".
 FIRST_BATCH, WHOLE_EPOCHS = "A later epoch's first batch", "Whole epochs"
+PROJECT = "A project's epochs"
+CACHED, WITHOUT_CACHE = "With a cache", "fastloader, without a cache"
+FIRST_WITH, FIRST_WITHOUT = "fastloader, first epoch", "fastloader, first epoch without a cache"
 ADVICE, AS_WRITTEN = "Taking the advice", "fastloader, as written"
+_AGAINST = ["torch as people run it", "persistent"]
+_EPOCHS = ["epochs", *_AGAINST, "torch at its best", "memory"]
 
 
 @dataclass
@@ -96,7 +101,7 @@ def rivals(row, rows):
 
 
 def has_own_table(workload):
-    return workload.startswith((f"{FIRST_BATCH}: ", f"{WHOLE_EPOCHS}: ", f"{ADVICE}: "))
+    return workload.partition(": ")[0] in (FIRST_BATCH, WHOLE_EPOCHS, PROJECT, CACHED, ADVICE)
 
 
 def comparisons(grouped):
@@ -133,32 +138,57 @@ def ratios(grouped):
     return table([*header, "memory"], lines, ["---", *["--:"] * 5])
 
 
-def ordinary(grouped):
-    def cells(workload):
-        rows = grouped[workload]
-        (ours,) = (row for row in rows if row.contender == "fastloader")
-        persistent = min((row for row in rows if "persistent" in row.contender), key=ours.over)
-        best = rivals(ours, rows)
-        return ours, [ours.result, *(times(ours, it) for it in (best[AS_RUN], persistent))], best
+def _program_cells(rows):
+    (ours,) = (row for row in rows if row.contender == "fastloader")
+    persistent = min((row for row in rows if "persistent" in row.contender), key=ours.over)
+    best = rivals(ours, rows)
+    return ours, [ours.result, *(times(ours, it) for it in (best[AS_RUN], persistent))], best
 
+
+def _epoch_cells(rows):
+    ours, cells, best = _program_cells(rows)
+    return ours, [*cells, times(ours, best["torch"]), memory_times(ours, best[AS_RUN])]
+
+
+def _named(grouped, kind):
+    return {w.partition(": ")[2]: rows for w, rows in grouped.items() if w.startswith(f"{kind}: ")}
+
+
+def ordinary(grouped):
     lines = []
-    for name in [w.partition(": ")[2] for w in grouped if w.startswith(f"{FIRST_BATCH}: ")]:
-        ours, first, _ = cells(f"{FIRST_BATCH}: {name}")
-        whole_epochs, whole, best = cells(f"{WHOLE_EPOCHS}: {name}")
-        last = times(whole_epochs, best["torch"]), memory_times(whole_epochs, best[AS_RUN])
-        lines.append([name, ours.notes, *first, *whole, *last])
-    against = ["torch as people run it", "persistent"]
-    header = [
-        "program",
-        "workers",
-        "first batch",
-        *against,
-        "epochs",
-        *against,
-        "torch at its best",
-        "memory",
-    ]
+    for name, rows in _named(grouped, FIRST_BATCH).items():
+        ours, first, _ = _program_cells(rows)
+        _, whole = _epoch_cells(grouped[f"{WHOLE_EPOCHS}: {name}"])
+        lines.append([name, ours.notes, *first, *whole])
+    header = ["program", "workers", "first batch", *_AGAINST, *_EPOCHS]
     return table(header, lines, ["---", "---", *["--:"] * 8])
+
+
+def projects(grouped):
+    lines = []
+    for name, rows in _named(grouped, PROJECT).items():
+        ours, cells = _epoch_cells(rows)
+        lines.append([name, ours.notes, *cells])
+    return table(["pipeline", "workers", *_EPOCHS], lines, ["---", "---", *["--:"] * 5])
+
+
+def cached(grouped):
+    lines = []
+    for name, rows in _named(grouped, CACHED).items():
+        by_name = {row.contender: row for row in rows}
+        ours, best = by_name["fastloader"], rivals(by_name["fastloader"], rows)
+        gains = [times(row, best["torch"]) for row in (ours, by_name[WITHOUT_CACHE])]
+        first = f"{by_name[FIRST_WITHOUT].over(by_name[FIRST_WITH]) - 1:+.0%}"
+        lines.append([name, ours.result, *gains, first, ours.notes.partition(", ")[0]])
+    header = [
+        "job",
+        "epochs",
+        "against persistent torch",
+        "without `cache=`",
+        "first epoch",
+        "kept",
+    ]
+    return table(header, lines, ["---", *["--:"] * 5])
 
 
 def advice(grouped):

@@ -1,15 +1,18 @@
 """Takes the advice of stats() on each ordinary and scientific program, and times the result."""
 
 import os
+import random
+import time
 from functools import partial
 
 import pytest
 import test_science as science
 import torch
 from harness import WORKERS, drain, run_rounds
-from ordinary import PROGRAMS, Setting, data
+from ordinary import PROGRAMS, PROJECTS, Setting, data
+from programs import WholeEpochs, setting_of
 from report import ADVICE, AS_WRITTEN, rounded
-from test_ordinary import WholeEpochs, libraries, setting_of  # noqa: F401
+from test_ordinary import libraries  # noqa: F401
 
 import fastloader
 
@@ -38,10 +41,13 @@ def ordinary_program(name, workers, remedy, clock):
     setting = Advised(**vars(setting_of("fastloader", WholeEpochs(clock), "epoch", workers)))
     setting.remedy = remedy
     setting.options |= take_up_front(remedy)
+    # A library that builds the loader would not pass these on.
+    for ours in {"cache", "reuse_workers"}.intersection(setting.options):
+        setting.defaults[ours] = setting.options.pop(ours)
     if remedy and remedy.place == "shell":
         setting.options["num_workers"] = "auto"  # As in the code that inspect prints.
         return setting.train(setting.DataLoader(DECLARED[name](setting), 16, shuffle=True))
-    return PROGRAMS[name].run(setting)
+    return (PROGRAMS | PROJECTS)[name].run(setting)
 
 
 def declared_tokens(setting):
@@ -62,9 +68,9 @@ def scientific_program(job, cache_bytes, remedy, clock):
     os.environ["FASTLOADER_CACHE"] = str(cache_bytes)
     arguments = take_up_front(remedy)
     is_declared = remedy and remedy.place == "shell"
-    loader = science.loader_of(job, science.DECLARED if is_declared else science.UNCHANGED)
-    for name, value in arguments.items():
-        setattr(loader, name, value)
+    loader = science.loader_of(
+        job, science.DECLARED if is_declared else science.UNCHANGED, **arguments
+    )
     clock.measure(
         partial(drain, loader), samples=job.samples, warmup=science.warm_epochs(job, loader)
     )
@@ -86,7 +92,9 @@ def take_advice(compare, title, program):
 
     def run(clock, name):
         program(remedy := by_name[name], clock)
-        if remedy:
+        if remedy and not remedy.stated_gain:
+            clock.note("no figure")
+        elif remedy:
             clock.note(f"{'up to' if remedy.is_bound else 'about'} {rounded(remedy.gain)}x")
         else:
             clock.note("" if remedies else advice)
@@ -104,6 +112,56 @@ def test_ordinary(compare, name, workers):
     if missing := PROGRAMS[name].missing():
         pytest.skip(f"needs {missing[0]}")
     take_advice(compare, f"{name}, {workers} workers", partial(ordinary_program, name, workers))
+
+
+@pytest.mark.parametrize("name", ["PyG, TUDataset", "torchgeo, RasterDataset"])
+def test_workers_that_fill_caches(compare, name):
+    if missing := PROJECTS[name].missing():
+        pytest.skip(f"needs {missing[0]}")
+    take_advice(compare, f"{name}, {WORKERS} workers", partial(ordinary_program, name, WORKERS))
+
+
+def compute(seconds):
+    end_s = time.thread_time() + seconds
+    while time.thread_time() < end_s:
+        pass
+
+
+class Uneven:
+    """One sample in fifty takes a hundred times as long."""
+
+    def __init__(self, spend):
+        self.spend, self.slow = spend, set(random.Random(0).sample(range(1600), 32))
+
+    def __len__(self):
+        return 1600
+
+    def __getitem__(self, index):
+        self.spend(0.02 if index in self.slow else 0.0002)
+        return index
+
+
+def uneven_program(spend, is_bound, remedy, clock):
+    if is_bound:  # As some OpenMP libraries do when they are imported.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    if remedy and remedy.place == "statement":
+        exec(remedy.line, {})
+    options = {"num_workers": WORKERS, **take_up_front(remedy)}
+    loader = fastloader.DataLoader(Uneven(spend), 4, shuffle=True, **options)
+    clock.measure(partial(drain, loader), samples=len(loader.dataset))
+    return loader
+
+
+UNEVEN = {
+    "Uneven computing": (compute, False),
+    "Uneven waiting": (time.sleep, False),
+    "Uneven computing, left on one CPU": (compute, True),
+}
+
+
+@pytest.mark.parametrize("title", UNEVEN)
+def test_uneven(compare, title):
+    take_advice(compare, title, partial(uneven_program, *UNEVEN[title]))
 
 
 @pytest.mark.parametrize("title", science.JOBS)

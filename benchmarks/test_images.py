@@ -18,7 +18,7 @@ torchvision = pytest.importorskip("torchvision")
 transforms = torchvision.transforms
 
 LOADERS = ["fastloader", AS_RUN, PERSISTENT]
-LIMIT = "limit: entropy decoding alone"
+LIMIT = "limit: libjpeg's entropy decoding alone"
 
 
 def recipe(name):

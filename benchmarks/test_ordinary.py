@@ -3,25 +3,29 @@
 import contextlib
 import importlib
 import itertools
-import os
 import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from harness import AS_RUN, WORKERS, data_path, drain
-from ordinary import PROGRAMS, Setting, Watcher, data, vision
+from harness import AS_RUN, WORKERS, drain
+from ordinary import PROGRAMS, Watcher, data, vision
+from programs import (
+    CONTENDERS,
+    NO_WORKERS,
+    PERSISTENT,
+    WholeEpochs,
+    note_workers,
+    run_program,
+    setting_of,
+)
 from report import FIRST_BATCH, WHOLE_EPOCHS
 from torch.utils.data import DistributedSampler, Subset, TensorDataset
 
 import fastloader
 
-os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
-
 MANY_WORKERS = 8
-PERSISTENT, NO_WORKERS = "torch, persistent workers", "torch, 0 workers"
-CONTENDERS = ["fastloader", AS_RUN, PERSISTENT]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,19 +49,6 @@ def large_parent():
     ballast.clear()
 
 
-def setting_of(contender, watcher, size, workers):
-    kind = fastloader.DataLoader if "fastloader" in contender else torch.utils.data.DataLoader
-    options = {"num_workers": 0 if contender == NO_WORKERS else workers}
-    options |= {"persistent_workers": True} if contender == PERSISTENT else {}
-    (folder := data_path("ordinary")).mkdir(exist_ok=True)
-    return Setting(kind, folder, watcher, options, size)
-
-
-def note_workers(clock, loader):
-    if hasattr(loader, "stats"):
-        clock.note(", ".join(sorted({start.way for start in loader.stats().pass_starts[1:]})))
-
-
 class FirstBatches(Watcher):
     """Each epoch is left early, and the next starts when all workers are idle."""
 
@@ -78,36 +69,9 @@ class FirstBatches(Watcher):
         return not self._is_timed and self._steps < MANY_WORKERS
 
 
-class WholeEpochs(Watcher):
-    """A round is two epochs in a row, so that it has all that happens between two."""
-
-    def __init__(self, clock):
-        self._clock = clock
-
-    def epochs(self):
-        numbers, self._batches = itertools.count(), 0
-        yield next(numbers)
-        for _ in self._clock.rounds():
-            self._batches = 0
-            self._clock.start()
-            yield next(numbers)
-            yield next(numbers)
-            self._clock.stop(self._batches)
-
-    def step(self, batch):
-        self._batches += 1
-        return True
-
-
-def run_program(name, watcher, size, workers, clock, contender):
-    if missing := PROGRAMS[name].missing():
-        pytest.skip(f"needs {missing[0]}")
-    note_workers(clock, PROGRAMS[name].run(setting_of(contender, watcher(clock), size, workers)))
-
-
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_whole_epochs(compare, name):
-    run = partial(run_program, name, WholeEpochs, "epoch", WORKERS)
+    run = partial(run_program, PROGRAMS[name], WholeEpochs, "epoch", WORKERS)
     compare(f"{WHOLE_EPOCHS}: {name}", (run, [*CONTENDERS, NO_WORKERS]), rounds=3)
 
 
@@ -115,7 +79,7 @@ def test_whole_epochs(compare, name):
 class TestWithALargeParent:
     @pytest.mark.parametrize("name", PROGRAMS)
     def test_first_batch(self, compare, name):
-        run = partial(run_program, name, FirstBatches, "real", MANY_WORKERS)
+        run = partial(run_program, PROGRAMS[name], FirstBatches, "real", MANY_WORKERS)
         compare(f"{FIRST_BATCH}: {name}", (run, CONTENDERS))
 
     def test_a_dataset_that_changes(self, compare):

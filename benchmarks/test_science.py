@@ -115,16 +115,15 @@ for title, file, samples, shortcut in [
 LARGER_THAN_THE_CACHE = [t for t, job in JOBS.items() if job.source in (FORECASTS, subjects)]
 
 
-def loader_of(job, name):
+def loader_of(job, name, **advised):
     dataset = (job.declared if name == DECLARED else job.unchanged)(job.source())
     kind = fastloader.DataLoader if name.startswith("fastloader") else torch.utils.data.DataLoader
-    return kind(
-        dataset,
-        job.batch_size,
-        sampler=RandomSampler(dataset, replacement=True, num_samples=job.samples),
-        num_workers=0 if name == NO_WORKERS else WORKERS,
-        persistent_workers=name == PERSISTENT,
-    )
+    options = {
+        "sampler": RandomSampler(dataset, replacement=True, num_samples=job.samples),
+        "num_workers": 0 if name == NO_WORKERS else WORKERS,
+        "persistent_workers": name == PERSISTENT,
+    }
+    return kind(dataset, job.batch_size, **options | advised)
 
 
 def check(job, loader):
