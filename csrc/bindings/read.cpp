@@ -100,8 +100,7 @@ void bind_shared(nb::module_& module) {
            [](const Counters& counters) {
              return std::vector<std::uint64_t>{counters.bytes_read,      counters.bytes_decoded,
                                                counters.bytes_delivered, counters.cache_hits,
-                                               counters.cache_misses,    counters.bytes_kept,
-                                               counters.bytes_refused};
+                                               counters.cache_misses,    counters.bytes_refused};
            })
       .def("add_uncached",
            [](Counters& counters, std::uint64_t bytes_read, std::uint64_t bytes_delivered) {

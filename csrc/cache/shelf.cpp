@@ -25,7 +25,7 @@ Shelf::Found Shelf::find(CacheKey key) {
 
 void Shelf::count_miss(std::size_t size_bytes, bool is_kept) {
   ++counters_->cache_misses;
-  (is_kept ? counters_->bytes_kept : counters_->bytes_refused) += size_bytes;
+  if (!is_kept) counters_->bytes_refused += size_bytes;
 }
 
 bool Shelf::may_have_room(std::size_t size_bytes) const {

@@ -16,9 +16,7 @@ struct alignas(64) Counters {
   std::atomic<std::uint64_t> bytes_delivered{0};  // As stored: a cast does not change it.
   std::atomic<std::uint64_t> cache_hits{0};
   std::atomic<std::uint64_t> cache_misses{0};
-  // Of the results that a Shelf was offered, those that it took and those that found no room.
-  std::atomic<std::uint64_t> bytes_kept{0};
-  std::atomic<std::uint64_t> bytes_refused{0};
+  std::atomic<std::uint64_t> bytes_refused{0};  // Of results that found no room on a Shelf.
   // Part of the cache keys of data whose changes cannot be seen. Raised to leave them behind.
   std::atomic<std::uint64_t> generation{0};
 };

@@ -18,7 +18,6 @@ NAMES = (
     "bytes_delivered",
     "cache_hits",
     "cache_misses",
-    "bytes_kept",
     "bytes_refused",
 )
 _SLOTS = 1 << 14
