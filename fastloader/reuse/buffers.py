@@ -4,6 +4,7 @@ import bisect
 import ctypes
 import mmap
 import multiprocessing
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,8 @@ _HASHED_BYTES_PER_S = 10e9
 _SLOW_BYTES = 1 << 20
 # Hashing less than this is quicker than asking the system whether it is shared.
 _WORTH_ASKING_BYTES = 1 << 16
-# By value, shared memory is hashed too. More than this is taken for a file, which is not.
-_MOST_SHARED_BYTES = 256 << 20
+# Files are promised not to change. Up to this size, a writable map of one is hashed all the same.
+_MOST_FILE_BYTES = 256 << 20
 
 
 def _digest(address: int, size_bytes: int) -> int:
@@ -44,16 +45,24 @@ def is_within(bounds: list[int] | None, address: int) -> bool | None:
     return None if bounds is None else bisect.bisect_right(bounds, address) % 2 == 1
 
 
+def _is_among(spot: Spot, list_bounds: Callable[[], list[int] | None], address: int) -> bool | None:
+    scratch = spot.snapshot.scratch
+    if list_bounds not in scratch:
+        scratch[list_bounds] = list_bounds()
+    return is_within(scratch[list_bounds], address)
+
+
 def _is_shared(spot: Spot, address: int) -> bool | None:
     """Whether all forks see the same bytes there at all times. None if the system does not say."""
-    scratch = spot.snapshot.scratch
-    if "shared" not in scratch:
-        scratch["shared"] = resources.shared_address_bounds()
-    return is_within(scratch["shared"], address)
+    return _is_among(spot, resources.shared_address_bounds, address)
 
 
-def _is_hashed(spot: Spot, size_bytes: int) -> bool:
-    return spot.scope.by_value and size_bytes <= _MOST_SHARED_BYTES
+def _is_hashed(spot: Spot, address: int, size_bytes: int, is_writable: bool) -> bool:
+    """Of shared memory. Even if it is read-only here, another view or process may write to it."""
+    return spot.scope.by_value and (
+        (is_writable and size_bytes <= _MOST_FILE_BYTES)
+        or not _is_among(spot, resources.file_address_bounds, address)
+    )
 
 
 def digest_buffer(buffer: Any) -> tuple[int, int]:
@@ -71,8 +80,9 @@ def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:
         lambda it: None if it.closed else (len(it), it.tell()), lambda it, saved: it.seek(saved[1])
     )
     if not mapping.closed:
-        is_shared = _is_shared(spot, np.frombuffer(mapping, np.uint8).ctypes.data)
-        if not is_shared or (_is_hashed(spot, len(mapping)) and not memoryview(mapping).readonly):
+        address = np.frombuffer(mapping, np.uint8).ctypes.data
+        is_shared, is_writable = _is_shared(spot, address), not memoryview(mapping).readonly
+        if not is_shared or _is_hashed(spot, address, len(mapping), is_writable):
             visit_bytes(spot, mapping, is_shared)
 
 
@@ -90,7 +100,7 @@ def _array_layout(array: np.ndarray) -> tuple[object, ...]:
 
 def _place_in_file(array: np.ndarray) -> object:
     owner: Any = base_of(array)
-    return owner.filename or Identity(owner), owner.offset + array.ctypes.data - owner.ctypes.data
+    return owner.filename, owner.offset + array.ctypes.data - owner.ctypes.data
 
 
 def digest_array(array: np.ndarray) -> int:
@@ -130,14 +140,16 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
     )
     is_shared = may_be_shared and _is_shared(spot, array.ctypes.data)
     is_file = is_memmap and (is_shared or (is_shared is None and owner.mode != "c"))
-    if is_file and spot.scope.by_value:
+    if is_file and spot.scope.by_value and owner.filename:
         spot.probe(_place_in_file)
-    elif is_file or (is_shared and not (array.flags.writeable and _is_hashed(spot, array.nbytes))):
+    elif (is_file or is_shared) and not _is_hashed(
+        spot, array.ctypes.data, array.nbytes, array.flags.writeable
+    ):
         spot.probe(lambda it: (Identity(base_of(it)), it.ctypes.data, _is_sent(base_of(it).base)))
     else:
         start, end = _byte_bounds(array) if array.size else (0, 0)
         # A small view of a shared block is not worth asking about, and may be shared all the same.
-        is_shared = is_shared or (not may_be_shared and _is_on_shared_block(owner))
+        is_shared = is_shared or is_file or (not may_be_shared and _is_on_shared_block(owner))
         _probe_content(spot, min(end - start, 4 * array.nbytes), digest_array, is_shared)
 
 
@@ -183,7 +195,7 @@ def visit_tensor(spot: Spot, tensor: torch.Tensor) -> None:
     size_bytes = span_bytes(tensor)
     is_borrowed = size_bytes >= _WORTH_ASKING_BYTES and not tensor.untyped_storage().resizable()
     is_shared = (tensor.is_shared() or is_borrowed) and _is_shared(spot, tensor.data_ptr())
-    if is_shared and not _is_hashed(spot, size_bytes):
+    if is_shared and not _is_hashed(spot, tensor.data_ptr(), size_bytes, True):
         spot.probe(lambda it: (Identity(it), it.data_ptr(), _is_sent(it)))
     else:
         read = partial(_plainly, _digest_tensor)

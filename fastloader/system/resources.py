@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fastloader import system
@@ -101,19 +101,37 @@ def page_faults(pid: int) -> int:
     return int(words[7]) if words else 0
 
 
-def shared_address_bounds() -> list[int] | None:
-    """Lists the bounds of each mapping that is shared, or a file's and read-only, in order."""
+def _address_bounds(is_wanted: Callable[[bytes, bytes], bool]) -> list[int] | None:
+    """Lists the bounds of mappings in order. They are chosen by their access and their path."""
     try:
         with open("/proc/self/maps", "rb") as file:
-            rows = [line.split(None, 5) for line in file]
+            rows = [line.rstrip().split(None, 5) for line in file]
     except OSError:
         return None
     return [
         int(bound, 16)
-        for bounds, access, _, _, inode, *_ in rows
-        if access.endswith(b"s") or (b"w" not in access and inode != b"0")
+        for bounds, access, _, _, inode, *path in rows
+        if is_wanted(access, b"".join(path) if inode != b"0" else b"")
         for bound in bounds.split(b"-")
     ]
+
+
+def shared_address_bounds() -> list[int] | None:
+    """Lists the bounds of each mapping that is shared, or a file's and read-only."""
+    return _address_bounds(
+        lambda access, path: access.endswith(b"s") or (b"w" not in access and bool(path))
+    )
+
+
+def file_address_bounds() -> list[int] | None:
+    """Lists the bounds of each mapping of a file that has a name and is not shm_open's."""
+    return _address_bounds(
+        lambda _, path: (
+            path.startswith(b"/")
+            and not path.endswith(b" (deleted)")
+            and os.path.dirname(path) != b"/dev/shm"
+        )
+    )
 
 
 def local_ranks() -> int:

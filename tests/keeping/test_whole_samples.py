@@ -3,10 +3,12 @@
 import cProfile
 import functools
 import importlib
+import mmap
 import multiprocessing
 import os
 import random
 import sys
+import tempfile
 import time
 import types
 import uuid
@@ -375,15 +377,77 @@ def test_shared_memory_counts_by_what_it_holds(tmp_path, name, lane):
     assert is_kept(loads[:2])
 
 
-@pytest.mark.posix
-def test_labels_in_a_large_shared_tensor_are_compared_for_each_pass(tmp_path):
-    def build():
-        labels = torch.zeros(1 << 22).share_memory_()
-        return Logged(tmp_path, lambda self, index: self.labels[index].item(), labels=labels)
+def label_of(self, index):
+    return int(self.labels[index])
 
-    relabel = lambda dataset, epoch: dataset.labels[5:7].fill_(epoch // 3)  # noqa: E731
-    _, loads = cached_as_torch(build, 4, relabel, persistent_workers=True)
-    assert is_kept(loads[:3])
+
+def in_a_tensor(size_bytes):
+    return (labels := torch.zeros(size_bytes, dtype=torch.uint8).share_memory_()), labels
+
+
+def in_an_array(size_bytes):
+    return (labels := np.frombuffer(multiprocessing.RawArray("B", size_bytes), "u1")), labels
+
+
+def in_a_map(size_bytes):
+    return (labels := mmap.mmap(-1, size_bytes)), labels
+
+
+def in_a_nameless_file(size_bytes):
+    with tempfile.TemporaryFile() as file:
+        return (labels := np.memmap(file, "u1", "w+", shape=size_bytes)), labels
+
+
+def behind_a_read_only_view(size_bytes):
+    view = np.frombuffer(labels := mmap.mmap(-1, size_bytes), "u1")
+    view.flags.writeable = False
+    return view, labels
+
+
+def behind_a_read_only_map(size_bytes):
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size_bytes)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), mmap.mmap(file.fileno(), 0)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("share", "mebibytes"),
+    [
+        *(
+            (it, 4)
+            for it in (
+                in_a_tensor,
+                in_a_nameless_file,
+                behind_a_read_only_view,
+                behind_a_read_only_map,
+            )
+        ),
+        *(
+            pytest.param(it, 257, marks=pytest.mark.slow)
+            for it in (in_a_tensor, in_an_array, in_a_map)
+        ),
+    ],
+)
+def test_labels_in_large_shared_memory_are_compared_for_each_pass(tmp_path, share, mebibytes):
+    writable = []
+
+    def build():
+        labels, *writable[:] = share(mebibytes << 20)
+        return Logged(tmp_path, label_of, labels=labels)
+
+    def relabel(dataset, epoch):
+        writable[0][5] = epoch // 2
+
+    _, loads = cached_as_torch(build, 3, relabel, persistent_workers=True)
+    assert is_kept(loads[:2])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")
+def test_a_large_mapped_file_is_not_read_to_compare_it(tmp_path):
+    mapped = np.memmap(tmp_path / "labels", "u1", "w+", shape=64 << 30)
+    build = lambda: Logged(tmp_path, label_of, labels=torch.from_numpy(mapped))  # noqa: E731
+    assert is_kept(cached_as_torch(build, 2)[1])
 
 
 class MultiScale(Logged):
