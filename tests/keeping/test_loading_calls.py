@@ -189,8 +189,10 @@ def test_the_users_own_function_in_a_calls_place_runs_each_time(tmp_path, monkey
 
 def test_a_missing_file_raises_as_ever(tmp_path):
     def program(make):
+        batches = iter(make(Logged(tmp_path, loaded, length=1, folder=tmp_path), num_workers=1))
         with pytest.raises(FileNotFoundError, match=r"0\.npy"):
-            list(make(Logged(tmp_path, loaded, folder=tmp_path), num_workers=1))
+            next(batches)
+        assert not [*batches]  # Left to the collector, torch takes 5 seconds a worker.
 
     same_as_torch(program, cache="8MiB")
 

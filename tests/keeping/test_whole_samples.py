@@ -646,6 +646,7 @@ def test_an_error_comes_in_every_epoch(tmp_path, workers):
                     seen.append(next(batches))
                 except KeyError:
                     seen.append("error")
+            assert not [*batches]  # Left to the collector, torch takes 5 seconds a worker.
         return seen
 
     assert same_as_torch(program, cache=fastloader.Cache("8MiB")).stats().cache_hits >= 40

@@ -127,6 +127,7 @@ def outcomes(loader):
             found.append(describe(next(batches)))
         except (OSError, EOFError) as error:
             found.append((type(error).__name__, "0041.npy" in str(error)))
+    assert not [*batches]  # Left to the collector, torch takes 5 seconds a worker.
     return found
 
 
