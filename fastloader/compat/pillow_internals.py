@@ -45,6 +45,10 @@ def derived(image: Image.Image, core: Any) -> Image.Image:
     return image._new(core)
 
 
+def bytes_of(core: Any) -> bytes:
+    return derived(Image.Image(), core).tobytes()
+
+
 def is_as_opened(image: Any) -> bool:
     """Tells whether a JPEG is still to be decoded, and then whole and in its own mode."""
     whole = "jpeg", (0, 0, *image.size), 0, (image.mode, "")

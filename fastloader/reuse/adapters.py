@@ -3,11 +3,15 @@
 Nothing here imports a library. An adapter runs only on an object that the user has made.
 """
 
+import gc
 import sys
 from typing import Any
 
 from fastloader._core import Tape
+from fastloader.reuse import buffers
 from fastloader.reuse.snapshot import Identity, Spot, pairs
+
+_PIXEL_BYTES = 30  # Copying a pixel out takes as long as hashing this many bytes.
 
 
 def visit_constant(spot: Spot, _: object) -> None:
@@ -40,6 +44,29 @@ def visit_part_of_monai(spot: Spot, _: object) -> None:
 
     spot.track(members, layout="attributes")
     spot.track(lambda it: [type(it), getattr(vars(it).get("_tracing"), "value", True)])
+
+
+def visit_pixels(spot: Spot, core: Any) -> None:
+    """Of the compiled object behind a Pillow image."""
+    from fastloader.compat.pillow_internals import bytes_of
+
+    size_bytes = _PIXEL_BYTES * core.size[0] * core.size[1]
+    spot.probe(lambda it: (it.mode, it.size))
+    buffers.probe_content(spot, size_bytes, lambda it: buffers.digest_buffer(bytes_of(it)))
+
+
+def visit_database(spot: Spot, _: object) -> None:
+    """Of a connection to SQLite. What others write to its file is a change of that file."""
+    spot.probe(Identity)
+    spot.probe(lambda it: it.total_changes)
+
+
+def visit_view_of_dict(spot: Spot, _: object) -> None:
+    spot.track(lambda it: [type(it), *gc.get_referents(it)])
+
+
+def visit_hidden(spot: Spot, node: object) -> None:
+    raise spot.uncomparable(f"is a {type(node).__name__}, whose state cannot be seen")
 
 
 def visit_frame(spot: Spot, _: object) -> None:

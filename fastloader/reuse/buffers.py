@@ -33,7 +33,7 @@ def _digest(address: int, size_bytes: int) -> int:
     return _core.digest_at(address, size_bytes, threads)
 
 
-def _probe_content(spot: Spot, size_bytes: int, read: Read, is_shared: object = False) -> None:
+def probe_content(spot: Spot, size_bytes: int, read: Read, is_shared: object = False) -> None:
     is_slow = size_bytes >= _SLOW_BYTES
     if is_slow and spot.scope.is_lenient:
         return
@@ -71,7 +71,7 @@ def digest_buffer(buffer: Any) -> tuple[int, int]:
 
 
 def visit_bytes(spot: Spot, buffer: Any, is_shared: object = False) -> None:
-    _probe_content(spot, memoryview(buffer).nbytes, digest_buffer, is_shared)
+    probe_content(spot, memoryview(buffer).nbytes, digest_buffer, is_shared)
 
 
 def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:
@@ -150,7 +150,23 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
         start, end = _byte_bounds(array) if array.size else (0, 0)
         # A small view of a shared block is not worth asking about, and may be shared all the same.
         is_shared = is_shared or is_file or (not may_be_shared and _is_on_shared_block(owner))
-        _probe_content(spot, min(end - start, 4 * array.nbytes), digest_array, is_shared)
+        probe_content(spot, min(end - start, 4 * array.nbytes), digest_array, is_shared)
+
+
+def _view_layout(view: memoryview) -> tuple[object, ...]:
+    offset = np.asarray(view).ctypes.data - np.asarray(memoryview(view.obj)).ctypes.data
+    return offset, view.shape, view.strides, view.format
+
+
+def visit_view(spot: Spot, _: memoryview) -> None:
+    spot.probe(_view_layout)
+    spot.track(lambda it: [it.obj])
+
+
+def visit_record(spot: Spot, record: np.void) -> None:
+    if record.dtype.hasobject:
+        raise spot.uncomparable("is a record that holds objects")
+    spot.probe(lambda it: (it.dtype, it.tobytes()))
 
 
 def _is_on_shared_block(owner: np.ndarray) -> bool:
@@ -199,4 +215,4 @@ def visit_tensor(spot: Spot, tensor: torch.Tensor) -> None:
         spot.probe(lambda it: (Identity(it), it.data_ptr(), _is_sent(it)))
     else:
         read = partial(_plainly, _digest_tensor)
-        _probe_content(spot, size_bytes, read, is_shared or tensor.is_shared())
+        probe_content(spot, size_bytes, read, is_shared or tensor.is_shared())

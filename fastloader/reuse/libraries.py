@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fastloader.reuse import adapters
+from fastloader.reuse import adapters, buffers
 from fastloader.reuse.snapshot import Visitor
 
 SETTER = re.compile(r"_*(set|enable|disable|register)(_|[A-Z]).*")
@@ -206,10 +206,19 @@ TRUSTED: dict[str, Library] = {
     ),
 }
 # By the name of a base class, the adapters that are used only for comparing by value.
-BY_VALUE: dict[str, Visitor] = dict.fromkeys(
-    ("monai.data.image_reader.ImageReader", "monai.transforms.inverse.TraceableTransform"),
-    adapters.visit_part_of_monai,
-)
+BY_VALUE: dict[str, Visitor] = {
+    "monai.data.image_reader.ImageReader": adapters.visit_part_of_monai,
+    "monai.transforms.inverse.TraceableTransform": adapters.visit_part_of_monai,
+    # An unknown compiled object is taken not to change. These are known to.
+    "builtins.memoryview": buffers.visit_view,
+    "numpy.void": buffers.visit_record,
+    "builtins.ImagingCore": adapters.visit_pixels,
+    "sqlite3.Connection": adapters.visit_database,
+    **{f"builtins.dict_{it}": adapters.visit_view_of_dict for it in ("keys", "values", "items")},
+    "torch.storage.UntypedStorage": adapters.visit_hidden,
+    "_ctypes._Pointer": adapters.visit_hidden,
+    "multiprocessing.synchronize.Semaphore": adapters.visit_hidden,
+}
 # Functions of other libraries that run in any process, and cannot show in a batch.
 HOUSEKEEPING = frozenset({("jax._src.lib", "_xla_gc_callback")})
 

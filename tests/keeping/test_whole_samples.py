@@ -1,12 +1,15 @@
 """`cache=` on datasets of no particular library, against torch."""
 
 import cProfile
+import ctypes
 import functools
+import gc
 import importlib
 import mmap
 import multiprocessing
 import os
 import random
+import sqlite3
 import sys
 import tempfile
 import time
@@ -105,6 +108,11 @@ def counts_in_a_global(self, index):
     return SCALE
 
 
+def draws_on_an_image(self, index):
+    self.canvas.putpixel((0, 0), self.canvas.getpixel((0, 0)) + 1)
+    return self.canvas.getpixel((0, 0))
+
+
 def draws_and_puts_back(self, index):
     with torch.random.fork_rng():
         return torch.rand(1)
@@ -126,6 +134,7 @@ RANDOM = {
     "a counter in a large array": counts_in_a_large_array,
     "a global counter": counts_in_a_global,
     "a change by one sample": flips_at_one_sample,
+    "an image": draws_on_an_image,
     "an iterator": lambda self, index: next(self.numbers),
 }
 
@@ -135,6 +144,7 @@ def stateful(folder, name):
     SCALE = 1
     members = {"count": 0, "rng": np.random.default_rng(1), "array": np.zeros(1 << 18)}
     members |= {"generator": torch.Generator(), "visits": [[0] for _ in range(5000)]}
+    members |= {"canvas": Image.new("L", (2, 2))}
     members |= {"numbers": iter(range(1000))} if name == "an iterator" else {}
     return Logged(folder, RANDOM[name], **members)
 
@@ -310,6 +320,108 @@ def test_so_does_a_method_that_is_replaced(tmp_path):
 
     _, loads = cached_as_torch(build, 3, change)
     assert loads[1] == LENGTH and loads[2] <= MOST_CHECKS  # The second lambda is like the first.
+
+
+def set_first(holder):
+    holder[0] = 1
+
+
+def database():
+    connection = sqlite3.connect(":memory:")
+    connection.executescript("create table t(v); insert into t values(0)")
+    return connection
+
+
+def first_of(holder):
+    return holder[0]
+
+
+# How each is made, read and edited.
+COMPILED = {
+    "memoryview": (lambda: memoryview(bytearray(4))[::2], first_of, set_first),
+    "read-only memoryview": (
+        lambda: memoryview(bytearray(4)).toreadonly(),
+        first_of,
+        lambda it: set_first(it.obj),
+    ),
+    "record": (lambda: np.zeros(2, "i4,i4")[0], first_of, set_first),
+    "values of a dict": (
+        lambda: {0: 0}.values(),
+        sum,
+        lambda it: set_first(gc.get_referents(it)[0]),
+    ),
+    "image": (
+        lambda: Image.new("L", (2, 2)),
+        lambda it: it.getpixel((0, 0)),
+        lambda it: it.putpixel((0, 0), 1),
+    ),
+    "database": (
+        database,
+        lambda it: it.execute("select v from t").fetchone()[0],
+        lambda it: it.execute("update t set v = 1"),
+    ),
+}
+UNSEEN = {
+    "storage": (lambda: torch.zeros(1).untyped_storage(), first_of, set_first),
+    "pointer": (lambda: ctypes.pointer(ctypes.c_int()), first_of, set_first),
+    "semaphore": (
+        lambda: multiprocessing.Semaphore(0),
+        lambda it: "value=0" in repr(it),
+        lambda it: it.release(),
+    ),
+}
+
+
+def edited_before_the_third(folder, make, read, edit):
+    build = lambda: Logged(folder, lambda self, index: read(self.held), held=make())  # noqa: E731
+    between = lambda dataset, epoch: epoch == 2 and edit(dataset.held)  # noqa: E731
+    return cached_as_torch(build, 4, between, num_workers=0)
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_so_does_an_edit_inside_a_compiled_object(tmp_path, name):
+    _, loads = edited_before_the_third(tmp_path, *COMPILED[name])
+    assert is_kept(loads[:2]) and is_kept(loads[2:])
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_one_that_hides_its_edits_is_given_up(tmp_path, name):
+    stats, _ = edited_before_the_third(tmp_path, *UNSEEN[name])
+    assert "cannot be compared: dataset.held" in stats[-1].shortcuts["cache"]
+
+
+def test_views_of_one_buffer_are_told_apart(tmp_path):
+    def program(make):
+        view = memoryview(bytes(range(2 * LENGTH)))
+        halves = (Logged(tmp_path, label_of, labels=it) for it in (view[:LENGTH], view[LENGTH:]))
+        loaders = [make(half, 4) for half in halves]
+        return [[*loader] for loader in loaders]
+
+    same_as_torch(program, cache=fastloader.Cache("8MiB"))
+
+
+# They get the name from the dataset, so that their code does not have it.
+BY_A_STRING = {
+    "globals": lambda self, index: globals()[self.name],
+    "eval": lambda self, index: eval(self.name),
+    "import_module": lambda self, index: getattr(importlib.import_module(self.home), self.name),
+    "sys.modules": lambda self, index: getattr(sys.modules[self.home], self.name),
+}
+
+
+@pytest.mark.parametrize("way", BY_A_STRING)
+def test_so_is_code_that_finds_a_global_by_a_string(tmp_path, tidy, way):
+    def build():
+        reset()
+        return Logged(tmp_path, BY_A_STRING[way], home=__name__, name="SCALE")
+
+    stats, _ = cached_as_torch(build, 2, lambda *_: set_scale(5), num_workers=0)
+    assert "cannot be seen" in stats[-1].shortcuts["cache"]
+
+
+def test_eval_of_a_literal_does_no_harm(tmp_path):
+    build = functools.partial(Logged, tmp_path, lambda self, index: eval(f"[{index}, 1]"))
+    assert is_kept(cached_as_torch(build, num_workers=0)[1])
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -78,7 +78,7 @@ class _Replaying:
             self._real.decode(data)
 
     def _store(self) -> None:
-        pixels = pillow_internals.derived(Image.Image(), self._core).tobytes()
+        pixels = pillow_internals.bytes_of(self._core)
         entry = self._answers, np.frombuffer(pixels, np.uint8)
         self._keeper.pack_and_put(self._place, entry, perf_counter(), "an image")
 

@@ -7,6 +7,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 from time import perf_counter
+from types import CodeType, ModuleType
 from typing import TypeVar
 
 import numpy as np
@@ -75,17 +76,36 @@ def _first_change(snapshot: Snapshot, required_flags: int = 0) -> str | None:
         return next(filter(None, found), None)
 
 
-def _unrepeatable_call(calls: CallLog) -> str | None:
+def _is_users(namespace: names.Namespace) -> bool:
+    return origin.of_module(names.title_of(namespace)) is CodeOwner.USER
+
+
+def _unseen_read(function: CodeType, namespace: names.Namespace, snapshot: Snapshot) -> str | None:
+    """Finds how a function of the user's may get at a global that the snapshot has not recorded."""
+    if "import_module" in function.co_names or names.reflection(function, namespace):
+        return f"looks up modules in {function.co_name}"
+    for space, key in names.mentioned(function, namespace, snapshot):
+        if (id(space), key) not in snapshot.names and _is_users(space):
+            if key == names.WHOLE:
+                return "calls globals()"
+            if key in space and not (callable(space[key]) or isinstance(space[key], ModuleType)):
+                return f"gets at {names.title_of(space)}.{key} without naming it"
+    return None
+
+
+def _doubt_of(calls: CallLog, snapshot: Snapshot) -> str | None:
     for function, namespace in calls.functions:
-        owner = origin.of_module(names.title_of(namespace))
+        is_users = _is_users(namespace)
         # A branch that is rarely taken counts too.
-        named = function.co_names if owner is CodeOwner.USER else (function.co_name,)
+        named = function.co_names if is_users else (function.co_name,)
         if found := _UNREPEATABLE.intersection(named):
-            return min(found)
+            return f"calls {min(found)}()"
+        if is_users and (how := _unseen_read(function, namespace, snapshot)):
+            return f"{how}, so its changes cannot be seen"
     for name, caller in sorted(calls.compiled):
         is_users = origin.of_module(caller) is CodeOwner.USER
         if name in _UNREPEATABLE or (is_users and name in _OF_THE_MOMENT):
-            return name
+            return f"calls {name}()"
     return None
 
 
@@ -139,9 +159,9 @@ class Observer:
 
     def _judge_new_calls(self, has_imported: bool) -> None:
         log = self._log
-        if name := _unrepeatable_call(log):
+        if doubt := _doubt_of(log, self._all):
             # An import may have made the call, so then the next result decides.
-            self.doubt = None if has_imported else f"calls {name}()"
+            self.doubt = None if has_imported else doubt
             self._log, self._is_unsure = CallLog(self._draws.watch_what_it_names), True
             return
         self._is_unsure |= self._draws.watch_what_they_made(log.functions)
