@@ -9,7 +9,7 @@ from typing import Any
 
 from fastloader._core import Tape
 from fastloader.reuse import buffers
-from fastloader.reuse.snapshot import Identity, Spot, pairs
+from fastloader.reuse.snapshot import Identity, Spot, Visitor, pairs
 
 _PIXEL_BYTES = 30  # Copying a pixel out takes as long as hashing this many bytes.
 
@@ -19,19 +19,22 @@ def visit_constant(spot: Spot, _: object) -> None:
     spot.pin()
 
 
-def visit_stream_of_datasets(spot: Spot, _: object) -> None:
-    """It holds the Hub's table of file systems, only so that a pickle takes that along."""
+def all_but(ending: str) -> Visitor:
+    """Makes the visitor of a plain object that passes over the attribute whose name ends so."""
 
-    def names(stream: Any) -> list[str]:
-        return [name for name in vars(stream) if not name.endswith("__hffs_cache")]
+    def names(holder: Any) -> list[str]:
+        return [name for name in vars(holder) if not name.endswith(ending)]
 
-    def write(stream: Any, saved: list[Any]) -> None:
-        for name in names(stream):
-            del vars(stream)[name]
-        vars(stream).update(pairs(saved))
+    def write(holder: Any, saved: list[Any]) -> None:
+        for name in names(holder):
+            del vars(holder)[name]
+        vars(holder).update(pairs(saved))
 
-    spot.track(lambda it: [*names(it), *map(vars(it).get, names(it))], write, "attributes")
-    spot.track(lambda it: [type(it)])
+    def visit(spot: Spot, _: object) -> None:
+        spot.track(lambda it: [*names(it), *map(vars(it).get, names(it))], write, "attributes")
+        spot.track(lambda it: [type(it)])
+
+    return visit
 
 
 def visit_part_of_monai(spot: Spot, _: object) -> None:

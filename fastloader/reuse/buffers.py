@@ -65,6 +65,12 @@ def _is_hashed(spot: Spot, address: int, size_bytes: int, is_writable: bool) -> 
     )
 
 
+def may_change_unseen(spot: Spot, address: int) -> bool:
+    """Of read-only memory. Where the system does not say what it is, it is taken for a file's."""
+    is_shared = _is_shared(spot, address)
+    return is_shared is False or (bool(is_shared) and _is_hashed(spot, address, 0, False))
+
+
 def digest_buffer(buffer: Any) -> tuple[int, int]:
     array = np.frombuffer(buffer, np.uint8)
     return array.size, _digest(array.ctypes.data, array.size)
@@ -133,8 +139,9 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
         return
     owner = base_of(array)
     is_memmap = isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
+    is_on_block = isinstance(getattr(owner.base, "obj", owner.base), mmap.mmap | ctypes.Array)
     may_be_shared = (
-        is_memmap
+        is_on_block
         or (isinstance(owner.base, torch.Tensor) and owner.base.is_shared())
         or (owner.base is not None and array.nbytes >= _WORTH_ASKING_BYTES)
     )
@@ -148,8 +155,7 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
         spot.probe(lambda it: (Identity(base_of(it)), it.ctypes.data, _is_sent(base_of(it).base)))
     else:
         start, end = _byte_bounds(array) if array.size else (0, 0)
-        # A small view of a shared block is not worth asking about, and may be shared all the same.
-        is_shared = is_shared or is_file or (not may_be_shared and _is_on_shared_block(owner))
+        is_shared = is_on_block if is_shared is None else is_shared
         probe_content(spot, min(end - start, 4 * array.nbytes), digest_array, is_shared)
 
 
@@ -167,10 +173,6 @@ def visit_record(spot: Spot, record: np.void) -> None:
     if record.dtype.hasobject:
         raise spot.uncomparable("is a record that holds objects")
     spot.probe(lambda it: (it.dtype, it.tobytes()))
-
-
-def _is_on_shared_block(owner: np.ndarray) -> bool:
-    return isinstance(getattr(owner.base, "obj", owner.base), mmap.mmap | ctypes.Array)
 
 
 def _is_sent(owner: object) -> bool:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fastloader.reuse import adapters, buffers
+from fastloader.reuse import adapters, arrow, buffers
 from fastloader.reuse.snapshot import Visitor
 
 SETTER = re.compile(r"_*(set|enable|disable|register)(_|[A-Z]).*")
@@ -179,12 +179,21 @@ TRUSTED: dict[str, Library] = {
             **_constants("ExtensionDtype _Timestamp _Timedelta _Period _NaT NAType Interval"),
         },
     ),
-    # Arrow's data cannot change.
     "pyarrow": Library(
         settings={"pyarrow": "set_cpu_count=cpu_count set_io_thread_count=io_thread_count"},
-        adapters=_constants("Table RecordBatch ChunkedArray Array Schema Field DataType Scalar"),
+        adapters={
+            **dict.fromkeys(("Table", "RecordBatch", "ChunkedArray", "Array"), arrow.visit_data),
+            **_constants("Schema Field DataType Scalar"),
+        },
     ),
-    "datasets": Library(adapters={"IterableDataset": adapters.visit_stream_of_datasets}),
+    "datasets": Library(
+        adapters={
+            # It holds the Hub's table of file systems, only so that a pickle takes that along.
+            "IterableDataset": adapters.all_but("__hffs_cache"),
+            # These are views of its table, and there may be very many.
+            "IndexedTableMixin": adapters.all_but("_batches"),
+        }
+    ),
     "fsspec": Library(threads="fsspecIO", ignored={"fsspec.asyn": "loop iothread _lock"}),
     "tokenizers": Library(
         adapters={"Tokenizer": adapters.visit_tokenizer, "AddedToken": adapters.visit_added_token}

@@ -506,6 +506,45 @@ def test_an_option_is_seen(name, setting):
     assert "changed" in three_epochs(lambda: (sample, changed), ways)
 
 
+OVER_NUMPY = {
+    "Array": lambda pa, values: pa.array(values),
+    "ChunkedArray": lambda pa, values: pa.chunked_array([[7], values]),
+    "ListArray": lambda pa, values: pa.ListArray.from_arrays([0, 4], values),
+    "Table": lambda pa, values: pa.table({"text": [*"abcd"], "x": values}),
+    "RecordBatch": lambda pa, values: pa.record_batch({"x": values}),
+}
+
+
+@pytest.mark.parametrize("name", OVER_NUMPY)
+def test_an_edit_of_memory_that_arrow_has_borrowed_is_seen(name):
+    pa = pytest.importorskip("pyarrow")
+
+    def case():
+        held = OVER_NUMPY[name](pa, values := np.arange(4))
+        return (lambda index: held.to_pylist()), lambda: values.fill(values[0] + 1)
+
+    assert "changed" in three_epochs(case, CHANGED)
+
+
+def test_so_is_one_of_the_frame_behind_a_hugging_face_dataset():
+    datasets, pd = map(pytest.importorskip, ("datasets", "pandas"))
+
+    def case():
+        rows = datasets.Dataset.from_pandas(frame := pd.DataFrame({"label": [0, 1]}))
+        return (lambda index: rows[0]), lambda: frame.iat.__setitem__((0, 0), frame.iat[0, 0] + 1)
+
+    assert "changed" in three_epochs(case, CHANGED)
+
+
+def test_a_mapped_table_of_many_batches_keeps_its_workers(tmp_path):
+    datasets, pa = map(pytest.importorskip, ("datasets", "pyarrow"))
+    table = pa.table({"x": range(50_000)})
+    with pa.ipc.new_stream(path := str(tmp_path / "rows.arrow"), table.schema) as writer:
+        writer.write_table(table, max_chunksize=1)
+    rows = datasets.Dataset.from_file(path)
+    three_epochs(lambda: ((lambda index: rows[index]), nothing), KEPT)
+
+
 def test_opencvs_own_generator_cannot_be_compared():
     cv2 = pytest.importorskip("cv2")
     randu = cv2.randu

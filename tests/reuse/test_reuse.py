@@ -643,6 +643,15 @@ def test_idle_forks_exit_and_come_back(monkeypatch):
         assert len(pids_of(loader) - first) == 2
 
 
+def test_persistent_workers_do_not_warn_of_a_change_in_shared_memory(recwarn):
+    epoch = np.frombuffer(multiprocessing.RawArray("i", 1), "i4")
+    dataset = Calls(functools.partial(np.add, epoch))
+    with fastloader.DataLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
+        for epoch[0] in range(3):
+            assert next(iter(loader)).item() == epoch[0]
+    assert not [warning for warning in recwarn if warning.category is UserWarning]
+
+
 def test_persistent_workers_warn_once_of_a_change_they_cannot_see(recwarn):
     dataset = Calls(own_pid)
     dataset.epoch, dataset.large = 0, list(range(100_000))
