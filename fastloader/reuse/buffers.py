@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fastloader import _core
-from fastloader.compat import torch_internals
+from fastloader.compat import cpython, torch_internals
 from fastloader.reuse.snapshot import Identity, Read, Spot
 from fastloader.system import resources
 from fastloader.transport.pack import span_bytes
@@ -78,6 +78,10 @@ def digest_buffer(buffer: Any) -> tuple[int, int]:
 
 def visit_bytes(spot: Spot, buffer: Any, is_shared: object = False) -> None:
     probe_content(spot, memoryview(buffer).nbytes, digest_buffer, is_shared)
+
+
+def visit_c_data(spot: Spot, data: Any) -> None:
+    visit_bytes(spot, data, cpython.is_shared_value(data))
 
 
 def visit_mmap(spot: Spot, mapping: mmap.mmap) -> None:

@@ -135,11 +135,21 @@ class Fingerprint:
         return mark.number
 
 
+def _is_of_a_known_library(opaque: object) -> bool:
+    """Those of its types that cannot change have rows. Many extensions' types name no module."""
+    home = origin.module_of(type(opaque))
+    is_code = callable(opaque) and hasattr(opaque, "__qualname__")
+    return not is_code and home != "builtins" and origin.of_module(home) is CodeOwner.TRUSTED
+
+
 def _opaque_nodes(snapshot: Snapshot) -> list[int]:
     """Lists the objects of unknown compiled code. Raises for one that is known to hide changes."""
     for entry in (0, *snapshot.names.values()):
-        for node, _ in snapshot.tape.reach(entry, True):
+        for node, is_strict in snapshot.tape.reach(entry, True):
             weight, predicate = snapshot.concerns.get(node, (Weight.UNSEEN, TOO_LARGE))
-            if weight is Weight.UNSEEN:
+            is_users = is_strict and weight is Weight.OPAQUE
+            if weight is Weight.UNSEEN or (
+                is_users and _is_of_a_known_library(snapshot.tape.at(node))
+            ):
                 raise Uncomparable(f"{snapshot.label(node)} {predicate}")
     return [node for node, (weight, _) in snapshot.concerns.items() if weight is Weight.OPAQUE]

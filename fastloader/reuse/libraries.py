@@ -183,6 +183,7 @@ TRUSTED: dict[str, Library] = {
         settings={"pyarrow": "set_cpu_count=cpu_count set_io_thread_count=io_thread_count"},
         adapters={
             **dict.fromkeys(("Table", "RecordBatch", "ChunkedArray", "Array"), arrow.visit_data),
+            **dict.fromkeys(("ListScalar", "StructScalar"), adapters.visit_hidden),
             **_constants("Schema Field DataType Scalar"),
         },
     ),
@@ -218,13 +219,12 @@ TRUSTED: dict[str, Library] = {
 BY_VALUE: dict[str, Visitor] = {
     "monai.data.image_reader.ImageReader": adapters.visit_part_of_monai,
     "monai.transforms.inverse.TraceableTransform": adapters.visit_part_of_monai,
-    # An unknown compiled object is taken not to change. These are known to.
     "builtins.memoryview": buffers.visit_view,
     "numpy.void": buffers.visit_record,
     "builtins.ImagingCore": adapters.visit_pixels,
     "sqlite3.Connection": adapters.visit_database,
     **{f"builtins.dict_{it}": adapters.visit_view_of_dict for it in ("keys", "values", "items")},
-    "torch.storage.UntypedStorage": adapters.visit_hidden,
+    **{f"_ctypes.{it}": buffers.visit_c_data for it in ("Array", "Structure", "_SimpleCData")},
     "_ctypes._Pointer": adapters.visit_hidden,
     "multiprocessing.synchronize.Semaphore": adapters.visit_hidden,
 }

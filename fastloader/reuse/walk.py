@@ -243,8 +243,6 @@ def _visit_shared(spot: Spot, node: Any) -> None:
         spot.probe(Identity)
     elif hasattr(node, "get_obj"):
         spot.track(lambda it: [it.get_obj()])
-    elif cpython.is_shared_value(node):
-        buffers.visit_bytes(spot, node, is_shared=True)
     elif hasattr(node, "is_set"):
         spot.probe(lambda it: it.is_set(), is_shared=True)
 

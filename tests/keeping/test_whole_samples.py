@@ -4,10 +4,12 @@ import cProfile
 import ctypes
 import functools
 import gc
+import hashlib
 import importlib
 import mmap
 import multiprocessing
 import os
+import queue
 import random
 import sqlite3
 import sys
@@ -355,6 +357,8 @@ COMPILED = {
         lambda it: it.getpixel((0, 0)),
         lambda it: it.putpixel((0, 0), 1),
     ),
+    "ctypes array": (lambda: (ctypes.c_int * 2)(), first_of, set_first),
+    "ctypes number": (ctypes.c_int, lambda it: it.value, lambda it: setattr(it, "value", 1)),
     "database": (
         database,
         lambda it: it.execute("select v from t").fetchone()[0],
@@ -364,6 +368,8 @@ COMPILED = {
 UNSEEN = {
     "storage": (lambda: torch.zeros(1).untyped_storage(), first_of, set_first),
     "pointer": (lambda: ctypes.pointer(ctypes.c_int()), first_of, set_first),
+    "queue": (queue.SimpleQueue, lambda it: it.qsize(), lambda it: it.put(1)),
+    "hash": (hashlib.md5, lambda it: it.hexdigest(), lambda it: it.update(b"1")),
     "semaphore": (
         lambda: multiprocessing.Semaphore(0),
         lambda it: "value=0" in repr(it),
@@ -388,6 +394,15 @@ def test_so_does_an_edit_inside_a_compiled_object(tmp_path, name):
 def test_one_that_hides_its_edits_is_given_up(tmp_path, name):
     stats, _ = edited_before_the_third(tmp_path, *UNSEEN[name])
     assert "cannot be compared: dataset.held" in stats[-1].shortcuts["cache"]
+
+
+@pytest.mark.needs("xxhash")
+def test_a_compiled_object_of_an_unknown_library_is_taken_not_to_change(tmp_path):
+    import xxhash
+
+    make = lambda self, index: self.hash.intdigest() + index  # noqa: E731
+    build = functools.partial(Logged, tmp_path, make, hash=xxhash.xxh32())
+    assert is_kept(cached_as_torch(build, num_workers=0)[1])
 
 
 def test_views_of_one_buffer_are_told_apart(tmp_path):

@@ -526,7 +526,17 @@ def test_an_edit_of_memory_that_arrow_has_borrowed_is_seen(name):
     assert "changed" in three_epochs(case, CHANGED)
 
 
-def test_so_is_one_of_the_frame_behind_a_hugging_face_dataset():
+def test_a_row_that_arrow_has_borrowed_cannot_be_compared():
+    pa = pytest.importorskip("pyarrow")
+
+    def case():
+        row = OVER_NUMPY["ListArray"](pa, values := np.arange(4))[0]
+        return (lambda index: row.as_py()), lambda: values.fill(values[0] + 1)
+
+    assert "is a ListScalar" in three_epochs(case, UNSEEN)
+
+
+def test_an_edit_of_the_frame_behind_a_hugging_face_dataset_is_seen():
     datasets, pd = map(pytest.importorskip, ("datasets", "pandas"))
 
     def case():
