@@ -54,13 +54,8 @@ def _name_of(definition: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def _wraps_a_function(target: Any) -> bool:
-    return type(target) is np.ufunc and target.__name__.endswith("(vectorized)")
-
-
 def _is_librarys_function(target: Any) -> bool:
     is_function = callable(target) and hasattr(target, "__qualname__")
-    is_function &= not _wraps_a_function(target)
     return is_function and origin.of_module(code.home_of(target)) is not CodeOwner.USER
 
 
@@ -105,7 +100,6 @@ class Fingerprint:
             return _name_of(item)
         # Arrow shortens what it prints.
         is_told_by_repr = not (callable(item) and hasattr(item, "__qualname__"))
-        is_told_by_repr &= not _wraps_a_function(item)
         is_told_by_repr &= origin.package_of(origin.module_of(kind)) != "pyarrow"
         return (
             text

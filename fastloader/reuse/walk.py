@@ -55,8 +55,8 @@ _CONSTANTS = (
     *(np.bool_, np.number, np.character, np.datetime64, np.timedelta64, np.dtype, range, complex),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone, decimal.Decimal),
-    *(type(threading.RLock()), re.Pattern, struct.Struct, np.ufunc),
-    *(operator.itemgetter, operator.attrgetter, types.GenericAlias, types.UnionType),
+    *(type(threading.RLock()), re.Pattern, struct.Struct),
+    *(operator.attrgetter, types.GenericAlias, types.UnionType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, type(NotImplemented), type(...)),
     *(type(vars(namedtuple("Pair", "first"))["first"]), type(os.environ), random.SystemRandom),
@@ -291,6 +291,14 @@ def _public_items(node: Any) -> list[Any]:
     return [*public, *[members[name] for name in public]]
 
 
+def _visit_ufunc(spot: Spot, ufunc: np.ufunc) -> None:
+    if ufunc.__name__.endswith("(vectorized)"):  # frompyfunc has made it of a Python function.
+        spot.probe(lambda it: (it.nin, it.nout))
+        spot.track(lambda it: [each for each in gc.get_referents(it) if type(each) is not dict])
+    else:
+        spot.pin()
+
+
 def _visit_opaque(spot: Spot, node: Any) -> None:
     kind = type(node)
     if _is_standard_stream(node):
@@ -373,6 +381,9 @@ _EXACT: dict[type, _Treatment] = {
     np.random.Generator: _Treatment(generators.visit_numpy_generator),
     np.memmap: _BASES[np.ndarray],
     mmap.mmap: _Treatment(buffers.visit_mmap),
+    np.ufunc: _Treatment(_visit_ufunc),
+    operator.itemgetter: _Treatment(lambda spot, _: spot.track(lambda it: [*it.__reduce__()[1]])),
+    threading.Thread: _Treatment(lambda spot, _: spot.track(_public_items, layout="attributes")),
     torch.Size: _BASES[tuple],
     slice: _Treatment(_parts("start", "stop", "step")),
     contextvars.ContextVar: _Treatment(lambda spot, _: spot.track(lambda it: [it.get(MISSING)])),

@@ -11,6 +11,7 @@ import itertools
 import linecache
 import logging
 import multiprocessing
+import operator
 import os
 import pathlib
 import pydoc
@@ -169,6 +170,21 @@ BUFFERS = {
         lambda: np.random.default_rng(1),
         lambda s: s.bit_generator.seed_seq.n_children_spawned,
         lambda s: s.spawn(1),
+    ),
+    "frompyfunc": (
+        lambda: np.frompyfunc(lambda step, total=np.zeros(1): total.__iadd__(step)[0], 1, 1),  # noqa: B008
+        lambda s: s(0),
+        lambda s: s(1),
+    ),
+    "itemgetter": (
+        lambda: operator.itemgetter(np.zeros(1, int)),
+        lambda s: s(np.arange(99)),
+        lambda s: s.__reduce__()[1][0].__iadd__(1),
+    ),
+    "thread": (
+        threading.Thread,
+        lambda s: getattr(s, "count", 0),
+        lambda s: setattr(s, "count", getattr(s, "count", 0) + 1),
     ),
 }
 
