@@ -41,12 +41,16 @@ def visit_part_of_monai(spot: Spot, _: object) -> None:
     """A reader notes its files for each call, and a transform its tracing on first use."""
 
     def members(part: Any) -> list[Any]:
-        scratch = "_tracing" if hasattr(type(part), "tracing") else "filenames"
-        names = [name for name in vars(part) if name != scratch]
+        scratch = ("_tracing", "tracing") if hasattr(type(part), "tracing") else ("filenames",)
+        names = [name for name in vars(part) if name not in scratch]
         return [*names, *map(vars(part).get, names)]
 
+    def is_tracing(part: Any) -> object:
+        plain = vars(part).get("tracing", getattr(type(part), "tracing", True))  # Or a property.
+        return plain is not False and getattr(vars(part).get("_tracing"), "value", True)
+
     spot.track(members, layout="attributes")
-    spot.track(lambda it: [type(it), getattr(vars(it).get("_tracing"), "value", True)])
+    spot.track(lambda it: [type(it), is_tracing(it)])
 
 
 def visit_pixels(spot: Spot, core: Any) -> None:

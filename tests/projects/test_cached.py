@@ -18,7 +18,7 @@ WITHOUT_HITS = {
     "Hugging Face Trainer": "another shortcut",
     "Streaming Parquet": "is a stream",
     "PyG, TUDataset": "changes dataset._data_list",
-    "torchgeo, RasterDataset": "a tuple as an index",
+    "torchgeo, RasterDataset": "dataset.index._mgr is a BlockManager",
 }
 
 
