@@ -405,6 +405,13 @@ def test_a_compiled_object_of_an_unknown_library_is_taken_not_to_change(tmp_path
     assert is_kept(cached_as_torch(build, num_workers=0)[1])
 
 
+def test_an_index_that_may_never_come_again_is_not_kept(tmp_path):
+    build = functools.partial(Logged, tmp_path, lambda self, index: sum(index))
+    sampler = torch.utils.data.SubsetRandomSampler([(0, 1), (2, 3)])
+    stats, _ = cached_as_torch(build, num_workers=0, sampler=sampler)
+    assert "is given a tuple as an index" in stats[-1].shortcuts["cache"]
+
+
 def test_views_of_one_buffer_are_told_apart(tmp_path):
     def program(make):
         view = memoryview(bytes(range(2 * LENGTH)))
