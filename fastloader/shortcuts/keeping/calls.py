@@ -23,6 +23,7 @@ from fastloader.shortcuts.keeping.current import current, using
 from fastloader.shortcuts.keeping.keeper import MISSING, Place
 
 _PLAIN = (str, int, float, bool, type(None), tuple, type, np.dtype, np.generic, torch.device)
+_PATHS = (str, type(Path()))
 _NOT_RESULTS = (type(None), NpzFile, np.memmap)  # These stand for a failure, or for an open file.
 
 
@@ -46,7 +47,7 @@ def _settled(path: str, version: int) -> File:
 
 
 def _named(path: Any) -> File:
-    if type(path) not in (str, type(Path())):  # Reading an open file would move its position.
+    if type(path) not in _PATHS:  # Reading an open file would move its position.
         raise TypeError
     path = os.path.abspath(path)
     return _settled(path, _core.local_storage().version(os.fsencode(path)))
