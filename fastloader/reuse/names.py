@@ -135,9 +135,11 @@ def mentioned(
         if "globals" in own:
             yield namespace, WHOLE
     for name, level in mentions.imports:
-        if not level or namespace.get("__package__"):
+        try:
             name = importlib.util.resolve_name("." * level + name, namespace.get("__package__"))
-            yield from (use(sys.modules, each) for each in (name, origin.package_of(name)))
+        except ImportError:  # The code gets the same error, if it ever comes to that line.
+            continue
+        yield from (use(sys.modules, each) for each in (name, origin.package_of(name)))
 
     attributes, seen = [key for key in mentions.attributes if key not in ignored], set()
     for members in () if is_trusted else snapshot.held_modules:

@@ -201,6 +201,18 @@ def test_a_change_in_a_worker_is_gone(name):
     changed_in_worker(*{**STATE, **BUFFERS}[name], KEPT if name in STATE else SPARES)
 
 
+def test_a_relative_import_that_cannot_work_is_left_to_its_code(tmp_path, monkeypatch):
+    (tmp_path / "copied").mkdir()
+    (tmp_path / "copied" / "__init__.py").write_text(
+        "def sample(index):\n    try:\n        from ...far import scale\n"
+        "    except ImportError:\n        scale = 2\n    return index * scale\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import copied
+
+    three_epochs(lambda: (copied.sample, nothing), KEPT)
+
+
 def test_the_refresh_names_the_attribute():
     dataset = Calls(own_pid)
     dataset.settings = Settings()
