@@ -67,7 +67,10 @@ class Fingerprint:
         self.marks: list[_Mark] = []
         self._sentinels: dict[int, int] = {}
         opaque = [self._place_of(snapshot.tape.at(node)) for node in _opaque_nodes(snapshot)]
-        self.number: int = snapshot.tape.fingerprint(self._describe)
+        try:
+            self.number: int = snapshot.tape.fingerprint(self._describe)
+        except Exception as error:
+            raise Uncomparable(f"a value cannot be examined ({error!r})") from None
         self.name = repr((self.number, opaque)).encode()
 
     def _describe(self, item: Any, is_value: bool) -> bytes:

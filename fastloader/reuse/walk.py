@@ -168,10 +168,8 @@ def _treatment(scope: Scope, kind: type) -> _Treatment:
         if adapter := BY_VALUE.get(f"{base.__module__}.{base.__name__}"):
             return _Treatment(adapter)
     try:
-        return _treatments[kind]
-    except KeyError:
-        return _treatments.setdefault(kind, _choose_treatment(kind))
-    except TypeError:  # Its metaclass has made it unhashable.
+        return _treatments.get(kind) or _treatments.setdefault(kind, _choose_treatment(kind))
+    except Exception:  # Its metaclass has made it unhashable, or raises for a missing attribute.
         return _Treatment(_visit_opaque)
 
 

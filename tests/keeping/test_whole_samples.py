@@ -412,6 +412,12 @@ def test_an_index_that_may_never_come_again_is_not_kept(tmp_path):
     assert "is given a tuple as an index" in stats[-1].shortcuts["cache"]
 
 
+def test_a_value_that_cannot_be_spelled_is_no_error(tmp_path):
+    stats, _ = cached_as_torch(lambda: Logged(tmp_path, huge=10**5000), num_workers=0)
+    has_limit = hasattr(sys, "get_int_max_str_digits")
+    assert ("cannot be examined" if has_limit else "used") in stats[-1].shortcuts["cache"]
+
+
 def test_views_of_one_buffer_are_told_apart(tmp_path):
     def program(make):
         view = memoryview(bytes(range(2 * LENGTH)))

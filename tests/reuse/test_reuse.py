@@ -213,6 +213,15 @@ def test_a_relative_import_that_cannot_work_is_left_to_its_code(tmp_path, monkey
     three_epochs(lambda: (copied.sample, nothing), KEPT)
 
 
+def test_a_class_whose_attributes_raise_cannot_be_compared():
+    class Registry(type):
+        def __getattr__(cls, name):
+            raise KeyError(name)
+
+    held = Registry("Settings", (), {"rate": 2})()
+    assert "KeyError" in three_epochs(lambda: ((lambda index: held.rate), nothing), UNSEEN)
+
+
 def test_the_refresh_names_the_attribute():
     dataset = Calls(own_pid)
     dataset.settings = Settings()
