@@ -144,6 +144,7 @@ def test_torchvisions_functions_give_its_bits_and_strides(monkeypatch):
     assert used > 60
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_worker_can_still_script_a_transform():
     with shortcut._Patching(None).patches(Reporter("torchvision", lambda _: None)):

@@ -118,7 +118,7 @@ PLACES = {
 CHANGERS = ("parent", "worker", "import", "worker_init_fn")
 # What else a program may do in `worker_init_fn`.
 ENDINGS = {
-    "finalizer": "multiprocessing.util.Finalize(None, save, (self,), exitpriority=1)",
+    "finalizer": "multiprocessing.util.Finalize(None, save, (self, worker), exitpriority=1)",
     "thread": "threading.Thread(target=lambda: (time.sleep(0.02), append('late', 'x'))).start()",
 }
 
@@ -147,8 +147,10 @@ class Samples:
         by_worker(self)
         return [*values, *at_import]
 
-def save(self):
-    append(f"saved by {{torch.utils.data.get_worker_info().id}}", f"{{read(self)}}")
+def save(self, worker):
+    if torch.__version__ < "2.15":  # Later ones have forgotten it by now.
+        worker = torch.utils.data.get_worker_info().id
+    append(f"saved by {{worker}}", f"{{read(self)}}")
 
 def init(worker):
     self = torch.utils.data.get_worker_info().dataset
