@@ -165,7 +165,11 @@ def test_files_are_opened_ahead_once_each_and_workers_are_kept(kind, options, fo
     assert files <= counts.opens <= files + (4 * BATCH if kind in (Captioned, nested) else 0)
 
 
-def test_with_a_cache_only_the_files_of_samples_that_it_lacks_are_opened(folder, drive):
+@pytest.mark.parametrize(("checked_one_in", "most_checks"), [(200, 2), (8, 5)])
+def test_with_a_cache_only_the_files_of_samples_that_it_lacks_are_opened(
+    folder, drive, monkeypatch, checked_one_in, most_checks
+):
+    monkeypatch.setattr("fastloader.shortcuts.keeping.keeper._CHECKED_ONE_IN", checked_one_in)
     dataset, cache = Listed(drive), fastloader.Cache("64MiB")
     half = Subset(dataset, range(0, FILES, 2))
     assert len([*fastloader.DataLoader(half, BATCH, num_workers=1, cache=cache)]) == 2
@@ -174,7 +178,7 @@ def test_with_a_cache_only_the_files_of_samples_that_it_lacks_are_opened(folder,
         assert describe([*loader]) == describe([*StockLoader(Listed(folder), BATCH)])
         stats = loader.stats()
     assert (stats.shortcuts[NAME], stats.cache_hits) == ("used", FILES // 2)
-    assert counts_of(drive).opens - before <= FILES // 2 + 2  # Some hits are checked.
+    assert counts_of(drive).opens - before <= FILES // 2 + most_checks
 
 
 class Misleading(Listed):

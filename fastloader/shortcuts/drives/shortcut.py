@@ -178,6 +178,10 @@ class _Reading:
             return False
         for share in shares:
             key = id(share.dataset)
+            # The file of a kept sample is left out of the plan, and opened if that hit is checked.
+            known = self._patterns.get(key, ()) if self._sees_opens else ()
+            if any(path in it.paths(share.rows) for it in known):
+                return True
             if self._searches[key] >= _MOST_SEARCHES:
                 continue
             if pattern := paths.pattern_of(path, share):
