@@ -4,7 +4,7 @@ import bisect
 import ctypes
 import mmap
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -116,17 +116,23 @@ def _place_in_file(array: np.ndarray) -> object:
 def digest_array(array: np.ndarray) -> int:
     array = np.asarray(array)
     if not array.flags.forc:
-        start, end = _byte_bounds(array)
+        start, end = byte_bounds(array)
         if end - start <= 4 * array.nbytes:
             return _digest(start, end - start)
         array = array.copy("K")
     return _digest(array.ctypes.data, array.nbytes)
 
 
-def _byte_bounds(array: np.ndarray) -> tuple[int, int]:
-    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    first = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
-    return first, first + sum(map(abs, reaches)) + array.itemsize
+def byte_reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """Gives how far an array's memory goes before its first element, and its whole length."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + itemsize
+
+
+def byte_bounds(values: np.ndarray) -> tuple[int, int]:
+    before_bytes, size_bytes = byte_reach(values.shape, values.strides, values.itemsize)
+    start = values.__array_interface__["data"][0] - before_bytes
+    return start, start + size_bytes
 
 
 def _objects(array: np.ndarray) -> Any:
@@ -158,7 +164,7 @@ def visit_array(spot: Spot, array: np.ndarray) -> None:
     ):
         spot.probe(lambda it: (Identity(base_of(it)), it.ctypes.data, _is_sent(base_of(it).base)))
     else:
-        start, end = _byte_bounds(array) if array.size else (0, 0)
+        start, end = byte_bounds(array) if array.size else (0, 0)
         is_shared = is_on_block if is_shared is None else is_shared
         probe_content(spot, min(end - start, 4 * array.nbytes), digest_array, is_shared)
 

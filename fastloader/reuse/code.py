@@ -95,7 +95,7 @@ def visit_module(spot: Spot, module: ModuleType) -> None:
     spot.probe(Identity)
     if spot.scope.follows_code:
         members = origin.members_of(module)
-        if origin.of_module(names.title_of(members)) is not CodeOwner.USER:
+        if names.owner_of(members) is not CodeOwner.USER:
             spot.snapshot.held_modules.append(members)  # One of the user's is followed whole.
             if spot.scope.by_value:  # Only what code names counts, and not the library's caches.
                 return

@@ -92,6 +92,10 @@ def title_of(namespace: Namespace) -> str:
     return MODULES if namespace is sys.modules else str(namespace.get("__name__"))
 
 
+def owner_of(namespace: Namespace) -> CodeOwner:
+    return origin.of_module(title_of(namespace))
+
+
 def namespace_of(title: str) -> Namespace:
     return sys.modules if title == MODULES else origin.members_of(sys.modules.get(title))
 

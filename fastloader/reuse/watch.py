@@ -160,7 +160,7 @@ class Watch:
             self.give_up(f"a worker ran {title}, whose import was not watched")
 
     def _meet(self, code: CodeType, namespace: Namespace) -> None:
-        is_strict = origin.of_module(names.title_of(namespace)) is not CodeOwner.TRUSTED
+        is_strict = names.owner_of(namespace) is not CodeOwner.TRUSTED
         self._name(list(names.mentioned(code, namespace, self.snapshot)), is_strict)
 
     def _name(self, places: list[tuple[Namespace, str]], is_strict: bool) -> None:

@@ -147,6 +147,15 @@ class Decision:
         return Steps()
 
 
+@dataclass
+class Patching(Decision):
+    """Does a library's work in the place of its code."""
+
+    # A kept worker has not run the code whose work it does, so it would not know that a patch to
+    # that matters. With other patches the decision is another, and so are the workers.
+    patched: object
+
+
 @contextlib.contextmanager
 def replacing(owner: object, members: Mapping[str, object]) -> Iterator[None]:
     originals = {name: vars(owner)[name] for name in members if name in vars(owner)}

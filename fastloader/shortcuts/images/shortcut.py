@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torchvision.datasets import folder
@@ -15,7 +14,7 @@ from fastloader.contract.declined import Declined
 from fastloader.contract.reader import NativeDataset
 from fastloader.pool.job import Allocate, Job, Steps
 from fastloader.readers.datasets import encoded_images
-from fastloader.shortcuts.decision import Decision, Reporter, Where, replacing
+from fastloader.shortcuts.decision import Decision, Patching, Reporter, Where, replacing
 from fastloader.shortcuts.images import checks, known_datasets, native, tensor_calls
 from fastloader.shortcuts.images.pipeline import Pipeline, is_pillows
 from fastloader.shortcuts.images.steps import MODULES, Catalogue
@@ -55,12 +54,7 @@ def _fetching(pipeline: Pipeline, original: Method) -> Method:
     return lambda self, index: known_datasets.fetch(original, pipeline, self, index)
 
 
-@dataclass
-class _Patching(Decision):
-    # A kept worker has not run the code whose work it does, so it would not know that a patch to
-    # that matters. With other patches the decision is another, and so are the workers.
-    patched: object
-
+class _Patching(Patching):
     @contextlib.contextmanager
     def patches(self, reporter: Reporter) -> Iterator[None]:
         pipeline = Pipeline(reporter)

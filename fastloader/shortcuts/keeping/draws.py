@@ -9,7 +9,7 @@ import numpy as np
 
 from fastloader.compat.first_calls import Listening
 from fastloader.randomness.generators import quick_states
-from fastloader.reuse import code, generators, names, origin
+from fastloader.reuse import code, generators, names
 from fastloader.reuse.fingerprint import NEAR
 from fastloader.reuse.origin import CodeOwner
 from fastloader.reuse.snapshot import Snapshot
@@ -21,7 +21,7 @@ _NAMED = dataclasses.replace(NEAR, reads_code=False)
 
 
 def _is_unknown(namespace: names.Namespace) -> bool:
-    return origin.of_module(names.title_of(namespace)) is not CodeOwner.TRUSTED
+    return names.owner_of(namespace) is not CodeOwner.TRUSTED
 
 
 def _needs_watching(value: object) -> bool:

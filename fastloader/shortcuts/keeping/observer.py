@@ -77,7 +77,7 @@ def _first_change(snapshot: Snapshot, required_flags: int = 0) -> str | None:
 
 
 def _is_users(namespace: names.Namespace) -> bool:
-    return origin.of_module(names.title_of(namespace)) is CodeOwner.USER
+    return names.owner_of(namespace) is CodeOwner.USER
 
 
 def _unseen_read(function: CodeType, namespace: names.Namespace, snapshot: Snapshot) -> str | None:

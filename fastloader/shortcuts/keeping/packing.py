@@ -17,6 +17,7 @@ import torch
 from fastloader import _core
 from fastloader.compat import torch_internals
 from fastloader.contract.declined import Declined
+from fastloader.reuse.buffers import byte_bounds, byte_reach
 from fastloader.shortcuts.keeping import leaves
 from fastloader.survey.holdings import types_in
 from fastloader.transport.pack import span_bytes
@@ -60,18 +61,6 @@ def _raw_view(tensor: torch.Tensor) -> np.ndarray:
     return np.ndarray(tensor.shape, _raw_dtype(tensor.dtype), memory, strides=strides)
 
 
-def _reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """Gives how far an array's memory goes before its first element, and its whole length."""
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + itemsize
-
-
-def _bounds(values: np.ndarray) -> tuple[int, int]:
-    before_bytes, size_bytes = _reach(values.shape, values.strides, values.itemsize)
-    start = values.__array_interface__["data"][0] - before_bytes
-    return start, start + size_bytes
-
-
 def _fill(out: np.ndarray, content: Any, way: Any, order: list[int] | None) -> None:
     """`order` is that of the axes in the content. It has none if that is the memory's own."""
     dense = out if order is None else np.empty([out.shape[axis] for axis in order], out.dtype)
@@ -84,7 +73,7 @@ def _array(dtype: np.dtype, shape: Any, strides: Any, writeable: bool, *stored: 
     if strides is None:
         array = np.empty(shape, dtype)
     else:
-        before_bytes, size_bytes = _reach(shape, strides, dtype.itemsize)
+        before_bytes, size_bytes = byte_reach(shape, strides, dtype.itemsize)
         array = np.ndarray(shape, dtype, np.empty(size_bytes, np.uint8), before_bytes, strides)
     _fill(array, *stored)
     array.flags.writeable = writeable
@@ -176,7 +165,7 @@ class _Packer(pickle.Pickler):
             return _dressed, (torch.Tensor.as_subclass(obj, torch.Tensor), kind, vars(obj))
 
     def _place_in_block(self, view: np.ndarray) -> tuple[np.ndarray, int] | None:
-        start, end = _bounds(view) if self._blocks else (0, 0)
+        start, end = byte_bounds(view) if self._blocks else (0, 0)
         for address, memory in self._blocks:
             if address <= start and end <= address + len(memory) and view is not memory:
                 return memory, view.__array_interface__["data"][0] - address
@@ -208,7 +197,7 @@ class _Packer(pickle.Pickler):
         values = view.transpose(order)
         if not (is_dense := values.flags.c_contiguous):
             values = values.copy()
-            if _reach(view.shape, strides, view.itemsize)[1] > _MOST_SPREAD * view.nbytes:
+            if byte_reach(view.shape, strides, view.itemsize)[1] > _MOST_SPREAD * view.nbytes:
                 is_dense = True
                 for axis, stride in zip(order, values.strides, strict=True):
                     strides[axis] = stride
@@ -242,7 +231,7 @@ class _TranslatingUnpickler(pickle.Unpickler):
 
 def _blocks_of(views: list[np.ndarray]) -> list[_Block]:
     groups: list[tuple[list[int], list[np.ndarray]]] = []
-    for (start, end), view in sorted(((_bounds(it), it) for it in views), key=lambda it: it[0]):
+    for (start, end), view in sorted(((byte_bounds(it), it) for it in views), key=lambda it: it[0]):
         if not groups or start >= groups[-1][0][1]:
             groups.append(([start, end], []))
         groups[-1][0][1] = max(groups[-1][0][1], end)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image, ImageFile
@@ -14,7 +13,7 @@ from fastloader.compat import pillow_internals
 from fastloader.compat.checks import PatchWatch, librarys_own, patched_method
 from fastloader.compat.pillow_internals import CORE, JpegImageFile
 from fastloader.pool.job import Job
-from fastloader.shortcuts.decision import Decision, Reporter, Where, replacing
+from fastloader.shortcuts.decision import Decision, Patching, Reporter, Where, replacing
 from fastloader.shortcuts.pillow import late, traits
 from fastloader.shortcuts.pillow.calls import CALLS
 from fastloader.shortcuts.pillow.pictures import left_to_pillow
@@ -61,12 +60,7 @@ def _loading_late(replacements: Replacements) -> Callable[[Any], Any]:
     return load
 
 
-@dataclass
-class _Patching(Decision):
-    # A kept worker has not run the code whose work it does, so it would not know that a patch to
-    # that matters. With other patches the decision is another, and so are the workers.
-    patched: object
-
+class _Patching(Patching):
     @contextlib.contextmanager
     def patches(self, reporter: Reporter) -> Iterator[None]:
         replacements = Replacements(reporter)
